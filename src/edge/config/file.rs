@@ -1,0 +1,161 @@
+//! Reads a limits file, and says where it is wrong.
+
+use std::fmt::{self, Write};
+use std::io::Read;
+use std::path::Path;
+use std::str::FromStr;
+
+use serde::{Deserialize, Deserializer};
+use serde_path_to_error::Segment;
+use toml::de::{DeTable, DeValue};
+
+use super::schema::{File, example};
+use super::{Fault, check};
+use crate::value::ConfigError;
+
+const MAX_LEN: u64 = 1 << 20;
+
+/// The contents of a limits file, checked. [`Limits`](crate::Limits) makes layers from it.
+///
+/// The [guide](crate::guide::operations#the-limits-file) lists the fields. It implements
+/// `Deserialize`, so it can be part of your own configuration:
+///
+/// ```
+/// #[derive(serde::Deserialize)]
+/// struct Settings {
+///     port: u16,
+///     limits: tower_weir::LimitsConfig,
+/// }
+///
+/// let settings: Settings = toml::from_str(r#"
+///     port = 8080
+///
+///     [limits.rate.api]
+///     quota = "100/s burst 10"
+/// "#)?;
+/// # Ok::<(), toml::de::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct LimitsConfig {
+    pub(super) file: File,
+    source: Source,
+}
+
+/// Kept so that a fault found at reload can name its line too.
+#[derive(Clone, Default)]
+struct Source {
+    name: Option<String>,
+    text: String,
+}
+
+impl LimitsConfig {
+    /// Reads a TOML file, in UTF-8 and of at most 1 MiB.
+    ///
+    /// # Errors
+    ///
+    /// Names the file, line and field of the first fault, and shows a right value.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
+        let (name, mut text) = (path.as_ref().display().to_string(), String::new());
+        match std::fs::File::open(path)
+            .and_then(|file| file.take(MAX_LEN + 1).read_to_string(&mut text))
+        {
+            Ok(_) => Source { name: Some(name), text }.parse(),
+            Err(error) => Err(ConfigError(format!("{name}: {error}"))),
+        }
+    }
+
+    pub(super) fn error(&self, fault: &Fault) -> ConfigError {
+        self.source.error(fault, self.source.find(&fault.path))
+    }
+}
+
+impl FromStr for LimitsConfig {
+    type Err = ConfigError;
+
+    fn from_str(text: &str) -> Result<Self, ConfigError> {
+        Source { name: None, text: text.into() }.parse()
+    }
+}
+
+impl<'de> Deserialize<'de> for LimitsConfig {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let file = File::deserialize(deserializer)?;
+        check::file(&file).map_err(|fault| serde::de::Error::custom(with_example(&fault)))?;
+        Ok(Self { file, source: Source::default() })
+    }
+}
+
+impl Source {
+    fn parse(self) -> Result<LimitsConfig, ConfigError> {
+        if self.text.len() as u64 > MAX_LEN {
+            return Err(self.error(&Fault::new(&[], "a limits file is at most 1 MiB"), None));
+        }
+        // Only the message is used: toml's own rendering quotes the line, which may hold a password.
+        let located = |path: &[&str], error: &toml::de::Error| {
+            self.error(
+                &with_example(&Fault::new(path, error.message())),
+                error.span().map(|span| span.start),
+            )
+        };
+        let toml = toml::Deserializer::parse(&self.text)
+            .map_err(|error| located(self.field_at(error.span()).as_slice(), &error))?;
+        let file = serde_path_to_error::deserialize(toml).map_err(|error| {
+            let keys = error.path().iter().filter_map(|segment| match segment {
+                Segment::Map { key } => Some(key.as_str()),
+                _ => None,
+            });
+            located(&keys.collect::<Vec<_>>(), error.inner())
+        })?;
+        let config = LimitsConfig { file, source: self };
+        check::file(&config.file).map_err(|fault| config.error(&with_example(&fault)))?;
+        Ok(config)
+    }
+
+    /// The known field that a line with a syntax error sets, as in `wait = 50ms`.
+    fn field_at(&self, span: Option<std::ops::Range<usize>>) -> Option<&str> {
+        let line = self.text.get(..span?.start)?.rsplit('\n').next()?;
+        Some(line.split_once('=')?.0.trim()).filter(|field| example(field).is_some())
+    }
+
+    /// Where a field is, or else the nearest table around it.
+    fn find(&self, path: &[String]) -> Option<usize> {
+        let root = DeTable::parse(&self.text).ok()?;
+        let (mut table, mut offset) = (Some(root.get_ref()), None);
+        for name in path {
+            let found = table.and_then(|table| table.iter().find(|(key, _)| key.get_ref() == name));
+            let Some((key, value)) = found else { break };
+            offset = Some(key.span().start);
+            table = DeValue::as_table(value.get_ref());
+        }
+        offset
+    }
+
+    fn error(&self, fault: &Fault, offset: Option<usize>) -> ConfigError {
+        let line = offset
+            .map(|offset| 1 + self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count());
+        ConfigError(match (&self.name, line) {
+            (Some(name), Some(line)) => format!("{name}, line {line}: {fault}"),
+            (Some(name), None) => format!("{name}: {fault}"),
+            (None, Some(line)) => format!("line {line}: {fault}"),
+            (None, None) => fault.to_string(),
+        })
+    }
+}
+
+fn with_example(fault: &Fault) -> Fault {
+    let mut cause = fault.cause.clone();
+    if let Some((field, value)) = fault.path.last().and_then(|field| Some((field, example(field)?)))
+    {
+        _ = write!(cause, " (example: {field} = {value})");
+    }
+    Fault { path: fault.path.clone(), cause }
+}
+
+impl fmt::Debug for LimitsConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LimitsConfig")
+            .field("rate", &self.file.rate.keys())
+            .field("bulkhead", &self.file.bulkhead.keys())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,188 @@
+//! The accounts of many keys, in bounded memory and with no clean-up task.
+//!
+//! An absent key is a full bucket. So keys that have refilled are dropped before the table grows,
+//! and at the cap the keys nearest to full go first, because forgetting them gives away the least.
+
+use std::num::NonZeroU64;
+
+use hashbrown::HashTable;
+
+use super::account::Account;
+use super::bucket::Buckets;
+use super::{Time, Wakeups};
+use crate::value::{Fingerprint, Quota};
+
+/// One pass over the table frees this part of it, so that a flood pays for few passes.
+const BATCH: usize = 16;
+
+pub(crate) struct Table {
+    entries: HashTable<Entry>,
+    quota: Quota,
+}
+
+pub(crate) struct Entry {
+    pub(crate) id: Fingerprint,
+    stored: Stored,
+}
+
+/// Most keys have one default rate and no waiters, and need only their bucket's mark.
+enum Stored {
+    /// Halves, the high one inverted, so that the enum needs no tag and an entry is 24 bytes.
+    Mark(NonZeroU64, u64),
+    Whole(Box<Account>),
+}
+
+impl Stored {
+    #[inline]
+    fn pack(account: &Account, now: Time) -> Option<Self> {
+        if account.line.is_some() || account.on_plan || account.booked_until > now {
+            return None;
+        }
+        let mark = account.buckets.mark(now)?;
+        Some(Self::Mark(NonZeroU64::new(!((mark >> 64) as u64))?, mark as u64))
+    }
+
+    #[inline]
+    fn new(account: Account, now: Time) -> Self {
+        Self::pack(&account, now).unwrap_or_else(|| Self::Whole(Box::new(account)))
+    }
+
+    #[inline]
+    fn unpack(high: NonZeroU64, low: u64, quota: &Quota) -> Buckets {
+        Buckets::from_mark(quota.rates()[0], u128::from(!high.get()) << 64 | u128::from(low))
+    }
+
+    #[inline]
+    fn update<T>(&mut self, quota: &Quota, now: Time, f: impl FnOnce(&mut Account) -> T) -> T {
+        match self {
+            Self::Mark(high, low) => {
+                let mut account = Account::new(Self::unpack(*high, *low, quota), false);
+                let result = f(&mut account);
+                *self = Self::new(account, now);
+                result
+            }
+            Self::Whole(account) => {
+                let result = f(account);
+                if let Some(packed) = Self::pack(account, now) {
+                    *self = packed;
+                }
+                result
+            }
+        }
+    }
+
+    /// How far from full the key is. One with waiters must stay, so it is infinitely far.
+    #[inline]
+    fn spent(&self, quota: &Quota, now: Time) -> f64 {
+        match self {
+            Self::Mark(high, low) => Self::unpack(*high, *low, quota).spent(now),
+            Self::Whole(account) if account.line.is_some() => f64::INFINITY,
+            Self::Whole(account) => account.buckets.spent(now),
+        }
+    }
+}
+
+impl Table {
+    pub(crate) fn new(quota: Quota) -> Self {
+        Self { entries: HashTable::new(), quota }
+    }
+
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    /// Runs `f` on a key's account and the default quota. A new key starts full on `plan`, and is
+    /// stored only if `f` spent something; `excess` then says how many keys must go for it.
+    #[inline]
+    pub(crate) fn with<T>(
+        &mut self,
+        now: Time,
+        id: Fingerprint,
+        plan: Option<&Quota>,
+        excess: impl FnOnce() -> usize,
+        f: impl FnOnce(&mut Account, &Quota) -> T,
+    ) -> T {
+        let quota = &self.quota;
+        if let Some(entry) = self.entries.find_mut(id.get(), |entry| entry.id == id) {
+            return entry.stored.update(quota, now, |account| f(account, quota));
+        }
+        let mut account = Account::new(Buckets::full(plan.unwrap_or(quota)), plan.is_some());
+        let result = f(&mut account, quota);
+        if !account.is_idle(now) {
+            self.evict(now, excess());
+            self.insert(now, Entry { id, stored: Stored::new(account, now) });
+        }
+        result
+    }
+
+    pub(crate) fn insert(&mut self, now: Time, entry: Entry) {
+        let hash = |entry: &Entry| entry.id.get();
+        let before = self.len();
+        if before == self.entries.capacity() {
+            self.drop_full(now);
+            let spare = self.len() / BATCH + 8;
+            if self.len() * 3 < before {
+                self.entries.reserve(spare, hash);
+            } else {
+                // Left to itself, hashbrown doubles a table that is merely clogged by removals.
+                let fresh = HashTable::with_capacity(self.len() + spare);
+                for entry in std::mem::replace(&mut self.entries, fresh) {
+                    self.entries.insert_unique(hash(&entry), entry, hash);
+                }
+            }
+        }
+        self.entries.insert_unique(hash(&entry), entry, hash);
+    }
+
+    pub(crate) fn take_all(&mut self) -> impl Iterator<Item = Entry> + use<> {
+        std::mem::take(&mut self.entries).into_iter()
+    }
+
+    fn drop_full(&mut self, now: Time) {
+        self.entries.retain(|entry| match &entry.stored {
+            Stored::Mark(high, low) => !Stored::unpack(*high, *low, &self.quota).is_full(now),
+            Stored::Whole(account) => !account.is_idle(now),
+        });
+    }
+
+    /// Drops at least `needed` keys, those nearest to full, unless they have waiters.
+    pub(crate) fn evict(&mut self, now: Time, needed: usize) {
+        if needed == 0 {
+            return;
+        }
+        let scored =
+            self.entries.iter().map(|entry| (entry.stored.spent(&self.quota, now), entry.id));
+        let mut victims: Vec<_> = scored.filter(|(spent, _)| spent.is_finite()).collect();
+        let batch = needed.max(self.len() / BATCH);
+        if batch < victims.len() {
+            victims.select_nth_unstable_by(batch, |a, b| a.0.total_cmp(&b.0));
+            victims.truncate(batch);
+        }
+        victims.sort_unstable_by(|a, b| a.0.total_cmp(&b.0));
+        let Some(&(least, _)) = victims.first() else { return };
+        // The rest of the batch only saves time, so it never includes a much emptier key.
+        let like_the_first =
+            victims.partition_point(|(spent, _)| *spent <= least.midpoint(least.max(1.0)));
+        for &(_, id) in victims.iter().take(needed.max(like_the_first)) {
+            if let Ok(entry) = self.entries.find_entry(id.get(), |entry| entry.id == id) {
+                entry.remove();
+            }
+        }
+    }
+
+    /// Moves every key that is not on a plan to a new default quota.
+    pub(crate) fn set_quota(&mut self, now: Time, quota: Quota, wakeups: &mut Wakeups) {
+        // Whether a refilled key happens to be stored must make no difference to its new balance.
+        self.drop_full(now);
+        for entry in &mut self.entries {
+            entry.stored.update(&self.quota, now, |account| {
+                account.serve(now, wakeups);
+                if !account.on_plan {
+                    account.set_quota(now, &quota, wakeups);
+                }
+            });
+        }
+        self.quota = quota;
+    }
+}

@@ -1,0 +1,115 @@
+//! What only a bulkhead layer can be told.
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use http::{request, response};
+
+use super::LimitLayer;
+use super::marker::{AnyRequest, Concurrency, HttpRequest, InCall, Responses};
+use crate::limiter::{Bulkhead, Limiter};
+use crate::value::{Key, Outcome, Priority};
+
+/// Limits how many requests run at once. A refusal is a 503, or gRPC's `UNAVAILABLE`.
+///
+/// A request runs until its response **body** ends, so streams and downloads count. The layer's
+/// methods are those of [`LimitLayer`].
+///
+/// ```
+/// use axum::{Router, routing::get};
+/// use tower_weir::{Bulkhead, BulkheadLayer};
+///
+/// let db = Bulkhead::new(20);
+/// let app: Router = Router::new()
+///     .route("/search", get("results").layer(BulkheadLayer::new(8)))
+///     .route("/orders", get("orders").layer(BulkheadLayer::from(db.clone())))
+///     .route("/feed", get("feed").layer(BulkheadLayer::adaptive(4..=256)));
+/// ```
+pub type BulkheadLayer<M = InCall, R = Responses, Q = AnyRequest> =
+    LimitLayer<Concurrency, M, R, Q>;
+
+impl BulkheadLayer {
+    /// Makes a bulkhead layer with a fixed limit of its own.
+    pub fn new(limit: u64) -> Self {
+        Bulkhead::new(limit).into()
+    }
+
+    /// Makes a bulkhead layer that finds its own limit within `range`, from how long the inner
+    /// service takes to answer. See the [guide](crate::guide::overload).
+    ///
+    /// # Panics
+    ///
+    /// If the range is empty or starts at 0.
+    #[track_caller]
+    pub fn adaptive(range: RangeInclusive<u64>) -> Self {
+        Bulkhead::adaptive(range).into()
+    }
+}
+
+impl From<Bulkhead> for BulkheadLayer {
+    fn from(bulkhead: Bulkhead) -> Self {
+        Self::over(Limiter::Bulkhead(bulkhead))
+    }
+}
+
+#[cfg(feature = "redis")]
+impl From<crate::limiter::redis::RedisBulkhead> for BulkheadLayer {
+    fn from(bulkhead: crate::limiter::redis::RedisBulkhead) -> Self {
+        Self::over(Limiter::RedisBulkhead(bulkhead))
+    }
+}
+
+impl<M, R, Q> BulkheadLayer<M, R, Q> {
+    /// Gives each request a [`Priority`]. It matters when requests wait, or slots are
+    /// [reserved](Bulkhead::reserved).
+    #[track_caller]
+    pub fn priority(
+        self,
+        hook: impl Fn(&request::Parts) -> Priority + Send + Sync + 'static,
+    ) -> BulkheadLayer<M, R, HttpRequest> {
+        self.set(|policy| policy.priority = Some(Arc::new(hook)))
+    }
+
+    /// Makes waiting fair between tenants, who share the one limit.
+    ///
+    /// A free slot goes to the waiting tenant that holds the fewest, and a full queue drops the
+    /// newest waiter of the tenant with the most. Requests without a tenant count as one.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tower_weir::{BulkheadLayer, Key};
+    ///
+    /// let layer = BulkheadLayer::new(32)
+    ///     .wait(Duration::from_millis(250))
+    ///     .tenant(|req| req.headers.get("host").map(Key::new));
+    /// ```
+    #[track_caller]
+    pub fn tenant(
+        self,
+        hook: impl Fn(&request::Parts) -> Option<Key> + Send + Sync + 'static,
+    ) -> BulkheadLayer<M, R, HttpRequest> {
+        self.set(|policy| policy.tenant = Some(Arc::new(hook)))
+    }
+
+    /// Says what each response means to an adaptive limit. A fixed limit does not ask.
+    ///
+    /// Without it, 503, 504, `UNAVAILABLE` and `DEADLINE_EXCEEDED` are overload, and any other
+    /// error is a failure.
+    ///
+    /// ```
+    /// use tower_weir::{BulkheadLayer, Outcome};
+    ///
+    /// let layer = BulkheadLayer::adaptive(4..=256).outcome(|res| match res.status.as_u16() {
+    ///     429 | 503 => Outcome::Overload,
+    ///     ..400 | 404 => Outcome::Success,
+    ///     _ => Outcome::Failure,
+    /// });
+    /// ```
+    #[track_caller]
+    pub fn outcome(
+        self,
+        hook: impl Fn(&response::Parts) -> Outcome + Send + Sync + 'static,
+    ) -> Self {
+        self.set(|policy| policy.outcome = Some(Arc::new(hook)))
+    }
+}

@@ -1,0 +1,94 @@
+//! The optional work around an admitted request: handles, headers, settling and pausing.
+
+use std::sync::Arc;
+
+use http::Response;
+
+use super::handle::{Bill, Charge, Slot};
+use super::marker::sealed::Inspect;
+use super::policy::{Policy, Reading};
+use crate::engine::bucket::Levels;
+use crate::limiter::Grant;
+use crate::protocol::response;
+
+/// How a request came to be admitted.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Passage {
+    Charged,
+    /// Charged in shadow mode, which the client must not notice.
+    Shadowed,
+    Free,
+}
+
+pub(super) struct FollowUp {
+    policy: Arc<Policy>,
+    reading: Reading,
+    passage: Passage,
+    levels: Option<Levels>,
+    bill: Option<Arc<Bill>>,
+}
+
+/// The levels to report, if the layer sends headers.
+pub(super) fn levels(
+    policy: &Policy,
+    reading: &Reading,
+    known: Option<Box<Levels>>,
+) -> Option<Levels> {
+    let read = || policy.limiter.levels(&reading.demand());
+    policy.headers.any().then(|| known.map(|levels| *levels).or_else(read)).flatten()
+}
+
+impl FollowUp {
+    pub(super) fn new(
+        policy: &Arc<Policy>,
+        reading: &Reading,
+        passage: Passage,
+        known: Option<Box<Levels>>,
+    ) -> Box<Self> {
+        let settles = policy.settle.is_some() || (policy.handle && !policy.limiter.holds_slots());
+        Box::new(Self {
+            policy: policy.clone(),
+            reading: *reading,
+            passage,
+            levels: if passage == Passage::Charged { levels(policy, reading, known) } else { None },
+            bill: (settles && passage != Passage::Free).then(|| Bill::new(policy, reading)),
+        })
+    }
+
+    pub(super) fn on_request<Req, Q: Inspect<Req>>(&self, req: Req, grant: &mut Grant) -> Req {
+        if !self.policy.handle {
+            return req;
+        }
+        Q::with_parts(req, |parts| match self.policy.limiter.holds_slots() {
+            true => Slot::attach(&mut parts.extensions, grant),
+            false => Charge::attach(&mut parts.extensions, self.bill.clone()),
+        })
+    }
+
+    pub(super) fn on_response<B>(
+        &self,
+        mut response: Response<B>,
+        grant: &mut Grant,
+    ) -> Response<B> {
+        let policy = &*self.policy;
+        if policy.outcome.is_some() || policy.settle.is_some() {
+            let (parts, body) = response.into_parts();
+            if let Some(outcome) = &policy.outcome {
+                grant.report(|| outcome(&parts));
+            }
+            if let (Some(settle), Some(bill)) = (&policy.settle, &self.bill) {
+                settle(&parts).into_iter().for_each(|actual| bill.settle(actual));
+            }
+            response = Response::from_parts(parts, body);
+        }
+        if let Some(cap) = policy.obey.filter(|cap| self.passage != Passage::Free && !cap.is_zero())
+            && let Some(wait) = response::pushback(&response)
+        {
+            policy.limiter.pause(&self.reading.demand(), wait.min(cap));
+        }
+        if let Some(levels) = &self.levels {
+            policy.headers.write(&mut response, policy.limiter.observer().name(), levels, false);
+        }
+        response
+    }
+}

@@ -1,0 +1,288 @@
+//! The admission state machine: wait, run or refuse.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use http::{Request, Response};
+use http_body::Body;
+use pin_project_lite::pin_project;
+use tower_service::Service;
+
+use super::BoxError;
+use super::follow_up::{self, FollowUp, Passage};
+use super::marker::sealed::Inspect;
+use super::marker::{AnyRequest, HttpRequest};
+use super::policy::{Policy, Reading};
+use crate::engine::bucket::Levels;
+use crate::limiter::{Grant, Pending, Verdict};
+use crate::protocol::{ResponseBody, refusal, response};
+use crate::value::{Outcome, Rejection};
+
+pin_project! {
+    /// `I` says how to look at the request, and `T` is what a refusal turns into.
+    #[project = Projection]
+    pub(super) enum Admission<S, Req, I, T>
+    where
+        S: Service<Req>,
+    {
+        Running { #[pin] future: S::Future, grant: Grant, follow_up: Option<Box<FollowUp>> },
+        // Boxed, so that requests that do not wait do not carry the room for it.
+        Waiting { waiting: Option<Box<Waiting<S, Req>>>, inspect: PhantomData<I> },
+        Refused { refusal: Option<T> },
+    }
+}
+
+pub(super) struct Waiting<S, Req> {
+    pending: Pending,
+    verdict: Option<Verdict>,
+    inner: S,
+    req: Req,
+    policy: Arc<Policy>,
+    reading: Reading,
+}
+
+/// The form that a refusal takes.
+pub(super) trait Refusal<Req> {
+    fn new(rejection: Rejection, req: Req, policy: &Policy, levels: Option<Levels>) -> Self;
+}
+
+impl<Req> Refusal<Req> for Rejection {
+    #[inline]
+    fn new(rejection: Rejection, _: Req, _: &Policy, _: Option<Levels>) -> Self {
+        rejection
+    }
+}
+
+impl<B> Refusal<Request<B>> for Box<Response<Bytes>> {
+    fn new(rejection: Rejection, req: Request<B>, policy: &Policy, levels: Option<Levels>) -> Self {
+        let (req, _) = req.into_parts();
+        let mut response = match &policy.on_refusal {
+            Some(hook) => hook(&rejection, &req),
+            None => refusal::respond(&rejection, &req),
+        };
+        if let Some(levels) = levels {
+            policy.headers.write(&mut response, rejection.name(), &levels, true);
+        }
+        Box::new(response)
+    }
+}
+
+impl<S: Service<Req>, Req, I: Inspect<Req>, T: Refusal<Req>> Admission<S, Req, I, T> {
+    /// Calls `inner`, which must be ready.
+    #[inline]
+    pub(super) fn run(
+        inner: &mut S,
+        mut req: Req,
+        policy: &Arc<Policy>,
+        reading: &Reading,
+        mut grant: Grant,
+        passage: Passage,
+        levels: Option<Box<Levels>>,
+    ) -> Self {
+        if passage == Passage::Charged {
+            policy.limiter.observer().admitted();
+        }
+        grant.begin();
+        let follow_up = policy.follows_up.then(|| FollowUp::new(policy, reading, passage, levels));
+        if let Some(follow_up) = &follow_up {
+            req = follow_up.on_request::<Req, I>(req, &mut grant);
+        }
+        Self::Running { future: inner.call(req), grant, follow_up }
+    }
+
+    pub(super) fn wait(
+        pending: Pending,
+        inner: S,
+        req: Req,
+        policy: &Arc<Policy>,
+        reading: &Reading,
+    ) -> Self {
+        let waiting = Waiting {
+            pending,
+            verdict: None,
+            inner,
+            req,
+            policy: policy.clone(),
+            reading: *reading,
+        };
+        Self::Waiting { waiting: Some(Box::new(waiting)), inspect: PhantomData }
+    }
+
+    #[inline]
+    pub(super) fn refuse(
+        req: Req,
+        policy: &Policy,
+        reading: &Reading,
+        rejection: Rejection,
+        levels: Option<Box<Levels>>,
+    ) -> Self {
+        let levels = follow_up::levels(policy, reading, levels);
+        Self::Refused { refusal: Some(T::new(policy.refused(rejection), req, policy, levels)) }
+    }
+
+    /// The inner error, or else `answered` applied to the response or `refused` to the refusal.
+    #[inline]
+    fn poll<Out>(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        answered: impl FnOnce(S::Response, Grant, Option<&FollowUp>) -> Out,
+        refused: impl FnOnce(T) -> Out,
+    ) -> Poll<Result<Out, S::Error>> {
+        if let Projection::Waiting { waiting, .. } = self.as_mut().project() {
+            let next = ready!(Self::poll_waiting(waiting, cx))?;
+            self.set(next);
+        }
+        Poll::Ready(match self.project() {
+            Projection::Running { future, grant, follow_up } => {
+                let result = ready!(future.poll(cx));
+                let grant = std::mem::take(grant);
+                result.map(|response| answered(response, grant, follow_up.as_deref()))
+            }
+            Projection::Refused { refusal } => {
+                Ok(refused(refusal.take().expect("polled after it ended")))
+            }
+            Projection::Waiting { .. } => unreachable!("the wait is over"),
+        })
+    }
+
+    fn poll_waiting(
+        slot: &mut Option<Box<Waiting<S, Req>>>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Self, S::Error>> {
+        let waiting = slot.as_mut().expect("polled after it ended");
+        if waiting.verdict.is_none() {
+            waiting.verdict = Some(ready!(waiting.pending.as_mut().poll(cx)));
+        }
+        let admitted = waiting.verdict.as_ref().is_some_and(|verdict| verdict.result.is_ok());
+        let inner_ready = if admitted { ready!(waiting.inner.poll_ready(cx)) } else { Ok(()) };
+        let Some(Waiting {
+            verdict: Some(Verdict { result, levels }),
+            mut inner,
+            req,
+            policy,
+            reading,
+            ..
+        }) = slot.take().map(|waiting| *waiting)
+        else {
+            unreachable!("it has just been decided")
+        };
+        Poll::Ready(inner_ready.map(|()| match result {
+            Ok(grant) => {
+                Self::run(&mut inner, req, &policy, &reading, grant, Passage::Charged, levels)
+            }
+            Err(rejection) => Self::refuse(req, &policy, &reading, rejection, levels),
+        }))
+    }
+}
+
+pin_project! {
+    /// The future of a [`Limit`](crate::Limit) whose refusals are responses.
+    ///
+    /// ```
+    /// use tower::{Layer, Service};
+    /// use tower_weir::{BulkheadLayer, ResponseFuture};
+    ///
+    /// let mut service = BulkheadLayer::new(8).layer(axum::Router::new());
+    /// let future: ResponseFuture<axum::Router, String> = service.call(http::Request::default());
+    /// ```
+    #[must_use = "futures do nothing unless polled"]
+    pub struct ResponseFuture<S, B>
+    where
+        S: Service<Request<B>>,
+    {
+        #[pin]
+        admission: Admission<S, Request<B>, HttpRequest, Box<Response<Bytes>>>,
+    }
+}
+
+impl<S: Service<Request<B>>, B> ResponseFuture<S, B> {
+    #[inline]
+    pub(super) fn new(
+        admission: Admission<S, Request<B>, HttpRequest, Box<Response<Bytes>>>,
+    ) -> Self {
+        Self { admission }
+    }
+}
+
+impl<S, ReqBody, ResBody> Future for ResponseFuture<S, ReqBody>
+where
+    S: Service<Request<ReqBody>, Response = Response<ResBody>>,
+    ResBody: Body,
+{
+    type Output = Result<Response<ResponseBody<ResBody>>, S::Error>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let answered =
+            |mut response: Response<ResBody>, mut grant: Grant, follow_up: Option<&FollowUp>| {
+                if let Some(follow_up) = follow_up {
+                    response = follow_up.on_response(response, &mut grant);
+                }
+                grant.report(|| response::outcome(&response));
+                response.map(|body| ResponseBody::admitted(body, grant))
+            };
+        self.project().admission.poll(cx, answered, |refusal| refusal.map(ResponseBody::refused))
+    }
+}
+
+pin_project! {
+    /// The future of a [`Limit`](crate::Limit) whose refusals are errors.
+    ///
+    /// ```
+    /// use tower::{Layer, Service, service_fn};
+    /// use tower_weir::{BulkheadLayer, ErrorFuture};
+    ///
+    /// let echo = service_fn(async |n: u32| Ok::<_, std::io::Error>(n));
+    /// let future: ErrorFuture<_, u32> = BulkheadLayer::new(8).with_errors().layer(echo).call(1);
+    /// ```
+    #[must_use = "futures do nothing unless polled"]
+    pub struct ErrorFuture<S, Req, Q = AnyRequest>
+    where
+        S: Service<Req>,
+    {
+        #[pin]
+        admission: Admission<S, Req, Q, Rejection>,
+    }
+}
+
+impl<S: Service<Req>, Req, Q> ErrorFuture<S, Req, Q> {
+    #[inline]
+    pub(super) fn new(admission: Admission<S, Req, Q, Rejection>) -> Self {
+        Self { admission }
+    }
+}
+
+impl<S, Req, Q> Future for ErrorFuture<S, Req, Q>
+where
+    S: Service<Req, Error: Into<BoxError>>,
+    Q: Inspect<Req>,
+{
+    type Output = Result<S::Response, BoxError>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let answered = |response, mut grant: Grant, _: Option<&FollowUp>| {
+            grant.report(|| Outcome::Success);
+            Ok(response)
+        };
+        let result =
+            ready!(self.project().admission.poll(cx, answered, |rejection| Err(rejection.into())));
+        Poll::Ready(result.unwrap_or_else(|error| Err(error.into())))
+    }
+}
+
+impl<S: Service<Request<B>>, B> fmt::Debug for ResponseFuture<S, B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ResponseFuture").finish_non_exhaustive()
+    }
+}
+
+impl<S: Service<Req>, Req, Q> fmt::Debug for ErrorFuture<S, Req, Q> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ErrorFuture").finish_non_exhaustive()
+    }
+}

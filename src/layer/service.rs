@@ -1,0 +1,164 @@
+//! Readiness and `call`: the start of the admission path.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use http::{Request, Response};
+use http_body::Body;
+use tower_service::Service;
+
+use super::follow_up::Passage;
+use super::future::{Admission, Refusal};
+use super::marker::sealed::{Inspect, Mode};
+use super::marker::{AnyRequest, Errors, InCall, Responses};
+use super::policy::{Policy, Reading};
+use super::readiness::Readiness;
+use super::{BoxError, ErrorFuture, ResponseFuture};
+use crate::limiter::{Decision, Grant, Intent, Verdict};
+use crate::protocol::ResponseBody;
+
+/// A service behind a [`RateLayer`](crate::RateLayer) or a [`BulkheadLayer`](crate::BulkheadLayer).
+///
+/// A clone shares the limit, and starts with nothing reserved.
+///
+/// ```
+/// use tower::Layer;
+/// use tower_weir::{BulkheadLayer, Limit};
+///
+/// let service: Limit<axum::Router> = BulkheadLayer::new(8).layer(axum::Router::new());
+/// ```
+pub struct Limit<S, M = InCall, R = Responses, Q = AnyRequest> {
+    inner: S,
+    policy: Arc<Policy>,
+    readiness: Readiness,
+    markers: PhantomData<(M, R, Q)>,
+}
+
+impl<S, M, R, Q> Limit<S, M, R, Q> {
+    #[inline]
+    pub(super) fn new(inner: S, policy: Arc<Policy>) -> Self {
+        Self { inner, policy, readiness: Readiness::Unasked, markers: PhantomData }
+    }
+
+    #[inline]
+    fn poll_room<Req>(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>>
+    where
+        S: Service<Req>,
+        M: Mode<S>,
+    {
+        if M::BACKPRESSURE {
+            self.readiness.poll(&self.policy, cx, |cx| self.inner.poll_ready(cx))
+        } else {
+            self.inner.poll_ready(cx)
+        }
+    }
+
+    #[inline]
+    fn admit<Req, I, T>(&mut self, mut req: Req) -> Admission<S, Req, I, T>
+    where
+        S: Service<Req>,
+        M: Mode<S>,
+        I: Inspect<Req>,
+        T: Refusal<Req>,
+    {
+        let Self { inner, policy, readiness, .. } = self;
+        let (mut reading, mut readable) = (Reading::PLAIN, Ok(()));
+        if policy.reads_request {
+            req = I::with_parts(req, |parts| readable = policy.read(parts, &mut reading));
+        }
+        let (demand, terms) = (reading.demand(), policy.terms(Intent::Use, I::headers(&req)));
+        let (mut passage, mut levels) = (Passage::Charged, None);
+
+        let redeemed = if M::BACKPRESSURE { readiness.redeem(policy) } else { None };
+        let shadow = if M::BACKPRESSURE { redeemed.is_none() } else { policy.in_shadow() };
+        let result = if let Some(Verdict { result, levels: known }) = redeemed {
+            levels = known;
+            result
+        } else if demand.is_free() {
+            passage = Passage::Free;
+            Ok(Grant::Spent)
+        } else if shadow {
+            let (grant, charged) = policy.limiter.shadow(readable.map(|()| &demand), &terms);
+            passage = if charged { Passage::Shadowed } else { Passage::Free };
+            Ok(grant)
+        } else {
+            match readable.map_or_else(Decision::Refuse, |()| policy.limiter.ask(&demand, &terms)) {
+                Decision::Admit(grant) => Ok(grant),
+                Decision::Refuse(rejection) => Err(rejection),
+                Decision::Wait(pending) => {
+                    let inner =
+                        M::let_go(inner).expect("only a service that is `Clone` waits in `call`");
+                    return Admission::wait(pending, inner, req, policy, &reading);
+                }
+            }
+        };
+        match result {
+            Ok(grant) => Admission::run(inner, req, policy, &reading, grant, passage, levels),
+            Err(rejection) => {
+                M::let_go(inner);
+                Admission::refuse(req, policy, &reading, rejection, levels)
+            }
+        }
+    }
+}
+
+impl<S, M, Q, ReqBody, ResBody> Service<Request<ReqBody>> for Limit<S, M, Responses, Q>
+where
+    S: Service<Request<ReqBody>, Response = Response<ResBody>>,
+    ResBody: Body<Data = Bytes>,
+    M: Mode<S>,
+{
+    type Response = Response<ResponseBody<ResBody>>;
+    type Error = S::Error;
+    type Future = ResponseFuture<S, ReqBody>;
+
+    #[inline]
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.poll_room(cx)
+    }
+
+    #[inline]
+    fn call(&mut self, req: Request<ReqBody>) -> Self::Future {
+        ResponseFuture::new(self.admit(req))
+    }
+}
+
+impl<S, M, Q, Req> Service<Req> for Limit<S, M, Errors, Q>
+where
+    S: Service<Req, Error: Into<BoxError>>,
+    M: Mode<S>,
+    Q: Inspect<Req>,
+{
+    type Response = S::Response;
+    type Error = BoxError;
+    type Future = ErrorFuture<S, Req, Q>;
+
+    #[inline]
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        self.poll_room(cx).map_err(Into::into)
+    }
+
+    #[inline]
+    fn call(&mut self, req: Req) -> Self::Future {
+        ErrorFuture::new(self.admit(req))
+    }
+}
+
+impl<S: Clone, M, R, Q> Clone for Limit<S, M, R, Q> {
+    #[inline]
+    fn clone(&self) -> Self {
+        Self::new(self.inner.clone(), self.policy.clone())
+    }
+}
+
+impl<S: fmt::Debug, M, R, Q> fmt::Debug for Limit<S, M, R, Q> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Limit")
+            .field("inner", &self.inner)
+            .field("limiter", &self.policy.limiter)
+            .finish_non_exhaustive()
+    }
+}

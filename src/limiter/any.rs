@@ -1,0 +1,218 @@
+//! Any limiter, and anything that one grants, as the layers see them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::observe::Observer;
+#[cfg(feature = "redis")]
+use super::redis::{Lease, RedisBulkhead, RedisRateLimiter};
+use super::tokens::Tokens;
+use super::{Bulkhead, Decision, Demand, Intent, Permit, RateLimiter, Snapshot, Terms, Verdict};
+use crate::engine::bucket::Levels;
+use crate::value::{Outcome, Rejection};
+
+#[derive(Clone, Debug)]
+pub(crate) enum Limiter {
+    Rate(RateLimiter),
+    Bulkhead(Bulkhead),
+    #[cfg(feature = "redis")]
+    RedisRate(RedisRateLimiter),
+    #[cfg(feature = "redis")]
+    RedisBulkhead(RedisBulkhead),
+}
+
+/// What an admitted request holds. Dropping it gives that back.
+#[derive(Default)]
+pub(crate) enum Grant {
+    /// Nothing to give back.
+    #[default]
+    Spent,
+    Tokens(Tokens),
+    Permit(Permit),
+    /// Held by a handler too.
+    Shared(Arc<Mutex<Grant>>),
+    #[cfg(feature = "redis")]
+    Lease {
+        _lease: Box<Lease>,
+    },
+    /// Keeps alive a decision that shadow mode did not wait for.
+    #[cfg(feature = "redis")]
+    Detached {
+        _alive: tokio::sync::oneshot::Sender<()>,
+    },
+}
+
+impl<G: Into<Grant>, W> Decision<G, W> {
+    #[inline]
+    fn erase<F>(self, wait: impl FnOnce(W) -> F) -> Decision
+    where
+        F: Future<Output = Result<Grant, Rejection>> + Send + Sync + 'static,
+    {
+        match self {
+            Self::Admit(grant) => Decision::Admit(grant.into()),
+            Self::Refuse(rejection) => Decision::Refuse(rejection),
+            Self::Wait(waiter) => {
+                let waiting = wait(waiter);
+                Decision::Wait(Box::pin(async { Verdict { result: waiting.await, levels: None } }))
+            }
+        }
+    }
+}
+
+impl Limiter {
+    /// Decides, and counts nothing. The demand is not [free](Demand::is_free).
+    #[inline]
+    pub(crate) fn ask(&self, demand: &Demand<'_>, terms: &Terms<'_>) -> Decision {
+        match self {
+            Self::Rate(rate) => rate
+                .ask(demand, terms)
+                .erase(|waiter| async { waiter.wait().await.map(Grant::Tokens) }),
+            Self::Bulkhead(bulkhead) => bulkhead
+                .ask(demand, terms)
+                .erase(|waiter| async { waiter.wait().await.map(Grant::Permit) }),
+            #[cfg(feature = "redis")]
+            Self::RedisRate(rate) => Decision::Wait(rate.ask(demand, terms)),
+            #[cfg(feature = "redis")]
+            Self::RedisBulkhead(bulkhead) => Decision::Wait(bulkhead.ask(demand, terms)),
+        }
+    }
+
+    /// Decides and counts, but neither refuses nor waits. Says whether the cost is known to have
+    /// been charged.
+    pub(crate) fn shadow(
+        &self,
+        demand: Result<&Demand<'_>, Rejection>,
+        terms: &Terms<'_>,
+    ) -> (Grant, bool) {
+        let terms = Terms { intent: Intent::Shadow, ..*terms };
+        let grant = match demand.map_or_else(Decision::Refuse, |demand| self.ask(demand, &terms)) {
+            Decision::Admit(grant) => self.observer().shadowed(Ok(grant)),
+            Decision::Refuse(rejection) => self.observer().shadowed(Err(rejection)),
+            #[cfg(feature = "redis")]
+            Decision::Wait(pending) => return (super::redis::detach(self.clone(), pending), false),
+            #[cfg(not(feature = "redis"))]
+            Decision::Wait(_) => unreachable!("a local limiter never waits in shadow mode"),
+        };
+        let charged = grant.is_some();
+        (grant.unwrap_or_default(), charged)
+    }
+
+    #[inline]
+    pub(crate) fn observer(&self) -> &Observer {
+        match self {
+            Self::Rate(rate) => rate.observer(),
+            Self::Bulkhead(bulkhead) => bulkhead.observer(),
+            #[cfg(feature = "redis")]
+            Self::RedisRate(rate) => rate.observer(),
+            #[cfg(feature = "redis")]
+            Self::RedisBulkhead(bulkhead) => bulkhead.observer(),
+        }
+    }
+
+    pub(crate) fn snapshot(&self) -> Snapshot {
+        match self {
+            Self::Rate(rate) => rate.snapshot(),
+            Self::Bulkhead(bulkhead) => bulkhead.snapshot(),
+            #[cfg(feature = "redis")]
+            Self::RedisRate(rate) => rate.snapshot(),
+            #[cfg(feature = "redis")]
+            Self::RedisBulkhead(bulkhead) => bulkhead.snapshot(),
+        }
+    }
+
+    pub(crate) fn set_max_keys(&self, max: usize) {
+        match self {
+            Self::Rate(rate) => rate.set_max_keys(max),
+            Self::Bulkhead(bulkhead) => bulkhead.set_max_keys(max),
+            #[cfg(feature = "redis")]
+            Self::RedisRate(rate) => rate.set_max_keys(max),
+            #[cfg(feature = "redis")]
+            Self::RedisBulkhead(bulkhead) => bulkhead.set_max_keys(max),
+        }
+    }
+
+    pub(crate) fn is_local(&self) -> bool {
+        matches!(self, Self::Rate(_) | Self::Bulkhead(_))
+    }
+
+    pub(crate) fn is_adaptive(&self) -> bool {
+        matches!(self, Self::Bulkhead(bulkhead) if bulkhead.range().is_some())
+    }
+
+    pub(crate) fn holds_slots(&self) -> bool {
+        match self {
+            Self::Bulkhead(_) => true,
+            #[cfg(feature = "redis")]
+            Self::RedisBulkhead(_) => true,
+            _ => false,
+        }
+    }
+
+    /// The buckets of a local rate limit, as a request of this demand would find them.
+    pub(crate) fn levels(&self, demand: &Demand<'_>) -> Option<Levels> {
+        let Self::Rate(rate) = self else { return None };
+        Some(rate.levels(demand))
+    }
+
+    /// Corrects what a rate limit charged for `demand`.
+    pub(crate) fn settle(&self, demand: &Demand<'_>, actual: u64) {
+        match self {
+            Self::Rate(rate) => rate.correct(demand, actual),
+            #[cfg(feature = "redis")]
+            Self::RedisRate(rate) => rate.correct(demand, actual),
+            _ => {}
+        }
+    }
+
+    /// Pauses the key of `demand` in a local rate limit.
+    pub(crate) fn pause(&self, demand: &Demand<'_>, wait: Duration) {
+        if let Self::Rate(rate) = self {
+            rate.pause(demand, wait);
+        }
+    }
+}
+
+impl Grant {
+    /// The request is about to reach the inner service.
+    #[inline]
+    pub(crate) fn begin(&mut self) {
+        match self {
+            Self::Tokens(tokens) => {
+                tokens.spend();
+                *self = Self::Spent;
+            }
+            Self::Permit(permit) => permit.begin(),
+            _ => {}
+        }
+    }
+
+    /// The inner service has answered. `outcome` is called only if an adaptive limit needs it.
+    #[inline]
+    pub(crate) fn report(&mut self, outcome: impl FnOnce() -> Outcome) {
+        match self {
+            Self::Permit(permit) if permit.is_timed() => permit.report(outcome()),
+            Self::Shared(shared) => {
+                if let Self::Permit(permit) = &mut *shared.lock() {
+                    permit.report(outcome());
+                }
+            }
+            _ => {}
+        }
+    }
+}
+
+impl From<Permit> for Grant {
+    #[inline]
+    fn from(permit: Permit) -> Self {
+        Self::Permit(permit)
+    }
+}
+
+impl From<Option<Tokens>> for Grant {
+    #[inline]
+    fn from(tokens: Option<Tokens>) -> Self {
+        tokens.map_or(Self::Spent, Self::Tokens)
+    }
+}

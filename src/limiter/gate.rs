@@ -1,0 +1,137 @@
+//! A bulkhead's shared state: a lock, and a lane around it for the common case.
+//!
+//! While nobody waits, the free slots are lent to one atomic word, where a plain request takes and
+//! returns them with one compare-and-swap. Whoever takes the lock first closes the lane and takes
+//! the slots back, so the two never disagree, and nobody passes a waiter.
+
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::task::Waker;
+
+use super::DEFAULT_MAX_KEYS;
+use super::clock::Clock;
+use super::observe::{Gauge, Kind, Observer};
+use crate::engine::Wakeups;
+use crate::engine::adaptive::Controller;
+use crate::engine::slots::{Claim, Slots};
+use crate::sync::{AtomicU64, Mutex};
+use crate::value::{Fingerprinter, Priority, Reason};
+
+/// The lane's low half is the free slots. Its high half counts admissions.
+const FREE: u64 = u32::MAX as u64;
+const ADMISSION: u64 = 1 << 32;
+const CLOSED: u64 = u64::MAX;
+
+pub(super) struct Gate {
+    lane: AtomicU64,
+    /// The limit when the lane was opened.
+    lane_limit: AtomicU64,
+    state: Mutex<State>,
+    pub(super) clock: Clock,
+    pub(super) observer: Observer,
+    pub(super) fingerprints: Fingerprinter,
+}
+
+pub(super) struct State {
+    pub(super) slots: Slots,
+    pub(super) controller: Option<Controller>,
+    pub(super) admitted: u64,
+    pub(super) wakeups: Wakeups,
+    lane_is_open: bool,
+}
+
+#[inline]
+fn is_plain(claim: &Claim) -> bool {
+    claim.key.is_none() && claim.tenant.is_none() && claim.priority != Priority::Essential
+}
+
+impl Gate {
+    pub(super) fn new(limit: u64, controller: Option<Controller>) -> Self {
+        let slots = Slots::new(limit, DEFAULT_MAX_KEYS);
+        Self {
+            lane: AtomicU64::new(CLOSED),
+            lane_limit: AtomicU64::new(0),
+            state: Mutex::new(State {
+                slots,
+                controller,
+                admitted: 0,
+                wakeups: Vec::new(),
+                lane_is_open: false,
+            }),
+            clock: Clock::tokio(),
+            observer: Observer::new(Kind::Bulkhead, limit),
+            fingerprints: Fingerprinter::new(),
+        }
+    }
+
+    /// `None` if only the lock can decide.
+    #[inline]
+    pub(super) fn take_in_lane(&self, claim: &Claim) -> Option<Result<(), Reason>> {
+        if !is_plain(claim) {
+            return None;
+        }
+        // A count that is about to overflow goes the way of a closed lane.
+        let open = |word: u64| word < CLOSED - 2 * ADMISSION;
+        let take = |word: u64| {
+            (open(word) && word & FREE >= claim.weight).then(|| word + ADMISSION - claim.weight)
+        };
+        match self.lane.fetch_update(AcqRel, Acquire, take) {
+            Ok(_) => Some(Ok(())),
+            Err(word) => (open(word) && claim.weight <= self.lane_limit.load(Relaxed))
+                .then_some(Err(Reason::Full)),
+        }
+    }
+
+    /// Whether the slots went back without the lock.
+    #[inline]
+    pub(super) fn release_in_lane(&self, claim: &Claim) -> bool {
+        let release = |word: u64| (word != CLOSED).then(|| word + claim.weight);
+        is_plain(claim) && self.lane.fetch_update(AcqRel, Acquire, release).is_ok()
+    }
+
+    /// Runs `f` under the lock, and then wakes whoever that concerned.
+    pub(super) fn with<T>(&self, f: impl FnOnce(&mut State) -> T) -> T {
+        let mut guard = self.state.lock();
+        let state = &mut *guard;
+        if std::mem::take(&mut state.lane_is_open) {
+            let word = self.lane.swap(CLOSED, AcqRel);
+            state.slots.set_plainly_free(word & FREE);
+            state.admitted += word / ADMISSION;
+        }
+        let load =
+            |slots: &Slots| [slots.held_by_all(), slots.queued() as u64, slots.keys() as u64];
+        let before = self.observer.is_metered().then(|| load(&state.slots));
+
+        let result = f(state);
+
+        if let Some(before) = before {
+            let gauges = [Gauge::InFlight, Gauge::Queued, Gauge::Keys].into_iter().zip(before);
+            for ((gauge, before), after) in gauges.zip(load(&state.slots)) {
+                if before != after {
+                    self.observer.gauge(gauge, after);
+                }
+            }
+        } else if state.controller.is_none()
+            && state.slots.limit() < FREE
+            && let Some(free) = state.slots.plainly_free()
+        {
+            self.lane_limit.store(state.slots.limit(), Relaxed);
+            self.lane.store(free, Release);
+            state.lane_is_open = true;
+        }
+        let wakeups = std::mem::take(&mut state.wakeups);
+        drop(guard);
+        wakeups.into_iter().for_each(Waker::wake);
+        result
+    }
+
+    /// Tells the controller something, if there is one, and applies the limit that it then wants.
+    pub(super) fn adapt(&self, state: &mut State, f: impl FnOnce(&mut Controller)) {
+        let Some(controller) = &mut state.controller else { return };
+        f(controller);
+        let limit = controller.limit();
+        if limit != state.slots.limit() {
+            state.slots.resize(limit, state.slots.reserved(), &mut state.wakeups);
+            self.observer.adapted(limit);
+        }
+    }
+}

@@ -1,0 +1,250 @@
+//! A rate limiter's shared state: one lock for requests without a key, and many for the keys.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::task::Waker;
+
+use parking_lot::{Mutex, MutexGuard};
+
+use super::DEFAULT_MAX_KEYS;
+use super::clock::Clock;
+use super::observe::{Gauge, Kind, Observer, Snapshot};
+use crate::engine::account::Account;
+use crate::engine::bucket::Buckets;
+use crate::engine::table::Table;
+use crate::engine::{Time, Wakeups};
+use crate::value::{Fingerprint, Fingerprinter, Quota};
+
+/// Many small tables, so that cores rarely meet and no table takes long to grow or to search. A
+/// table's size is a power of two, and with this many they are three quarters full at a million keys.
+const SHARDS: usize = 320;
+
+/// Eviction compares only the keys of one shard, so each must have enough to choose from.
+const KEYS_PER_SHARD: usize = 1000;
+
+pub(super) struct Ledger {
+    pub(super) clock: Clock,
+    pub(super) observer: Observer,
+    pub(super) fingerprints: Fingerprinter,
+    pub(super) queued: AtomicUsize,
+    /// Held for the whole of a change that must reach every shard. Taken before any desk.
+    quota: Mutex<Quota>,
+    own: Locked<Account>,
+    shards: OnceLock<Box<[Locked<Table>]>>,
+    /// Changed only while every shard is locked.
+    shards_in_use: AtomicUsize,
+    max_keys: AtomicUsize,
+    keys: Keys,
+}
+
+/// On cache lines of its own, away from what is only read.
+#[repr(align(64))]
+struct Locked<T>(Mutex<Desk<T>>);
+
+#[repr(align(64))]
+struct Keys(AtomicUsize);
+
+struct Desk<T> {
+    /// Threads race from the clock to the lock, and cores' clocks differ, so time is kept here.
+    now: Time,
+    admitted: u64,
+    state: T,
+}
+
+/// Which account to open.
+#[derive(Clone, Copy)]
+pub(super) struct Address<'a> {
+    pub(super) key: Option<Fingerprint>,
+    /// The quota of a key that is new.
+    pub(super) plan: Option<&'a Quota>,
+    /// Whether a known key moves to `plan` too, or to the default without one.
+    pub(super) switch: bool,
+}
+
+impl Address<'_> {
+    pub(super) fn of(key: Option<Fingerprint>) -> Self {
+        Self { key, plan: None, switch: false }
+    }
+}
+
+/// One stay inside a lock.
+pub(super) struct Visit {
+    pub(super) now: Time,
+    pub(super) wakeups: Wakeups,
+    pub(super) admitted: bool,
+}
+
+impl<T> Locked<T> {
+    fn new(state: T) -> Self {
+        Self(Mutex::new(Desk { now: 0, admitted: 0, state }))
+    }
+}
+
+impl<T> Desk<T> {
+    #[inline]
+    fn advance(&mut self, now: Time) -> Time {
+        self.now = self.now.max(now);
+        self.now
+    }
+}
+
+fn shards_for(max_keys: usize) -> usize {
+    (max_keys / KEYS_PER_SHARD).clamp(1, SHARDS)
+}
+
+/// Uses the middle bits, because hashbrown uses the highest and the lowest.
+#[inline]
+fn shard_of(key: Fingerprint, shards: usize) -> usize {
+    ((u64::from((key.get() >> 24) as u32) * shards as u64) >> 32) as usize
+}
+
+pub(super) fn smallest_burst(quota: &Quota) -> u64 {
+    quota.rates().iter().map(|rate| rate.burst).min().unwrap_or(u64::MAX)
+}
+
+impl Ledger {
+    pub(super) fn new(quota: Quota, clock: Clock) -> Self {
+        Self {
+            clock,
+            observer: Observer::new(Kind::Rate, smallest_burst(&quota)),
+            fingerprints: Fingerprinter::new(),
+            queued: AtomicUsize::new(0),
+            quota: Mutex::new(quota),
+            own: Locked::new(Account::new(Buckets::full(&quota), false)),
+            shards: OnceLock::new(),
+            shards_in_use: AtomicUsize::new(shards_for(DEFAULT_MAX_KEYS)),
+            max_keys: AtomicUsize::new(DEFAULT_MAX_KEYS),
+            keys: Keys(AtomicUsize::new(0)),
+        }
+    }
+
+    /// Runs `f` on an account that is up to date, and then wakes whoever that concerned.
+    #[inline]
+    pub(super) fn with<T>(
+        &self,
+        at: Address<'_>,
+        f: impl FnOnce(&mut Account, &mut Visit) -> T,
+    ) -> T {
+        let mut visit = Visit { now: self.clock.now(), wakeups: Vec::new(), admitted: false };
+        let result = match at.key {
+            None => {
+                let desk = &mut *self.own.0.lock();
+                visit.now = desk.advance(visit.now);
+                desk.state.serve(visit.now, &mut visit.wakeups);
+                let result = f(&mut desk.state, &mut visit);
+                desk.admitted += u64::from(visit.admitted);
+                result
+            }
+            Some(key) => {
+                let desk = &mut *self.lock_shard(key);
+                let now = desk.advance(visit.now);
+                visit.now = now;
+                let before = desk.state.len();
+                let excess =
+                    || (self.keys.0.load(Relaxed) + 1).saturating_sub(self.max_keys.load(Relaxed));
+                let result = desk.state.with(now, key, at.plan, excess, |account, default| {
+                    account.serve(now, &mut visit.wakeups);
+                    if at.switch {
+                        account.follow(now, at.plan, default, &mut visit.wakeups);
+                    }
+                    f(account, &mut visit)
+                });
+                desk.admitted += u64::from(visit.admitted);
+                self.recount(before, desk.state.len());
+                result
+            }
+        };
+        if visit.wakeups.capacity() > 0 {
+            visit.wakeups.into_iter().for_each(Waker::wake);
+        }
+        result
+    }
+
+    #[inline]
+    fn lock_shard(&self, key: Fingerprint) -> MutexGuard<'_, Desk<Table>> {
+        let shards = self.shards.get().map_or_else(|| self.make_shards(), |shards| shards);
+        loop {
+            let in_use = self.shards_in_use.load(Relaxed);
+            let desk = shards[shard_of(key, in_use)].0.lock();
+            if self.shards_in_use.load(Relaxed) == in_use {
+                return desk;
+            }
+        }
+    }
+
+    #[cold]
+    fn make_shards(&self) -> &[Locked<Table>] {
+        let quota = self.quota.lock();
+        self.shards.get_or_init(|| (0..SHARDS).map(|_| Locked::new(Table::new(*quota))).collect())
+    }
+
+    fn made_shards(&self) -> impl Iterator<Item = MutexGuard<'_, Desk<Table>>> {
+        self.shards.get().into_iter().flatten().map(|shard| shard.0.lock())
+    }
+
+    #[inline]
+    fn recount(&self, before: usize, after: usize) {
+        if before != after {
+            self.keys.0.fetch_add(after.wrapping_sub(before), Relaxed);
+            self.observer.nudge(Gauge::Keys, after as f64 - before as f64);
+        }
+    }
+
+    pub(super) fn quota(&self) -> Quota {
+        *self.quota.lock()
+    }
+
+    pub(super) fn set_quota(&self, quota: Quota) {
+        let mut current = self.quota.lock();
+        if std::mem::replace(&mut *current, quota) == quota {
+            return;
+        }
+        let mut wakeups = self.with(Address::of(None), |account, visit| {
+            account.set_quota(visit.now, &quota, &mut visit.wakeups);
+            std::mem::take(&mut visit.wakeups)
+        });
+        for mut desk in self.made_shards() {
+            let (now, before) = (desk.advance(self.clock.now()), desk.state.len());
+            desk.state.set_quota(now, quota, &mut wakeups);
+            self.recount(before, desk.state.len());
+        }
+        self.observer.configured(smallest_burst(&quota), quota);
+        drop(current);
+        wakeups.into_iter().for_each(Waker::wake);
+    }
+
+    pub(super) fn set_max_keys(&self, max: usize) {
+        let _changing = self.quota.lock();
+        if self.max_keys.swap(max, Relaxed) == max {
+            return;
+        }
+        let mut desks: Vec<_> = self.made_shards().collect();
+        let in_use = shards_for(max);
+        self.shards_in_use.store(in_use, Relaxed);
+        let now = desks.iter().map(|desk| desk.now).fold(self.clock.now(), Time::max);
+        let entries: Vec<_> = desks.iter_mut().map(|desk| desk.state.take_all()).collect();
+        for entry in entries.into_iter().flatten() {
+            desks[shard_of(entry.id, in_use)].state.insert(now, entry);
+        }
+        let held =
+            |desks: &[MutexGuard<'_, Desk<Table>>]| desks.iter().map(|desk| desk.state.len()).sum();
+        let over = held(&desks) > max;
+        for desk in &mut desks {
+            desk.advance(now);
+            let excess = desk.state.len().saturating_sub(max / in_use);
+            desk.state.evict(now, if over { excess } else { 0 });
+        }
+        self.recount(self.keys.0.load(Relaxed), held(&desks));
+    }
+
+    pub(super) fn snapshot(&self) -> Snapshot {
+        let admitted = self.own.0.lock().admitted;
+        Snapshot {
+            admitted: admitted + self.made_shards().map(|desk| desk.admitted).sum::<u64>(),
+            limit: smallest_burst(&self.quota()),
+            queued: self.queued.load(Relaxed),
+            keys: self.keys.0.load(Relaxed),
+            ..self.observer.snapshot()
+        }
+    }
+}

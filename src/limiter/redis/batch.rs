@@ -1,0 +1,252 @@
+//! Sends one limit's operations to its script, many in each round trip.
+//!
+//! One batch is in flight at a time, and the next gathers meanwhile. So operations run in the
+//! order they were made, which a lease's release relies on.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use parking_lot::Mutex;
+use redis::{RedisResult, Script};
+use smallvec::SmallVec;
+use tokio::runtime::Handle;
+use tokio::sync::oneshot;
+use tokio::time::timeout;
+
+use super::RedisStore;
+use super::link::Connection;
+use crate::value::Key;
+
+/// Keeps one script call to about a millisecond of Redis's time.
+const MAX_BATCH: usize = 256;
+/// Past this many unsent operations, Redis counts as not answering.
+const MAX_BACKLOG: usize = 8192;
+
+/// Scripts compute in doubles, so that is what they are sent and what they return.
+pub(super) type Numbers = SmallVec<[f64; 8]>;
+
+struct Op {
+    key: Option<Key>,
+    args: Numbers,
+    reply: Reply,
+}
+
+enum Reply {
+    To(oneshot::Sender<Numbers>),
+    Ignored,
+    /// If it cannot be sent, it is kept until it can.
+    Owed,
+}
+
+pub(super) struct Batcher {
+    store: RedisStore,
+    source: &'static str,
+    script: Script,
+    key_prefix: String,
+    inbox: Mutex<Inbox>,
+}
+
+#[derive(Default)]
+struct Inbox {
+    ops: VecDeque<Op>,
+    owed: Vec<Op>,
+    flushing: bool,
+    /// For a lease that is dropped on a thread without a runtime.
+    runtime: Option<Handle>,
+}
+
+/// Braces would choose a cluster slot, and colons would blur the parts of a key.
+fn escape(text: &str, also: &[char]) -> String {
+    let escaped = ['%', '{', '}'].iter().chain(also);
+    escaped.fold(text.to_owned(), |text, &c| text.replace(c, &format!("%{:02X}", c as u8)))
+}
+
+impl Batcher {
+    pub(super) fn new(
+        store: &RedisStore,
+        kind: &str,
+        name: &str,
+        source: &'static str,
+    ) -> Arc<Self> {
+        let key_prefix =
+            format!("{}:v1:{kind}:{}:", escape(&store.prefix, &[]), escape(name, &[':']));
+        let script = Script::new(source);
+        Arc::new(Self { store: store.clone(), source, script, key_prefix, inbox: Mutex::default() })
+    }
+
+    fn redis_key(&self, key: Option<Key>) -> String {
+        match key {
+            Some(key) => format!("{}{:032x}", self.key_prefix, key.digest()),
+            None => format!("{}-", self.key_prefix),
+        }
+    }
+
+    /// Whether it is worth sending anything.
+    pub(super) fn is_open(&self) -> bool {
+        !self.store.link.is_down() && self.inbox.lock().ops.len() < MAX_BACKLOG
+    }
+
+    /// The script's answer, or `None` if it did not come within the timeout.
+    pub(super) async fn call(self: &Arc<Self>, key: Option<Key>, args: Numbers) -> Option<Numbers> {
+        if !self.is_open() {
+            return None;
+        }
+        let (reply, answer) = oneshot::channel();
+        self.push(Some(Op { key, args, reply: Reply::To(reply) }));
+        timeout(self.store.timeout, answer).await.ok()?.ok()
+    }
+
+    /// Sends an operation if Redis is up.
+    pub(super) fn tell(self: &Arc<Self>, key: Option<Key>, args: Numbers) {
+        if self.is_open() {
+            self.insist(key, args);
+        }
+    }
+
+    /// Sends an operation, however long the backlog.
+    pub(super) fn insist(self: &Arc<Self>, key: Option<Key>, args: Numbers) {
+        self.push(Some(Op { key, args, reply: Reply::Ignored }));
+    }
+
+    /// Sends an operation now or after the outage. Callers bound how many they owe.
+    pub(super) fn owe(self: &Arc<Self>, key: Option<Key>, args: Numbers) {
+        self.push(Some(Op { key, args, reply: Reply::Owed }));
+    }
+
+    /// Tries again to send what is owed, and says whether anything might still be.
+    pub(super) fn retry_owed(self: &Arc<Self>) -> bool {
+        let inbox = self.inbox.lock();
+        let (owes, flushing) = (!inbox.owed.is_empty(), inbox.flushing);
+        drop(inbox);
+        if owes {
+            self.push(None);
+        }
+        owes || flushing
+    }
+
+    fn push(self: &Arc<Self>, op: Option<Op>) {
+        let mut inbox = self.inbox.lock();
+        inbox.ops.extend(op);
+        if inbox.flushing {
+            return;
+        }
+        inbox.runtime = Handle::try_current().ok().or(inbox.runtime.take());
+        let Some(runtime) = inbox.runtime.clone() else { return };
+        inbox.flushing = true;
+        for op in std::mem::take(&mut inbox.owed).into_iter().rev() {
+            inbox.ops.push_front(op);
+        }
+        drop(inbox);
+        runtime.spawn(Flush(Some(self.clone())).run());
+    }
+
+    async fn send(&self, mut ops: Vec<Op>) {
+        ops.retain(|op| !matches!(&op.reply, Reply::To(caller) if caller.is_closed()));
+        let link = &self.store.link;
+        let connection =
+            timeout(self.store.timeout, link.connection()).await.unwrap_or_else(|_| {
+                link.fail(None, None, "not connected within the timeout");
+                None
+            });
+        let Some(connection) = connection else { return self.abandon(ops) };
+        let groups = match *connection {
+            Connection::Single(_) => vec![ops],
+            // A script's keys must share a slot. The calls still travel together.
+            Connection::Cluster(_) => {
+                let mut by_key = HashMap::<_, Vec<_>>::new();
+                ops.into_iter().for_each(|op| by_key.entry(op.key).or_default().push(op));
+                by_key.into_values().collect()
+            }
+        };
+        join_all(groups.into_iter().map(|ops| self.send_group(&connection, ops))).await;
+    }
+
+    async fn send_group(&self, connection: &Arc<Connection>, ops: Vec<Op>) {
+        let (mut keys, mut numbers, mut packed) = (Vec::new(), HashMap::new(), Vec::new());
+        for op in &ops {
+            let number = *numbers.entry(op.key).or_insert_with(|| {
+                keys.push(self.redis_key(op.key));
+                keys.len() as f64
+            });
+            packed.extend([number].iter().chain(&op.args).flat_map(|arg| arg.to_le_bytes()));
+        }
+        let Some(first_key) = keys.first() else { return };
+        let result = timeout(self.store.timeout, self.eval(connection, &keys, &packed)).await;
+        let cause = match result {
+            Ok(Ok(answers)) => return deliver(ops, &answers),
+            Ok(Err(error)) => error.to_string(),
+            Err(_) => format!("no answer within {:?}", self.store.timeout),
+        };
+        self.store.link.fail(Some(connection), Some(first_key), cause);
+        self.abandon(ops);
+    }
+
+    async fn eval(
+        &self,
+        connection: &Connection,
+        keys: &[String],
+        packed: &[u8],
+    ) -> RedisResult<Vec<u8>> {
+        let command = |verb, script: &str| {
+            let mut command = redis::cmd(verb);
+            command.arg(script).arg(keys.len()).arg(keys).arg(packed);
+            command
+        };
+        match connection.query(&command("EVALSHA", self.script.get_hash())).await {
+            // Unlike `SCRIPT LOAD`, this needs only the key's own node of a cluster.
+            Err(error) if error.code() == Some("NOSCRIPT") => {
+                connection.query(&command("EVAL", self.source)).await
+            }
+            result => result,
+        }
+    }
+
+    /// Callers learn of it when their channels close.
+    fn abandon(&self, ops: Vec<Op>) {
+        self.inbox.lock().owed.extend(ops.into_iter().filter(|op| matches!(op.reply, Reply::Owed)));
+    }
+}
+
+/// Each answer is its length and then that many numbers.
+fn deliver(ops: Vec<Op>, answers: &[u8]) {
+    let mut numbers = answers.as_chunks().0.iter().map(|&bytes| f64::from_le_bytes(bytes));
+    for op in ops {
+        let Some(len) = numbers.next() else { return };
+        let answer = numbers.by_ref().take(len as usize).collect();
+        if let Reply::To(caller) = op.reply {
+            _ = caller.send(answer);
+        }
+    }
+}
+
+/// The task that empties an inbox. If its runtime ends first, the next operation starts another.
+struct Flush(Option<Arc<Batcher>>);
+
+impl Flush {
+    async fn run(mut self) {
+        while let Some(batcher) = &self.0 {
+            // Lets the callers that the last batch woke join this one.
+            tokio::task::yield_now().await;
+            let ops: Vec<_> = {
+                let mut inbox = batcher.inbox.lock();
+                inbox.flushing = !inbox.ops.is_empty();
+                let len = inbox.ops.len().min(MAX_BATCH);
+                inbox.ops.drain(..len).collect()
+            };
+            if ops.is_empty() {
+                self.0 = None;
+            } else {
+                batcher.send(ops).await;
+            }
+        }
+    }
+}
+
+impl Drop for Flush {
+    fn drop(&mut self) {
+        if let Some(batcher) = &self.0 {
+            batcher.inbox.lock().flushing = false;
+        }
+    }
+}

@@ -1,0 +1,183 @@
+//! Who is asking.
+
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+
+use http::request::Parts;
+use http::{Extensions, HeaderName};
+use ipnet::{IpNet, Ipv4Net};
+
+use super::forwarded;
+use crate::value::{ConfigError, Key};
+
+/// How to find a request's client address, for [`key_by_address`](crate::LimitLayer::key_by_address).
+///
+/// It starts from the socket's peer, and believes no header unless that peer is a trusted proxy.
+///
+/// | Server | What supplies the peer |
+/// |---|---|
+/// | axum | feature `axum`, and `into_make_service_with_connect_info::<SocketAddr>()` |
+/// | tonic | feature `tonic` |
+/// | hyper | a [`SocketAddr`] that you insert into the request's extensions |
+///
+/// ```
+/// use std::net::SocketAddr;
+/// use tower_weir::ClientAddress;
+///
+/// let client = ClientAddress::new().trust(["10.0.0.0/8"])?.ipv6_prefix(64);
+///
+/// let (req, ()) = http::Request::builder()
+///     .extension(SocketAddr::from(([10, 0, 0, 1], 4711)))
+///     .header("x-forwarded-for", "192.0.2.1, 203.0.113.7")
+///     .body(())?
+///     .into_parts();
+/// assert_eq!(client.ip(&req), Some([203, 0, 113, 7].into()));
+/// assert!(client.key(&req).is_some());
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[must_use]
+pub struct ClientAddress {
+    trusted: Vec<IpNet>,
+    header: HeaderName,
+    ipv6_prefix: u8,
+}
+
+impl ClientAddress {
+    /// The socket's peer, with IPv6 grouped by /56.
+    pub fn new() -> Self {
+        Self {
+            trusted: Vec::new(),
+            header: HeaderName::from_static("x-forwarded-for"),
+            ipv6_prefix: 56,
+        }
+    }
+
+    /// Believes the forwarding header from these proxies, each a range or one address.
+    ///
+    /// The header is read from the right, and the first address that is not trusted is the client.
+    /// If something unreadable comes first, the proxy that passed it on is the client.
+    ///
+    /// # Errors
+    ///
+    /// If one of them is neither a range nor an address.
+    pub fn trust(
+        mut self,
+        proxies: impl IntoIterator<Item: AsRef<str>>,
+    ) -> Result<Self, ConfigError> {
+        for proxy in proxies {
+            self.trusted.push(parse_range(proxy.as_ref())?);
+        }
+        Ok(self)
+    }
+
+    /// Reads this header from trusted proxies, in place of `X-Forwarded-For`.
+    ///
+    /// `Forwarded` is read as in RFC 7239, and any other as a list of addresses. Name the one that
+    /// your proxy writes: it passes the others on just as the client sent them.
+    ///
+    /// ```
+    /// let client = tower_weir::ClientAddress::new().trust(["::1"])?.header(http::header::FORWARDED);
+    /// # Ok::<(), tower_weir::ConfigError>(())
+    /// ```
+    pub fn header(self, header: HeaderName) -> Self {
+        Self { header, ..self }
+    }
+
+    /// Counts IPv6 addresses that share their first `bits` as one client.
+    ///
+    /// A host picks freely within a /64, and a home is often given a /56.
+    ///
+    /// # Panics
+    ///
+    /// If `bits` is above 128.
+    #[track_caller]
+    pub fn ipv6_prefix(self, bits: u8) -> Self {
+        assert!(bits <= 128, "`ipv6_prefix({bits})` is longer than an address");
+        Self { ipv6_prefix: bits, ..self }
+    }
+
+    /// The client's whole address, or `None` if the server supplied no peer.
+    #[inline]
+    pub fn ip(&self, req: &Parts) -> Option<IpAddr> {
+        let mut client = peer(&req.extensions)?.ip().to_canonical();
+        if self.trusts(client) {
+            for hop in forwarded::hops(&req.headers, &self.header).map_while(|hop| hop) {
+                client = hop;
+                if !self.trusts(client) {
+                    break;
+                }
+            }
+        }
+        Some(client)
+    }
+
+    /// The client's key, for your own hooks: its address, or its IPv6 prefix.
+    #[inline]
+    pub fn key(&self, req: &Parts) -> Option<Key> {
+        Some(Key::of_address(match self.ip(req)? {
+            IpAddr::V6(v6) => {
+                let host = u128::MAX.checked_shr(self.ipv6_prefix.into()).unwrap_or(0);
+                Ipv6Addr::from_bits(v6.to_bits() & !host).into()
+            }
+            v4 => v4,
+        }))
+    }
+
+    fn trusts(&self, address: IpAddr) -> bool {
+        self.trusted.iter().any(|range| range.contains(&address))
+    }
+
+    /// A header that no proxy is trusted to send would silently be ignored.
+    pub(crate) fn names_a_header_in_vain(&self) -> bool {
+        self.trusted.is_empty() && self.header != Self::new().header
+    }
+}
+
+impl Default for ClientAddress {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+fn parse_range(text: &str) -> Result<IpNet, ConfigError> {
+    let bare = text
+        .split('/')
+        .map(|part| part.trim().trim_matches(['[', ']']))
+        .collect::<Vec<_>>()
+        .join("/");
+    let range =
+        bare.parse().or_else(|_| bare.parse::<IpAddr>().map(IpNet::from)).map_err(|_| {
+            ConfigError(format!(r#"{text:?} is not an address or a range, such as "10.0.0.0/8""#))
+        })?;
+    // Peers are unmapped before they are compared, so a mapped range must be too.
+    let unmapped = match (range.addr(), range.addr().to_canonical()) {
+        (IpAddr::V6(_), IpAddr::V4(v4)) => {
+            range.prefix_len().checked_sub(96).and_then(|bits| Ipv4Net::new(v4, bits).ok())
+        }
+        _ => None,
+    };
+    Ok(unmapped.map_or(range, IpNet::V4))
+}
+
+#[inline]
+fn peer(extensions: &Extensions) -> Option<SocketAddr> {
+    #[cfg(feature = "axum")]
+    use axum::extract::connect_info::{ConnectInfo, MockConnectInfo};
+    #[cfg(feature = "tonic")]
+    use tonic::transport::server::{Connected, TcpConnectInfo};
+    // tonic exports this type by name only when a TLS provider is enabled.
+    #[cfg(feature = "tonic")]
+    type TlsConnectInfo =
+        <tokio_rustls::server::TlsStream<tokio::net::TcpStream> as Connected>::ConnectInfo;
+
+    let peer = None;
+    #[cfg(feature = "axum")]
+    let peer = peer.or_else(|| Some(extensions.get::<ConnectInfo<SocketAddr>>()?.0));
+    #[cfg(feature = "tonic")]
+    let peer = peer
+        .or_else(|| extensions.get::<TcpConnectInfo>()?.remote_addr())
+        .or_else(|| extensions.get::<TlsConnectInfo>()?.get_ref().remote_addr());
+    #[cfg(feature = "axum")]
+    let peer = peer.or_else(|| Some(extensions.get::<MockConnectInfo<SocketAddr>>()?.0));
+    peer.or_else(|| extensions.get().copied())
+}

@@ -1,0 +1,67 @@
+//! Reads the hops in a forwarding header, from the right.
+//!
+//! Proxies append, and all to the left of their entries is the client's own text. So everything
+//! here works backwards on bytes, and nothing on the left can change how the right is read.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use http::header::FORWARDED;
+use http::{HeaderMap, HeaderName};
+
+/// The hops, nearest first. One that is not an address is `None`.
+pub(super) fn hops<'a>(
+    headers: &'a HeaderMap,
+    name: &HeaderName,
+) -> impl Iterator<Item = Option<IpAddr>> + 'a {
+    let rfc_7239 = name == FORWARDED;
+    let lines = headers.get_all(name).into_iter().rev();
+    let elements = lines.flat_map(|line| split_backwards(line.as_bytes(), b','));
+    elements.map(move |element| node(if rfc_7239 { for_value(element)? } else { element }))
+}
+
+/// The pieces between separators that are outside quotes, trimmed, without the empty ones.
+fn split_backwards(text: &[u8], separator: u8) -> impl Iterator<Item = &[u8]> {
+    let mut rest = Some(text);
+    let pieces = std::iter::from_fn(move || {
+        let text = rest?;
+        let mut quoted = false;
+        let cut = (0..text.len()).rfind(|&i| {
+            // Going backwards, a quote inside a string is its start unless a backslash precedes it.
+            quoted ^= text[i] == b'"' && !(quoted && text[..i].ends_with(b"\\"));
+            text[i] == separator && !quoted
+        });
+        rest = cut.map(|i| &text[..i]);
+        Some(text[cut.map_or(0, |i| i + 1)..].trim_ascii())
+    });
+    pieces.filter(|piece| !piece.is_empty())
+}
+
+/// The value of `for`, if the element has exactly one.
+fn for_value(element: &[u8]) -> Option<&[u8]> {
+    let mut values = split_backwards(element, b';').filter_map(|pair| {
+        let (name, value) = pair.split_at_checked(4)?;
+        name.eq_ignore_ascii_case(b"for=").then_some(value)
+    });
+    values.next().filter(|_| values.next().is_none())
+}
+
+/// An address as proxies write one: perhaps quoted, in brackets, with a port or with a zone.
+fn node(text: &[u8]) -> Option<IpAddr> {
+    let text = str::from_utf8(text).ok()?;
+    let text = text.strip_prefix('"').and_then(|text| text.strip_suffix('"')).unwrap_or(text);
+    let is_port = |port: &str| port.starts_with('_') || port.parse::<u16>().is_ok();
+    let v6 = |host: &str| host.split('%').next()?.parse::<Ipv6Addr>().ok();
+    let address = if let Some(bracketed) = text.strip_prefix('[') {
+        let (host, rest) = bracketed.split_once(']')?;
+        v6(host).filter(|_| rest.is_empty() || rest.strip_prefix(':').is_some_and(is_port))?.into()
+    } else {
+        match text.split_once(':') {
+            None => text.parse::<Ipv4Addr>().ok()?.into(),
+            Some((host, port)) if !port.contains(':') => {
+                host.parse::<Ipv4Addr>().ok().filter(|_| is_port(port))?.into()
+            }
+            Some(_) => IpAddr::V6(v6(text)?),
+        }
+    };
+    Some(address.to_canonical())
+}

@@ -1,0 +1,36 @@
+//! Level 4: what HTTP and gRPC say, and how a decision is said in them.
+
+mod address;
+mod body;
+pub(crate) mod deadline;
+mod forwarded;
+pub(crate) mod headers;
+pub(crate) mod path;
+pub(crate) mod refusal;
+pub(crate) mod response;
+
+pub use address::ClientAddress;
+pub use body::ResponseBody;
+
+/// Reads ASCII digits, and nothing else. A number that is too large saturates.
+fn digits(text: &[u8]) -> Option<u64> {
+    let digit = |byte: &u8| byte.is_ascii_digit().then(|| u64::from(byte - b'0'));
+    text.first()?;
+    text.iter()
+        .try_fold(0u64, |number, byte| Some(number.saturating_mul(10).saturating_add(digit(byte)?)))
+}
+
+/// Rounds up and is never 0, because a client that comes back early is refused again.
+fn whole_seconds(wait: std::time::Duration) -> u64 {
+    wait.as_secs().saturating_add(u64::from(wait.subsec_nanos() > 0)).max(1)
+}
+
+/// Quotes printable ASCII. JSON and structured fields escape it the same way.
+fn push_quoted(out: &mut String, text: &str) {
+    out.push('"');
+    for c in text.chars() {
+        out.extend(matches!(c, '"' | '\\').then_some('\\'));
+        out.push(c);
+    }
+    out.push('"');
+}

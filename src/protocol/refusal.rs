@@ -1,0 +1,97 @@
+//! A rejection as an HTTP or gRPC response.
+
+use bytes::Bytes;
+use http::header::{CONTENT_TYPE, RETRY_AFTER};
+use http::request::Parts;
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode};
+
+use crate::value::{Reason, Rejection};
+
+pub(crate) const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
+const GRPC_MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
+pub(crate) const GRPC_PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
+
+impl Rejection {
+    /// The HTTP status: 429 if the caller used up its own allowance, 503 if the service is full or
+    /// its store is down, and 500 for [`Reason::NoAddress`].
+    pub fn status(&self) -> StatusCode {
+        self.statuses().0
+    }
+
+    /// The one table of HTTP statuses and gRPC codes.
+    pub(crate) fn statuses(&self) -> (StatusCode, u8) {
+        match self.reason {
+            Reason::NoAddress => (StatusCode::INTERNAL_SERVER_ERROR, 13),
+            _ if self.own_allowance => (StatusCode::TOO_MANY_REQUESTS, 8),
+            _ => (StatusCode::SERVICE_UNAVAILABLE, 14),
+        }
+    }
+
+    /// Negative tells a gRPC client not to retry.
+    pub(crate) fn pushback_ms(&self) -> i32 {
+        let millis = self.retry_after.map(|wait| wait.as_nanos().div_ceil(1_000_000).max(1));
+        millis.map_or(-1, |millis| millis.try_into().unwrap_or(i32::MAX))
+    }
+}
+
+pub(crate) fn respond(rejection: &Rejection, req: &Parts) -> Response<Bytes> {
+    match grpc_content_type(&req.headers) {
+        Some(content_type) => grpc(rejection, content_type),
+        // hyper would send the body of a reply to HEAD over HTTP/2.
+        None => http(rejection, req.method != Method::HEAD),
+    }
+}
+
+pub(crate) fn http(rejection: &Rejection, with_body: bool) -> Response<Bytes> {
+    let status = rejection.status();
+    let mut response = Response::new(if with_body { problem(rejection) } else { Bytes::new() });
+    *response.status_mut() = status;
+    let headers = response.headers_mut();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/problem+json"));
+    if let Some(wait) = rejection.retry_after {
+        headers.insert(RETRY_AFTER, super::whole_seconds(wait).into());
+    }
+    response.extensions_mut().insert(rejection.clone());
+    response
+}
+
+fn problem(rejection: &Rejection) -> Bytes {
+    let status = rejection.status();
+    let title = status.canonical_reason().unwrap_or_default();
+    let head = [r#"{"title":""#, title, r#"","status":"#, status.as_str(), r#","detail":""#];
+    let mut json = String::with_capacity(160);
+    json.extend(head.into_iter().chain([rejection.reason.message(), "\""]));
+    if let Some(name) = rejection.name() {
+        json.push_str(r#","violated-policies":["#);
+        super::push_quoted(&mut json, name);
+        json.push(']');
+    }
+    json.push('}');
+    json.into()
+}
+
+/// With an empty body, so that it goes out as trailers-only, the only refusal that clients retry.
+fn grpc(rejection: &Rejection, content_type: HeaderValue) -> Response<Bytes> {
+    let mut response = Response::new(Bytes::new());
+    let headers = response.headers_mut();
+    headers.insert(CONTENT_TYPE, content_type);
+    headers.insert(GRPC_STATUS, u16::from(rejection.statuses().1).into());
+    // Messages and names are printable ASCII, of which only `%` needs encoding.
+    if let Ok(message) = rejection.to_string().replace('%', "%25").try_into() {
+        headers.insert(GRPC_MESSAGE, message);
+    }
+    headers.insert(GRPC_PUSHBACK, rejection.pushback_ms().into());
+    response.extensions_mut().insert(rejection.clone());
+    response
+}
+
+/// The content type to answer with, if the request is gRPC or gRPC-Web.
+fn grpc_content_type(headers: &HeaderMap) -> Option<HeaderValue> {
+    let value = headers.get(CONTENT_TYPE)?;
+    let media_type = value.as_bytes().split(|byte| b"+;".contains(byte)).next()?.trim_ascii();
+    let is = |name: &str| media_type.eq_ignore_ascii_case(name.as_bytes());
+    if is("application/grpc") {
+        return Some(HeaderValue::from_static("application/grpc"));
+    }
+    (is("application/grpc-web") || is("application/grpc-web-text")).then(|| value.clone())
+}

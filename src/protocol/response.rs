@@ -1,0 +1,41 @@
+//! What a response says about the load on the service that sent it.
+
+use std::time::{Duration, SystemTime};
+
+use http::header::RETRY_AFTER;
+use http::{Response, StatusCode};
+
+use super::refusal::{GRPC_PUSHBACK, GRPC_STATUS};
+use crate::value::{Outcome, Rejection};
+
+/// A 429 is only a failure: it is about one client, who must not be able to lower everyone's limit.
+pub(crate) fn outcome<B>(response: &Response<B>) -> Outcome {
+    let grpc_status = response.headers().get(GRPC_STATUS).map(|code| code.as_bytes());
+    match (response.status().as_u16(), grpc_status) {
+        (..400, None | Some(b"0")) => Outcome::Success,
+        // One route's full bulkhead says nothing about the other routes.
+        _ if response.extensions().get::<Rejection>().is_some() => Outcome::Failure,
+        // gRPC's `DEADLINE_EXCEEDED` and `UNAVAILABLE`.
+        (503 | 504, _) | (_, Some(b"4" | b"14")) => Outcome::Overload,
+        _ => Outcome::Failure,
+    }
+}
+
+/// How long the sender of a refusal asks to be left alone.
+pub(crate) fn pushback<B>(response: &Response<B>) -> Option<Duration> {
+    let headers = response.headers();
+    let wait = match response.status() {
+        StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
+            retry_after(headers.get(RETRY_AFTER)?.to_str().ok()?.trim())?
+        }
+        _ if headers.get(GRPC_STATUS)? == "0" => return None,
+        _ => Duration::from_millis(super::digits(headers.get(GRPC_PUSHBACK)?.as_bytes())?),
+    };
+    Some(wait).filter(|wait| !wait.is_zero())
+}
+
+fn retry_after(text: &str) -> Option<Duration> {
+    let until_date =
+        || httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok();
+    super::digits(text.as_bytes()).map(Duration::from_secs).or_else(until_date)
+}

@@ -1,0 +1,5 @@
+//! What the bulkhead synchronises with. `tests/loom.rs` swaps in loom's versions.
+
+pub(crate) use std::sync::atomic::AtomicU64;
+
+pub(crate) use parking_lot::Mutex;

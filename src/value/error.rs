@@ -1,0 +1,20 @@
+//! A setting that cannot be used.
+
+use std::fmt;
+
+/// Says what is wrong with a setting: a quota's text, an address range, a limits file.
+///
+/// ```
+/// let error = "100".parse::<tower_weir::Quota>().unwrap_err();
+/// assert!(error.to_string().contains("no period"));
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ConfigError(pub(crate) String);
+
+impl fmt::Display for ConfigError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for ConfigError {}

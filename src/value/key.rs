@@ -1,0 +1,99 @@
+//! A client's identity, in a fixed size.
+
+use std::fmt;
+use std::hash::{BuildHasher, RandomState};
+use std::net::IpAddr;
+use std::num::NonZeroU64;
+
+use siphasher::{sip::SipHasher13, sip128::SipHasher24};
+
+/// Whom a request is counted against: a user, an API key, a tenant.
+///
+/// A key is 16 bytes whatever it was made from, and never shows its contents.
+///
+/// ```
+/// use tower_weir::Key;
+///
+/// assert_eq!(Key::new("user-42"), Key::new(b"user-42"));
+/// assert_eq!(format!("{:?}", Key::new("secret")), "Key(..)");
+/// ```
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Key([u8; 16]);
+
+/// Keeps keys of different origins apart, so that no text can pose as an address.
+#[derive(Clone, Copy)]
+enum Origin {
+    Text = 0x00,
+    Address = 0x20,
+    Plan = 0x40,
+}
+
+impl Key {
+    /// Makes a key from text or bytes of any length.
+    #[inline]
+    pub fn new(bytes: impl AsRef<[u8]>) -> Self {
+        Self::pack(Origin::Text, bytes.as_ref())
+    }
+
+    #[inline]
+    pub(crate) fn of_address(address: IpAddr) -> Self {
+        match address {
+            IpAddr::V4(v4) => Self::pack(Origin::Address, &v4.octets()),
+            IpAddr::V6(v6) => match v6.octets() {
+                // A masked address ends in zero, and needs no hashing.
+                [prefix @ .., 0] => Self::pack(Origin::Address, &prefix),
+                whole => Self::pack(Origin::Address, &whole),
+            },
+        }
+    }
+
+    /// The key that requests with a plan and no key of their own share.
+    pub(crate) fn of_plan(plan: &super::Quota) -> Self {
+        Self::pack(Origin::Plan, plan.to_string().as_bytes())
+    }
+
+    /// Up to 15 bytes are kept whole, and more are digested. The last byte says which.
+    ///
+    /// The names of Redis keys derive from this, so it can never change.
+    #[inline]
+    fn pack(origin: Origin, bytes: &[u8]) -> Self {
+        let mut packed = [0; 16];
+        if bytes.len() < 16 {
+            packed[..bytes.len()].copy_from_slice(bytes);
+        } else {
+            packed = SipHasher24::new().hash(bytes).as_bytes();
+        }
+        packed[15] = origin as u8 | bytes.len().min(16) as u8;
+        Self(packed)
+    }
+
+    /// A digest that is the same in every process.
+    #[cfg(feature = "redis")]
+    pub(crate) fn digest(self) -> u128 {
+        u128::from_le_bytes(SipHasher24::new().hash(&self.0).as_bytes())
+    }
+}
+
+impl fmt::Debug for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Key(..)")
+    }
+}
+
+/// What a limiter stores in place of a key.
+pub(crate) type Fingerprint = NonZeroU64;
+
+/// Hashes keys under a secret, because clients choose their keys and could aim at collisions.
+pub(crate) struct Fingerprinter(SipHasher13);
+
+impl Fingerprinter {
+    pub(crate) fn new() -> Self {
+        let secret = RandomState::new();
+        Self(SipHasher13::new_with_keys(secret.hash_one(0), secret.hash_one(1)))
+    }
+
+    #[inline]
+    pub(crate) fn of(&self, key: Key) -> Fingerprint {
+        Fingerprint::new(self.0.hash(&key.0)).unwrap_or(Fingerprint::MIN)
+    }
+}

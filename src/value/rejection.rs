@@ -1,0 +1,127 @@
+//! Why a request was refused, and for how long.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// A limit's refusal.
+///
+/// ```
+/// use std::time::Duration;
+/// use tower_weir::{Quota, RateLimiter, Reason};
+///
+/// let rate = RateLimiter::new(Quota::per_minute(1));
+/// rate.try_acquire(1)?;
+///
+/// let rejection = rate.try_acquire(1).unwrap_err();
+/// assert_eq!(rejection.reason(), Reason::RateLimited);
+/// assert!(rejection.retry_after() > Some(Duration::from_secs(30)));
+/// assert_eq!(rejection.status(), 429);
+/// # Ok::<(), tower_weir::Rejection>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Rejection {
+    pub(crate) reason: Reason,
+    pub(crate) retry_after: Option<Duration>,
+    /// The caller used up its own allowance, as opposed to the service being full.
+    pub(crate) own_allowance: bool,
+    pub(crate) name: Option<Arc<str>>,
+}
+
+/// The cause of a [`Rejection`].
+///
+/// ```
+/// use tower_weir::{Bulkhead, Reason};
+///
+/// let rejection = Bulkhead::new(8).try_acquire(9).unwrap_err();
+/// assert_eq!(rejection.reason(), Reason::TooCostly);
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Reason {
+    /// The tokens are not there, and will not come within the allowed wait.
+    RateLimited,
+    /// The bulkhead has no free slots.
+    Full,
+    /// Too many requests are waiting, or a more deserving one took this one's place.
+    QueueFull,
+    /// No slot came free within the allowed wait.
+    TimedOut,
+    /// The cost is above the burst or the limit, so it can never fit.
+    TooCostly,
+    /// A bulkhead already has work in flight for as many keys as it may hold.
+    TooManyKeys,
+    /// The shared store did not answer, and is set to refuse meanwhile.
+    StoreDown,
+    /// The limit is by client address, and the server did not supply one.
+    NoAddress,
+}
+
+impl Rejection {
+    /// A refusal by a rate limit.
+    #[inline]
+    pub(crate) fn by_rate(reason: Reason, retry_after: Option<Duration>) -> Self {
+        Self { reason, retry_after, own_allowance: true, name: None }
+    }
+
+    /// A refusal for lack of capacity. Nobody knows when there will be room, so the wait is a hint.
+    #[inline]
+    pub(crate) fn by_capacity(reason: Reason, keyed: bool) -> Self {
+        let hopeless = matches!(reason, Reason::TooCostly | Reason::NoAddress);
+        let retry_after = (!hopeless).then_some(Duration::from_secs(1));
+        Self {
+            reason,
+            retry_after,
+            own_allowance: keyed && reason != Reason::TooManyKeys,
+            name: None,
+        }
+    }
+
+    /// Why the request was refused.
+    pub fn reason(&self) -> Reason {
+        self.reason
+    }
+
+    /// How long to wait before trying again, or `None` if waiting cannot help.
+    ///
+    /// A bulkhead cannot know, and says one second.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.retry_after
+    }
+
+    /// The name of the limit that refused, if it has one.
+    pub fn name(&self) -> Option<&str> {
+        self.name.as_deref()
+    }
+}
+
+impl Reason {
+    pub(crate) fn message(self) -> &'static str {
+        match self {
+            Self::RateLimited => "rate limit exceeded",
+            Self::Full => "too many requests in flight",
+            Self::QueueFull => "too many requests waiting",
+            Self::TimedOut => "timed out waiting for a free slot",
+            Self::TooCostly => "the request costs more than the limit ever allows",
+            Self::TooManyKeys => "too many clients in flight",
+            Self::StoreDown => "the limit's store is unavailable",
+            Self::NoAddress => {
+                "the server supplied no client address: under axum, enable tower-weir's `axum` \
+                 feature and serve with `into_make_service_with_connect_info::<SocketAddr>()`; \
+                 under tonic, enable its `tonic` feature; under hyper, insert the peer's \
+                 `SocketAddr` into the request's extensions"
+            }
+        }
+    }
+}
+
+impl fmt::Display for Rejection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.reason.message())?;
+        self.name().map_or(Ok(()), |name| write!(f, " ({name})"))
+    }
+}
+
+// With `tonic`, the edge supplies this impl, to put a `Status` in the chain of sources.
+#[cfg(not(feature = "tonic"))]
+impl std::error::Error for Rejection {}
