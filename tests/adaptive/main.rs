@@ -1,0 +1,250 @@
+//! The adaptive controller against simulated services, over a grid of conditions.
+//!
+//! `cargo test` runs the part of the grid that is quick to simulate. The whole of it, with several
+//! seeds and a table of the worst figures:
+//! `cargo test --release --test adaptive -- --include-ignored --nocapture`
+
+#[allow(dead_code)]
+#[path = "../../src/engine/adaptive.rs"]
+mod adaptive;
+mod model;
+
+// What the controller imports from its crate.
+type Time = u64;
+#[allow(dead_code)]
+#[path = "../../src/value/class.rs"]
+mod value;
+
+use model::{Report, Service, Shape};
+use value::Outcome;
+
+const SHAPES: [Shape; 3] = [Shape::Narrow, Shape::Exponential, Shape::LogNormal];
+
+#[derive(Clone, Copy, Debug)]
+struct Cell {
+    workers: usize,
+    mean: f64,
+    shape: Shape,
+    load: f64,
+    seed: u64,
+}
+
+impl Cell {
+    fn service(&self) -> Service {
+        let seed = self.seed
+            ^ (self.workers as u64) << 8
+            ^ self.mean.to_bits()
+            ^ self.load.to_bits() >> 20;
+        Service::new(self.workers, self.mean, self.shape, self.load, 1..=2000, seed)
+    }
+
+    /// The time allowed for following a change.
+    fn grace(&self) -> f64 {
+        f64::max(15.0, 200.0 * self.mean)
+    }
+
+    /// Long enough to hold several probes, and enough requests for a p99.
+    fn span(&self) -> f64 {
+        (self.mean * f64::max(400.0, 20_000.0 / self.workers as f64)).max(3.0)
+    }
+}
+
+/// The cells that need at most `budget` arrivals.
+fn grid(shapes: &[Shape], loads: &[f64], seeds: u64, budget: f64) -> Vec<Cell> {
+    let mut cells = Vec::new();
+    for workers in [4, 20, 100, 500] {
+        for mean in [0.002, 0.05, 2.0] {
+            for (&shape, &load) in
+                shapes.iter().flat_map(|shape| loads.iter().map(move |load| (shape, load)))
+            {
+                cells.extend((0..seeds).map(|seed| Cell { workers, mean, shape, load, seed }));
+            }
+        }
+    }
+    cells.retain(|cell| {
+        (cell.grace() + cell.span()) * cell.load * cell.workers as f64 / cell.mean <= budget
+    });
+    cells
+}
+
+/// Prints the worst figures, and returns the runs that miss the targets for overload.
+fn misses(title: &str, runs: Vec<(Cell, Report)>) -> Vec<String> {
+    let goodput = runs.iter().map(|run| run.1.goodput).fold(1.0, f64::min);
+    let p99 = runs.iter().map(|run| run.1.p99).fold(0.0, f64::max);
+    println!(
+        "{title}: {} runs, worst goodput {:.1}%, worst p99 {p99:.2}x",
+        runs.len(),
+        goodput * 100.0
+    );
+    assert!(!runs.is_empty());
+    let missed = runs.iter().filter(|(_, report)| report.goodput < 0.95 || report.p99 > 2.5);
+    missed.map(|(cell, report)| format!("{title}: {cell:?} {report:.3?}")).collect()
+}
+
+fn overload(seeds: u64, budget: f64) {
+    let (mut cold, mut dropped, mut back) = (Vec::new(), Vec::new(), Vec::new());
+    for cell in grid(&SHAPES, &[2.0, 10.0], seeds, budget) {
+        let mut service = cell.service();
+        for (workers, runs) in [
+            (cell.workers, &mut cold),
+            (cell.workers.div_ceil(5), &mut dropped),
+            (cell.workers, &mut back),
+        ] {
+            service.workers = workers;
+            service.run(cell.grace());
+            runs.push((cell, service.run(cell.span())));
+        }
+    }
+    let missed = [
+        misses("cold start", cold),
+        misses("capacity at a fifth", dropped),
+        misses("capacity back", back),
+    ];
+    assert!(missed.iter().all(Vec::is_empty), "{}", missed.concat().join("\n"));
+}
+
+fn healthy(seeds: u64, budget: f64) {
+    let (mut worst, mut missed) = (1.0f64, Vec::new());
+    let mut slowest_start = std::collections::BTreeMap::new();
+    for cell in grid(&SHAPES, &[0.5, 0.8], seeds, budget)
+        .into_iter()
+        .filter(|cell| cell.load < 0.8 || cell.workers >= 20)
+    {
+        let mut service = cell.service();
+        let step = (cell.mean * 5.0).max(0.05);
+        let steps =
+            (1..100).find(|_| service.run(step).admitted >= 0.985).expect("it stays throttled") - 1;
+        let slowest =
+            slowest_start.entry((cell.workers, (cell.mean * 1e3) as u64)).or_insert(0.0f64);
+        *slowest = slowest.max(f64::from(steps) * step);
+        let report = service.run(cell.grace() + cell.span());
+        worst = worst.min(report.admitted);
+        if report.admitted < 0.985 || f64::from(steps) * step > cell.grace() / 4.0 {
+            missed.push(format!("{cell:?} started in {steps} steps, {report:.3?}"));
+        }
+    }
+    println!(
+        "healthy: worst admitted {:.2}%; seconds throttled by (capacity, ms): {slowest_start:.2?}",
+        worst * 100.0
+    );
+    assert!(missed.is_empty(), "{}", missed.join("\n"));
+}
+
+#[test]
+fn overload_keeps_goodput_and_latency_through_a_cold_start_and_changes_of_capacity() {
+    overload(1, 5e5);
+}
+
+#[test]
+fn a_healthy_service_is_soon_left_alone() {
+    healthy(1, 5e5);
+}
+
+#[test]
+#[ignore = "slow without --release"]
+fn the_whole_healthy_grid() {
+    healthy(5, f64::MAX);
+}
+
+#[test]
+#[ignore = "slow without --release"]
+fn the_whole_overloaded_grid() {
+    overload(3, f64::MAX);
+}
+
+#[test]
+fn an_hour_of_overload_does_not_raise_the_limit() {
+    let mut runs = Vec::new();
+    for (workers, mean, shape) in
+        SHAPES.into_iter().flat_map(|shape| [(4, 0.05, shape), (20, 0.2, shape), (100, 2.0, shape)])
+    {
+        let cell = Cell { workers, mean, shape, load: 2.0, seed: 1 };
+        let mut service = cell.service();
+        service.run(cell.grace());
+        let (first, last) = (service.run(1800.0), service.run(1800.0));
+        assert!(
+            last.mean_limit < first.mean_limit * 1.1,
+            "{cell:?} drifted from {first:?} to {last:?}"
+        );
+        runs.push((cell, last));
+    }
+    assert_eq!(misses("after an hour", runs), [""; 0]);
+}
+
+#[test]
+fn a_service_that_gets_slower_for_good_is_followed() {
+    let slower = |cell: Cell| {
+        let mut service = cell.service();
+        service.run(cell.grace());
+        let cell = Cell { mean: cell.mean * 3.0, ..cell };
+        service.mean = cell.mean;
+        service.run(cell.grace());
+        (cell, service.run(cell.span()))
+    };
+    assert_eq!(
+        misses(
+            "three times slower",
+            grid(&SHAPES, &[2.0], 1, 2e5).into_iter().map(slower).collect()
+        ),
+        [""; 0]
+    );
+}
+
+#[test]
+fn mixed_fast_and_slow_requests_keep_their_goodput() {
+    let run = |cell: Cell| {
+        let mut service = cell.service();
+        service.run(cell.grace());
+        (cell, service.run(cell.span()))
+    };
+    let missed =
+        misses("mixed", grid(&[Shape::Mixed], &[2.0, 10.0], 1, 1e6).into_iter().map(run).collect());
+    assert!(missed.is_empty(), "{}", missed.join("\n"));
+}
+
+#[test]
+fn fast_failures_neither_raise_the_limit_nor_become_normal() {
+    for outcome in [Outcome::Failure, Outcome::Overload] {
+        let mut service = Service::new(20, 0.1, Shape::Narrow, 200.0, 1..=2000, 1);
+        service.run(10.0);
+        let before = service.controller.limit();
+        (service.mean, service.outcome) = (0.001, outcome);
+        assert!(service.run(10.0).highest_limit <= before, "{outcome:?}");
+
+        (service.mean, service.outcome) = (0.1, Outcome::Success);
+        service.run(10.0);
+        let report = service.run(20.0);
+        assert!(report.goodput > 0.95 && report.p99 < 2.5, "{outcome:?} {report:?}");
+    }
+}
+
+#[test]
+fn an_unused_limit_does_not_grow() {
+    let mut service = Service::new(500, 0.01, Shape::Exponential, 0.001, 1..=2000, 1);
+    let before = service.controller.limit();
+    assert_eq!(service.run(600.0).highest_limit, before);
+}
+
+#[test]
+fn the_limit_stays_in_range_while_latency_keeps_rising() {
+    let mut service = Service::new(20, 0.01, Shape::Narrow, 5.0, 4..=64, 1);
+    let mut lowest = u64::MAX;
+    for _ in 0..60 {
+        let report = service.run(service.mean * 20.0);
+        assert!(report.highest_limit <= 64);
+        lowest = lowest.min(report.lowest_limit);
+        service.workers = service.workers.saturating_sub(1).max(1);
+        service.mean *= 1.1;
+    }
+    assert_eq!(lowest, 4);
+}
+
+#[test]
+fn a_limit_at_its_maximum_stays_there_if_the_service_could_take_more() {
+    for shape in SHAPES {
+        let mut service = Service::new(500, 0.1, shape, 0.5, 4..=64, 1);
+        service.run(20.0);
+        let report = service.run(120.0);
+        assert!(report.lowest_limit >= 58, "{shape:?} {report:?}");
+    }
+}

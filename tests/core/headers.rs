@@ -1,0 +1,92 @@
+//! The `RateLimit` fields.
+
+use http::Response;
+use tokio::time::advance;
+use tower::Layer;
+use tower_weir::{Quota, RateLayer, RateLimiter};
+
+use crate::support::*;
+
+fn all<B>(response: &Response<B>, name: &str) -> String {
+    response
+        .headers()
+        .get_all(name)
+        .iter()
+        .map(|value| value.to_str().unwrap())
+        .collect::<Vec<_>>()
+        .join(", ")
+}
+
+fn named(name: &str, quota: Quota) -> RateLayer {
+    RateLayer::from(RateLimiter::new(quota).named(name)).rate_limit_headers().x_rate_limit_headers()
+}
+
+#[tokio::test(start_paused = true)]
+async fn admitted_and_refused_responses_say_what_is_left() {
+    let service = named("api", Quota::per_minute(6).burst(2)).layer(hello());
+    for (status, left, window) in [(200, 1, 10), (200, 0, 20), (429, 0, 10)] {
+        let response = send(&service, get("/")).await;
+        assert_eq!(
+            (response.status().as_u16(), all(&response, "ratelimit")),
+            (status, format!(r#""api";a={left};w={window}"#))
+        );
+        assert_eq!(all(&response, "ratelimit-policy"), r#""api";q=6;w=60"#);
+        let x = ["limit", "remaining", "reset"]
+            .map(|name| all(&response, &format!("x-ratelimit-{name}")));
+        assert_eq!(x, [2, left, window].map(|number| number.to_string()));
+    }
+    advance(ms(8500)).await;
+    let refusal = send(&service, get("/")).await;
+    assert_eq!(
+        (all(&refusal, "retry-after"), all(&refusal, "ratelimit")),
+        ("2".into(), r#""api";a=0;w=2"#.into())
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn stacked_layers_add_items_with_distinct_names_and_show_the_tightest() {
+    let layers = (
+        named("API", Quota::per_hour(3)),
+        named("api", Quota::per_second(2)),
+        named("api", Quota::per_minute(9)),
+    );
+    let response = send(&layers.layer(hello()), get("/")).await;
+    assert_eq!(
+        all(&response, "ratelimit"),
+        r#""api";a=8;w=7, "api-2";a=1;w=1, "API-3";a=2;w=1200"#
+    );
+    assert_eq!(
+        (all(&response, "x-ratelimit-limit"), all(&response, "x-ratelimit-remaining")),
+        ("2".into(), "1".into())
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn policies_are_valid_structured_fields() {
+    let rows = [
+        (Quota::new(5, ms(250)), r#""\"\\";q=20;w=1"#),
+        (Quota::new(3, ms(1500)), r#""\"\\";q=4;w=2"#),
+        (Quota::per_second(u64::MAX), r#""\"\\";q=999999999999999;w=1"#),
+    ];
+    for (quota, policy) in rows {
+        assert_eq!(
+            all(&send(&named(r#""\"#, quota).layer(hello()), get("/")).await, "ratelimit-policy"),
+            policy
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn there_are_none_unless_asked_for_nor_on_redirects_or_exempt_requests() {
+    let quota = Quota::per_second(9);
+    assert!(send(&RateLayer::new(quota).layer(hello()), get("/")).await.headers().is_empty());
+    assert!(
+        send(&named("api", quota).layer(echo_status()), get("/302")).await.headers().is_empty()
+    );
+    assert!(
+        send(&named("api", quota).cost(|_| 0).layer(hello()), get("/")).await.headers().is_empty()
+    );
+    assert!(
+        send(&named("api", Quota::UNLIMITED).layer(hello()), get("/")).await.headers().is_empty()
+    );
+}

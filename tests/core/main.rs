@@ -1,0 +1,21 @@
+//! The limiters and layers through the public API, in virtual time where time matters.
+
+mod address;
+mod bulkhead;
+mod bulkhead_model;
+mod go_traces;
+mod headers;
+mod keys;
+mod layers;
+mod overload;
+mod pairs;
+mod plans;
+mod pushback;
+mod quota;
+mod rate;
+mod rate_model;
+mod readiness;
+mod refusals;
+mod shadow;
+#[path = "../support/mod.rs"]
+mod support;

@@ -1,0 +1,62 @@
+//! Every pair of features works or is ruled out, as the table in `docs/combinations.md` says.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use tower::{Layer, ServiceExt};
+use tower_weir::{Bulkhead, BulkheadLayer, ClientAddress, Quota, RateLayer};
+
+use crate::support::pairs::{self, Feature};
+use crate::support::*;
+
+#[tokio::test(start_paused = true)]
+async fn local_pairs_match_the_table() {
+    let rate = |_: &[Feature]| RateLayer::new(Quota::per_hour(2));
+    let bulkhead = |on: &[Feature]| {
+        if on.contains(&"adaptive") {
+            BulkheadLayer::adaptive(2..=2)
+        } else {
+            BulkheadLayer::new(2)
+        }
+    };
+    assert_eq!(pairs::check(|pair| !pair.contains(&"Redis"), rate, bulkhead).await, 45);
+}
+
+#[test]
+fn contradictions_name_both_settings() {
+    let (rate, slots) = (|| RateLayer::new(Quota::per_hour(1)), || BulkheadLayer::new(1));
+    let forwarded = || ClientAddress::new().header(http::header::FORWARDED);
+    let rows: [(&dyn Fn(), [&str; 2]); 10] = [
+        (&|| drop(rate().cost(|_| 1).backpressure(FOREVER)), [".cost", ".backpressure"]),
+        (&|| drop(rate().backpressure(FOREVER).key(|_| None)), [".key", ".backpressure"]),
+        (&|| drop(rate().wait(FOREVER).backpressure(FOREVER)), [".wait", ".backpressure"]),
+        (
+            &|| drop(rate().with_errors().rate_limit_headers()),
+            [".with_errors", ".rate_limit_headers"],
+        ),
+        (
+            &|| drop(slots().on_refusal(|_, _| Default::default()).with_errors()),
+            [".with_errors", ".on_refusal"],
+        ),
+        (
+            &|| drop(slots().key(|_| None).key_by_address(ClientAddress::new())),
+            [".key", ".key_by_address"],
+        ),
+        (&|| drop(slots().key_by_address(forwarded())), ["header", "trust"]),
+        (&|| drop(Bulkhead::new(5).reserved(6)), ["reserved(6)", "5"]),
+        (&|| drop(Bulkhead::adaptive(4..=9).reserved(4)), ["reserved(4)", "adaptive(4..=9)"]),
+        (&|| drop(Bulkhead::adaptive(0..=9)), ["adaptive(0..=9)", "min"]),
+    ];
+    for (build, names) in rows {
+        let message =
+            catch_unwind(AssertUnwindSafe(build)).unwrap_err().downcast::<String>().unwrap();
+        assert!(names.iter().all(|name| message.contains(name)), "{message}");
+    }
+}
+
+#[test]
+fn a_hook_that_panics_leaves_the_limit_usable() {
+    let layer = BulkheadLayer::new(1);
+    let service = layer.clone().cost(|_| panic!("in a hook")).layer(hello());
+    assert!(catch_unwind(AssertUnwindSafe(|| at_once(service.oneshot(get("/"))))).is_err());
+    assert_eq!(at_once(status(&layer.layer(hello()), get("/"))), 200);
+}

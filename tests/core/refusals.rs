@@ -1,0 +1,135 @@
+//! What a refused client sees.
+
+use http::{Method, Response};
+use http_body::Body;
+use serde_json::{Value, json};
+use tower::{Layer, ServiceExt};
+use tower_weir::{Bulkhead, BulkheadLayer, Key, Quota, RateLayer, RateLimiter, Reason, Rejection};
+
+use crate::support::*;
+
+fn spent(quota: Quota, name: &str) -> RateLayer {
+    let rate = RateLimiter::new(quota).named(name);
+    rate.try_acquire(rate.available()).unwrap();
+    RateLayer::from(rate)
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_http_refusal_is_a_problem_with_a_wait_that_is_rounded_up() {
+    for (period, retry_after) in [(1, "1"), (1000, "1"), (1200, "2")] {
+        let response =
+            send(&spent(Quota::new(1, ms(period)), r#"a "b" \"#).layer(hello()), get("/")).await;
+        assert_eq!(
+            (response.status().as_u16(), header(&response, "retry-after")),
+            (429, Some(retry_after))
+        );
+        assert_eq!(header(&response, "content-type"), Some("application/problem+json"));
+        assert_eq!(response.extensions().get::<Rejection>().unwrap().reason(), Reason::RateLimited);
+        let size = response.body().size_hint().exact();
+        let body = text(response).await;
+        assert_eq!(size, Some(body.len() as u64));
+        let expected = json!({"title": "Too Many Requests", "status": 429, "detail": "rate limit exceeded", "violated-policies": [r#"a "b" \"#]});
+        assert_eq!(serde_json::from_str::<Value>(&body).unwrap(), expected);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_status_table_holds_for_http_and_grpc() {
+    let db = Bulkhead::new(1);
+    let _held = (db.try_acquire(1).unwrap(), db.for_key(Key::new("k")).try_acquire(1).unwrap());
+    let full = || BulkheadLayer::from(db.clone());
+    let rows = [
+        (spent(Quota::per_second(3), "r").cost(|_| 1).layer(hello()), 429, Some("1"), "8", "334"),
+        (
+            spent(Quota::per_second(3), "r").wait(FOREVER).cost(|_| 4).layer(hello()),
+            429,
+            None,
+            "8",
+            "-1",
+        ),
+        (
+            spent(Quota::new(1, secs(3_000_000)), "r").cost(|_| 1).layer(hello()),
+            429,
+            Some("3000000"),
+            "8",
+            "2147483647",
+        ),
+        (full().cost(|_| 1).layer(hello()), 503, Some("1"), "14", "1000"),
+        (full().cost(|_| 2).layer(hello()), 503, None, "14", "-1"),
+        (full().key(|_| Some(Key::new("k"))).layer(hello()), 429, Some("1"), "8", "1000"),
+        (full().key(|_| None).layer(hello()), 429, Some("1"), "8", "1000"),
+    ];
+    for (service, status, retry_after, code, pushback) in rows {
+        let http = send(&service, get("/")).await;
+        assert_eq!((http.status().as_u16(), header(&http, "retry-after")), (status, retry_after));
+        let grpc = send(&service, with_headers("/", &[("content-type", "application/grpc")])).await;
+        assert!(grpc.status() == 200 && grpc.body().is_end_stream());
+        assert_eq!(
+            (header(&grpc, "grpc-status"), header(&grpc, "grpc-retry-pushback-ms")),
+            (Some(code), Some(pushback))
+        );
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn grpc_is_known_by_its_content_type() {
+    let service = spent(Quota::per_hour(1), "100%").layer(hello());
+    let rows = [
+        ("application/grpc+proto", "application/grpc"),
+        ("Application/GRPC; x=1", "application/grpc"),
+        ("application/grpc-web+proto", "application/grpc-web+proto"),
+        ("application/grpc-web-text", "application/grpc-web-text"),
+        ("application/grpcish", "application/problem+json"),
+    ];
+    for (sent, answered) in rows {
+        let response = send(&service, with_headers("/", &[("content-type", sent)])).await;
+        assert_eq!(header(&response, "content-type"), Some(answered));
+        let message = answered.contains("grpc").then_some("rate limit exceeded (100%25)");
+        assert_eq!(header(&response, "grpc-message"), message);
+    }
+}
+
+#[test]
+fn a_refusal_of_head_has_no_body() {
+    let mut req = get("/");
+    *req.method_mut() = Method::HEAD;
+    let response = at_once(send(&BulkheadLayer::new(0).layer(hello()), req));
+    assert!(response.status() == 503 && response.body().is_end_stream());
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_hooks_response_is_sent_unchanged_even_after_a_wait() {
+    let db = Bulkhead::new(1);
+    let _held = db.try_acquire(1).unwrap();
+    let layer = BulkheadLayer::from(db).wait(ms(10)).on_refusal(|rejection, req| {
+        Response::builder()
+            .status(418)
+            .body(format!("{:?} {}", rejection.reason(), req.uri).into())
+            .unwrap()
+    });
+    let response =
+        send(&layer.layer(hello()), with_headers("/tea", &[("content-type", "application/grpc")]))
+            .await;
+    assert!(response.status() == 418 && response.headers().is_empty());
+    assert_eq!(text(response).await, "TimedOut /tea");
+}
+
+#[test]
+fn with_errors_keeps_the_hooks_in_either_order() {
+    let layer = || BulkheadLayer::new(1);
+    for service in [
+        layer().cost(|_| 2).with_errors().layer(hello()),
+        layer().with_errors().cost(|_| 2).layer(hello()),
+    ] {
+        let error = at_once(service.oneshot(get("/"))).unwrap_err();
+        assert_eq!(error.downcast_ref::<Rejection>().unwrap().reason(), Reason::TooCostly);
+    }
+}
+
+#[test]
+fn a_name_that_could_break_a_header_is_refused() {
+    for name in ["", "a\r\nb", "é", &"x".repeat(65)] {
+        assert!(std::panic::catch_unwind(|| Bulkhead::new(1).named(name)).is_err(), "{name:?}");
+    }
+    assert!(std::panic::catch_unwind(|| Bulkhead::new(1).named("a").named("b")).is_err());
+}
