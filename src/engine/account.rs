@@ -79,7 +79,7 @@ impl Account {
 
     /// Whether it is no different from a new account.
     #[inline]
-    pub(super) fn is_idle(&self, now: Time) -> bool {
+    pub(crate) fn is_idle(&self, now: Time) -> bool {
         self.line.is_none() && self.buckets.is_full(now)
     }
 
@@ -218,11 +218,7 @@ impl Account {
         wakeups: &mut Wakeups,
     ) -> u64 {
         let mut buckets = self.tail(now, wakeups).clone();
-        match plan {
-            Some(plan) if self.is_idle(now) => buckets = Buckets::full(plan),
-            Some(plan) => buckets.set_quota(now, plan),
-            None => {}
-        }
+        plan.into_iter().for_each(|plan| buckets.set_quota(now, plan));
         buckets.available(now)
     }
 

@@ -57,7 +57,7 @@ pub(super) struct Address<'a> {
     pub(super) key: Option<Fingerprint>,
     /// The quota of a key that is new.
     pub(super) plan: Option<&'a Quota>,
-    /// Whether a known key moves to `plan` too, or to the default without one.
+    /// Whether a key that is not full moves to `plan` too, or to the default without one.
     pub(super) switch: bool,
 }
 
@@ -144,7 +144,7 @@ impl Ledger {
                     || (self.keys.0.load(Relaxed) + 1).saturating_sub(self.max_keys.load(Relaxed));
                 let result = desk.state.with(now, key, at.plan, excess, |account, default| {
                     account.serve(now, &mut visit.wakeups);
-                    if at.switch {
+                    if at.switch || account.is_idle(now) {
                         account.follow(now, at.plan, default, &mut visit.wakeups);
                     }
                     f(account, &mut visit)
@@ -162,7 +162,7 @@ impl Ledger {
 
     #[inline]
     fn lock_shard(&self, key: Fingerprint) -> MutexGuard<'_, Desk<Table>> {
-        let shards = self.shards.get().map_or_else(|| self.make_shards(), |shards| shards);
+        let shards = self.shards.get().map_or_else(|| self.make_shards(), Box::as_ref);
         loop {
             let in_use = self.shards_in_use.load(Relaxed);
             let desk = shards[shard_of(key, in_use)].0.lock();

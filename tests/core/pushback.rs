@@ -24,8 +24,8 @@ fn mirror() -> Handler {
 async fn the_pause_is_what_was_asked_up_to_the_cap() {
     let (past, soon) = (SystemTime::now() - secs(60), SystemTime::now() + secs(3600));
     let (past, soon) = (httpdate::fmt_http_date(past), httpdate::fmt_http_date(soon));
-    let rows: &[(&str, &[(&str, &str)], u64)] = &[
-        ("/429", &[("retry-after", "2")], 2000),
+    let rows = &[
+        ("/429", &[("retry-after", "2")][..], 2000),
         ("/503", &[("retry-after", "999999")], 30_000),
         ("/503", &[("retry-after", "99999999999999999999999999")], 30_000),
         ("/429", &[("retry-after", &soon)], 30_000),

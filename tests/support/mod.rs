@@ -1,8 +1,11 @@
 //! Services, bodies and servers that the test programs share.
 
-#![allow(dead_code)]
+#![allow(dead_code, unused_imports)]
 
+mod example;
 pub mod pairs;
+
+pub use example::{Example, signal};
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
@@ -204,92 +207,4 @@ pub fn client() -> Client<HttpConnector, Body> {
 
 pub fn http2_client() -> Client<HttpConnector, Body> {
     Client::builder(TokioExecutor::new()).http2_only(true).build_http()
-}
-
-/// One of the crate's examples, running. It is killed on drop.
-pub struct Example {
-    pub child: tokio::process::Child,
-    pub url: String,
-    pub output: tokio::io::Lines<tokio::io::BufReader<tokio::process::ChildStdout>>,
-}
-
-impl Example {
-    /// Builds the example first, with the features of this test, so that it is never stale.
-    pub fn command(name: &str, args: &[&str]) -> tokio::process::Command {
-        let features = [
-            (cfg!(feature = "axum"), "axum"),
-            (cfg!(feature = "config"), "config"),
-            (cfg!(feature = "metrics"), "metrics"),
-            (cfg!(feature = "quanta"), "quanta"),
-            (cfg!(feature = "redis"), "redis"),
-            (cfg!(feature = "tonic"), "tonic"),
-            (cfg!(feature = "tracing"), "tracing"),
-        ];
-        let features = features
-            .iter()
-            .filter(|feature| feature.0)
-            .map(|feature| feature.1)
-            .collect::<Vec<_>>()
-            .join(",");
-        let mut build = std::process::Command::new(env!("CARGO"));
-        // Build scripts watch these, so passing them on would rebuild dependencies.
-        for (name, _) in std::env::vars().filter(|(name, _)| {
-            name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")
-        }) {
-            build.env_remove(name);
-        }
-        let built = build
-            .args(["build", "--message-format=json", "--features", &features, "--example", name])
-            .output()
-            .unwrap();
-        assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
-        let messages =
-            serde_json::Deserializer::from_slice(&built.stdout).into_iter::<serde_json::Value>();
-        let program = messages
-            .filter_map(|message| Some(message.ok()?["executable"].as_str()?.to_owned()))
-            .last();
-        let mut command = tokio::process::Command::new(program.unwrap());
-        command.args(args).kill_on_drop(true);
-        command
-    }
-
-    /// Runs to the end, which must be a success, and returns what it printed.
-    pub async fn run(name: &str, args: &[&str]) -> String {
-        let output = Self::command(name, args).output().await.unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
-        String::from_utf8(output.stdout).unwrap()
-    }
-
-    pub async fn serve(name: &str, args: &[&str]) -> Self {
-        use tokio::io::{AsyncBufReadExt, BufReader};
-        let mut command = Self::command(name, &[&["--listen", "127.0.0.1:0"], args].concat());
-        let mut child = command.stdout(std::process::Stdio::piped()).spawn().unwrap();
-        let output = BufReader::new(child.stdout.take().unwrap()).lines();
-        let mut example = Self { child, url: String::new(), output };
-        example.url = example.line_with("listening on ").await.replace("listening on ", "");
-        example
-    }
-
-    pub async fn line_with(&mut self, text: &str) -> String {
-        loop {
-            let line = tokio::time::timeout(secs(30), self.output.next_line()).await;
-            let line = line
-                .ok()
-                .and_then(Result::unwrap)
-                .unwrap_or_else(|| panic!("it never printed {text:?}"));
-            if line.contains(text) {
-                return line;
-            }
-        }
-    }
-
-    pub fn get(&self, path: &str) -> Request<Body> {
-        get(&format!("{}{path}", self.url))
-    }
-}
-
-pub fn signal(name: &str, pid: u32) {
-    let kill =
-        std::process::Command::new("sh").args(["-c", &format!("kill -{name} {pid}")]).status();
-    assert!(kill.unwrap().success());
 }

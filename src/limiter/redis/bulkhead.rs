@@ -91,6 +91,7 @@ impl RedisBulkhead {
         Self::check(limit)?;
         if self.0.limit.swap(limit, Relaxed) != limit {
             self.0.local.set_limit(limit.div_ceil(self.0.remote.store.replicas.into()));
+            self.0.remote.forget_all();
             self.observer().configured(limit, limit);
         }
         Ok(())

@@ -40,13 +40,19 @@ local function read(key)
   return account
 end
 
+local function is_full(account)
+  for _, owed in ipairs(account) do
+    if owed > 0 then return false end
+  end
+  return true
+end
+
 -- The same balances under another quota, capped at its bursts. Rates with the same period pair
 -- up, then the others in order. A full account, or a rate that is left over, starts full.
 local function converted(account, quota)
-  local old, new, owed = rates_of(account.quota), rates_of(quota), 0
+  local old, new, full = rates_of(account.quota), rates_of(quota), is_full(account)
   local result, heirs, taken = { quota = quota }, {}, {}
-  for j = 1, #old do owed = owed + account[j] end
-  for pass = 1, owed > 0 and 2 or 0 do
+  for pass = 1, full and 0 or 2 do
     for i = 1, #new do
       for j = 1, #old do
         if not heirs[i] and not taken[j] and (pass == 2 or new[i].period == old[j].period) then
@@ -64,7 +70,7 @@ local function converted(account, quota)
       result[i] = min(MOST, max(0, units + (r.burst - was.burst) * r.unit))
     end
   end
-  result.changed = owed > 0
+  result.changed = account.changed or not full
   return result
 end
 
@@ -114,7 +120,7 @@ while at <= #ops do
   local k, verb, cost, argument, n, rest = unpack_at('<ddddd', ops, at)
   at = rest + 32 * n
   local quota, account, answer = ops:sub(rest, at - 1), accounts[k] or read(KEYS[k]), nothing
-  if account.quota ~= quota and (verb == TAKE or account.quota == '') then
+  if account.quota ~= quota and (verb == TAKE or is_full(account)) then
     account = converted(account, quota)
   end
   local rates = rates_of(account.quota)

@@ -131,6 +131,10 @@ impl<R: Clone, L: Default> Remote<R, L> {
         self.refusals.lock().remove(&key);
     }
 
+    pub(super) fn forget_all(&self) {
+        self.refusals.lock().clear();
+    }
+
     pub(super) fn line(&self, key: Option<Key>) -> Option<Arc<Line<L>>> {
         self.lines.lock().get(&key).cloned()
     }

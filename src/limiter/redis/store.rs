@@ -137,12 +137,7 @@ impl RedisStore {
                 });
             }
         }
-        let client = SentinelClient::build(
-            infos,
-            name.to_owned(),
-            Some(primary),
-            SentinelServerType::Master,
-        );
+        let client = SentinelClient::build(infos, name, Some(primary), SentinelServerType::Master);
         Ok(Self::over(Target::Sentinel(client.map_err(unusable)?.into()), hosts))
     }
 

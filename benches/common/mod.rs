@@ -1,0 +1,59 @@
+//! What the benchmarks share: the usual stack, and summaries.
+
+#![allow(dead_code)]
+
+use std::time::Duration;
+
+use axum::error_handling::HandleErrorLayer;
+use governor::middleware::NoOpMiddleware;
+use http::StatusCode;
+use tower::BoxError;
+use tower::limit::GlobalConcurrencyLimitLayer;
+use tower::load_shed::LoadShedLayer;
+use tower_governor::GovernorLayer;
+use tower_governor::governor::GovernorConfigBuilder;
+use tower_governor::key_extractor::GlobalKeyExtractor;
+use tower_weir::Quota;
+
+/// So much room that nothing is refused.
+pub const PLENTY: Quota = Quota::per_second(1_000_000_000);
+
+pub fn plenty_for_governor() -> governor::Quota {
+    governor::Quota::per_second(1_000_000_000.try_into().unwrap())
+}
+
+type Shed = fn(BoxError) -> std::future::Ready<StatusCode>;
+
+pub type UsualStack = (
+    GovernorLayer<GlobalKeyExtractor, NoOpMiddleware, axum::body::Body>,
+    HandleErrorLayer<Shed, ()>,
+    LoadShedLayer,
+    GlobalConcurrencyLimitLayer,
+);
+
+/// What people put together without this crate: one token every `period`, and `slots` at once.
+pub fn usual_stack(period: Duration, burst: u32, slots: usize) -> UsualStack {
+    let config = GovernorConfigBuilder::default()
+        .period(period)
+        .burst_size(burst)
+        .key_extractor(GlobalKeyExtractor)
+        .finish();
+    (
+        GovernorLayer::new(config.unwrap()),
+        HandleErrorLayer::new(|_| std::future::ready(StatusCode::SERVICE_UNAVAILABLE)),
+        LoadShedLayer::new(),
+        GlobalConcurrencyLimitLayer::new(slots),
+    )
+}
+
+/// The lowest, the median and the highest.
+pub fn spread(values: impl IntoIterator<Item = f64>) -> [f64; 3] {
+    let mut values: Vec<_> = values.into_iter().collect();
+    values.sort_by(f64::total_cmp);
+    [0, values.len() / 2, values.len() - 1].map(|rank| values[rank])
+}
+
+pub fn ratios(above: &[f64], below: &[f64]) -> String {
+    let [low, median, high] = spread(above.iter().zip(below).map(|(above, below)| above / below));
+    format!("{median:.2}x ({low:.2} to {high:.2})")
+}

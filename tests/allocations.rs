@@ -1,0 +1,83 @@
+//! The admitted path allocates nothing, and its types stay small.
+//!
+//! The allocator counts for the whole process, so there is only one test here.
+
+mod support;
+
+use std::alloc::System;
+use std::convert::Infallible;
+use std::future::{Ready, ready};
+use std::net::SocketAddr;
+
+use bytes::Bytes;
+use http::{Request, Response};
+use http_body_util::Full;
+use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
+use support::*;
+use tower::{Layer, Service, ServiceExt, service_fn};
+use tower_weir::{
+    BulkheadLayer, ClientAddress, Key, Priority, Quota, RateLayer, RateLimiter, ResponseBody,
+};
+
+#[global_allocator]
+static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
+
+type Answer = Ready<Result<Response<Full<Bytes>>, Infallible>>;
+
+fn answer(_: Request<()>) -> Answer {
+    ready(Ok(Response::new(Full::from("hello"))))
+}
+
+#[track_caller]
+fn assert_free<S: Service<Request<()>, Error: std::fmt::Debug> + Clone>(service: S) {
+    let peer = SocketAddr::from(([192, 0, 2, 1], 1));
+    let mut requests = vec![Request::builder().extension(peer).body(()).unwrap(); 11].into_iter();
+    let call = |req| {
+        let mut call = std::pin::pin!(service.clone().oneshot(req));
+        assert!(matches!(poll_once(&mut call), std::task::Poll::Ready(Ok(_))));
+    };
+    // The first request of a key makes its entry.
+    requests.by_ref().take(1).for_each(call);
+    let region = Region::new(ALLOCATOR);
+    requests.for_each(call);
+    assert_eq!((region.change().allocations, region.change().reallocations), (0, 0));
+}
+
+#[test]
+fn admitting_allocates_nothing_and_moves_little() {
+    let (rate, slots, inner) =
+        (|| RateLayer::new(Quota::per_hour(100)), || BulkheadLayer::new(8), service_fn(answer));
+    assert_free((rate(), slots()).layer(inner));
+    assert_free((rate().wait(FOREVER), slots().wait(FOREVER)).layer(inner));
+    assert_free((rate().backpressure(FOREVER), slots().backpressure(FOREVER)).layer(inner));
+    assert_free((rate().with_errors(), slots().with_errors()).layer(inner));
+    assert_free(
+        (rate().key_by_address(ClientAddress::new()), slots().key(|_| Some(Key::new("k"))))
+            .layer(inner),
+    );
+    assert_free(
+        slots()
+            .priority(|_| Priority::Essential)
+            .tenant(|_| Some(Key::new("k")))
+            .cost(|_| 2)
+            .layer(inner),
+    );
+    assert_free(BulkheadLayer::adaptive(1..=8).layer(inner));
+
+    let future = slots().layer(inner).call(Request::new(()));
+    let added = [
+        size_of_val(&future) - size_of::<Answer>(),
+        size_of::<ResponseBody<Full<Bytes>>>() - size_of::<Full<Bytes>>(),
+    ];
+    assert!(added[0] <= 64 && added[1] <= 56, "the future and the body grew by {added:?} bytes");
+
+    let (keys, region) = (RateLimiter::new(Quota::per_hour(9)), Region::new(ALLOCATOR));
+    keys.set_max_keys(10_000);
+    let held = [0..20_000u32, 20_000..100_000].map(|flood| {
+        flood.for_each(|n| {
+            keys.for_key(Key::new(n.to_le_bytes().repeat(50))).try_acquire(1).unwrap()
+        });
+        region.change().bytes_allocated - region.change().bytes_deallocated
+    });
+    assert!(held[1] <= held[0] + held[0] / 4 && held[1] < 700_000, "{held:?}");
+}

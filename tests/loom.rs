@@ -1,0 +1,118 @@
+//! Every interleaving of the bulkhead's acquire, release, cancel and resize.
+//!
+//! This program compiles the lower levels of the crate again, over loom's lock and atomics.
+
+#![allow(dead_code, unused_imports, missing_docs)]
+
+#[path = "../src/engine/mod.rs"]
+mod engine;
+#[path = "../src/limiter/mod.rs"]
+mod limiter;
+#[path = "../src/value/mod.rs"]
+mod value;
+
+mod sync {
+    pub(crate) use loom::sync::atomic::AtomicU64;
+
+    pub(crate) struct Mutex<T>(loom::sync::Mutex<T>);
+
+    impl<T> Mutex<T> {
+        pub(crate) fn new(value: T) -> Self {
+            Self(loom::sync::Mutex::new(value))
+        }
+
+        pub(crate) fn lock(&self) -> loom::sync::MutexGuard<'_, T> {
+            self.0.lock().unwrap()
+        }
+    }
+}
+
+use std::rc::Rc;
+use std::task::{Context, Waker};
+use std::time::Duration;
+
+use limiter::{Bulkhead, Permit};
+use loom::cell::UnsafeCell;
+use loom::future::block_on;
+use loom::thread::spawn;
+
+fn model(test: impl Fn() + Send + Sync + 'static) {
+    let mut builder = loom::model::Builder::new();
+    // `LOOM_MAX_PREEMPTIONS` searches deeper.
+    builder.preemption_bound.get_or_insert(2);
+    builder.check(test);
+}
+
+fn wait(db: &Bulkhead, weight: u64) -> Option<Permit> {
+    block_on(db.acquire(weight, Duration::MAX)).ok()
+}
+
+fn assert_idle(db: &Bulkhead) {
+    assert_eq!((db.in_flight(), db.queued()), (0, 0));
+    assert!(db.try_acquire(db.limit()).is_ok());
+}
+
+#[test]
+fn one_slot_is_a_lock_and_no_wake_up_is_lost() {
+    model(|| {
+        // loom fails the test if two accesses to the cell are not ordered.
+        let (db, cell) = (Bulkhead::new(1), Rc::new(UnsafeCell::new(())));
+        assert_idle(&db);
+        let threads = [true, true, false].map(|waits| {
+            let (db, cell) = (db.clone(), cell.clone());
+            spawn(move || {
+                let permit =
+                    if waits { Some(wait(&db, 1).unwrap()) } else { db.try_acquire(1).ok() };
+                permit.inspect(|_| cell.with_mut(|_| ())).is_some()
+            })
+        });
+        let admitted =
+            threads.into_iter().map(|thread| u64::from(thread.join().unwrap())).sum::<u64>();
+        assert_eq!(db.snapshot().admitted(), 1 + admitted);
+        assert_idle(&db);
+    });
+}
+
+#[test]
+fn a_cancel_that_races_a_grant_passes_the_slots_on() {
+    model(|| {
+        let db = Bulkhead::new(2);
+        let held = db.try_acquire(2).unwrap();
+        let mut cancelled = Box::pin(db.acquire(2, Duration::MAX));
+        assert!(cancelled.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+        let threads = [spawn(move || drop(held)), spawn(move || drop(cancelled))];
+        drop(wait(&db, 1).unwrap());
+        threads.into_iter().for_each(|thread| thread.join().unwrap());
+        assert_idle(&db);
+    });
+}
+
+#[test]
+fn a_resize_that_races_a_release_loses_no_slot_and_strands_no_waiter() {
+    for limit in [1, 3] {
+        model(move || {
+            let db = Bulkhead::new(2);
+            let (held, resized) = (db.try_acquire(1).unwrap(), db.clone());
+            let threads = [spawn(move || drop(held)), spawn(move || resized.set_limit(limit))];
+            assert!(wait(&db, 2).is_some() || limit < 2);
+            threads.into_iter().for_each(|thread| thread.join().unwrap());
+            assert_eq!(db.limit(), limit);
+            assert_idle(&db);
+        });
+    }
+}
+
+#[test]
+fn a_reader_never_causes_a_refusal() {
+    model(|| {
+        let db = Bulkhead::new(2);
+        let (first, reader) = (db.clone(), db.clone());
+        let threads = [
+            spawn(move || drop(first.try_acquire(1).unwrap())),
+            spawn(move || assert!(reader.in_flight() <= 2)),
+        ];
+        drop(db.try_acquire(1).unwrap());
+        threads.into_iter().for_each(|thread| thread.join().unwrap());
+        assert_idle(&db);
+    });
+}

@@ -1,0 +1,77 @@
+use metrics_exporter_prometheus::PrometheusBuilder;
+use tower::Layer;
+use tower_weir::{Bulkhead, BulkheadLayer, Key, Quota, RateLayer, RateLimiter};
+
+use crate::support::*;
+
+/// The sum of the series whose lines hold all of `parts`.
+pub fn total(page: &str, name: &str, parts: &[&str]) -> f64 {
+    let lines = page.lines().filter(|line| {
+        line.starts_with(&format!("{name}{{")) && parts.iter().all(|part| line.contains(part))
+    });
+    let values: Vec<f64> =
+        lines.map(|line| line.rsplit(' ').next().unwrap().parse().unwrap()).collect();
+    assert!(!values.is_empty(), "no {name} with {parts:?} in\n{page}");
+    values.into_iter().sum()
+}
+
+#[tokio::test(start_paused = true)]
+async fn layers_built_before_the_recorder_report_every_metric() {
+    let (rate, db) =
+        (RateLimiter::new(Quota::per_second(9)).named(r#"a"pi"#), Bulkhead::new(9).named("db"));
+    rate.set_quota(Quota::per_second(1));
+    db.set_limit(2);
+    let keyed = RateLayer::from(rate).wait(secs(1)).key(|req| req.uri.query().map(Key::new));
+    let (service, unnamed) = (
+        (keyed, BulkheadLayer::from(db.clone()).wait(secs(9))).layer(hello()),
+        BulkheadLayer::new(0).layer(hello()),
+    );
+
+    let recorder = PrometheusBuilder::new().build_recorder();
+    let _installed = metrics::set_default_local_recorder(&recorder);
+    let running =
+        [send(&service, get("/?secret-a")).await, send(&service, get("/?secret-b")).await];
+    let waiting =
+        [queued(status(&service, get("/?secret-a"))), queued(status(&service, get("/?secret-c")))];
+    assert_eq!(
+        (status(&service, get("/?secret-a")).await, status(&unnamed, get("/")).await),
+        (429, 503)
+    );
+    assert_eq!(
+        status(&BulkheadLayer::from(db.clone()).shadow(true).layer(hello()), get("/")).await,
+        200
+    );
+
+    let page = recorder.handle().render();
+    let (api, slots) = (r#"limit="a\"pi",kind="rate""#, r#"limit="db",kind="bulkhead""#);
+    let rows: [(&str, &[&str], f64); 11] = [
+        ("weir_admitted_total", &[api], 3.0),
+        ("weir_admitted_total", &[slots], 2.0),
+        ("weir_refused_total", &[api, r#"reason="rate_limited""#], 1.0),
+        ("weir_refused_total", &[], 1.0),
+        ("weir_would_refuse_total", &[slots, r#"reason="full""#], 1.0),
+        ("weir_limit", &[api], 1.0),
+        ("weir_limit", &[slots], 2.0),
+        ("weir_in_flight", &[slots], 2.0),
+        ("weir_queued", &[], 2.0),
+        ("weir_keys", &[api], 3.0),
+        ("weir_store_failures_total", &[], 0.0),
+    ];
+    for (name, labels, value) in rows {
+        assert_eq!(total(&page, name, labels), value, "{name} {labels:?}");
+    }
+    assert!(!page.contains("secret") && page.contains("# HELP weir_admitted_total"));
+
+    drop(running);
+    db.set_limit(5);
+    assert_eq!(futures::future::join_all(waiting).await, [200, 200]);
+    let page = recorder.handle().render();
+    let after = [
+        ("weir_in_flight", ""),
+        ("weir_queued", ""),
+        ("weir_limit", slots),
+        ("weir_wait_seconds_count", ""),
+        ("weir_wait_seconds_sum", api),
+    ];
+    assert_eq!(after.map(|(name, label)| total(&page, name, &[label])), [0.0, 0.0, 5.0, 2.0, 1.0]);
+}

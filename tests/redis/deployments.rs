@@ -1,0 +1,166 @@
+//! Cluster, Sentinel and TLS.
+
+use futures::future::join_all;
+use tokio::time::timeout;
+use tower_weir::{Key, OnFailure, Quota, RedisBulkhead, RedisRateLimiter, RedisStore};
+
+use crate::server::*;
+use crate::support::*;
+
+async fn cluster_node(first: Option<&(Server, u16)>) -> (Server, u16) {
+    let bus = free_port();
+    let settings = format!("cluster-enabled yes\ncluster-port {bus}\ncluster-node-timeout 1500");
+    let node = Server::with(free_port(), &settings, &[]).await;
+    if let Some((first, bus)) = first {
+        node.run::<()>(&format!("CLUSTER MEET 127.0.0.1 {} {bus}", first.port));
+    }
+    (node, bus)
+}
+
+async fn until_healthy(nodes: &[(Server, u16)]) {
+    let is_ok =
+        |(node, _): &(Server, u16)| node.run::<String>("CLUSTER INFO").contains("cluster_state:ok");
+    eventually("the cluster is healthy", async || nodes.iter().all(is_ok)).await;
+}
+
+async fn cluster() -> (Vec<(Server, u16)>, RedisStore) {
+    let mut nodes = Vec::new();
+    for slots in ["0 5460", "5461 10922", "10923 16383"] {
+        let node = cluster_node(nodes.first()).await;
+        node.0.run::<()>(&format!("CLUSTER ADDSLOTSRANGE {slots}"));
+        nodes.push(node);
+    }
+    until_healthy(&nodes).await;
+    let store = RedisStore::cluster(nodes.iter().map(|node| node.0.url())).unwrap();
+    until_up(&store).await;
+    (nodes, store.on_failure(OnFailure::Refuse).prefix("{app}"))
+}
+
+/// How many of 60 keys pass. None of them may be held up.
+async fn sweep(rate: &RedisRateLimiter) -> usize {
+    let all =
+        join_all((0..60).map(|n| rate.for_key(Key::new(format!("{{same}}{n}"))).try_acquire(1)));
+    timeout(secs(10), all).await.unwrap().into_iter().flatten().count()
+}
+
+#[tokio::test]
+async fn keys_spread_over_a_cluster_and_survive_a_script_flush() {
+    let (nodes, store) = cluster().await;
+    let store = store.timeout(secs(9));
+    let rate = RedisRateLimiter::new(&store, "{api}", Quota::per_hour(2)).unwrap();
+    for passes in [60, 60, 0] {
+        assert_eq!((sweep(&rate).await, rate.snapshot().store_failures()), (passes, 0));
+        nodes[1].0.run::<()>("SCRIPT FLUSH");
+    }
+    assert!(nodes.iter().all(|node| node.0.keys().len() >= 10));
+
+    let db = RedisBulkhead::new(&store, "db", 1).unwrap();
+    let leases = join_all((0..60).map(|n| db.for_key(Key::new([n / 2])).try_acquire(1))).await;
+    assert_eq!(leases.iter().flatten().count(), 30);
+}
+
+#[tokio::test]
+async fn a_cluster_node_that_hangs_restarts_or_fails_over_is_outlived() {
+    let (mut nodes, store) = cluster().await;
+    let store = store.timeout(ms(300));
+    let rate = RedisRateLimiter::new(&store, "api", Quota::per_second(1000)).unwrap();
+    let recovers = async || eventually("every key passes", async || sweep(&rate).await == 60).await;
+    recovers().await;
+
+    nodes[2].0.signal("STOP");
+    assert!(sweep(&rate).await < 60);
+    until_down(&store).await;
+    assert!(at_once(rate.try_acquire(1)).is_err());
+    nodes[2].0.signal("CONT");
+    recovers().await;
+
+    nodes[1].0.kill();
+    assert!(sweep(&rate).await < 60);
+    nodes[1].0.restart().await;
+    recovers().await;
+
+    until_healthy(&nodes).await;
+    let ((replica, _), primary) =
+        (cluster_node(nodes.first()).await, nodes[0].0.run::<String>("CLUSTER MYID"));
+    let knows = |node: &Server, text: &str| node.run::<String>("CLUSTER NODES").contains(text);
+    eventually("it meets its primary", async || knows(&replica, &primary)).await;
+    replica.run::<()>(&format!("CLUSTER REPLICATE {primary}"));
+    replica.in_sync().await;
+    eventually("all know the replica", async || nodes.iter().all(|node| knows(&node.0, "slave")))
+        .await;
+    nodes[0].0.kill();
+    assert!(sweep(&rate).await < 60);
+    recovers().await;
+    assert!(replica.script_calls() > 0);
+}
+
+#[tokio::test]
+async fn after_a_failover_the_store_leaves_the_read_only_primary() {
+    let old = Server::start().await;
+    let new = old.replica().await;
+    let settings = format!("sentinel monitor main 127.0.0.1 {} 1", old.port);
+    let sentinel = Server::with(free_port(), &settings, &["--sentinel"]).await;
+    let store = RedisStore::sentinel([sentinel.url()], "main")
+        .unwrap()
+        .timeout(secs(20))
+        .on_failure(OnFailure::Refuse);
+    let rate = RedisRateLimiter::new(&store, "api", Quota::per_hour(5)).unwrap();
+    rate.try_acquire(2).await.unwrap();
+    eventually("it is replicated", async || new.keys().len() == 1).await;
+
+    // By hand, because a sentinel would also disconnect the old primary's clients.
+    new.run::<()>("REPLICAOF NO ONE");
+    old.run::<()>(&format!("REPLICAOF 127.0.0.1 {}", new.port));
+    assert!(rate.try_acquire(1).await.is_err());
+    sentinel.run::<()>("SENTINEL REMOVE main");
+    sentinel.run::<()>(&format!("SENTINEL MONITOR main 127.0.0.1 {} 1", new.port));
+    until_up(&store).await;
+    rate.try_acquire(1).await.unwrap();
+    assert_eq!(rate.available().await, Ok(2));
+}
+
+#[tokio::test]
+async fn when_the_primary_dies_the_store_follows_the_sentinels() {
+    let mut old = Server::start().await;
+    let new = old.replica().await;
+    let settings = format!(
+        "sentinel monitor main 127.0.0.1 {} 1\nsentinel down-after-milliseconds main 1000\nsentinel failover-timeout main 2000",
+        old.port
+    );
+    let sentinel = Server::with(free_port(), &settings, &["--sentinel"]).await;
+    let store =
+        RedisStore::sentinel([sentinel.url()], "main").unwrap().timeout(secs(20)).lease(secs(600));
+    let db = RedisBulkhead::new(&store, "db", 5).unwrap();
+    let _held = db.try_acquire(2).await.unwrap();
+    eventually("it knows the replica", async || {
+        sentinel.run::<String>("INFO sentinel").contains("slaves=1")
+    })
+    .await;
+    old.kill();
+    eventually("the lease is on the new primary", async || db.in_flight().await == Ok(2)).await;
+    assert!(new.script_calls() > 0);
+}
+
+#[tokio::test]
+async fn tls_works_through_a_client_of_ones_own() {
+    let (certified, files, port) = (
+        rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap(),
+        tempfile::tempdir().unwrap(),
+        free_port(),
+    );
+    let pem = files.path().join("server.pem");
+    std::fs::write(&pem, certified.cert.pem() + &certified.signing_key.serialize_pem()).unwrap();
+    let settings = format!(
+        "tls-port {port}\ntls-cert-file {pem:?}\ntls-key-file {pem:?}\ntls-auth-clients no"
+    );
+    let server = Server::with(free_port(), &settings, &[]).await;
+
+    let certificates =
+        redis::TlsCertificates { client_tls: None, root_cert: Some(certified.cert.pem().into()) };
+    let client =
+        redis::Client::build_with_tls(format!("rediss://127.0.0.1:{port}"), certificates).unwrap();
+    let store = RedisStore::from(client).timeout(secs(20));
+    until_up(&store).await;
+    RedisRateLimiter::new(&store, "api", Quota::per_hour(5)).unwrap().try_acquire(1).await.unwrap();
+    assert_eq!(server.keys().len(), 1);
+}

@@ -1,0 +1,139 @@
+//! Starts, signals and inspects Redis servers. `REDIS_SERVER` names another program, such as Valkey.
+
+use std::process::{Child, Command, Stdio};
+
+use redis::FromRedisValue;
+use tower_weir::{RedisStore, StoreStatus};
+
+use crate::support::*;
+
+pub struct Server {
+    pub port: u16,
+    child: Child,
+    directory: tempfile::TempDir,
+}
+
+pub fn free_port() -> u16 {
+    // Below the range that the kernel gives to outgoing connections, and never the same one twice.
+    static NEXT: std::sync::atomic::AtomicU16 = std::sync::atomic::AtomicU16::new(0);
+    let first = 10_000 + (std::process::id() % 40) as u16 * 500;
+    let candidates =
+        std::iter::repeat_with(|| first + NEXT.fetch_add(1, std::sync::atomic::Ordering::Relaxed));
+    candidates
+        .take(1000)
+        .find(|&port| std::net::TcpListener::bind(("127.0.0.1", port)).is_ok())
+        .unwrap()
+}
+
+fn spawn(directory: &tempfile::TempDir, flags: &[&str]) -> Child {
+    let program = std::env::var("REDIS_SERVER").unwrap_or("redis-server".into());
+    let mut command = Command::new(&program);
+    command.current_dir(directory).arg("./redis.conf").args(flags).stdout(Stdio::null());
+    command
+        .spawn()
+        .unwrap_or_else(|error| panic!("these tests need `{program}` on the PATH: {error}"))
+}
+
+impl Server {
+    pub async fn start() -> Self {
+        Self::with(free_port(), "", &[]).await
+    }
+
+    pub async fn with(port: u16, settings: &str, flags: &[&str]) -> Self {
+        let directory = tempfile::tempdir().unwrap();
+        let storage = if flags.is_empty() { "save \"\"\nrepl-diskless-sync-delay 0" } else { "" };
+        std::fs::write(
+            directory.path().join("redis.conf"),
+            format!("bind 127.0.0.1\nport {port}\n{storage}\n{settings}\n"),
+        )
+        .unwrap();
+        let server = Self { port, child: spawn(&directory, flags), directory };
+        server.listening().await;
+        server
+    }
+
+    async fn listening(&self) {
+        eventually("Redis listens", async || {
+            std::net::TcpStream::connect(("127.0.0.1", self.port)).is_ok()
+        })
+        .await;
+    }
+
+    pub fn url(&self) -> String {
+        format!("redis://127.0.0.1:{}", self.port)
+    }
+
+    /// With a timeout so long that a busy test machine is never taken for an outage.
+    pub fn store(&self) -> RedisStore {
+        RedisStore::new(&self.url()).unwrap().timeout(secs(20))
+    }
+
+    pub fn run<T: FromRedisValue>(&self, words: &str) -> T {
+        self.query(&words.split(' ').map(str::as_bytes).collect::<Vec<_>>())
+    }
+
+    pub fn query<T: FromRedisValue>(&self, words: &[&[u8]]) -> T {
+        let mut connection = redis::Client::open(self.url()).unwrap().get_connection().unwrap();
+        redis::Cmd::new().arg(words).query(&mut connection).unwrap()
+    }
+
+    pub fn keys(&self) -> Vec<String> {
+        self.run("KEYS *")
+    }
+
+    pub fn script_calls(&self) -> u64 {
+        let info: String = self.run("INFO commandstats");
+        let calls = info.lines().filter(|line| line.starts_with("cmdstat_evalsha:"));
+        calls.map(|line| line.split(['=', ',']).nth(1).unwrap().parse::<u64>().unwrap()).sum()
+    }
+
+    pub fn signal(&self, name: &str) {
+        signal(name, self.child.id());
+    }
+
+    pub fn kill(&mut self) {
+        _ = self.child.kill();
+        _ = self.child.wait();
+    }
+
+    pub async fn restart(&mut self) {
+        self.kill();
+        self.child = spawn(&self.directory, &[]);
+        self.listening().await;
+    }
+
+    pub async fn replica(&self) -> Self {
+        let replica =
+            Self::with(free_port(), &format!("replicaof 127.0.0.1 {}", self.port), &[]).await;
+        replica.in_sync().await;
+        replica
+    }
+
+    pub async fn in_sync(&self) {
+        eventually("the replica syncs", async || {
+            self.run::<String>("INFO replication").contains("master_link_status:up")
+        })
+        .await;
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}
+
+pub async fn until_up(store: &RedisStore) {
+    let status = store.status();
+    eventually("the store is up", async || *status.borrow() == StoreStatus::Up).await;
+}
+
+pub async fn until_down(store: &RedisStore) -> String {
+    let mut status = store.status();
+    let down = tokio::time::timeout(
+        secs(30),
+        status.wait_for(|status| matches!(status, StoreStatus::Down(_))),
+    )
+    .await;
+    format!("{:?}", *down.expect("the store never went down").unwrap())
+}
