@@ -8,6 +8,7 @@ use tonic::service::Interceptor;
 use tonic::{Request, Status};
 
 use crate::layer::Limit;
+use crate::layer::marker::sealed::Mode;
 use crate::limiter::RateLimiter;
 use crate::value::Rejection;
 
@@ -56,6 +57,6 @@ impl Interceptor for RateLimiter {
     }
 }
 
-impl<S: NamedService, M, R, Q> NamedService for Limit<S, M, R, Q> {
+impl<S: NamedService, M: Mode, R, Q> NamedService for Limit<S, M, R, Q> {
     const NAME: &'static str = S::NAME;
 }

@@ -96,6 +96,12 @@ impl Account {
         Refusal::unless_due(buckets, now, cost, deadline)
     }
 
+    /// The common case in one step. If it returns `false`, nothing has changed.
+    #[inline]
+    pub(crate) fn take_at_once(&mut self, now: Time, cost: u64) -> bool {
+        self.line.is_none() && self.buckets.take_at_once(now, cost)
+    }
+
     /// Takes tokens that are due now.
     #[inline]
     pub(crate) fn take(&mut self, now: Time, cost: u64) {

@@ -70,6 +70,15 @@ impl Bucket {
         self.full_at = self.full_at.max(self.earned(at)).saturating_add(self.units(cost));
     }
 
+    /// The new mark, if `cost` tokens are there now.
+    #[inline]
+    pub(super) fn mark_after(rate: Rate, full_at: u128, now: Time, cost: u64) -> Option<u128> {
+        let mut bucket = Self { rate, full_at };
+        let fits = bucket.owed(now) <= bucket.units(rate.burst.checked_sub(cost)?);
+        bucket.take(now, cost);
+        fits.then_some(bucket.full_at)
+    }
+
     fn available(&self, now: Time) -> u64 {
         let balance = self.units(self.rate.burst).saturating_sub(self.owed(now));
         (balance / u128::from(self.rate.period)) as u64
@@ -145,6 +154,14 @@ impl Buckets {
     pub(crate) fn due(&self, now: Time, cost: u64) -> Option<Time> {
         let start = now.max(self.paused_until);
         self.each.iter().try_fold(start, |due, bucket| Some(due.max(bucket.due(now, cost)?)))
+    }
+
+    /// Takes tokens if there is one bucket, and they are in it.
+    #[inline]
+    pub(super) fn take_at_once(&mut self, now: Time, cost: u64) -> bool {
+        let [only] = &mut self.each[..] else { return false };
+        let mark = Bucket::mark_after(only.rate, only.full_at, now, cost);
+        mark.filter(|_| self.paused_until <= now).map(|mark| only.full_at = mark).is_some()
     }
 
     /// Takes tokens whether or not they are there.

@@ -20,6 +20,8 @@ pub(super) struct Line {
     /// The buckets once everyone has been served. `None` until it is next needed.
     tail: Option<Buckets>,
     bookings: usize,
+    /// The cost of everything in the order.
+    cost: u128,
 }
 
 struct Place {
@@ -48,8 +50,23 @@ pub(crate) enum Turn {
 }
 
 impl Line {
-    fn decide(&mut self, id: usize, result: Result<Receipt, Refusal>, wakeups: &mut Wakeups) {
+    fn unlink(&mut self, id: usize) {
         self.places.unlink(&mut self.order, id);
+        self.cost -= u128::from(self.places[id].cost);
+        self.bookings -= usize::from(matches!(self.places[id].state, State::Booked));
+    }
+
+    /// One bucket with waiters is never full, so nothing overflows, and their costs simply add up.
+    fn summed(&self, buckets: &Buckets, now: Time) -> Option<Buckets> {
+        let cost =
+            self.cost.try_into().ok().filter(|_| buckets.is_single() && self.bookings == 0)?;
+        let mut tail = buckets.clone();
+        tail.take(now, cost);
+        Some(tail)
+    }
+
+    fn decide(&mut self, id: usize, result: Result<Receipt, Refusal>, wakeups: &mut Wakeups) {
+        self.unlink(id);
         self.places[id].wake(wakeups);
         self.places[id].state = State::Decided(result);
     }
@@ -102,9 +119,8 @@ impl Account {
             let State::Waiting { deadline, .. } = place.state else {
                 self.buckets.take(place.due, place.cost);
                 self.note_booking(place.due);
-                line.places.unlink(&mut line.order, head);
+                line.unlink(head);
                 line.places.remove(head);
-                line.bookings -= 1;
                 continue;
             };
             match Refusal::unless_due(&self.buckets, line.since, place.cost, deadline) {
@@ -138,7 +154,8 @@ impl Account {
     /// The buckets as a newcomer finds them, behind everyone who waits.
     pub(super) fn tail(&mut self, now: Time, wakeups: &mut Wakeups) -> &Buckets {
         if let Some(line) = self.line.as_mut().filter(|line| line.tail.is_none()) {
-            line.tail = Some(line.project(&self.buckets, now, wakeups));
+            let summed = line.summed(&self.buckets, now);
+            line.tail = Some(summed.unwrap_or_else(|| line.project(&self.buckets, now, wakeups)));
         }
         let waiting = self.line.as_ref().filter(|line| line.order.len() > 0);
         waiting.and_then(|line| line.tail.as_ref()).unwrap_or(&self.buckets)
@@ -164,13 +181,14 @@ impl Account {
     fn push(&mut self, now: Time, place: Place) -> usize {
         let line = self.line.get_or_insert_with(|| {
             let (places, order) = Default::default();
-            Box::new(Line { places, order, since: now, tail: None, bookings: 0 })
+            Box::new(Line { places, order, since: now, tail: None, bookings: 0, cost: 0 })
         });
         if line.order.len() == 0 {
             line.tail = Some(self.buckets.clone());
         }
         let booked = matches!(place.state, State::Booked);
         line.bookings += usize::from(booked);
+        line.cost += u128::from(place.cost);
         match &mut line.tail {
             Some(tail) if booked => tail.take(place.due, place.cost),
             Some(tail) => tail.take_when_due(now, place.due, place.cost),
@@ -211,21 +229,12 @@ impl Account {
     /// Takes a waiter or a booking out of the line, with everything that it was granted.
     pub(crate) fn leave(&mut self, now: Time, id: usize, wakeups: &mut Wakeups) {
         let line = self.line.as_mut().expect("a waiter keeps its line");
-        let place = &line.places[id];
-        if !matches!(place.state, State::Decided(_)) {
-            match &mut line.tail {
-                // One bucket with waiters is never full, so nothing overflows as they move up.
-                Some(tail) if tail.is_single() && line.bookings == 0 => {
-                    tail.put_back(place.cost, 0)
-                }
-                tail => *tail = None,
-            }
-            line.places.unlink(&mut line.order, id);
+        if !matches!(line.places[id].state, State::Decided(_)) {
+            line.tail = None;
+            line.unlink(id);
         }
-        match line.places.remove(id).state {
-            State::Decided(Ok(receipt)) => self.give_back(now, &receipt, wakeups),
-            State::Booked => line.bookings -= 1,
-            _ => {}
+        if let State::Decided(Ok(receipt)) = line.places.remove(id).state {
+            self.give_back(now, &receipt, wakeups);
         }
         self.serve(now, wakeups);
     }

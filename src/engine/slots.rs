@@ -18,6 +18,18 @@ pub(crate) struct Claim {
     pub(crate) priority: Priority,
 }
 
+impl Claim {
+    pub(crate) fn plain(weight: u64) -> Self {
+        Self { weight, key: None, tenant: None, priority: Priority::Normal }
+    }
+
+    /// Whether its weight is all that needs to be known once it is granted.
+    #[inline]
+    pub(crate) fn is_plain(&self) -> bool {
+        self.key.is_none() && self.tenant.is_none() && self.priority != Priority::Essential
+    }
+}
+
 pub(crate) struct Slots {
     pub(crate) max_keys: usize,
     cap: Cap,

@@ -8,7 +8,7 @@ use std::num::NonZeroU64;
 use hashbrown::HashTable;
 
 use super::account::Account;
-use super::bucket::Buckets;
+use super::bucket::{Bucket, Buckets};
 use super::{Time, Wakeups};
 use crate::value::{Fingerprint, Quota};
 
@@ -27,9 +27,29 @@ pub(crate) struct Entry {
 
 /// Most keys have one default rate and no waiters, and need only their bucket's mark.
 enum Stored {
-    /// Halves, the high one inverted, so that the enum needs no tag and an entry is 24 bytes.
-    Mark(NonZeroU64, u64),
+    Mark(Mark),
     Whole(Box<Account>),
+}
+
+/// Two halves, the high one inverted, so that `Stored` needs no tag and an entry is 24 bytes.
+#[derive(Clone, Copy)]
+struct Mark(NonZeroU64, u64);
+
+impl Mark {
+    #[inline]
+    fn new(mark: u128) -> Option<Self> {
+        Some(Self(NonZeroU64::new(!((mark >> 64) as u64))?, mark as u64))
+    }
+
+    #[inline]
+    fn get(self) -> u128 {
+        u128::from(!self.0.get()) << 64 | u128::from(self.1)
+    }
+
+    #[inline]
+    fn buckets(self, quota: &Quota) -> Buckets {
+        Buckets::from_mark(quota.rates()[0], self.get())
+    }
 }
 
 impl Stored {
@@ -38,8 +58,7 @@ impl Stored {
         if account.line.is_some() || account.on_plan || account.booked_until > now {
             return None;
         }
-        let mark = account.buckets.mark(now)?;
-        Some(Self::Mark(NonZeroU64::new(!((mark >> 64) as u64))?, mark as u64))
+        Mark::new(account.buckets.mark(now)?).map(Self::Mark)
     }
 
     #[inline]
@@ -48,15 +67,10 @@ impl Stored {
     }
 
     #[inline]
-    fn unpack(high: NonZeroU64, low: u64, quota: &Quota) -> Buckets {
-        Buckets::from_mark(quota.rates()[0], u128::from(!high.get()) << 64 | u128::from(low))
-    }
-
-    #[inline]
     fn update<T>(&mut self, quota: &Quota, now: Time, f: impl FnOnce(&mut Account) -> T) -> T {
         match self {
-            Self::Mark(high, low) => {
-                let mut account = Account::new(Self::unpack(*high, *low, quota), false);
+            Self::Mark(mark) => {
+                let mut account = Account::new(mark.buckets(quota), false);
                 let result = f(&mut account);
                 *self = Self::new(account, now);
                 result
@@ -75,7 +89,7 @@ impl Stored {
     #[inline]
     fn spent(&self, quota: &Quota, now: Time) -> f64 {
         match self {
-            Self::Mark(high, low) => Self::unpack(*high, *low, quota).spent(now),
+            Self::Mark(mark) => mark.buckets(quota).spent(now),
             Self::Whole(account) if account.line.is_some() => f64::INFINITY,
             Self::Whole(account) => account.buckets.spent(now),
         }
@@ -90,6 +104,15 @@ impl Table {
     #[inline]
     pub(crate) fn len(&self) -> usize {
         self.entries.len()
+    }
+
+    /// [`Account::take_at_once`] for a known key on the default quota.
+    #[inline]
+    pub(crate) fn take_at_once(&mut self, now: Time, id: Fingerprint, cost: u64) -> bool {
+        let entry = self.entries.find_mut(id.get(), |entry| entry.id == id);
+        let Some(Entry { stored: Stored::Mark(mark), .. }) = entry else { return false };
+        let after = Bucket::mark_after(self.quota.rates()[0], mark.get(), now, cost);
+        after.and_then(Mark::new).map(|after| *mark = after).is_some()
     }
 
     /// Runs `f` on a key's account and the default quota. A new key starts full on `plan`, and is
@@ -141,7 +164,7 @@ impl Table {
 
     fn drop_full(&mut self, now: Time) {
         self.entries.retain(|entry| match &entry.stored {
-            Stored::Mark(high, low) => !Stored::unpack(*high, *low, &self.quota).is_full(now),
+            Stored::Mark(mark) => !mark.buckets(&self.quota).is_full(now),
             Stored::Whole(account) => !account.is_idle(now),
         });
     }

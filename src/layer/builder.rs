@@ -11,6 +11,7 @@ use http::request::Parts;
 use tower_layer::Layer;
 
 use super::Limit;
+use super::marker::sealed::Mode;
 use super::marker::{AnyRequest, Backpressure, Errors, HttpRequest, InCall, Responses};
 use super::policy::{Live, Policy, wait_nanos};
 use crate::limiter::{Limiter, Snapshot};
@@ -263,7 +264,7 @@ impl<K, M, R, Q> LimitLayer<K, M, R, Q> {
     }
 }
 
-impl<S, K, M, R, Q> Layer<S> for LimitLayer<K, M, R, Q> {
+impl<S, K, M: Mode, R, Q> Layer<S> for LimitLayer<K, M, R, Q> {
     type Service = Limit<S, M, R, Q>;
 
     fn layer(&self, inner: S) -> Self::Service {

@@ -8,7 +8,7 @@ use super::handle::{Bill, Charge, Slot};
 use super::marker::sealed::Inspect;
 use super::policy::{Policy, Reading};
 use crate::engine::bucket::Levels;
-use crate::limiter::Grant;
+use crate::limiter::Hold;
 use crate::protocol::response;
 
 /// How a request came to be admitted.
@@ -55,26 +55,24 @@ impl FollowUp {
         })
     }
 
-    pub(super) fn on_request<Req, Q: Inspect<Req>>(&self, req: Req, grant: &mut Grant) -> Req {
+    pub(super) fn on_request<Req, Q: Inspect<Req>>(&self, req: Req, hold: &mut Hold) -> Req {
         if !self.policy.handle {
             return req;
         }
         Q::with_parts(req, |parts| match self.policy.limiter.holds_slots() {
-            true => Slot::attach(&mut parts.extensions, grant),
+            true => Slot::attach(&mut parts.extensions, hold),
             false => Charge::attach(&mut parts.extensions, self.bill.clone()),
         })
     }
 
-    pub(super) fn on_response<B>(
-        &self,
-        mut response: Response<B>,
-        grant: &mut Grant,
-    ) -> Response<B> {
+    pub(super) fn on_response<B>(&self, mut response: Response<B>, hold: &mut Hold) -> Response<B> {
         let policy = &*self.policy;
         if policy.outcome.is_some() || policy.settle.is_some() {
             let (parts, body) = response.into_parts();
             if let Some(outcome) = &policy.outcome {
-                grant.report(|| outcome(&parts));
+                if hold.wants_report() {
+                    hold.report(outcome(&parts));
+                }
             }
             if let (Some(settle), Some(bill)) = (&policy.settle, &self.bill) {
                 settle(&parts).into_iter().for_each(|actual| bill.settle(actual));

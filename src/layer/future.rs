@@ -18,7 +18,7 @@ use super::marker::sealed::Inspect;
 use super::marker::{AnyRequest, HttpRequest};
 use super::policy::{Policy, Reading};
 use crate::engine::bucket::Levels;
-use crate::limiter::{Grant, Pending, Verdict};
+use crate::limiter::{Grant, Hold, Pending, Verdict};
 use crate::protocol::{ResponseBody, refusal, response};
 use crate::value::{Outcome, Rejection};
 
@@ -29,7 +29,7 @@ pin_project! {
     where
         S: Service<Req>,
     {
-        Running { #[pin] future: S::Future, grant: Grant, follow_up: Option<Box<FollowUp>> },
+        Running { #[pin] future: S::Future, hold: Hold, follow_up: Option<Box<FollowUp>> },
         // Boxed, so that requests that do not wait do not carry the room for it.
         Waiting { waiting: Option<Box<Waiting<S, Req>>>, inspect: PhantomData<I> },
         Refused { refusal: Option<T> },
@@ -73,25 +73,24 @@ impl<B> Refusal<Request<B>> for Box<Response<Bytes>> {
 
 impl<S: Service<Req>, Req, I: Inspect<Req>, T: Refusal<Req>> Admission<S, Req, I, T> {
     /// Calls `inner`, which must be ready.
-    #[inline]
     pub(super) fn run(
         inner: &mut S,
         mut req: Req,
         policy: &Arc<Policy>,
         reading: &Reading,
-        mut grant: Grant,
+        grant: Grant,
         passage: Passage,
         levels: Option<Box<Levels>>,
     ) -> Self {
         if passage == Passage::Charged {
             policy.limiter.observer().admitted();
         }
-        grant.begin();
+        let mut hold = grant.begin();
         let follow_up = policy.follows_up.then(|| FollowUp::new(policy, reading, passage, levels));
         if let Some(follow_up) = &follow_up {
-            req = follow_up.on_request::<Req, I>(req, &mut grant);
+            req = follow_up.on_request::<Req, I>(req, &mut hold);
         }
-        Self::Running { future: inner.call(req), grant, follow_up }
+        Self::Running { future: inner.call(req), hold, follow_up }
     }
 
     pub(super) fn wait(
@@ -129,24 +128,32 @@ impl<S: Service<Req>, Req, I: Inspect<Req>, T: Refusal<Req>> Admission<S, Req, I
     fn poll<Out>(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-        answered: impl FnOnce(S::Response, Grant, Option<&FollowUp>) -> Out,
+        answered: impl FnOnce(S::Response, Hold, Option<&FollowUp>) -> Out,
         refused: impl FnOnce(T) -> Out,
     ) -> Poll<Result<Out, S::Error>> {
-        if let Projection::Waiting { waiting, .. } = self.as_mut().project() {
-            let next = ready!(Self::poll_waiting(waiting, cx))?;
-            self.set(next);
+        if let Self::Waiting { .. } = *self {
+            ready!(self.as_mut().end_wait(cx))?;
         }
         Poll::Ready(match self.project() {
-            Projection::Running { future, grant, follow_up } => {
+            Projection::Running { future, hold, follow_up } => {
                 let result = ready!(future.poll(cx));
-                let grant = std::mem::take(grant);
-                result.map(|response| answered(response, grant, follow_up.as_deref()))
+                let hold = std::mem::take(hold);
+                result.map(|response| answered(response, hold, follow_up.as_deref()))
             }
             Projection::Refused { refusal } => {
                 Ok(refused(refusal.take().expect("polled after it ended")))
             }
             Projection::Waiting { .. } => unreachable!("the wait is over"),
         })
+    }
+
+    #[cold]
+    fn end_wait(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        if let Projection::Waiting { waiting, .. } = self.as_mut().project() {
+            let next = ready!(Self::poll_waiting(waiting, cx))?;
+            self.set(next);
+        }
+        Poll::Ready(Ok(()))
     }
 
     fn poll_waiting(
@@ -218,12 +225,14 @@ where
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let answered =
-            |mut response: Response<ResBody>, mut grant: Grant, follow_up: Option<&FollowUp>| {
+            |mut response: Response<ResBody>, mut hold: Hold, follow_up: Option<&FollowUp>| {
                 if let Some(follow_up) = follow_up {
-                    response = follow_up.on_response(response, &mut grant);
+                    response = follow_up.on_response(response, &mut hold);
                 }
-                grant.report(|| response::outcome(&response));
-                response.map(|body| ResponseBody::admitted(body, grant))
+                if hold.wants_report() {
+                    hold.report(response::outcome(&response));
+                }
+                response.map(|body| ResponseBody::admitted(body, hold))
             };
         self.project().admission.poll(cx, answered, |refusal| refusal.map(ResponseBody::refused))
     }
@@ -265,8 +274,10 @@ where
 
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let answered = |response, mut grant: Grant, _: Option<&FollowUp>| {
-            grant.report(|| Outcome::Success);
+        let answered = |response, mut hold: Hold, _: Option<&FollowUp>| {
+            if hold.wants_report() {
+                hold.report(Outcome::Success);
+            }
             Ok(response)
         };
         let result =

@@ -7,7 +7,7 @@ use http::Extensions;
 use parking_lot::Mutex;
 
 use super::policy::{Policy, Reading};
-use crate::limiter::Grant;
+use crate::limiter::Hold;
 
 /// Keeps a request's bulkhead slots for work that outlives the response, such as a WebSocket or
 /// `spawn_blocking`. The slots are freed once the response has ended and every clone is dropped.
@@ -31,14 +31,12 @@ use crate::limiter::Grant;
 ///     .route("/export", post(start_export).layer(BulkheadLayer::new(2).with_handle()));
 /// ```
 #[derive(Clone)]
-pub struct Slot(Vec<Arc<Mutex<Grant>>>);
+pub struct Slot(Vec<Arc<Mutex<Hold>>>);
 
 impl Slot {
-    /// Shares `grant` between the request and its response.
-    pub(super) fn attach(extensions: &mut Extensions, grant: &mut Grant) {
-        let shared = Arc::new(Mutex::new(std::mem::take(grant)));
-        extensions.get_or_insert(Self(Vec::new())).0.push(shared.clone());
-        *grant = Grant::Shared(shared);
+    /// Shares `hold` between the request and its response.
+    pub(super) fn attach(extensions: &mut Extensions, hold: &mut Hold) {
+        extensions.get_or_insert(Self(Vec::new())).0.push(hold.share());
     }
 }
 

@@ -17,7 +17,7 @@
 //! ```
 
 use http::request::Parts;
-use http::{HeaderMap, Request};
+use http::{Extensions, HeaderMap, Request};
 
 /// The layer limits how often requests start.
 #[derive(Debug)]
@@ -60,32 +60,52 @@ pub struct AnyRequest;
 pub struct HttpRequest;
 
 /// What the markers mean to the admission path. Users can neither name nor implement these.
-pub(super) mod sealed {
+pub(crate) mod sealed {
     use super::*;
+    use crate::layer::readiness::Readiness;
+
+    pub trait Mode {
+        /// What a service keeps from `poll_ready` to `call`. Servers clone one for each request.
+        type Kept: Default + Send + Sync + Unpin;
+
+        fn readiness(kept: &mut Self::Kept) -> Option<&mut Readiness>;
+    }
+
+    impl Mode for InCall {
+        type Kept = ();
+
+        #[inline]
+        fn readiness((): &mut ()) -> Option<&mut Readiness> {
+            None
+        }
+    }
+
+    impl Mode for Backpressure {
+        type Kept = Readiness;
+
+        #[inline]
+        fn readiness(kept: &mut Readiness) -> Option<&mut Readiness> {
+            Some(kept)
+        }
+    }
 
     #[diagnostic::on_unimplemented(
         message = "`{S}` must be `Clone` to go inside this layer",
         note = "a layer with `.backpressure(..)` takes a service that is not `Clone`"
     )]
-    pub trait Mode<S> {
-        const BACKPRESSURE: bool;
-
+    pub trait LetGo<S> {
         /// Gives up what `poll_ready` reserved in `inner`, and returns a clone to use later.
         fn let_go(inner: &mut S) -> Option<S>;
     }
 
-    impl<S: Clone> Mode<S> for InCall {
-        const BACKPRESSURE: bool = false;
-
+    impl<S: Clone> LetGo<S> for InCall {
         fn let_go(inner: &mut S) -> Option<S> {
             *inner = inner.clone();
             Some(inner.clone())
         }
     }
 
-    impl<S> Mode<S> for Backpressure {
-        const BACKPRESSURE: bool = true;
-
+    impl<S> LetGo<S> for Backpressure {
         fn let_go(_: &mut S) -> Option<S> {
             None
         }
@@ -95,12 +115,12 @@ pub(super) mod sealed {
         message = "this layer looks at the request, so it needs an `http::Request`, not `{Req}`"
     )]
     pub trait Inspect<Req> {
-        fn headers(req: &Req) -> Option<&HeaderMap>;
+        fn head(req: &Req) -> Option<(&HeaderMap, &Extensions)>;
         fn with_parts(req: Req, f: impl FnOnce(&mut Parts)) -> Req;
     }
 
     impl<Req> Inspect<Req> for AnyRequest {
-        fn headers(_: &Req) -> Option<&HeaderMap> {
+        fn head(_: &Req) -> Option<(&HeaderMap, &Extensions)> {
             None
         }
 
@@ -111,8 +131,8 @@ pub(super) mod sealed {
 
     impl<B> Inspect<Request<B>> for HttpRequest {
         #[inline]
-        fn headers(req: &Request<B>) -> Option<&HeaderMap> {
-            Some(req.headers())
+        fn head(req: &Request<B>) -> Option<(&HeaderMap, &Extensions)> {
+            Some((req.headers(), req.extensions()))
         }
 
         #[inline]

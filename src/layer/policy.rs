@@ -5,9 +5,9 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderMap, Response, request, response};
+use http::{Extensions, HeaderMap, Response, request, response};
 
-use crate::limiter::{Demand, Intent, Limiter, Queue, Terms};
+use crate::limiter::{Demand, Hold, Intent, Limiter, Queue, Terms};
 use crate::protocol::headers::Styles;
 use crate::protocol::{ClientAddress, deadline, path};
 use crate::value::{Key, Outcome, Priority, Quota, Reason, Rejection};
@@ -30,6 +30,8 @@ pub(crate) struct Policy {
     pub(super) reads_request: bool,
     /// Whether any setting from `handle` to `obey` is in use.
     pub(super) follows_up: bool,
+    /// Whether every request costs 1, and needs no hook and no follow-up.
+    simple: bool,
 
     pub(crate) paths: Option<Vec<String>>,
     pub(super) cost: Hook<request::Parts, u64>,
@@ -103,6 +105,7 @@ impl Policy {
             errors: false,
             reads_request: false,
             follows_up: false,
+            simple: true,
             paths: None,
             cost: None,
             key: None,
@@ -169,6 +172,27 @@ impl Policy {
 
         self.reads_request = on_request.iter().any(|&(used, _)| used);
         self.follows_up = self.handle || on_response.iter().any(|&(used, _)| used);
+        self.simple =
+            !self.follows_up && !ranks.iter().chain(&others).any(|rule| rule.0) && !keys[0].0;
+    }
+
+    #[inline]
+    pub(super) fn admit_at_once(&self, head: Option<(&HeaderMap, &Extensions)>) -> Option<Hold> {
+        if !self.simple || self.in_shadow() {
+            return None;
+        }
+        match &self.address {
+            None => self.limiter.admit_at_once(1, None),
+            Some(address) => self.admit_by_address(address, head?),
+        }
+    }
+
+    fn admit_by_address(
+        &self,
+        address: &ClientAddress,
+        (headers, extensions): (&HeaderMap, &Extensions),
+    ) -> Option<Hold> {
+        self.limiter.admit_at_once(1, Some(address.key_in(headers, extensions)?))
     }
 
     #[inline]

@@ -7,7 +7,11 @@ use crate::limiter::{Decision, Demand, Grant, Intent, Pending, Terms, Verdict};
 use crate::value::Rejection;
 
 #[derive(Default)]
-pub(super) enum Readiness {
+#[expect(missing_debug_implementations, reason = "public only as far as a sealed trait needs")]
+pub struct Readiness(State);
+
+#[derive(Default)]
+enum State {
     #[default]
     Unasked,
     Waiting(Pending),
@@ -28,28 +32,28 @@ impl Readiness {
         cx: &mut Context<'_>,
         inner: impl FnOnce(&mut Context<'_>) -> Poll<Result<(), E>>,
     ) -> Poll<Result<(), E>> {
-        if let Self::Unasked = self {
+        if let State::Unasked = &mut self.0 {
             let decided =
-                |result| Self::Decided { verdict: Verdict { result, levels: None }, late: false };
-            *self = match policy.in_shadow() {
-                true => Self::Shadowed,
+                |result| State::Decided { verdict: Verdict { result, levels: None }, late: false };
+            self.0 = match policy.in_shadow() {
+                true => State::Shadowed,
                 false => {
                     match policy.limiter.ask(&Demand::ONE, &policy.terms(Intent::Hold, None)) {
                         Decision::Admit(grant) => decided(Ok(grant)),
                         Decision::Refuse(rejection) => decided(Err(rejection)),
-                        Decision::Wait(pending) => Self::Waiting(pending),
+                        Decision::Wait(pending) => State::Waiting(pending),
                     }
                 }
             };
         }
-        if let Self::Waiting(pending) = self {
-            *self = Self::Decided { verdict: ready!(pending.as_mut().poll(cx)), late: true };
+        if let State::Waiting(pending) = &mut self.0 {
+            self.0 = State::Decided { verdict: ready!(pending.as_mut().poll(cx)), late: true };
         }
         let poll = inner(cx);
-        match (&poll, &mut *self) {
-            (Poll::Ready(Err(_)), _) => *self = Self::Unasked,
-            (Poll::Pending, Self::Decided { late, .. }) => *late = true,
-            (Poll::Ready(Ok(())), Self::Decided { verdict, late }) => {
+        match (&poll, &mut self.0) {
+            (Poll::Ready(Err(_)), _) => self.0 = State::Unasked,
+            (Poll::Pending, State::Decided { late, .. }) => *late = true,
+            (Poll::Ready(Ok(())), State::Decided { verdict, late }) => {
                 if let (true, Ok(Grant::Tokens(tokens))) =
                     (std::mem::take(late), &mut verdict.result)
                 {
@@ -63,11 +67,11 @@ impl Readiness {
 
     /// The verdict for a call that is made now, or `None` in shadow mode. It never waits.
     pub(super) fn redeem(&mut self, policy: &Policy) -> Option<Verdict> {
-        let earlier = match std::mem::take(self) {
-            Self::Shadowed => return None,
-            Self::Decided { verdict, .. } if !policy.limiter.is_local() => return Some(verdict),
-            Self::Decided { verdict, .. } => Some(verdict.result),
-            Self::Unasked | Self::Waiting(_) => None,
+        let earlier = match std::mem::take(&mut self.0) {
+            State::Shadowed => return None,
+            State::Decided { verdict, .. } if !policy.limiter.is_local() => return Some(verdict),
+            State::Decided { verdict, .. } => Some(verdict.result),
+            State::Unasked | State::Waiting(_) => None,
         };
         let result = match earlier {
             Some(Ok(Grant::Tokens(mut tokens))) => tokens.confirm().map(|()| Grant::Tokens(tokens)),

@@ -12,10 +12,9 @@ use tower_service::Service;
 
 use super::follow_up::Passage;
 use super::future::{Admission, Refusal};
-use super::marker::sealed::{Inspect, Mode};
+use super::marker::sealed::{Inspect, LetGo, Mode};
 use super::marker::{AnyRequest, Errors, InCall, Responses};
 use super::policy::{Policy, Reading};
-use super::readiness::Readiness;
 use super::{BoxError, ErrorFuture, ResponseFuture};
 use crate::limiter::{Decision, Grant, Intent, Verdict};
 use crate::protocol::ResponseBody;
@@ -30,51 +29,67 @@ use crate::protocol::ResponseBody;
 ///
 /// let service: Limit<axum::Router> = BulkheadLayer::new(8).layer(axum::Router::new());
 /// ```
-pub struct Limit<S, M = InCall, R = Responses, Q = AnyRequest> {
+pub struct Limit<S, M: Mode = InCall, R = Responses, Q = AnyRequest> {
     inner: S,
     policy: Arc<Policy>,
-    readiness: Readiness,
+    kept: M::Kept,
     markers: PhantomData<(M, R, Q)>,
 }
 
-impl<S, M, R, Q> Limit<S, M, R, Q> {
+impl<S, M: Mode, R, Q> Limit<S, M, R, Q> {
     #[inline]
     pub(super) fn new(inner: S, policy: Arc<Policy>) -> Self {
-        Self { inner, policy, readiness: Readiness::Unasked, markers: PhantomData }
+        Self { inner, policy, kept: M::Kept::default(), markers: PhantomData }
     }
 
     #[inline]
     fn poll_room<Req>(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>>
     where
         S: Service<Req>,
-        M: Mode<S>,
     {
-        if M::BACKPRESSURE {
-            self.readiness.poll(&self.policy, cx, |cx| self.inner.poll_ready(cx))
-        } else {
-            self.inner.poll_ready(cx)
+        match M::readiness(&mut self.kept) {
+            Some(readiness) => readiness.poll(&self.policy, cx, |cx| self.inner.poll_ready(cx)),
+            None => self.inner.poll_ready(cx),
         }
     }
 
+    /// Most requests find room and need nothing else, so that is tried first, with nothing built.
     #[inline]
-    fn admit<Req, I, T>(&mut self, mut req: Req) -> Admission<S, Req, I, T>
+    fn admit<Req, I, T>(&mut self, req: Req) -> Admission<S, Req, I, T>
     where
         S: Service<Req>,
-        M: Mode<S>,
+        M: LetGo<S>,
         I: Inspect<Req>,
         T: Refusal<Req>,
     {
-        let Self { inner, policy, readiness, .. } = self;
+        if M::readiness(&mut self.kept).is_none()
+            && let Some(hold) = self.policy.admit_at_once(I::head(&req))
+        {
+            return Admission::Running { future: self.inner.call(req), hold, follow_up: None };
+        }
+        self.decide(req)
+    }
+
+    #[inline(never)]
+    fn decide<Req, I, T>(&mut self, mut req: Req) -> Admission<S, Req, I, T>
+    where
+        S: Service<Req>,
+        M: LetGo<S>,
+        I: Inspect<Req>,
+        T: Refusal<Req>,
+    {
+        let Self { inner, policy, kept, .. } = self;
         let (mut reading, mut readable) = (Reading::PLAIN, Ok(()));
         if policy.reads_request {
             req = I::with_parts(req, |parts| readable = policy.read(parts, &mut reading));
         }
-        let (demand, terms) = (reading.demand(), policy.terms(Intent::Use, I::headers(&req)));
+        let (demand, terms) =
+            (reading.demand(), policy.terms(Intent::Use, I::head(&req).map(|head| head.0)));
         let (mut passage, mut levels) = (Passage::Charged, None);
 
-        let redeemed = if M::BACKPRESSURE { readiness.redeem(policy) } else { None };
-        let shadow = if M::BACKPRESSURE { redeemed.is_none() } else { policy.in_shadow() };
-        let result = if let Some(Verdict { result, levels: known }) = redeemed {
+        let redeemed = M::readiness(kept).map(|readiness| readiness.redeem(policy));
+        let shadow = redeemed.as_ref().map_or_else(|| policy.in_shadow(), Option::is_none);
+        let result = if let Some(Verdict { result, levels: known }) = redeemed.flatten() {
             levels = known;
             result
         } else if demand.is_free() {
@@ -109,7 +124,7 @@ impl<S, M, Q, ReqBody, ResBody> Service<Request<ReqBody>> for Limit<S, M, Respon
 where
     S: Service<Request<ReqBody>, Response = Response<ResBody>>,
     ResBody: Body<Data = Bytes>,
-    M: Mode<S>,
+    M: Mode + LetGo<S>,
 {
     type Response = Response<ResponseBody<ResBody>>;
     type Error = S::Error;
@@ -129,7 +144,7 @@ where
 impl<S, M, Q, Req> Service<Req> for Limit<S, M, Errors, Q>
 where
     S: Service<Req, Error: Into<BoxError>>,
-    M: Mode<S>,
+    M: Mode + LetGo<S>,
     Q: Inspect<Req>,
 {
     type Response = S::Response;
@@ -147,14 +162,14 @@ where
     }
 }
 
-impl<S: Clone, M, R, Q> Clone for Limit<S, M, R, Q> {
+impl<S: Clone, M: Mode, R, Q> Clone for Limit<S, M, R, Q> {
     #[inline]
     fn clone(&self) -> Self {
         Self::new(self.inner.clone(), self.policy.clone())
     }
 }
 
-impl<S: fmt::Debug, M, R, Q> fmt::Debug for Limit<S, M, R, Q> {
+impl<S: fmt::Debug, M: Mode, R, Q> fmt::Debug for Limit<S, M, R, Q> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Limit")
             .field("inner", &self.inner)

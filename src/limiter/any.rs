@@ -1,17 +1,15 @@
 //! Any limiter, and anything that one grants, as the layers see them.
 
-use std::sync::Arc;
 use std::time::Duration;
-
-use parking_lot::Mutex;
 
 use super::observe::Observer;
 #[cfg(feature = "redis")]
-use super::redis::{Lease, RedisBulkhead, RedisRateLimiter};
-use super::tokens::Tokens;
-use super::{Bulkhead, Decision, Demand, Intent, Permit, RateLimiter, Snapshot, Terms, Verdict};
+use super::redis::{RedisBulkhead, RedisRateLimiter};
+use super::{
+    Bulkhead, Decision, Demand, Grant, Hold, Intent, Permit, RateLimiter, Snapshot, Terms, Verdict,
+};
 use crate::engine::bucket::Levels;
-use crate::value::{Outcome, Rejection};
+use crate::value::{Key, Rejection};
 
 #[derive(Clone, Debug)]
 pub(crate) enum Limiter {
@@ -21,27 +19,6 @@ pub(crate) enum Limiter {
     RedisRate(RedisRateLimiter),
     #[cfg(feature = "redis")]
     RedisBulkhead(RedisBulkhead),
-}
-
-/// What an admitted request holds. Dropping it gives that back.
-#[derive(Default)]
-pub(crate) enum Grant {
-    /// Nothing to give back.
-    #[default]
-    Spent,
-    Tokens(Tokens),
-    Permit(Permit),
-    /// Held by a handler too.
-    Shared(Arc<Mutex<Grant>>),
-    #[cfg(feature = "redis")]
-    Lease {
-        _lease: Box<Lease>,
-    },
-    /// Keeps alive a decision that shadow mode did not wait for.
-    #[cfg(feature = "redis")]
-    Detached {
-        _alive: tokio::sync::oneshot::Sender<()>,
-    },
 }
 
 impl<G: Into<Grant>, W> Decision<G, W> {
@@ -62,6 +39,20 @@ impl<G: Into<Grant>, W> Decision<G, W> {
 }
 
 impl Limiter {
+    /// Admits and counts a request, if that takes one step. `None` decides nothing: [`ask`](Self::ask).
+    #[inline]
+    pub(crate) fn admit_at_once(&self, cost: u64, key: Option<Key>) -> Option<Hold> {
+        let permit = match self {
+            Self::Rate(rate) if rate.ledger.take_at_once(key, cost) => None,
+            Self::Bulkhead(Bulkhead { gate }) if key.is_none() && gate.take_in_lane(cost)? => {
+                Some(Permit::plain(gate, cost))
+            }
+            _ => return None,
+        };
+        self.observer().admitted();
+        Some(Hold::from(permit))
+    }
+
     /// Decides, and counts nothing. The demand is not [free](Demand::is_free).
     #[inline]
     pub(crate) fn ask(&self, demand: &Demand<'_>, terms: &Terms<'_>) -> Decision {
@@ -171,48 +162,5 @@ impl Limiter {
         if let Self::Rate(rate) = self {
             rate.pause(demand, wait);
         }
-    }
-}
-
-impl Grant {
-    /// The request is about to reach the inner service.
-    #[inline]
-    pub(crate) fn begin(&mut self) {
-        match self {
-            Self::Tokens(tokens) => {
-                tokens.spend();
-                *self = Self::Spent;
-            }
-            Self::Permit(permit) => permit.begin(),
-            _ => {}
-        }
-    }
-
-    /// The inner service has answered. `outcome` is called only if an adaptive limit needs it.
-    #[inline]
-    pub(crate) fn report(&mut self, outcome: impl FnOnce() -> Outcome) {
-        match self {
-            Self::Permit(permit) if permit.is_timed() => permit.report(outcome()),
-            Self::Shared(shared) => {
-                if let Self::Permit(permit) = &mut *shared.lock() {
-                    permit.report(outcome());
-                }
-            }
-            _ => {}
-        }
-    }
-}
-
-impl From<Permit> for Grant {
-    #[inline]
-    fn from(permit: Permit) -> Self {
-        Self::Permit(permit)
-    }
-}
-
-impl From<Option<Tokens>> for Grant {
-    #[inline]
-    fn from(tokens: Option<Tokens>) -> Self {
-        tokens.map_or(Self::Spent, Self::Tokens)
     }
 }

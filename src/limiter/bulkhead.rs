@@ -263,9 +263,9 @@ impl Bulkhead {
         let claim = self.claim(demand);
         // Nobody can know when a slot would have come, so shadow mode counts a wait as a refusal.
         let waits = !terms.max_wait.is_zero() && terms.intent != Intent::Shadow;
-        match self.gate.take_in_lane(&claim) {
-            Some(Ok(())) => Decision::Admit(Permit::untimed(&self.gate, claim)),
-            Some(Err(reason)) if !waits => Decision::Refuse(Rejection::by_capacity(reason, false)),
+        match claim.is_plain().then(|| self.gate.take_in_lane(claim.weight)).flatten() {
+            Some(true) => Decision::Admit(Permit::plain(&self.gate, claim.weight)),
+            Some(false) if !waits => Decision::Refuse(Rejection::by_capacity(Reason::Full, false)),
             _ => self.ask_under_lock(claim, waits.then_some(terms)),
         }
     }
@@ -274,8 +274,10 @@ impl Bulkhead {
     #[cfg(feature = "redis")]
     pub(super) fn force(&self, demand: &Demand<'_>) -> Permit {
         let claim = self.claim(demand);
-        self.gate.with(|state| state.slots.force(&claim));
-        Permit::untimed(&self.gate, claim)
+        self.gate.with(|state| {
+            state.slots.force(&claim);
+            Permit::granted(&self.gate, state, claim)
+        })
     }
 
     fn ask_under_lock(&self, claim: Claim, wait: Option<&Terms<'_>>) -> Decision<Permit, Waiter> {

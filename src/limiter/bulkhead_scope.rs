@@ -52,7 +52,7 @@ impl<'a> BulkheadScope<'a> {
     pub fn try_acquire(&self, weight: u64) -> Result<Permit, Rejection> {
         let demand = Demand { cost: weight, ..self.demand };
         if demand.is_free() {
-            return Ok(weightless(self.bulkhead, &demand));
+            return Ok(Permit::plain(&self.bulkhead.gate, 0));
         }
         let result = match self.bulkhead.ask(&demand, &Terms::NOW) {
             Decision::Admit(permit) => Ok(permit),
@@ -71,7 +71,7 @@ impl<'a> BulkheadScope<'a> {
         let (bulkhead, demand) = (self.bulkhead.clone(), Demand { cost: weight, ..self.demand });
         async move {
             if demand.is_free() {
-                return Ok(weightless(&bulkhead, &demand));
+                return Ok(Permit::plain(&bulkhead.gate, 0));
             }
             let result = match bulkhead.ask(&demand, &Terms::within(max_wait)) {
                 Decision::Admit(permit) => Ok(permit),
@@ -89,13 +89,9 @@ impl<'a> BulkheadScope<'a> {
     }
 }
 
-fn weightless(bulkhead: &Bulkhead, demand: &Demand<'_>) -> Permit {
-    Permit::untimed(&bulkhead.gate, bulkhead.claim(demand))
-}
-
 #[inline]
 fn hand_over(bulkhead: &Bulkhead, result: Result<Permit, Rejection>) -> Result<Permit, Rejection> {
-    let mut permit = bulkhead.observer().decided(result)?;
+    let permit = bulkhead.observer().decided(result)?;
     permit.start(Outcome::Success);
     Ok(permit)
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use crate::engine::{END_OF_TIME, Time};
+use crate::value::NANOS_PER_SECOND;
 
 pub(super) enum Clock {
     Tokio(Instant),
@@ -38,7 +39,8 @@ impl Clock {
 
 #[inline]
 fn nanos(duration: Duration) -> Time {
-    duration.as_nanos().min(END_OF_TIME.into()) as Time
+    let whole = duration.as_secs().saturating_mul(NANOS_PER_SECOND);
+    whole.saturating_add(duration.subsec_nanos().into()).min(END_OF_TIME)
 }
 
 #[inline]

@@ -7,14 +7,17 @@
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::task::Waker;
 
+use slab::Slab;
+
 use super::DEFAULT_MAX_KEYS;
 use super::clock::Clock;
 use super::observe::{Gauge, Kind, Observer};
+use super::permit::Record;
 use crate::engine::Wakeups;
 use crate::engine::adaptive::Controller;
-use crate::engine::slots::{Claim, Slots};
+use crate::engine::slots::Slots;
 use crate::sync::{AtomicU64, Mutex};
-use crate::value::{Fingerprinter, Priority, Reason};
+use crate::value::Fingerprinter;
 
 /// The lane's low half is the free slots. Its high half counts admissions.
 const FREE: u64 = u32::MAX as u64;
@@ -34,14 +37,11 @@ pub(super) struct Gate {
 pub(super) struct State {
     pub(super) slots: Slots,
     pub(super) controller: Option<Controller>,
+    /// What there is to know about each permit that is more than a plain weight.
+    pub(super) records: Slab<Record>,
     pub(super) admitted: u64,
     pub(super) wakeups: Wakeups,
     lane_is_open: bool,
-}
-
-#[inline]
-fn is_plain(claim: &Claim) -> bool {
-    claim.key.is_none() && claim.tenant.is_none() && claim.priority != Priority::Essential
 }
 
 impl Gate {
@@ -53,6 +53,7 @@ impl Gate {
             state: Mutex::new(State {
                 slots,
                 controller,
+                records: Slab::new(),
                 admitted: 0,
                 wakeups: Vec::new(),
                 lane_is_open: false,
@@ -63,29 +64,23 @@ impl Gate {
         }
     }
 
-    /// `None` if only the lock can decide.
+    /// Takes slots for a [plain](crate::engine::slots::Claim::is_plain) claim. `None` if only the lock can decide.
     #[inline]
-    pub(super) fn take_in_lane(&self, claim: &Claim) -> Option<Result<(), Reason>> {
-        if !is_plain(claim) {
-            return None;
-        }
+    pub(super) fn take_in_lane(&self, weight: u64) -> Option<bool> {
         // A count that is about to overflow goes the way of a closed lane.
         let open = |word: u64| word < CLOSED - 2 * ADMISSION;
-        let take = |word: u64| {
-            (open(word) && word & FREE >= claim.weight).then(|| word + ADMISSION - claim.weight)
-        };
+        let take = |word| (open(word) && word & FREE >= weight).then(|| word + ADMISSION - weight);
         match self.lane.fetch_update(AcqRel, Acquire, take) {
-            Ok(_) => Some(Ok(())),
-            Err(word) => (open(word) && claim.weight <= self.lane_limit.load(Relaxed))
-                .then_some(Err(Reason::Full)),
+            Ok(_) => Some(true),
+            Err(word) => (open(word) && weight <= self.lane_limit.load(Relaxed)).then_some(false),
         }
     }
 
-    /// Whether the slots went back without the lock.
+    /// Whether the slots of a plain claim went back without the lock.
     #[inline]
-    pub(super) fn release_in_lane(&self, claim: &Claim) -> bool {
-        let release = |word: u64| (word != CLOSED).then(|| word + claim.weight);
-        is_plain(claim) && self.lane.fetch_update(AcqRel, Acquire, release).is_ok()
+    pub(super) fn release_in_lane(&self, weight: u64) -> bool {
+        let release = |word: u64| (word != CLOSED).then(|| word + weight);
+        self.lane.fetch_update(AcqRel, Acquire, release).is_ok()
     }
 
     /// Runs `f` under the lock, and then wakes whoever that concerned.

@@ -13,7 +13,7 @@ use crate::engine::account::Account;
 use crate::engine::bucket::Buckets;
 use crate::engine::table::Table;
 use crate::engine::{Time, Wakeups};
-use crate::value::{Fingerprint, Fingerprinter, Quota};
+use crate::value::{Fingerprint, Fingerprinter, Key, Quota};
 
 /// Many small tables, so that cores rarely meet and no table takes long to grow or to search. A
 /// table's size is a power of two, and with this many they are three quarters full at a million keys.
@@ -86,6 +86,14 @@ impl<T> Desk<T> {
         self.now = self.now.max(now);
         self.now
     }
+
+    #[inline]
+    fn admit(&mut self, now: Time, take: impl FnOnce(&mut T, Time) -> bool) -> bool {
+        let now = self.advance(now);
+        let admitted = take(&mut self.state, now);
+        self.admitted += u64::from(admitted);
+        admitted
+    }
 }
 
 fn shards_for(max_keys: usize) -> usize {
@@ -115,6 +123,19 @@ impl Ledger {
             shards_in_use: AtomicUsize::new(shards_for(DEFAULT_MAX_KEYS)),
             max_keys: AtomicUsize::new(DEFAULT_MAX_KEYS),
             keys: Keys(AtomicUsize::new(0)),
+        }
+    }
+
+    /// Admits the common case: one rate, tokens there, nobody waiting. Anything else needs
+    /// [`with`](Self::with).
+    #[inline]
+    pub(super) fn take_at_once(&self, key: Option<Key>, cost: u64) -> bool {
+        let now = self.clock.now();
+        match key.map(|key| self.fingerprints.of(key)) {
+            None => self.own.0.lock().admit(now, |account, now| account.take_at_once(now, cost)),
+            Some(key) => {
+                self.lock_shard(key).admit(now, |table, now| table.take_at_once(now, key, cost))
+            }
         }
     }
 

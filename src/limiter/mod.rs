@@ -6,6 +6,7 @@ mod bulkhead;
 mod bulkhead_scope;
 mod clock;
 mod gate;
+mod grant;
 mod ledger;
 #[cfg(feature = "metrics")]
 mod meters;
@@ -17,10 +18,11 @@ mod rate_scope;
 pub(crate) mod redis;
 mod tokens;
 
-pub(crate) use any::{Grant, Limiter};
+pub(crate) use any::Limiter;
 pub(crate) use ask::{Decision, Demand, Intent, Pending, Queue, Terms, Verdict};
 pub use bulkhead::Bulkhead;
 pub use bulkhead_scope::BulkheadScope;
+pub(crate) use grant::{Grant, Hold};
 pub use observe::Snapshot;
 #[cfg(feature = "config")]
 pub(crate) use observe::check_name;

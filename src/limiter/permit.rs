@@ -28,54 +28,62 @@ use crate::value::{Outcome, Reason, Rejection};
 #[must_use = "the slots are freed as soon as the permit is dropped"]
 pub struct Permit {
     gate: Arc<Gate>,
+    /// The weight of a plain claim, or `RECORDED` and the index of a record. Two words move in
+    /// registers, and a permit is moved many times on its way into a response body.
+    ticket: u64,
+}
+
+const RECORDED: u64 = 1 << 63;
+/// An adaptive limit waits to hear how the work ended.
+const TIMED: u64 = 1 << 62;
+
+pub(super) struct Record {
     claim: Claim,
-    started: Time,
     stage: Stage,
 }
 
-/// What an adaptive limit has yet to learn from a permit.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 enum Stage {
-    Untimed,
-    /// Granted to a layer, which has not called its service yet.
-    Unused,
-    /// The outcome is what a drop will report.
-    Working(Outcome),
+    Idle,
+    /// Since when, and what a drop will report.
+    Working(Time, Outcome),
     Draining,
 }
 
 impl Permit {
+    /// For slots from the lane, or none.
     #[inline]
-    pub(super) fn untimed(gate: &Arc<Gate>, claim: Claim) -> Self {
-        Self { gate: gate.clone(), claim, started: 0, stage: Stage::Untimed }
+    pub(super) fn plain(gate: &Arc<Gate>, weight: u64) -> Self {
+        Self { gate: gate.clone(), ticket: weight }
     }
 
-    /// For slots that were just granted under the lock.
+    /// For slots that were just taken under the lock.
     pub(super) fn granted(gate: &Arc<Gate>, state: &mut State, claim: Claim) -> Self {
         state.admitted += 1;
         let timed = state.controller.is_some() && claim.key.is_none();
-        let mut permit = Self::untimed(gate, claim);
-        permit.stage = if timed { Stage::Unused } else { Stage::Untimed };
-        permit
-    }
-
-    /// A layer's work counts as failed unless it gets as far as a response.
-    #[inline]
-    pub(super) fn begin(&mut self) {
-        self.start(Outcome::Failure);
-    }
-
-    #[inline]
-    pub(super) fn start(&mut self, unless_told: Outcome) {
-        if self.stage == Stage::Unused {
-            self.started = self.gate.clock.now();
-            self.stage = Stage::Working(unless_told);
+        if claim.is_plain() && claim.weight < TIMED && !timed {
+            return Self::plain(gate, claim.weight);
         }
+        let index = state.records.insert(Record { claim, stage: Stage::Idle }) as u64;
+        Self { gate: gate.clone(), ticket: RECORDED | if timed { TIMED } else { 0 } | index }
+    }
+
+    fn index(&self) -> Option<usize> {
+        (self.ticket & RECORDED != 0).then_some((self.ticket & (TIMED - 1)) as usize)
     }
 
     #[inline]
     pub(super) fn is_timed(&self) -> bool {
-        matches!(self.stage, Stage::Working(_))
+        self.ticket & TIMED != 0
+    }
+
+    /// The work starts, and will count as `unless_told` if nobody reports on it.
+    #[inline]
+    pub(super) fn start(&self, unless_told: Outcome) {
+        if let Some(index) = self.index().filter(|_| self.is_timed()) {
+            let stage = Stage::Working(self.gate.clock.now(), unless_told);
+            self.gate.with(|state| state.records[index].stage = stage);
+        }
     }
 
     /// Tells an [adaptive](crate::Bulkhead::adaptive) bulkhead that the work has ended, and how.
@@ -83,36 +91,35 @@ impl Permit {
     /// The slots stay held until the drop. Without this call a drop counts as a success, so make it
     /// on every path that fails. Only the first call counts, and a fixed bulkhead ignores it.
     pub fn report(&mut self, outcome: Outcome) {
-        if !self.is_timed() {
-            return;
-        }
-        let (now, weight) = (self.gate.clock.now(), self.claim.weight);
-        let draining = outcome == Outcome::Success;
-        self.stage = if draining { Stage::Draining } else { Stage::Untimed };
+        let Some(index) = self.index().filter(|_| self.is_timed()) else { return };
+        self.ticket &= !TIMED;
+        let (now, draining) = (self.gate.clock.now(), outcome == Outcome::Success);
         self.gate.with(|state| {
+            let Record { claim: Claim { weight, .. }, stage } = state.records[index];
+            let Stage::Working(since, _) = stage else { return };
+            state.records[index].stage = if draining { Stage::Draining } else { Stage::Idle };
             self.gate.adapt(state, |controller| {
-                controller.on_done(now, self.started, weight, outcome);
+                controller.on_done(now, since, weight, outcome);
                 controller.on_draining(if draining { weight } else { 0 });
             });
         });
     }
 
     fn release_under_lock(&self) {
-        let weight = self.claim.weight;
-        let ended = match self.stage {
-            Stage::Working(_) if std::thread::panicking() => {
-                Some((self.gate.clock.now(), Outcome::Failure))
-            }
-            Stage::Working(outcome) => Some((self.gate.clock.now(), outcome)),
-            _ => None,
-        };
         self.gate.with(|state| {
-            self.gate.adapt(state, |controller| match ended {
-                Some((now, outcome)) => controller.on_done(now, self.started, weight, outcome),
-                None if self.stage == Stage::Draining => controller.on_drained(weight),
-                None => {}
+            let Record { claim, stage } = match self.index() {
+                Some(index) => state.records.remove(index),
+                None => Record { claim: Claim::plain(self.ticket), stage: Stage::Idle },
+            };
+            self.gate.adapt(state, |controller| match stage {
+                Stage::Idle => {}
+                Stage::Working(since, outcome) => {
+                    let outcome = if std::thread::panicking() { Outcome::Failure } else { outcome };
+                    controller.on_done(self.gate.clock.now(), since, claim.weight, outcome);
+                }
+                Stage::Draining => controller.on_drained(claim.weight),
             });
-            state.slots.release(&self.claim, &mut state.wakeups);
+            state.slots.release(&claim, &mut state.wakeups);
         });
     }
 }
@@ -120,7 +127,7 @@ impl Permit {
 impl Drop for Permit {
     #[inline]
     fn drop(&mut self) {
-        if self.claim.weight > 0 && !self.gate.release_in_lane(&self.claim) {
+        if self.ticket >= RECORDED || (self.ticket > 0 && !self.gate.release_in_lane(self.ticket)) {
             self.release_under_lock();
         }
     }
@@ -128,7 +135,10 @@ impl Drop for Permit {
 
 impl fmt::Debug for Permit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Permit").field("weight", &self.claim.weight).finish_non_exhaustive()
+        let recorded = |index| self.gate.with(|state| state.records[index].claim.weight);
+        f.debug_struct("Permit")
+            .field("weight", &self.index().map_or(self.ticket, recorded))
+            .finish()
     }
 }
 

@@ -66,6 +66,14 @@ impl<'a> RateScope<'a> {
     /// [`RateLimiter::try_acquire`] for this key.
     #[inline]
     pub fn try_acquire(&self, cost: u64) -> Result<(), Rejection> {
+        if cost > 0 && self.plan.is_none() && self.limiter.ledger.take_at_once(self.key, cost) {
+            self.limiter.observer().admitted();
+            return Ok(());
+        }
+        self.decide_now(cost)
+    }
+
+    fn decide_now(&self, cost: u64) -> Result<(), Rejection> {
         let demand = self.demand(cost);
         if demand.is_free() {
             return Ok(());

@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use http::request::Parts;
-use http::{Extensions, HeaderName};
+use http::{Extensions, HeaderMap, HeaderName};
 use ipnet::{IpNet, Ipv4Net};
 
 use super::forwarded;
@@ -97,24 +97,35 @@ impl ClientAddress {
     }
 
     /// The client's whole address, or `None` if the server supplied no peer.
-    #[inline]
     pub fn ip(&self, req: &Parts) -> Option<IpAddr> {
-        let mut client = peer(&req.extensions)?.ip().to_canonical();
-        if self.trusts(client) {
-            for hop in forwarded::hops(&req.headers, &self.header).map_while(|hop| hop) {
-                client = hop;
-                if !self.trusts(client) {
-                    break;
-                }
-            }
-        }
-        Some(client)
+        self.ip_in(&req.headers, &req.extensions)
     }
 
     /// The client's key, for your own hooks: its address, or its IPv6 prefix.
-    #[inline]
     pub fn key(&self, req: &Parts) -> Option<Key> {
-        Some(Key::of_address(match self.ip(req)? {
+        self.key_in(&req.headers, &req.extensions)
+    }
+
+    #[inline]
+    fn ip_in(&self, headers: &HeaderMap, extensions: &Extensions) -> Option<IpAddr> {
+        let peer = peer(extensions)?.ip().to_canonical();
+        Some(if self.trusts(peer) { self.behind(peer, headers) } else { peer })
+    }
+
+    fn behind(&self, proxy: IpAddr, headers: &HeaderMap) -> IpAddr {
+        let mut client = proxy;
+        for hop in forwarded::hops(headers, &self.header).map_while(|hop| hop) {
+            client = hop;
+            if !self.trusts(client) {
+                break;
+            }
+        }
+        client
+    }
+
+    #[inline]
+    pub(crate) fn key_in(&self, headers: &HeaderMap, extensions: &Extensions) -> Option<Key> {
+        Some(Key::of_address(match self.ip_in(headers, extensions)? {
             IpAddr::V6(v6) => {
                 let host = u128::MAX.checked_shr(self.ipv6_prefix.into()).unwrap_or(0);
                 Ipv6Addr::from_bits(v6.to_bits() & !host).into()
@@ -123,6 +134,7 @@ impl ClientAddress {
         }))
     }
 
+    #[inline]
     fn trusts(&self, address: IpAddr) -> bool {
         self.trusted.iter().any(|range| range.contains(&address))
     }

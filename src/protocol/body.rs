@@ -8,7 +8,7 @@ use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
-use crate::limiter::Grant;
+use crate::limiter::Hold;
 
 pin_project! {
     /// The body of a limited service's response: the inner body, or a refusal.
@@ -42,20 +42,20 @@ pin_project! {
 pin_project! {
     #[project = KindProjection]
     enum Kind<B> {
-        Admitted { #[pin] body: B, grant: Grant },
+        Admitted { #[pin] body: B, hold: Hold },
         Refused { rest: Bytes },
     }
 }
 
 impl<B> ResponseBody<B> {
     #[inline]
-    pub(crate) fn admitted(body: B, grant: Grant) -> Self
+    pub(crate) fn admitted(body: B, hold: Hold) -> Self
     where
         B: Body,
     {
         // Nobody polls a body that has already ended.
-        let grant = if body.is_end_stream() { Grant::Spent } else { grant };
-        Self { kind: Kind::Admitted { body, grant } }
+        let hold = if !hold.is_empty() && body.is_end_stream() { Hold::default() } else { hold };
+        Self { kind: Kind::Admitted { body, hold } }
     }
 
     pub(crate) fn refused(rest: Bytes) -> Self {
@@ -73,10 +73,11 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
         Poll::Ready(match self.project().kind.project() {
-            KindProjection::Admitted { mut body, grant } => {
+            KindProjection::Admitted { mut body, hold } => {
                 let frame = ready!(body.as_mut().poll_frame(cx));
-                if !matches!(&frame, Some(Ok(frame)) if frame.is_data()) || body.is_end_stream() {
-                    *grant = Grant::Spent;
+                let is_data = matches!(&frame, Some(Ok(frame)) if frame.is_data());
+                if !hold.is_empty() && (!is_data || body.is_end_stream()) {
+                    *hold = Hold::default();
                 }
                 frame
             }
@@ -105,7 +106,7 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
 
 impl<B: Default> Default for ResponseBody<B> {
     fn default() -> Self {
-        Self { kind: Kind::Admitted { body: B::default(), grant: Grant::Spent } }
+        Self { kind: Kind::Admitted { body: B::default(), hold: Hold::default() } }
     }
 }
 

@@ -5,7 +5,7 @@ use std::hash::{BuildHasher, RandomState};
 use std::net::IpAddr;
 use std::num::NonZeroU64;
 
-use siphasher::{sip::SipHasher13, sip128::SipHasher24};
+use siphasher::sip128::SipHasher24;
 
 /// Whom a request is counted against: a user, an API key, a tenant.
 ///
@@ -18,7 +18,7 @@ use siphasher::{sip::SipHasher13, sip128::SipHasher24};
 /// assert_eq!(format!("{:?}", Key::new("secret")), "Key(..)");
 /// ```
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Key([u8; 16]);
+pub struct Key([u64; 2]);
 
 /// Keeps keys of different origins apart, so that no text can pose as an address.
 #[derive(Clone, Copy)]
@@ -63,14 +63,16 @@ impl Key {
         } else {
             packed = SipHasher24::new().hash(bytes).as_bytes();
         }
-        packed[15] = origin as u8 | bytes.len().min(16) as u8;
-        Self(packed)
+        let packed = u128::from_le_bytes(packed);
+        let tag = origin as u64 | bytes.len().min(16) as u64;
+        Self([packed as u64, (packed >> 64) as u64 & u64::MAX >> 8 | tag << 56])
     }
 
     /// A digest that is the same in every process.
     #[cfg(feature = "redis")]
     pub(crate) fn digest(self) -> u128 {
-        u128::from_le_bytes(SipHasher24::new().hash(&self.0).as_bytes())
+        let bytes = self.0.map(u64::to_le_bytes);
+        u128::from_le_bytes(SipHasher24::new().hash(bytes.as_flattened()).as_bytes())
     }
 }
 
@@ -84,16 +86,26 @@ impl fmt::Debug for Key {
 pub(crate) type Fingerprint = NonZeroU64;
 
 /// Hashes keys under a secret, because clients choose their keys and could aim at collisions.
-pub(crate) struct Fingerprinter(SipHasher13);
+///
+/// This is Dietzfelbinger's multiply-shift scheme. Any two keys that were chosen without the secret
+/// collide with a chance of 2^-64.
+pub(crate) struct Fingerprinter([u128; 3]);
 
 impl Fingerprinter {
     pub(crate) fn new() -> Self {
-        let secret = RandomState::new();
-        Self(SipHasher13::new_with_keys(secret.hash_one(0), secret.hash_one(1)))
+        let random = RandomState::new();
+        Self([0, 1, 2].map(|n| {
+            u128::from(random.hash_one((n, 0))) << 64 | u128::from(random.hash_one((n, 1)))
+        }))
     }
 
     #[inline]
-    pub(crate) fn of(&self, key: Key) -> Fingerprint {
-        Fingerprint::new(self.0.hash(&key.0)).unwrap_or(Fingerprint::MIN)
+    pub(crate) fn of(&self, Key([low, high]): Key) -> Fingerprint {
+        let [a, b, c] = self.0;
+        let sum = a.wrapping_mul(low.into()).wrapping_add(b.wrapping_mul(high.into()));
+        let hash = (sum.wrapping_add(c) >> 64) as u64;
+        // A one-to-one scramble, or consecutive keys would land in a regular pattern.
+        let hash = (hash ^ hash >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        Fingerprint::new(hash ^ hash >> 32).unwrap_or(Fingerprint::MIN)
     }
 }

@@ -119,8 +119,7 @@ impl RedisBulkhead {
     pub(in crate::limiter) fn ask(&self, demand: &Demand<'_>, terms: &Terms<'_>) -> Pending {
         let (shared, question) = (self.0.clone(), Question::new(demand, terms));
         Box::pin(async move {
-            let result =
-                shared.decide(question).await.map(|lease| Grant::Lease { _lease: Box::new(lease) });
+            let result = shared.decide(question).await.map(|lease| Grant::Guard(Box::new(lease)));
             Verdict { result, levels: None }
         })
     }

@@ -22,18 +22,15 @@ use super::{Grant, Limiter, Pending, Verdict};
 
 /// Lets a decision in shadow mode finish beside the request, which must not wait for it.
 pub(super) fn detach(limiter: Limiter, mut pending: Pending) -> Grant {
-    let count = move |verdict: Verdict| {
-        let mut grant = limiter.observer().shadowed(verdict.result).unwrap_or_default();
-        grant.begin();
-        grant
-    };
+    let count =
+        move |verdict: Verdict| limiter.observer().shadowed(verdict.result).unwrap_or_default();
     if let Poll::Ready(verdict) = pending.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
         return count(verdict);
     }
-    let (alive, request_ended) = tokio::sync::oneshot::channel();
+    let (alive, request_ended) = tokio::sync::oneshot::channel::<()>();
     tokio::spawn(async move {
-        let _grant = count(pending.await);
+        let _hold = count(pending.await).begin();
         _ = request_ended.await;
     });
-    Grant::Detached { _alive: alive }
+    Grant::Guard(Box::new(alive))
 }

@@ -194,7 +194,7 @@ impl RedisRateScope<'_> {
         }
         let question = Question::new(&self.demand(cost), &Terms::within(max_wait));
         let result = self.limiter.0.decide(question, false).await.result;
-        self.limiter.observer().decided(result).map(|mut grant| grant.begin())
+        self.limiter.observer().decided(result).map(|grant| drop(grant.begin()))
     }
 
     /// [`RedisRateLimiter::settle`] for this key.

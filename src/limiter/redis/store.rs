@@ -137,7 +137,12 @@ impl RedisStore {
                 });
             }
         }
-        let client = SentinelClient::build(infos, name, Some(primary), SentinelServerType::Master);
+        let client = SentinelClient::build(
+            infos,
+            String::from(name),
+            Some(primary),
+            SentinelServerType::Master,
+        );
         Ok(Self::over(Target::Sentinel(client.map_err(unusable)?.into()), hosts))
     }
 
