@@ -69,7 +69,7 @@ fn admitting_allocates_nothing_and_moves_little() {
         size_of_val(&future) - size_of::<Answer>(),
         size_of::<ResponseBody<Full<Bytes>>>() - size_of::<Full<Bytes>>(),
     ];
-    assert!(added[0] <= 64 && added[1] <= 56, "the future and the body grew by {added:?} bytes");
+    assert!(added[0] <= 40 && added[1] <= 32, "the future and the body grew by {added:?} bytes");
 
     let (keys, region) = (RateLimiter::new(Quota::per_hour(9)), Region::new(ALLOCATOR));
     keys.set_max_keys(10_000);

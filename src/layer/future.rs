@@ -123,37 +123,49 @@ impl<S: Service<Req>, Req, I: Inspect<Req>, T: Refusal<Req>> Admission<S, Req, I
         Self::Refused { refusal: Some(T::new(policy.refused(rejection), req, policy, levels)) }
     }
 
-    /// The inner error, or else `answered` applied to the response or `refused` to the refusal.
-    #[inline]
+    /// Runs the machine to its end. `observe` sees a response that something wants to see, and then
+    /// `answered` or `refused` makes the output.
+    #[inline(always)]
     fn poll<Out>(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-        answered: impl FnOnce(S::Response, Hold, Option<&FollowUp>) -> Out,
+        observe: impl FnOnce(S::Response, &mut Hold, Option<&FollowUp>) -> S::Response,
+        answered: impl Fn(Result<S::Response, S::Error>, &mut Hold) -> Out,
         refused: impl FnOnce(T) -> Out,
-    ) -> Poll<Result<Out, S::Error>> {
-        if let Self::Waiting { .. } = *self {
-            ready!(self.as_mut().end_wait(cx))?;
+    ) -> Poll<Out> {
+        // Apart from the rest, so that a plain response is never copied for the sake of a hook.
+        if let Projection::Running { future, hold, follow_up: None } = self.as_mut().project()
+            && !hold.wants_report()
+        {
+            return future.poll(cx).map(|result| answered(result, hold));
+        }
+        self.poll_in_full(cx, observe, answered, refused)
+    }
+
+    #[inline(never)]
+    fn poll_in_full<Out>(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        observe: impl FnOnce(S::Response, &mut Hold, Option<&FollowUp>) -> S::Response,
+        answered: impl Fn(Result<S::Response, S::Error>, &mut Hold) -> Out,
+        refused: impl FnOnce(T) -> Out,
+    ) -> Poll<Out> {
+        if let Projection::Waiting { waiting, .. } = self.as_mut().project() {
+            match ready!(Self::poll_waiting(waiting, cx)) {
+                Ok(next) => self.set(next),
+                Err(error) => return Poll::Ready(answered(Err(error), &mut Hold::default())),
+            }
         }
         Poll::Ready(match self.project() {
             Projection::Running { future, hold, follow_up } => {
                 let result = ready!(future.poll(cx));
-                let hold = std::mem::take(hold);
-                result.map(|response| answered(response, hold, follow_up.as_deref()))
+                answered(result.map(|response| observe(response, hold, follow_up.as_deref())), hold)
             }
             Projection::Refused { refusal } => {
-                Ok(refused(refusal.take().expect("polled after it ended")))
+                refused(refusal.take().expect("polled after it ended"))
             }
             Projection::Waiting { .. } => unreachable!("the wait is over"),
         })
-    }
-
-    #[cold]
-    fn end_wait(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
-        if let Projection::Waiting { waiting, .. } = self.as_mut().project() {
-            let next = ready!(Self::poll_waiting(waiting, cx))?;
-            self.set(next);
-        }
-        Poll::Ready(Ok(()))
     }
 
     fn poll_waiting(
@@ -224,17 +236,21 @@ where
 
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let answered =
-            |mut response: Response<ResBody>, mut hold: Hold, follow_up: Option<&FollowUp>| {
+        self.project().admission.poll(
+            cx,
+            |mut response, hold, follow_up| {
                 if let Some(follow_up) = follow_up {
-                    response = follow_up.on_response(response, &mut hold);
+                    response = follow_up.on_response(response, hold);
                 }
-                if hold.wants_report() {
-                    hold.report(response::outcome(&response));
-                }
-                response.map(|body| ResponseBody::admitted(body, hold))
-            };
-        self.project().admission.poll(cx, answered, |refusal| refusal.map(ResponseBody::refused))
+                hold.report(response::outcome(&response));
+                response
+            },
+            |result, hold| {
+                let hold = std::mem::take(hold);
+                result.map(|response| response.map(|body| ResponseBody::admitted(body, hold)))
+            },
+            |refusal| Ok(refusal.map(ResponseBody::refused)),
+        )
     }
 }
 
@@ -274,15 +290,18 @@ where
 
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let answered = |response, mut hold: Hold, _: Option<&FollowUp>| {
-            if hold.wants_report() {
+        self.project().admission.poll(
+            cx,
+            |response, hold, _| {
                 hold.report(Outcome::Success);
-            }
-            Ok(response)
-        };
-        let result =
-            ready!(self.project().admission.poll(cx, answered, |rejection| Err(rejection.into())));
-        Poll::Ready(result.unwrap_or_else(|error| Err(error.into())))
+                response
+            },
+            |result, hold| {
+                hold.release();
+                result.map_err(Into::into)
+            },
+            |rejection| Err(rejection.into()),
+        )
     }
 }
 

@@ -176,7 +176,7 @@ impl Policy {
             !self.follows_up && !ranks.iter().chain(&others).any(|rule| rule.0) && !keys[0].0;
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn admit_at_once(&self, head: Option<(&HeaderMap, &Extensions)>) -> Option<Hold> {
         if !self.simple || self.in_shadow() {
             return None;
@@ -185,6 +185,18 @@ impl Policy {
             None => self.limiter.admit_at_once(1, None),
             Some(address) => self.admit_by_address(address, head?),
         }
+    }
+
+    /// [`admit_at_once`](Self::admit_at_once) for a request that had to be read first.
+    #[inline]
+    pub(super) fn admit_as_read(&self, reading: &Reading) -> Option<Hold> {
+        let Demand { cost, key, tenant, priority, .. } = reading.demand;
+        let plain = cost > 0
+            && reading.plan.is_none()
+            && tenant.is_none()
+            && priority != Priority::Essential;
+        (plain && !self.simple && !self.follows_up && !self.in_shadow())
+            .then(|| self.limiter.admit_at_once(cost, key))?
     }
 
     fn admit_by_address(

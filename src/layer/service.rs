@@ -82,6 +82,9 @@ impl<S, M: Mode, R, Q> Limit<S, M, R, Q> {
         let (mut reading, mut readable) = (Reading::PLAIN, Ok(()));
         if policy.reads_request {
             req = I::with_parts(req, |parts| readable = policy.read(parts, &mut reading));
+            if let Some(hold) = readable.is_ok().then(|| policy.admit_as_read(&reading)).flatten() {
+                return Admission::Running { future: inner.call(req), hold, follow_up: None };
+            }
         }
         let (demand, terms) =
             (reading.demand(), policy.terms(Intent::Use, I::head(&req).map(|head| head.0)));

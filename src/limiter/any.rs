@@ -40,7 +40,7 @@ impl<G: Into<Grant>, W> Decision<G, W> {
 
 impl Limiter {
     /// Admits and counts a request, if that takes one step. `None` decides nothing: [`ask`](Self::ask).
-    #[inline]
+    #[inline(always)]
     pub(crate) fn admit_at_once(&self, cost: u64, key: Option<Key>) -> Option<Hold> {
         let permit = match self {
             Self::Rate(rate) if rate.ledger.take_at_once(key, cost) => None,

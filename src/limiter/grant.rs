@@ -82,6 +82,12 @@ impl Hold {
         self.permit.is_none() && self.rare.is_none()
     }
 
+    #[inline]
+    pub(crate) fn release(&mut self) {
+        self.permit = None;
+        self.rare = None;
+    }
+
     /// Makes a second owner.
     pub(crate) fn share(&mut self) -> Arc<Mutex<Self>> {
         let shared = Arc::new(Mutex::new(std::mem::take(self)));

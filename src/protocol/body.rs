@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::pin::Pin;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
@@ -49,12 +49,14 @@ pin_project! {
 
 impl<B> ResponseBody<B> {
     #[inline]
-    pub(crate) fn admitted(body: B, hold: Hold) -> Self
+    pub(crate) fn admitted(body: B, mut hold: Hold) -> Self
     where
         B: Body,
     {
         // Nobody polls a body that has already ended.
-        let hold = if !hold.is_empty() && body.is_end_stream() { Hold::default() } else { hold };
+        if !hold.is_empty() && body.is_end_stream() {
+            hold.release();
+        }
         Self { kind: Kind::Admitted { body, hold } }
     }
 
@@ -72,19 +74,23 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
-        Poll::Ready(match self.project().kind.project() {
+        match self.project().kind.project() {
             KindProjection::Admitted { mut body, hold } => {
-                let frame = ready!(body.as_mut().poll_frame(cx));
-                let is_data = matches!(&frame, Some(Ok(frame)) if frame.is_data());
-                if !hold.is_empty() && (!is_data || body.is_end_stream()) {
-                    *hold = Hold::default();
+                let poll = body.as_mut().poll_frame(cx);
+                let goes_on = match &poll {
+                    _ if hold.is_empty() => true,
+                    Poll::Ready(Some(Ok(frame))) => frame.is_data() && !body.is_end_stream(),
+                    other => other.is_pending(),
+                };
+                if !goes_on {
+                    hold.release();
                 }
-                frame
+                poll
             }
             KindProjection::Refused { rest } => {
-                (!rest.is_empty()).then(|| Ok(Frame::data(std::mem::take(rest))))
+                Poll::Ready((!rest.is_empty()).then(|| Ok(Frame::data(std::mem::take(rest)))))
             }
-        })
+        }
     }
 
     #[inline]

@@ -44,9 +44,12 @@ async fn the_script_agrees_with_the_local_bucket() {
                 .unwrap()
         };
         let (mut rng, start) = (fastrand::Rng::with_seed(seed), Instant::now());
-        let steps: Vec<_> = (0..250)
+        let mut steps: Vec<_> = (0..250)
             .map(|_| (rng.u8(..10), rng.u64(1..8), plans[rng.usize(..5)].parse::<Quota>().unwrap()))
             .collect();
+        // A new plan starts with a cost that fits. One that never can is refused without asking Redis,
+        // so there, unlike here, it would not move the key to that plan.
+        steps.iter_mut().filter(|step| step.0 == 0).for_each(|step| step.1 = 1);
         let (script, key) = (steps.clone(), Key::new(seed.to_string()));
 
         let expected = tokio::task::spawn_blocking(move || {
@@ -130,7 +133,7 @@ async fn version_1_of_the_layout_is_read_and_written() {
     let rate = limiter(&server, "10/h");
     for (text, digest) in [
         ("user-42", "951078f2741cf4119458779ecce19902"),
-        ("a key that is longer than sixteen bytes", "DIGEST2"),
+        ("a key that is longer than sixteen bytes", "6ab06f45b4ad6189212b90037d112ab2"),
     ] {
         let key = format!("weir:v1:rate:api:{digest}");
         server.query::<()>(&[b"SET", key.as_bytes(), &stored]);
