@@ -78,7 +78,7 @@ async fn main() {
     println!("| Keys | Ours | One call each | Ratio (range) | Target |\n|---|---|---|---|---|");
     for (keys, target) in [(1, 3), (100_000, 1)] {
         let (mut mine, mut theirs) = (Vec::new(), Vec::new());
-        for _ in 0..5 {
+        for _ in 0..7 {
             mine.push(
                 per_second(keys, move |key| async move {
                     ours.for_key(Key::new(key.to_le_bytes())).try_acquire(1).await.is_ok()

@@ -18,7 +18,7 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 use tower::load_shed::LoadShedLayer;
 use tower::{BoxError, Layer};
-use tower_resilience_adaptive::{AdaptiveLimiterLayer, Vegas};
+use tower_resilience_adaptive::{AdaptiveLimiterLayer, Aimd, ConcurrencyAlgorithm, Vegas};
 use tower_weir::{Bulkhead, BulkheadLayer, Quota, RateLayer};
 
 const WORKERS: usize = 20;
@@ -27,12 +27,13 @@ const CAPACITY: f64 = WORKERS as f64 / SERVICE_TIME.as_secs_f64();
 /// An answer after this is of no use to the client.
 const PATIENCE: Duration = Duration::from_secs(1);
 const LOADS: [f64; 6] = [0.5, 0.8, 1.0, 2.0, 5.0, 10.0];
-const LIMITS: [&str; 5] = [
+const LIMITS: [&str; 6] = [
     "no limit",
     "rate limit at capacity",
     "best fixed bulkhead",
     "adaptive",
     "tower-resilience Vegas",
+    "tower-resilience AIMD",
 ];
 
 struct Server {
@@ -69,21 +70,26 @@ fn server(kind: &str, fixed: u64) -> Server {
         }
         Some(2) => behind(Bulkhead::new(fixed)),
         Some(3) => behind(Bulkhead::adaptive(1..=1000)),
+        Some(4) => peer(Vegas::builder().max_limit(1000).build().unwrap(), app, workers),
         _ => {
-            // Wrapped once, so that all connections share it. It waits in `poll_ready`, so it sheds
-            // through `LoadShed`.
-            let limited =
-                AdaptiveLimiterLayer::new(Vegas::builder().max_limit(1000).build().unwrap())
-                    .layer(app);
-            let watched = limited.clone();
-            let shed = (
-                HandleErrorLayer::new(async |_: BoxError| StatusCode::SERVICE_UNAVAILABLE),
-                LoadShedLayer::new(),
-            );
-            let app = Router::new().fallback_service(shed.layer(limited));
-            Server { app, workers, limit: Box::new(move || Some(watched.limit() as f64)) }
+            // It needs to be told what is slow: here twice the mean, which only a queue can cause.
+            let aimd = Aimd::builder().max_limit(1000).latency_threshold(2 * SERVICE_TIME);
+            peer(aimd.build().unwrap(), app, workers)
         }
     }
+}
+
+/// Wrapped once, so that all connections share it. It waits in `poll_ready`, so `LoadShed` sheds.
+fn peer(
+    algorithm: impl ConcurrencyAlgorithm + 'static,
+    app: Router,
+    workers: Arc<Semaphore>,
+) -> Server {
+    let limited = AdaptiveLimiterLayer::new(algorithm).layer(app);
+    let watched = limited.clone();
+    let refuse = HandleErrorLayer::new(async |_: BoxError| StatusCode::SERVICE_UNAVAILABLE);
+    let app = Router::new().fallback_service((refuse, LoadShedLayer::new()).layer(limited));
+    Server { app, workers, limit: Box::new(move || Some(watched.limit() as f64)) }
 }
 
 /// Poisson arrivals. Returns when each successful request was due, and how long after that it ended.

@@ -8,12 +8,13 @@ use tower::BoxError;
 type Line = Vec<(f64, f64)>;
 
 /// Okabe and Ito's palette, which colour-blind readers can tell apart.
-const COLOURS: [RGBColor; 6] = [
+const COLOURS: [RGBColor; 7] = [
     RGBColor(213, 94, 0),
     RGBColor(230, 159, 0),
     RGBColor(0, 158, 115),
     RGBColor(0, 114, 178),
     RGBColor(204, 121, 167),
+    RGBColor(86, 180, 233),
     RGBColor(0, 0, 0),
 ];
 
@@ -77,7 +78,12 @@ pub fn against_load(
         goodput,
         Some((names, SeriesLabelPosition::MiddleRight)),
     )?;
-    panel(&right, load(), ("p99 of successes, ms", (20.0..1100.0).log_scale()), p99, None)?;
+    // Cut off, so that the lines that matter stay apart.
+    let p99: Vec<Line> = p99
+        .iter()
+        .map(|line| line.iter().map(|&(load, ms)| (load, ms.min(250.0))).collect())
+        .collect();
+    panel(&right, load(), ("p99 in ms, up to 250", 0.0..255.0), &p99, None)?;
     Ok(picture.present()?)
 }
 
@@ -91,7 +97,7 @@ pub fn over_time(
     let capacity = [(0.0, 1.0), (6.0, 1.0), (6.0, 0.2), (12.0, 0.2), (12.0, 1.0), (18.0, 1.0)]
         .map(|(time, share)| (time, share * workers));
     let (lines, names) = ([limits, &[capacity.to_vec()]].concat(), [names, &["workers"]].concat());
-    let top = lines.iter().flatten().map(|point| point.1).fold(0.0, f64::max) * 1.1;
+    let top = lines.iter().flatten().map(|point| point.1).fold(0.0, f64::max) * 1.6;
     panel(
         &picture,
         ("seconds, at twice the full capacity", 0.0..18.0),

@@ -17,6 +17,9 @@ pub(crate) struct Account {
     pub(super) booked_until: Time,
     /// Its quota came with a request, so a change of the default leaves it alone.
     pub(super) on_plan: bool,
+    /// When the bucket of its last plan would have refilled. Until then a full bucket under a
+    /// smaller burst is not a new account, or going back and forth would mint the difference.
+    pub(super) keep_until: Time,
 }
 
 /// What it takes to give a grant back without minting tokens.
@@ -74,13 +77,13 @@ impl Refusal {
 impl Account {
     #[inline]
     pub(crate) fn new(buckets: Buckets, on_plan: bool) -> Self {
-        Self { buckets, line: None, booked_until: 0, on_plan }
+        Self { buckets, line: None, booked_until: 0, on_plan, keep_until: 0 }
     }
 
     /// Whether it is no different from a new account.
     #[inline]
     pub(crate) fn is_idle(&self, now: Time) -> bool {
-        self.line.is_none() && self.buckets.is_full(now)
+        self.line.is_none() && self.keep_until <= now && self.buckets.is_full(now)
     }
 
     /// When a newcomer's tokens would come, if that is by `deadline`. It costs nothing.
@@ -189,12 +192,15 @@ impl Account {
         wakeups: &mut Wakeups,
     ) {
         if plan.is_some() || self.on_plan {
+            let quota = plan.unwrap_or(default);
+            self.on_plan = plan.is_some();
             if self.is_idle(now) {
                 // It could have been forgotten, and then it would start full.
-                self.buckets = Buckets::full(plan.unwrap_or(default));
+                self.buckets = Buckets::full(quota);
+            } else if !self.buckets.follows(quota) {
+                self.keep_until = self.keep_until.max(now + self.buckets.refill_time());
+                self.set_quota(now, quota, wakeups);
             }
-            self.on_plan = plan.is_some();
-            self.set_quota(now, plan.unwrap_or(default), wakeups);
         }
     }
 
@@ -212,7 +218,7 @@ impl Account {
 
     pub(crate) fn reset(&mut self, now: Time, wakeups: &mut Wakeups) {
         self.buckets.refill();
-        self.booked_until = 0;
+        (self.booked_until, self.keep_until) = (0, 0);
         self.retime(now, wakeups);
     }
 

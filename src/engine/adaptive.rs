@@ -125,6 +125,12 @@ impl Controller {
         controller
     }
 
+    /// Starts no lower than a limit that is known to work.
+    pub(crate) fn starting_from(mut self, limit: u64) -> Self {
+        self.limit = self.within_range(self.limit.max(limit as f64));
+        self
+    }
+
     pub(crate) fn range(&self) -> RangeInclusive<u64> {
         self.range.clone()
     }
@@ -203,12 +209,15 @@ impl Controller {
         let next = if window.overloads > window.ended() / 10.0 {
             self.phase = Phase::Steady;
             before * 0.9
-        } else if window.successes < window.ended() / 3.0 {
-            // Mostly failures: they may lower the limit, but say nothing of what is normal.
-            if blocked > 0.0 {
-                before.min(self.with_headroom(self.carried(latency)))
-            } else {
-                before
+        } else if self.mostly_failed(&window) {
+            // Failures may lower the limit, but say nothing of what is normal.
+            match self.phase {
+                Phase::Probe { .. } => {
+                    self.phase = Phase::Steady;
+                    self.with_headroom(self.capacity)
+                }
+                _ if blocked > 0.0 => before.min(self.with_headroom(self.carried(latency))),
+                _ => before,
             }
         } else {
             // A rare slow request is missing from most windows, so the spread is slow to fall.
@@ -228,6 +237,12 @@ impl Controller {
         let patience = if matches!(self.phase, Phase::Start) { 0.75 } else { 4.0 };
         let settling = if stepped { 1.5 + 1.5 * self.spread.min(patience) } else { 0.0 };
         self.window.opens = now.saturating_add((settling * latency.mean) as Time);
+    }
+
+    /// Some healthy services mostly answer 401 or 404, and those must get through start-up too.
+    fn mostly_failed(&self, window: &Window) -> bool {
+        let starting = matches!(self.phase, Phase::Start) || self.baseline.samples == 0.0;
+        window.successes < if starting { window.samples / 2.0 } else { window.ended() / 3.0 }
     }
 
     /// How much of the limit was being served, and not queued.

@@ -94,6 +94,11 @@ impl Bucket {
         }
     }
 
+    /// The mark at which the bucket holds one token at `time`.
+    fn one_left_at(&self, time: Time) -> u128 {
+        self.earned(time) + self.units(self.rate.burst.saturating_sub(1))
+    }
+
     /// The same balance under another rate, capped at its burst.
     fn converted(&self, now: Time, rate: Rate) -> Self {
         let (old, new) = (u128::from(self.rate.period), u128::from(rate.period));
@@ -189,6 +194,12 @@ impl Buckets {
         self.paused_until = 0;
     }
 
+    /// How long the slowest bucket takes from empty to full.
+    pub(crate) fn refill_time(&self) -> Time {
+        let time = |bucket: &Bucket| bucket.time_of(bucket.units(bucket.rate.burst));
+        self.each.iter().map(|bucket| time(bucket).unwrap_or(END_OF_TIME)).max().unwrap_or(0)
+    }
+
     /// When the first bucket will be full.
     pub(crate) fn first_full(&self) -> Time {
         let times = self.each.iter().filter_map(|bucket| bucket.time_of(bucket.full_at));
@@ -227,7 +238,10 @@ impl Buckets {
     pub(crate) fn set_quota(&mut self, now: Time, quota: &Quota) {
         if now < self.paused_until {
             // A pause is stored as debt, which a slower rate would stretch.
-            self.fastest().into_iter().for_each(|bucket| bucket.full_at = 0);
+            let until = self.paused_until;
+            let paused =
+                self.fastest().filter(|bucket| bucket.full_at == bucket.one_left_at(until));
+            paused.into_iter().for_each(|bucket| bucket.full_at = 0);
         }
         let mut old = std::mem::take(&mut self.each);
         let mut heirs: SmallVec<[Option<Bucket>; Quota::MAX_RATES]> = SmallVec::new();
@@ -251,8 +265,7 @@ impl Buckets {
     pub(crate) fn pause(&mut self, until: Time) {
         self.paused_until = self.paused_until.max(until);
         if let Some(bucket) = self.fastest() {
-            let one_left = bucket.earned(until) + bucket.units(bucket.rate.burst.saturating_sub(1));
-            bucket.full_at = bucket.full_at.max(one_left);
+            bucket.full_at = bucket.full_at.max(bucket.one_left_at(until));
         }
     }
 

@@ -18,6 +18,10 @@ const BATCH: usize = 16;
 pub(crate) struct Table {
     entries: HashTable<Entry>,
     quota: Quota,
+    newest: Option<Fingerprint>,
+    /// After a pass that could free only one key: how spent that key was, and how many more times
+    /// the newest key may go in its place, if it is no more spent, before the next pass.
+    lone_victim: (f64, u8),
 }
 
 pub(crate) struct Entry {
@@ -55,7 +59,10 @@ impl Mark {
 impl Stored {
     #[inline]
     fn pack(account: &Account, now: Time) -> Option<Self> {
-        if account.line.is_some() || account.on_plan || account.booked_until > now {
+        if account.line.is_some()
+            || account.on_plan
+            || account.booked_until.max(account.keep_until) > now
+        {
             return None;
         }
         Mark::new(account.buckets.mark(now)?).map(Self::Mark)
@@ -98,7 +105,7 @@ impl Stored {
 
 impl Table {
     pub(crate) fn new(quota: Quota) -> Self {
-        Self { entries: HashTable::new(), quota }
+        Self { entries: HashTable::new(), quota, newest: None, lone_victim: (0.0, 0) }
     }
 
     #[inline]
@@ -134,6 +141,7 @@ impl Table {
         let result = f(&mut account, quota);
         if !account.is_idle(now) {
             self.evict(now, excess());
+            self.newest = Some(id);
             self.insert(now, Entry { id, stored: Stored::new(account, now) });
         }
         result
@@ -171,7 +179,7 @@ impl Table {
 
     /// Drops at least `needed` keys, those nearest to full, unless they have waiters.
     pub(crate) fn evict(&mut self, now: Time, needed: usize) {
-        if needed == 0 {
+        if needed == 0 || needed == 1 && self.evict_newest(now) {
             return;
         }
         let scored =
@@ -187,11 +195,22 @@ impl Table {
         // The rest of the batch only saves time, so it never includes a much emptier key.
         let like_the_first =
             victims.partition_point(|(spent, _)| *spent <= least.midpoint(least.max(1.0)));
+        self.lone_victim = (least, if like_the_first == 1 && batch > 1 { 64 } else { 0 });
         for &(_, id) in victims.iter().take(needed.max(like_the_first)) {
             if let Ok(entry) = self.entries.find_entry(id.get(), |entry| entry.id == id) {
                 entry.remove();
             }
         }
+    }
+
+    /// In a table of spent keys a flood only replaces itself, and needs no pass for each request.
+    fn evict_newest(&mut self, now: Time) -> bool {
+        let (Some(id), (most, times @ 1..)) = (self.newest, self.lone_victim) else { return false };
+        self.lone_victim.1 = times - 1;
+        let entry = self.entries.find_entry(id.get(), |entry| entry.id == id).ok();
+        // The margin is for what the last victim had refilled before the pass.
+        let victim = entry.filter(|entry| entry.get().stored.spent(&self.quota, now) <= most * 1.1);
+        victim.map(|entry| entry.remove()).is_some()
     }
 
     /// Moves every key that is not on a plan to a new default quota.

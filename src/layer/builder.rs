@@ -137,7 +137,8 @@ impl<K, M, R, Q> LimitLayer<K, M, R, Q> {
         self.set(|policy| policy.errors = true)
     }
 
-    /// Answers refusals with the hook's response, for gRPC too.
+    /// Answers refusals with the hook's response, for gRPC too. Nothing is added to it but the
+    /// `RateLimit` headers, if the layer was asked for those.
     ///
     /// ```
     /// let layer = tower_weir::BulkheadLayer::new(8).on_refusal(|rejection, _req| {

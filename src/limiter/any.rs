@@ -64,9 +64,11 @@ impl Limiter {
                 .ask(demand, terms)
                 .erase(|waiter| async { waiter.wait().await.map(Grant::Permit) }),
             #[cfg(feature = "redis")]
-            Self::RedisRate(rate) => Decision::Wait(rate.ask(demand, terms)),
+            Self::RedisRate(rate) => super::redis::decision(rate.ask(demand, terms), terms),
             #[cfg(feature = "redis")]
-            Self::RedisBulkhead(bulkhead) => Decision::Wait(bulkhead.ask(demand, terms)),
+            Self::RedisBulkhead(bulkhead) => {
+                super::redis::decision(bulkhead.ask(demand, terms), terms)
+            }
         }
     }
 

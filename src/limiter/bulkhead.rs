@@ -228,8 +228,9 @@ impl Bulkhead {
             let fixed = state.slots.limit()..=state.slots.limit();
             let changed = state.controller.as_ref().map_or(fixed, Controller::range) != range;
             state.controller = adaptive.then(|| {
-                let mut controller =
-                    state.controller.take().unwrap_or_else(|| Controller::new(range.clone()));
+                let mut controller = state.controller.take().unwrap_or_else(|| {
+                    Controller::new(range.clone()).starting_from(state.slots.limit())
+                });
                 controller.set_range(range.clone());
                 controller
             });

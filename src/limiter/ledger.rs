@@ -1,7 +1,7 @@
 //! A rate limiter's shared state: one lock for requests without a key, and many for the keys.
 
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::task::Waker;
 
 use parking_lot::{Mutex, MutexGuard};
@@ -34,6 +34,8 @@ pub(super) struct Ledger {
     /// Changed only while every shard is locked.
     shards_in_use: AtomicUsize,
     max_keys: AtomicUsize,
+    /// Whether the cap has been reached.
+    crowded: AtomicBool,
     keys: Keys,
 }
 
@@ -122,6 +124,7 @@ impl Ledger {
             shards: OnceLock::new(),
             shards_in_use: AtomicUsize::new(shards_for(DEFAULT_MAX_KEYS)),
             max_keys: AtomicUsize::new(DEFAULT_MAX_KEYS),
+            crowded: AtomicBool::new(false),
             keys: Keys(AtomicUsize::new(0)),
         }
     }
@@ -161,8 +164,7 @@ impl Ledger {
                 let now = desk.advance(visit.now);
                 visit.now = now;
                 let before = desk.state.len();
-                let excess =
-                    || (self.keys.0.load(Relaxed) + 1).saturating_sub(self.max_keys.load(Relaxed));
+                let excess = || self.excess(before);
                 let result = desk.state.with(now, key, at.plan, excess, |account, default| {
                     account.serve(now, &mut visit.wakeups);
                     if at.switch || account.is_idle(now) {
@@ -179,6 +181,18 @@ impl Ledger {
             visit.wakeups.into_iter().for_each(Waker::wake);
         }
         result
+    }
+
+    /// How many keys must leave a shard of this size, for a new one to come.
+    fn excess(&self, shard_len: usize) -> usize {
+        let max = self.max_keys.load(Relaxed);
+        let over_cap = (self.keys.0.load(Relaxed) + 1).saturating_sub(max);
+        if over_cap > 0 {
+            self.crowded.store(true, Relaxed);
+        }
+        // Left to chance, shards would drift apart in a flood, and the larger ones double in size.
+        let share = max.div_ceil(self.shards_in_use.load(Relaxed));
+        over_cap.max(usize::from(self.crowded.load(Relaxed) && shard_len >= share))
     }
 
     #[inline]
@@ -241,6 +255,7 @@ impl Ledger {
         }
         let mut desks: Vec<_> = self.made_shards().collect();
         let in_use = shards_for(max);
+        self.crowded.store(false, Relaxed);
         self.shards_in_use.store(in_use, Relaxed);
         let now = desks.iter().map(|desk| desk.now).fold(self.clock.now(), Time::max);
         let entries: Vec<_> = desks.iter_mut().map(|desk| desk.state.take_all()).collect();

@@ -220,6 +220,14 @@ async fn responses_say_whether_the_service_is_overloaded() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_healthy_service_that_mostly_answers_404_is_not_throttled() {
+    let service = BulkheadLayer::adaptive(1..=256).layer(worker_pool(500, 50));
+    let _misses = load(&service, "/404", 1, 20_000);
+    load(&service, "/200", 5, 10_000).await.unwrap();
+    assert_eq!(load(&service, "/200", 5, 5000).await.unwrap(), 1.0);
+}
+
+#[tokio::test(start_paused = true)]
 async fn slow_readers_are_not_taken_for_a_slow_service() {
     let db = Bulkhead::adaptive(2..=500);
     let service = BulkheadLayer::from(db.clone()).layer(worker_pool(20, 10));

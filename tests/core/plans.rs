@@ -136,3 +136,16 @@ async fn a_further_charge_is_a_debt_and_a_refund_stops_at_the_burst() {
     rate.settle(1000, 0);
     assert_eq!(rate.available(), 10);
 }
+
+#[tokio::test(start_paused = true)]
+async fn going_back_and_forth_between_two_bursts_mints_nothing() {
+    let (rate, mut granted) = (RateLimiter::new(Quota::per_second(100)), 0);
+    let large = rate.for_key(Key::new("k"));
+    for _ in 0..100 {
+        for (plan, cost) in [(large, 90), (large.with_plan(Quota::per_second(100).burst(10)), 1)] {
+            granted += plan.try_acquire(cost).map_or(0, |()| cost);
+        }
+        advance(ms(20)).await;
+    }
+    assert!(granted <= 100 + 200, "{granted}");
+}

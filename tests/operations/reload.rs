@@ -35,6 +35,8 @@ async fn the_live_fields_reach_running_services() {
         ("limit = 1\nshadow = true", 9),
         ("limit = { min = 2, max = 6 }", 6),
         ("limit = 7\nreserved = 3", 4),
+        ("limit = 200", 9),
+        ("limit = { min = 2, max = 256 }", 9),
         ("limit = 1", 1),
     ];
     for (fields, passes) in rows {

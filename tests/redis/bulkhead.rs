@@ -98,3 +98,16 @@ async fn a_new_limit_reaches_waiters() {
         assert_eq!(tokio::join!(db.acquire(2, FOREVER), change).0.is_ok(), fits);
     }
 }
+
+#[tokio::test]
+async fn a_service_that_is_left_pending_holds_nobody_up() {
+    let server = Server::start().await;
+    let db = replica(&server, 2);
+    let held = db.try_acquire(2).await.unwrap();
+    let mut idle = BulkheadLayer::from(db.clone()).backpressure(FOREVER).layer(hello());
+    eventually("it queues", async || !is_ready(&mut idle) && db.snapshot().queued() == 1).await;
+    drop(held);
+    assert!(db.acquire(1, secs(20)).await.is_ok());
+    drop(idle);
+    eventually("its slot is freed", async || db.in_flight().await == Ok(0)).await;
+}

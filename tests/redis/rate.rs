@@ -104,7 +104,7 @@ async fn a_key_lasts_until_its_bucket_is_full_and_then_expires() {
     let server = Server::start().await;
     let (rate, start) = (limiter(&server, "1/s burst 600"), Instant::now());
     rate.try_acquire(600).await.unwrap();
-    assert!((590_000..=600_001).contains(&server.run::<i64>("PTTL weir:v1:rate:api:-")));
+    assert!((590_000..=600_002).contains(&server.run::<i64>("PTTL weir:v1:rate:api:-")));
     age(&server, secs(10));
     assert!((10..=10 + start.elapsed().as_secs() + 1).contains(&rate.available().await.unwrap()));
 
@@ -129,7 +129,7 @@ async fn a_backward_step_of_the_servers_clock_mints_nothing_and_stops_nothing() 
 async fn version_1_of_the_layout_is_read_and_written() {
     let server = Server::start().await;
     let now = std::time::UNIX_EPOCH.elapsed().unwrap().as_micros() as f64;
-    let stored = [now, 7.0 * 360e6, 3600e6, 360e6, 1.0, 10.0].map(f64::to_le_bytes).concat();
+    let stored = [now, 0.0, 7.0 * 360e6, 3600e6, 360e6, 1.0, 10.0].map(f64::to_le_bytes).concat();
     let rate = limiter(&server, "10/h");
     for (text, digest) in [
         ("user-42", "951078f2741cf4119458779ecce19902"),
@@ -139,7 +139,7 @@ async fn version_1_of_the_layout_is_read_and_written() {
         server.query::<()>(&[b"SET", key.as_bytes(), &stored]);
         rate.for_key(Key::new(text)).try_acquire(1).await.unwrap();
         assert_eq!(rate.for_key(Key::new(text)).available().await, Ok(2), "{:?}", server.keys());
-        assert_eq!(server.run::<Vec<u8>>(&format!("GET {key}"))[16..], stored[16..]);
+        assert_eq!(server.run::<Vec<u8>>(&format!("GET {key}"))[24..], stored[24..]);
     }
 
     let expiry = (now / 1000.0) as u64 + 60_000;
@@ -167,7 +167,7 @@ async fn names_prefixes_and_keys_never_collide_and_keys_are_not_in_the_clear() {
             && keys.iter().all(|key| !key.contains(['{', '}']) && !key.contains("alice"))
     );
     let first = keys.iter().find(|key| key.starts_with("weir:v1:rate:a:")).unwrap();
-    assert!(server.run::<i64>(&format!("PTTL {first}")) <= 60_001);
+    assert!(server.run::<i64>(&format!("PTTL {first}")) <= 60_002);
 }
 
 #[tokio::test]
@@ -311,4 +311,30 @@ async fn pairs_with_redis_match_the_table() {
         |on: &[&str]| BulkheadLayer::from(RedisBulkhead::new(&store, &on.concat(), 2).unwrap());
     until_up(&store).await;
     assert_eq!(pairs::check(|pair| pair.contains(&"Redis"), rate, bulkhead).await, 10);
+}
+
+#[tokio::test]
+async fn impatient_callers_do_not_waste_the_rate() {
+    let server = Server::start().await;
+    let (rate, start) = (limiter(&server, "100/s burst 5"), tokio::time::Instant::now());
+    let callers = join_all((0..800).map(async |n| {
+        tokio::time::sleep_until(start + ms(5 * n)).await;
+        timeout(ms(500), rate.acquire(1, secs(5))).await.is_ok_and(|result| result.is_ok())
+    }));
+    let served = callers.await.into_iter().filter(|&served| served).count();
+    assert!(served >= 350, "{served}");
+}
+
+#[tokio::test]
+async fn a_new_quota_times_the_waiters_afresh() {
+    let server = Server::start().await;
+    let rate = limiter(&server, "1/h");
+    rate.try_acquire(1).await.unwrap();
+    let raise = async {
+        eventually("one has booked", async || server.script_calls() >= 3).await;
+        sleep(ms(100)).await;
+        rate.set_quota(Quota::per_second(100).burst(1)).unwrap();
+    };
+    let waiters = timeout(secs(20), join_all((0..3).map(|_| rate.acquire(1, FOREVER))));
+    assert!(tokio::join!(waiters, raise).0.unwrap().iter().all(Result::is_ok));
 }

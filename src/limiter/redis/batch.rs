@@ -39,6 +39,13 @@ enum Reply {
     Owed,
 }
 
+/// One call of the script. Each operation comes with the number of its key, from 1.
+#[derive(Default)]
+struct Group {
+    keys: Vec<String>,
+    ops: Vec<(usize, Op)>,
+}
+
 pub(super) struct Batcher {
     store: RedisStore,
     source: &'static str,
@@ -150,35 +157,37 @@ impl Batcher {
                 None
             });
         let Some(connection) = connection else { return self.abandon(ops) };
-        let groups = match *connection {
-            Connection::Single(_) => vec![ops],
-            // A script's keys must share a slot. The calls still travel together.
-            Connection::Cluster(_) => {
-                let mut by_key = HashMap::<_, Vec<_>>::new();
-                ops.into_iter().for_each(|op| by_key.entry(op.key).or_default().push(op));
-                by_key.into_values().collect()
+        // On a cluster a script's keys must share a slot. One server gets a few keys in each call,
+        // so that it works on the next while the answers to the last are handed out.
+        let keys_in_a_call = if matches!(*connection, Connection::Cluster(_)) { 1 } else { 16 };
+        let (mut groups, mut numbers) = (Vec::<Group>::new(), HashMap::new());
+        for op in ops {
+            let next = numbers.len();
+            let number = *numbers.entry(op.key).or_insert(next);
+            if number == groups.len() * keys_in_a_call {
+                groups.push(Group::default());
             }
-        };
-        join_all(groups.into_iter().map(|ops| self.send_group(&connection, ops))).await;
+            let group = &mut groups[number / keys_in_a_call];
+            group.keys.extend((number == next).then(|| self.redis_key(op.key)));
+            group.ops.push((number % keys_in_a_call + 1, op));
+        }
+        join_all(groups.into_iter().map(|group| self.send_group(&connection, group))).await;
     }
 
-    async fn send_group(&self, connection: &Arc<Connection>, ops: Vec<Op>) {
-        let (mut keys, mut numbers, mut packed) = (Vec::new(), HashMap::new(), Vec::new());
-        for op in &ops {
-            let number = *numbers.entry(op.key).or_insert_with(|| {
-                keys.push(self.redis_key(op.key));
-                keys.len() as f64
-            });
-            packed.extend([number].iter().chain(&op.args).flat_map(|arg| arg.to_le_bytes()));
+    async fn send_group(&self, connection: &Arc<Connection>, Group { keys, ops }: Group) {
+        let mut packed = Vec::new();
+        for run in ops.chunk_by(|a, b| a.0 == b.0 && a.1.args == b.1.args) {
+            let head = [run[0].0 as f64, run.len() as f64];
+            head.iter().chain(&run[0].1.args).for_each(|arg| packed.extend(arg.to_le_bytes()));
         }
-        let Some(first_key) = keys.first() else { return };
+        let ops = ops.into_iter().map(|(_, op)| op);
         let result = timeout(self.store.timeout, self.eval(connection, &keys, &packed)).await;
         let cause = match result {
             Ok(Ok(answers)) => return deliver(ops, &answers),
             Ok(Err(error)) => error.to_string(),
             Err(_) => format!("no answer within {:?}", self.store.timeout),
         };
-        self.store.link.fail(Some(connection), Some(first_key), cause);
+        self.store.link.fail(Some(connection), keys.first().map(String::as_str), cause);
         self.abandon(ops);
     }
 
@@ -203,19 +212,20 @@ impl Batcher {
     }
 
     /// Callers learn of it when their channels close.
-    fn abandon(&self, ops: Vec<Op>) {
+    fn abandon(&self, ops: impl IntoIterator<Item = Op>) {
         self.inbox.lock().owed.extend(ops.into_iter().filter(|op| matches!(op.reply, Reply::Owed)));
     }
 }
 
-/// Each answer is its length and then that many numbers.
-fn deliver(ops: Vec<Op>, answers: &[u8]) {
+/// Each answer is how many operations it is for, its length, and then that many numbers.
+fn deliver(mut ops: impl Iterator<Item = Op>, answers: &[u8]) {
     let mut numbers = answers.as_chunks().0.iter().map(|&bytes| f64::from_le_bytes(bytes));
-    for op in ops {
-        let Some(len) = numbers.next() else { return };
-        let answer = numbers.by_ref().take(len as usize).collect();
-        if let Reply::To(caller) = op.reply {
-            _ = caller.send(answer);
+    while let (Some(times), Some(len)) = (numbers.next(), numbers.next()) {
+        let answer: Numbers = numbers.by_ref().take(len as usize).collect();
+        for op in ops.by_ref().take(times as usize) {
+            if let Reply::To(caller) = op.reply {
+                _ = caller.send(answer.clone());
+            }
         }
     }
 }

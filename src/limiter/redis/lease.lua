@@ -1,5 +1,6 @@
 -- Weighted leases. ARGV[1] is a run of operations, each as little-endian doubles:
---   key number, verb, owner, serial, weight, limit, lease time in milliseconds.
+--   key number, repeats, verb, owner, serial, weight, limit, lease time in milliseconds.
+-- Repeating one changes nothing.
 -- A key is one sorted set, whose scores tell its three kinds of member apart:
 --   a lease    "owner-serial:weight"         its expiry, in Unix milliseconds
 --   the total  "held"                        minus the weight of all leases
@@ -69,7 +70,8 @@ end
 
 local ops, at, pools, answers = ARGV[1], 1, {}, {}
 while at <= #ops do
-  local k, verb, owner, serial, weight, limit, lease_time, rest = struct.unpack('<ddddddd', ops, at)
+  local k, repeats, verb, owner, serial, weight, limit, lease_time, rest =
+    struct.unpack('<dddddddd', ops, at)
   local pool, name = pools[k] or open(KEYS[k]), string.format('%.0f-%.0f:%.0f', owner, serial, weight)
   local answer = 0
   if verb == TRY or verb == WAIT then
@@ -83,7 +85,7 @@ while at <= #ops do
   elseif verb == PEEK then
     answer = pool.held
   end
-  at, pools[k], answers[#answers + 1] = rest, pool, struct.pack('<dd', 1, answer)
+  at, pools[k], answers[#answers + 1] = rest, pool, struct.pack('<ddd', repeats, 1, answer)
 end
 
 for _, pool in ipairs(pools) do

@@ -44,6 +44,7 @@ impl RedisRateLimiter {
         Ok(Self(Arc::new(Shared {
             quota: Arc::new(ExactQuota::new(quota)?).into(),
             remote: Remote::new(store, Kind::Rate, name, smallest_burst(&quota), SOURCE)?,
+            quota_changed: Default::default(),
             local: RateLimiter::new(share(&quota, store.replicas)),
         })))
     }
@@ -97,6 +98,7 @@ impl RedisRateLimiter {
         let mut current = self.0.quota.lock();
         if std::mem::replace(&mut *current, exact).quota != quota {
             self.0.local.ledger.set_quota(share(&quota, self.0.remote.store.replicas));
+            self.0.quota_changed.notify_waiters();
             self.observer().configured(smallest_burst(&quota), quota);
         }
         Ok(())

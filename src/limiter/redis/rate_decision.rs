@@ -1,25 +1,26 @@
 //! How a rate limit in Redis decides one request.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use futures_util::future::{Either, select};
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
+use tokio::sync::Notify;
+use tokio::time::Instant;
 
+use super::rate_line::Backlog;
 use super::rate_script::{Answer, ExactQuota, Verb, micros};
 use super::remote::{Question, Remote};
 use crate::limiter::ledger::smallest_burst;
-use crate::limiter::{Decision, Demand, Grant, Intent, RateLimiter, Verdict, clock};
+use crate::limiter::{Decision, Demand, Grant, Intent, RateLimiter, Verdict};
 use crate::value::{Key, Quota, Reason, Rejection};
-
-/// How much of the rate one replica books ahead for its waiters. It must cover a round trip, and
-/// stay small, because a booking that others rest on cannot be given back.
-const BOOK_AHEAD: f64 = 0.05;
 
 pub(super) struct Shared {
     pub(super) remote: Remote<Refused, Mutex<Backlog>>,
     pub(super) quota: Mutex<Arc<ExactQuota>>,
+    pub(super) quota_changed: Notify,
     /// Decides during an outage.
     pub(super) local: RateLimiter,
 }
@@ -31,17 +32,8 @@ pub(super) struct Refused {
     answer: Answer,
 }
 
-/// Enough to tell a newcomer to a line that its tokens would come too late.
-#[derive(Default)]
-pub(super) struct Backlog {
-    /// The cost of the waiters that have not booked yet.
-    unbooked: f64,
-    /// When a request of this cost was last known to be due.
-    due: Option<(Instant, f64)>,
-}
-
 /// An answer, and how long ago Redis gave it.
-type Aged = (Answer, Duration);
+pub(super) type Aged = (Answer, Duration);
 
 /// One replica's part of a quota.
 pub(super) fn share(quota: &Quota, replicas: u32) -> Quota {
@@ -65,7 +57,19 @@ impl Shared {
     }
 
     pub(super) async fn decide(&self, question: Question, report: bool) -> Verdict {
-        let verdict = match self.ask_redis(&question, report).await {
+        let from_redis = loop {
+            let asking = pin!(self.ask_redis(&question, report));
+            if !question.waits || question.plan.is_some() {
+                break asking.await;
+            }
+            // A waiter starts again under a new quota, and so is timed afresh.
+            if let Either::Left((verdict, _)) =
+                select(asking, pin!(self.quota_changed.notified())).await
+            {
+                break verdict;
+            }
+        };
+        let verdict = match from_redis {
             Some(verdict) => verdict,
             None => Verdict { result: self.ask_locally(&question).await, levels: None },
         };
@@ -111,7 +115,7 @@ impl Shared {
     }
 
     /// Takes tokens that are due within `max_wait`, unless a refusal that still holds answers first.
-    async fn take(
+    pub(super) async fn take(
         &self,
         key: Option<Key>,
         quota: &Arc<ExactQuota>,
@@ -150,55 +154,6 @@ impl Shared {
         Some((answer, Duration::ZERO))
     }
 
-    /// Stands in this replica's line, books from its front, and sleeps until the tokens are due.
-    async fn wait(
-        &self,
-        question: &Question,
-        quota: &Arc<ExactQuota>,
-        first_due: Option<(Instant, f64)>,
-    ) -> Option<Result<Aged, (Reason, Duration)>> {
-        let Demand { cost, key, .. } = question.demand();
-        let front = (BOOK_AHEAD / quota.interval() / cost as f64).clamp(1.0, 4096.0) as u32;
-        let one_turn = seconds(quota.interval() * cost as f64);
-        let Some(place) = self.remote.join(question, front) else {
-            return Some(Err((Reason::QueueFull, one_turn)));
-        };
-        let backlog = &place.line.shared;
-        let (unbooked, earliest) = {
-            let mut backlog = backlog.lock();
-            backlog.unbooked += cost as f64;
-            backlog.due = backlog.due.or(first_due);
-            let earliest = backlog.due.map_or(Duration::ZERO, |(due, of)| {
-                let behind = seconds((backlog.unbooked - of) * quota.interval());
-                (due - Instant::now()).saturating_add(behind).saturating_sub(Instant::now() - due)
-            });
-            (OnDrop(Some(|| place.line.shared.lock().unbooked -= cost as f64)), earliest)
-        };
-        if earliest > question.time_left() {
-            return Some(Err((Reason::RateLimited, earliest)));
-        }
-        let Some(_front) = clock::until(question.deadline, place.line.front.acquire()).await else {
-            return Some(Err((Reason::RateLimited, one_turn)));
-        };
-        let asked = Instant::now();
-        let (answer, age) = self.take(key, quota, cost, question.time_left()).await?;
-        drop(unbooked);
-        if !answer.admitted || answer.wait.is_zero() {
-            return Some(Ok((answer, age)));
-        }
-        let (due, round_trip) = (Instant::now() + answer.wait, asked.elapsed());
-        backlog.lock().due = Some((due, 0.0));
-        let mut booking = OnDrop(Some(|| {
-            // Redis's view of the time left lies within a round trip of ours.
-            let left = micros(due - Instant::now() + round_trip);
-            self.remote.batcher.tell(key, quota.op(Verb::Cancel, cost as f64, left));
-            self.remote.forget(key);
-        }));
-        sleep(answer.wait).await;
-        booking.0 = None;
-        Some(Ok((answer.clone(), answer.wait)))
-    }
-
     async fn ask_locally(&self, question: &Question) -> Result<Grant, Rejection> {
         if !self.remote.fall_back()? {
             return Ok(Grant::Spent);
@@ -216,18 +171,5 @@ impl Shared {
             }
             Decision::Refuse(rejection) => Err(rejection),
         }
-    }
-}
-
-fn seconds(seconds: f64) -> Duration {
-    Duration::try_from_secs_f64(seconds.max(0.0)).unwrap_or(Duration::MAX)
-}
-
-/// Runs its closure when dropped, unless that has been taken out.
-struct OnDrop<F: FnOnce()>(Option<F>);
-
-impl<F: FnOnce()> Drop for OnDrop<F> {
-    fn drop(&mut self) {
-        self.0.take().into_iter().for_each(|f| f());
     }
 }

@@ -200,3 +200,12 @@ impl<R, L> Drop for Place<'_, R, L> {
         self.remote.observer.waited(self.joined.elapsed());
     }
 }
+
+/// Runs its closure when dropped, unless that has been taken out.
+pub(super) struct OnDrop<F: FnOnce()>(pub(super) Option<F>);
+
+impl<F: FnOnce()> Drop for OnDrop<F> {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(|f| f());
+    }
+}
