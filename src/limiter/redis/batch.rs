@@ -1,12 +1,12 @@
 //! Sends one limit's operations to its script, many in each round trip.
 //!
-//! One batch is in flight at a time, and the next gathers meanwhile. So operations run in the
-//! order they were made, which a lease's release relies on.
+//! Each key is in one call at a time, and its next operations gather meanwhile. So a key's
+//! operations run in the order they were made, which a lease's release relies on.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet, VecDeque};
 use std::sync::Arc;
 
-use futures_util::future::join_all;
+use futures_util::stream::{FuturesUnordered, StreamExt};
 use parking_lot::Mutex;
 use redis::{RedisResult, Script};
 use smallvec::SmallVec;
@@ -148,18 +148,21 @@ impl Batcher {
         runtime.spawn(Flush(Some(self.clone())).run());
     }
 
-    async fn send(&self, mut ops: Vec<Op>) {
-        ops.retain(|op| !matches!(&op.reply, Reply::To(caller) if caller.is_closed()));
-        let link = &self.store.link;
-        let connection =
-            timeout(self.store.timeout, link.connection()).await.unwrap_or_else(|_| {
-                link.fail(None, None, "not connected within the timeout");
-                None
-            });
-        let Some(connection) = connection else { return self.abandon(ops) };
+    /// Takes the first operations whose keys are not `busy`.
+    fn take_batch(&self, busy: &HashSet<Option<Key>>) -> Vec<Op> {
+        let ops = &mut self.inbox.lock().ops;
+        let (later, batch): (Vec<_>, Vec<_>) = ops
+            .drain(..ops.len().min(MAX_BATCH))
+            .filter(|op| !matches!(&op.reply, Reply::To(caller) if caller.is_closed()))
+            .partition(|op| busy.contains(&op.key));
+        later.into_iter().rev().for_each(|op| ops.push_front(op));
+        batch
+    }
+
+    fn group(&self, ops: Vec<Op>) -> Vec<Group> {
         // On a cluster a script's keys must share a slot. One server gets a few keys in each call,
         // so that it works on the next while the answers to the last are handed out.
-        let keys_in_a_call = if matches!(*connection, Connection::Cluster(_)) { 1 } else { 16 };
+        let keys_in_a_call = if self.store.link.is_cluster() { 1 } else { 32 };
         let (mut groups, mut numbers) = (Vec::<Group>::new(), HashMap::new());
         for op in ops {
             let next = numbers.len();
@@ -171,10 +174,25 @@ impl Batcher {
             group.keys.extend((number == next).then(|| self.redis_key(op.key)));
             group.ops.push((number % keys_in_a_call + 1, op));
         }
-        join_all(groups.into_iter().map(|group| self.send_group(&connection, group))).await;
+        groups
     }
 
-    async fn send_group(&self, connection: &Arc<Connection>, Group { keys, ops }: Group) {
+    /// Returns the keys that are free again.
+    async fn send(&self, group: Group) -> Vec<Option<Key>> {
+        let (link, keys) = (&self.store.link, group.ops.iter().map(|(_, op)| op.key).collect());
+        let connection =
+            timeout(self.store.timeout, link.connection()).await.unwrap_or_else(|_| {
+                link.fail(None, None, "not connected within the timeout");
+                None
+            });
+        match connection {
+            Some(connection) => self.send_on(&connection, group).await,
+            None => self.abandon(group.ops.into_iter().map(|(_, op)| op)),
+        }
+        keys
+    }
+
+    async fn send_on(&self, connection: &Arc<Connection>, Group { keys, ops }: Group) {
         let mut packed = Vec::new();
         for run in ops.chunk_by(|a, b| a.0 == b.0 && a.1.args == b.1.args) {
             let head = [run[0].0 as f64, run.len() as f64];
@@ -235,19 +253,25 @@ struct Flush(Option<Arc<Batcher>>);
 
 impl Flush {
     async fn run(mut self) {
-        while let Some(batcher) = &self.0 {
-            // Lets the callers that the last batch woke join this one.
+        let Some(batcher) = self.0.clone() else { return };
+        let (mut busy, mut calls) = (HashSet::new(), FuturesUnordered::new());
+        loop {
+            // Lets the callers that the last answers woke join this batch.
             tokio::task::yield_now().await;
-            let ops: Vec<_> = {
-                let mut inbox = batcher.inbox.lock();
-                inbox.flushing = !inbox.ops.is_empty();
-                let len = inbox.ops.len().min(MAX_BATCH);
-                inbox.ops.drain(..len).collect()
-            };
-            if ops.is_empty() {
-                self.0 = None;
-            } else {
-                batcher.send(ops).await;
+            // One call for Redis to work on and one waiting keep it busy. More would only be smaller.
+            if calls.len() < 2 || batcher.store.link.is_cluster() && busy.len() < MAX_BATCH {
+                let ops = batcher.take_batch(&busy);
+                busy.extend(ops.iter().map(|op| op.key));
+                calls.extend(batcher.group(ops).into_iter().map(|group| batcher.send(group)));
+            }
+            if let Some(keys) = calls.next().await {
+                keys.iter().for_each(|key| _ = busy.remove(key));
+                continue;
+            }
+            let mut inbox = batcher.inbox.lock();
+            if inbox.ops.is_empty() {
+                (inbox.flushing, self.0) = (false, None);
+                return;
             }
         }
     }

@@ -106,6 +106,10 @@ impl Link {
         state.connection.clone()
     }
 
+    pub(super) fn is_cluster(&self) -> bool {
+        matches!(self.target, Target::Cluster(_))
+    }
+
     pub(super) fn is_down(self: &Arc<Self>) -> bool {
         matches!(*self.status.borrow(), StoreStatus::Down(_)) && self.current().is_none()
     }

@@ -5,7 +5,9 @@
 
 local TAKE, SETTLE, CANCEL, PEEK, RESET = 0, 1, 2, 3, 4
 local MOST = 2 ^ 53
-local DOUBLES = { '<d', '<dd', '<ddd', '<dddd', '<ddddd', '<dddddd', '<ddddddd', '<dddddddd' }
+-- Formats by the number of rates.
+local ANSWER = { '<ddddd', '<dddddd', '<ddddddd', '<dddddddd' }
+local STORED = { '<dddc0', '<ddddc0', '<dddddc0', '<ddddddc0' }
 -- Globals are slow to reach in Redis's sandbox.
 local pack, unpack_at, unpack, sub, format = struct.pack, struct.unpack, unpack, string.sub, string.format
 local max, min, ceil, call, KEYS = math.max, math.min, math.ceil, redis.call, KEYS
@@ -31,7 +33,7 @@ end
 local function read(stored, quota)
   if not stored or #stored % 40 ~= 16 then
     local rates = rates_of(quota)
-    local account = { 0, quota = quota, rates = rates, keep = 0, changed = false }
+    local account = { 0, nil, quota = quota, rates = rates, keep = 0, changed = false }
     for i = 2, #rates do account[i] = 0 end
     return account
   end
@@ -40,7 +42,7 @@ local function read(stored, quota)
   -- After a backward step the refill goes on from the new time, so the step earns nothing.
   local rates, elapsed = rates_of(quota), now > written and now - written or 0
   keep = keep > elapsed and keep - elapsed or 0
-  local account = { 0, quota = quota, rates = rates, keep = keep, changed = now < written }
+  local account = { 0, nil, quota = quota, rates = rates, keep = keep, changed = now < written }
   for i = 1, n do
     owed = (i == 1 and owed or unpack_at('<d', stored, 9 + 8 * i)) - elapsed * rates[i].rate
     account[i] = owed > 0 and owed or 0
@@ -108,7 +110,7 @@ local function take(account, rates, cost, max_wait, repeats)
     account[i], account.changed = owed < MOST and owed or MOST, true
   end
   times = admitted and times or repeats
-  return pack(DOUBLES[4 + #rates], times, 2 + #rates, admitted and 1 or 0, wait, unpack(account)), times
+  return pack(ANSWER[#rates], times, 2 + #rates, admitted and 1 or 0, wait, unpack(account)), times
 end
 
 local function add(account, rates, cost)
@@ -168,14 +170,15 @@ for k = 1, #accounts do
   local account = accounts[k]
   if account.changed then
     local rates, until_full = account.rates, account.keep
-    local stored = pack(DOUBLES[2 + #rates], now, account.keep, unpack(account))
     for i = 1, #rates do
       local time = account[i] / rates[i].rate
       if time > until_full then until_full = time end
     end
     if until_full > 0 then
+      account[#rates + 1] = account.quota
+      local stored = pack(STORED[#rates], now, account.keep, unpack(account))
       -- Expiry counts from a clock in whole milliseconds, which can be almost one behind.
-      call('SET', KEYS[k], stored .. account.quota, 'PX', format('%d', until_full / 1000 + 2))
+      call('SET', KEYS[k], stored, 'PX', format('%d', until_full / 1000 + 2))
     else
       call('DEL', KEYS[k])
     end
