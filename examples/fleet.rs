@@ -12,12 +12,13 @@ use axum::routing::get;
 use tower_weir::{BulkheadLayer, RateLayer, RedisBulkhead, RedisRateLimiter, RedisStore};
 
 async fn run() -> Result<(), shop::Error> {
-    let [listen, url, quota] = shop::flags([
+    let [listen, url, quota, timeout] = shop::flags([
         ("listen", "127.0.0.1:3000"),
         ("redis", "redis://127.0.0.1:6379"),
         ("quota", "10/min"),
+        ("timeout", "50ms"),
     ])?;
-    let store = RedisStore::new(&url)?.replicas(3);
+    let store = RedisStore::new(&url)?.replicas(3).timeout(humantime::parse_duration(&timeout)?);
     let rate = RedisRateLimiter::new(&store, "api", quota.parse()?)?;
     let db = RedisBulkhead::new(&store, "db", 3)?;
 

@@ -175,13 +175,14 @@ impl<K, M, R, Q> LimitLayer<K, M, R, Q> {
     ///
     /// # Panics
     ///
-    /// If a path does not start with `/`, or holds a wildcard.
+    /// If there is no path, or one does not start with `/`, or holds a wildcard.
     #[track_caller]
     pub fn only(
         self,
         paths: impl IntoIterator<Item: Into<String>>,
     ) -> LimitLayer<K, M, R, HttpRequest> {
         let paths: Vec<String> = paths.into_iter().map(Into::into).collect();
+        assert!(!paths.is_empty(), "`.only` with no paths would limit nothing");
         if let Err(error) = paths.iter().try_for_each(|prefix| path::check(prefix)) {
             panic!("`.only`: {error}");
         }

@@ -69,10 +69,8 @@ impl FollowUp {
         let policy = &*self.policy;
         if policy.outcome.is_some() || policy.settle.is_some() {
             let (parts, body) = response.into_parts();
-            if let Some(outcome) = &policy.outcome {
-                if hold.wants_report() {
-                    hold.report(outcome(&parts));
-                }
+            if let Some(outcome) = policy.outcome.as_ref().filter(|_| hold.wants_report()) {
+                hold.report(outcome(&parts));
             }
             if let (Some(settle), Some(bill)) = (&policy.settle, &self.bill) {
                 settle(&parts).into_iter().for_each(|actual| bill.settle(actual));

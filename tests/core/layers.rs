@@ -159,6 +159,7 @@ fn only_covers_whole_segments() {
         at_once(status(&BulkheadLayer::new(0).only(["/"]).layer(hello()), get("/any"))),
         503
     );
+    assert!(std::panic::catch_unwind(|| BulkheadLayer::new(1).only([""; 0])).is_err());
     for useless in ["search", "/api/*", "/users/{id}"] {
         assert!(std::panic::catch_unwind(|| BulkheadLayer::new(1).only([useless])).is_err());
     }

@@ -47,28 +47,31 @@ async fn three_processes_get_the_quota_between_them() {
     if let Some(store) = as_replica() {
         let rate = RedisRateLimiter::new(&store, "api", Quota::per_second(500)).unwrap();
         until_up(&store).await;
-        let (start, mut passed, mut refused_at) = (now(), 0, 0.0);
+        let (start, rate) = (now(), rate.for_key(Key::new("hot")));
+        let mut passed = u32::from(rate.try_acquire(1).await.is_ok());
+        let (first_answer, mut last_refused) = (now(), 0.0);
         // It ends on a refusal, so that the bucket is known to be empty.
-        while refused_at < start + 5.0 {
-            match rate.for_key(Key::new("hot")).try_acquire(1).await {
-                Ok(()) => passed += 1,
-                Err(_) => {
-                    refused_at = now();
-                    sleep(ms(1)).await;
-                }
+        while last_refused < start + 5.0 {
+            let asked = now();
+            if rate.try_acquire(1).await.is_ok() {
+                passed += 1;
+            } else {
+                last_refused = asked;
+                sleep(ms(1)).await;
             }
         }
-        return println!("result {passed} {start} {}", now());
+        return println!("result {passed} {start} {} {first_answer} {last_refused}", now());
     }
-    let results =
-        results_of_three("three_processes_get_the_quota_between_them", &Server::start().await)
-            .await;
+    let server = Server::start().await;
+    let results = results_of_three("three_processes_get_the_quota_between_them", &server).await;
     let column = |i: usize| results.iter().map(move |result| result[i]);
-    let allowed =
-        500.0 * (1.0 + column(2).fold(0.0, f64::max) - column(1).fold(f64::MAX, f64::min));
-    let passed: f64 = column(0).sum();
-    println!("{passed} of {allowed:.0} tokens");
-    assert!((allowed * 0.99..=allowed).contains(&passed), "{passed} of {allowed}");
+    let quota = |from, to| {
+        500.0 * (1.0 + column(to).fold(0.0, f64::max) - column(from).fold(f64::MAX, f64::min))
+    };
+    // Redis decides somewhere between a question and its answer, which gives two spans.
+    let (passed, most, least) = (column(0).sum::<f64>(), quota(1, 2), quota(3, 4));
+    println!("{passed} tokens, of between {least:.0} and {most:.0}");
+    assert!((least * 0.99..=most).contains(&passed), "{passed} of {least} to {most}");
 }
 
 /// Keeps eight callers busy. Redis counts what runs, apart from the bulkhead. Returns the peak.
@@ -145,7 +148,7 @@ async fn a_killed_process_gives_its_slots_back_within_the_lease_time() {
 #[tokio::test]
 async fn two_replicas_of_the_example_share_a_quota() {
     let server = Server::start().await;
-    let args = ["--redis", &server.url(), "--quota", "6/hour"];
+    let args = ["--redis", &server.url(), "--quota", "6/hour", "--timeout", "20s"];
     let mut replicas = [Example::serve("fleet", &args).await, Example::serve("fleet", &args).await];
     for replica in &mut replicas {
         replica.logged("Up").await;

@@ -9,7 +9,10 @@ use tonic::{Code, Request, Status};
 use tonic_health::pb::HealthCheckRequest;
 use tonic_health::pb::health_client::HealthClient;
 use tonic_health::pb::health_server::{Health, HealthServer};
-use tower::Layer;
+use tower::balance::p2c::Balance;
+use tower::discover::ServiceList;
+use tower::load::Constant;
+use tower::{Layer, ServiceBuilder};
 use tower_weir::{Bulkhead, BulkheadLayer, ClientAddress, Quota, RateLayer, RateLimiter};
 
 use crate::support::*;
@@ -136,6 +139,24 @@ async fn a_channel_is_paced_and_obeys_pushback() {
         "{:?}",
         provider.snapshot()
     );
+}
+
+#[tokio::test]
+async fn a_paced_channel_works_under_balance_buffer_timeout_and_load_shed() {
+    let channel = channel!(Server::builder().add_service(health()));
+    let paced = |quota| RateLayer::new(quota).backpressure(FOREVER).layer(channel.clone());
+    let endpoints = [Quota::per_hour(1), Quota::per_second(50).burst(1)].map(paced);
+    let endpoints = ServiceList::new::<http::Request<tonic::body::Body>>(endpoints);
+    let (stack, start) = (ServiceBuilder::new().timeout(secs(30)).buffer(4), Instant::now());
+    let mut client = HealthClient::new(stack.service(Balance::new(Constant::new(endpoints, 0))));
+    for _ in 0..12 {
+        client.check(ask()).await.unwrap();
+    }
+    assert!(start.elapsed() >= ms(200));
+
+    let shedding = ServiceBuilder::new().load_shed().service(paced(Quota::per_hour(1)));
+    let mut client = HealthClient::new(shedding);
+    assert!(client.check(ask()).await.is_ok() && client.check(ask()).await.is_err());
 }
 
 #[tokio::test]
