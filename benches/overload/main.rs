@@ -1,6 +1,6 @@
 //! A real server under open-loop load, behind each kind of limit: `cargo bench --bench overload`
 //!
-//! It takes about five minutes, and draws its pictures into `target/overload`.
+//! It takes about six minutes, and draws its pictures into `target/overload`.
 
 mod plot;
 

@@ -55,8 +55,8 @@ where
         chart
             .configure_series_labels()
             .position(position)
-            .label_font(("sans-serif", 15))
-            .background_style(WHITE)
+            .label_font(("sans-serif", 13))
+            .margin(4)
             .draw()?;
     }
     Ok(())
@@ -76,7 +76,7 @@ pub fn against_load(
         load(),
         ("goodput, % of capacity", 0.0..105.0),
         goodput,
-        Some((names, SeriesLabelPosition::MiddleRight)),
+        Some((names, SeriesLabelPosition::Coordinate(200, 132))),
     )?;
     // Cut off, so that the lines that matter stay apart.
     let p99: Vec<Line> = p99
