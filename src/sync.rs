@@ -1,4 +1,4 @@
-//! What the bulkhead synchronises with. `tests/loom.rs` swaps in loom's versions.
+//! What the lanes and their locks are made of. `tests/loom.rs` swaps in loom's versions.
 
 pub(crate) use std::sync::atomic::AtomicU64;
 

@@ -4,7 +4,7 @@
 
 use std::time::Duration;
 
-use super::bucket::{Buckets, Levels};
+use super::bucket::{Bucket, Buckets, Levels};
 use super::line::Line;
 pub(crate) use super::line::Turn;
 use super::{Time, Wakeups};
@@ -99,10 +99,10 @@ impl Account {
         Refusal::unless_due(buckets, now, cost, deadline)
     }
 
-    /// The common case in one step. If it returns `false`, nothing has changed.
+    /// The bucket, if it alone decides a request.
     #[inline]
-    pub(crate) fn take_at_once(&mut self, now: Time, cost: u64) -> bool {
-        self.line.is_none() && self.buckets.take_at_once(now, cost)
+    pub(crate) fn lone_bucket(&mut self, now: Time) -> Option<&mut Bucket> {
+        self.buckets.lone(now).filter(|_| self.line.is_none())
     }
 
     /// Takes tokens that are due now.

@@ -13,8 +13,18 @@ use crate::value::{Quota, Rate};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Bucket {
-    rate: Rate,
-    full_at: u128,
+    pub(crate) rate: Rate,
+    pub(super) full_at: u128,
+}
+
+/// What one look at a lone bucket decided.
+#[derive(Clone, Copy)]
+pub(crate) enum Step {
+    Taken,
+    /// The tokens come after this long.
+    Short(Time),
+    /// Nothing has changed, and it takes the whole account to decide.
+    Undecided,
 }
 
 /// One bucket's state, as the `RateLimit` headers report it.
@@ -30,6 +40,12 @@ pub(crate) struct Level {
 pub(crate) type Levels = SmallVec<[Level; 1]>;
 
 impl Bucket {
+    /// A bucket that, at time 0, is `units` short of full.
+    #[inline]
+    pub(crate) fn owing(rate: Rate, units: u128) -> Self {
+        Self { rate, full_at: units }
+    }
+
     /// A bucket that, at time 0, is `owed / unit` tokens short of full.
     #[cfg(feature = "redis")]
     pub(crate) fn short_by(rate: Rate, owed: u64, unit: u64) -> Self {
@@ -48,7 +64,7 @@ impl Bucket {
 
     /// Units short of full. More than the burst is debt.
     #[inline]
-    fn owed(&self, now: Time) -> u128 {
+    pub(crate) fn owed(&self, now: Time) -> u128 {
         self.full_at.saturating_sub(self.earned(now))
     }
 
@@ -66,17 +82,32 @@ impl Bucket {
     }
 
     #[inline]
-    fn take(&mut self, at: Time, cost: u64) {
+    pub(crate) fn take(&mut self, at: Time, cost: u64) {
         self.full_at = self.full_at.max(self.earned(at)).saturating_add(self.units(cost));
     }
 
-    /// The new mark, if `cost` tokens are there now.
     #[inline]
-    pub(super) fn mark_after(rate: Rate, full_at: u128, now: Time, cost: u64) -> Option<u128> {
-        let mut bucket = Self { rate, full_at };
-        let fits = bucket.owed(now) <= bucket.units(rate.burst.checked_sub(cost)?);
-        bucket.take(now, cost);
-        fits.then_some(bucket.full_at)
+    pub(crate) fn is_full(&self, now: Time) -> bool {
+        self.full_at <= self.earned(now)
+    }
+
+    #[inline]
+    pub(crate) fn fits(&self, now: Time, cost: u64) -> bool {
+        self.rate.burst.checked_sub(cost).is_some_and(|spare| self.owed(now) <= self.units(spare))
+    }
+
+    #[inline]
+    pub(crate) fn try_take(&mut self, now: Time, cost: u64) -> Step {
+        if !self.fits(now, cost) {
+            return self.shortage(now, cost);
+        }
+        self.take(now, cost);
+        Step::Taken
+    }
+
+    /// The refusal of a cost that does not fit now, unless it never will.
+    pub(crate) fn shortage(self, now: Time, cost: u64) -> Step {
+        self.due(now, cost).map_or(Step::Undecided, |due| Step::Short(due - now))
     }
 
     fn available(&self, now: Time) -> u64 {
@@ -161,12 +192,11 @@ impl Buckets {
         self.each.iter().try_fold(start, |due, bucket| Some(due.max(bucket.due(now, cost)?)))
     }
 
-    /// Takes tokens if there is one bucket, and they are in it.
+    /// The bucket, if there is just one and no pause.
     #[inline]
-    pub(super) fn take_at_once(&mut self, now: Time, cost: u64) -> bool {
-        let [only] = &mut self.each[..] else { return false };
-        let mark = Bucket::mark_after(only.rate, only.full_at, now, cost);
-        mark.filter(|_| self.paused_until <= now).map(|mark| only.full_at = mark).is_some()
+    pub(super) fn lone(&mut self, now: Time) -> Option<&mut Bucket> {
+        let [only] = &mut self.each[..] else { return None };
+        (self.paused_until <= now).then_some(only)
     }
 
     /// Takes tokens whether or not they are there.
@@ -219,7 +249,7 @@ impl Buckets {
 
     #[inline]
     pub(crate) fn is_full(&self, now: Time) -> bool {
-        self.paused_until <= now && self.each.iter().all(|bucket| bucket.owed(now) == 0)
+        self.paused_until <= now && self.each.iter().all(|bucket| bucket.is_full(now))
     }
 
     /// The share of its burst that the emptiest bucket lacks: 0 when full, over 1 in debt.

@@ -8,7 +8,7 @@ use std::num::NonZeroU64;
 use hashbrown::HashTable;
 
 use super::account::Account;
-use super::bucket::{Bucket, Buckets};
+use super::bucket::{Bucket, Buckets, Step};
 use super::{Time, Wakeups};
 use crate::value::{Fingerprint, Quota};
 
@@ -113,13 +113,23 @@ impl Table {
         self.entries.len()
     }
 
-    /// [`Account::take_at_once`] for a known key on the default quota.
+    /// Decides for a known key on the default quota, and shows `seen` its bucket afterwards.
     #[inline]
-    pub(crate) fn take_at_once(&mut self, now: Time, id: Fingerprint, cost: u64) -> bool {
+    pub(crate) fn try_take(
+        &mut self,
+        now: Time,
+        id: Fingerprint,
+        cost: u64,
+        seen: impl FnOnce(&Bucket, Time),
+    ) -> Step {
         let entry = self.entries.find_mut(id.get(), |entry| entry.id == id);
-        let Some(Entry { stored: Stored::Mark(mark), .. }) = entry else { return false };
-        let after = Bucket::mark_after(self.quota.rates()[0], mark.get(), now, cost);
-        after.and_then(Mark::new).map(|after| *mark = after).is_some()
+        let Some(Entry { stored: Stored::Mark(mark), .. }) = entry else { return Step::Undecided };
+        let mut bucket = Bucket::owing(self.quota.rates()[0], mark.get());
+        let step = bucket.try_take(now, cost);
+        let Some(after) = Mark::new(bucket.full_at) else { return Step::Undecided };
+        *mark = after;
+        seen(&bucket, now);
+        step
     }
 
     /// Runs `f` on a key's account and the default quota. A new key starts full on `plan`, and is

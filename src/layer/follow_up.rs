@@ -2,10 +2,9 @@
 
 use std::sync::Arc;
 
-use http::Response;
+use http::{Extensions, Response};
 
 use super::handle::{Bill, Charge, Slot};
-use super::marker::sealed::Inspect;
 use super::policy::{Policy, Reading};
 use crate::engine::bucket::Levels;
 use crate::limiter::Hold;
@@ -28,41 +27,28 @@ pub(super) struct FollowUp {
     bill: Option<Arc<Bill>>,
 }
 
-/// The levels to report, if the layer sends headers.
-pub(super) fn levels(
-    policy: &Policy,
-    reading: &Reading,
-    known: Option<Box<Levels>>,
-) -> Option<Levels> {
-    let read = || policy.limiter.levels(&reading.demand());
-    policy.headers.any().then(|| known.map(|levels| *levels).or_else(read)).flatten()
-}
-
 impl FollowUp {
     pub(super) fn new(
         policy: &Arc<Policy>,
         reading: &Reading,
         passage: Passage,
-        known: Option<Box<Levels>>,
+        levels: Option<Levels>,
     ) -> Box<Self> {
         let settles = policy.settle.is_some() || (policy.handle && !policy.limiter.holds_slots());
         Box::new(Self {
             policy: policy.clone(),
             reading: *reading,
             passage,
-            levels: if passage == Passage::Charged { levels(policy, reading, known) } else { None },
+            levels,
             bill: (settles && passage != Passage::Free).then(|| Bill::new(policy, reading)),
         })
     }
 
-    pub(super) fn on_request<Req, Q: Inspect<Req>>(&self, req: Req, hold: &mut Hold) -> Req {
-        if !self.policy.handle {
-            return req;
+    pub(super) fn attach_handle(&self, extensions: &mut Extensions, hold: &mut Hold) {
+        match self.policy.limiter.holds_slots() {
+            true => Slot::attach(extensions, hold),
+            false => Charge::attach(extensions, self.bill.clone()),
         }
-        Q::with_parts(req, |parts| match self.policy.limiter.holds_slots() {
-            true => Slot::attach(&mut parts.extensions, hold),
-            false => Charge::attach(&mut parts.extensions, self.bill.clone()),
-        })
     }
 
     pub(super) fn on_response<B>(&self, mut response: Response<B>, hold: &mut Hold) -> Response<B> {

@@ -13,12 +13,12 @@ use pin_project_lite::pin_project;
 use tower_service::Service;
 
 use super::BoxError;
-use super::follow_up::{self, FollowUp, Passage};
+use super::follow_up::{FollowUp, Passage};
 use super::marker::sealed::Inspect;
 use super::marker::{AnyRequest, HttpRequest};
 use super::policy::{Policy, Reading};
 use crate::engine::bucket::Levels;
-use crate::limiter::{Grant, Hold, Pending, Verdict};
+use crate::limiter::{Hold, Pending, Verdict};
 use crate::protocol::{ResponseBody, refusal, response};
 use crate::value::{Outcome, Rejection};
 
@@ -72,23 +72,45 @@ impl<B> Refusal<Request<B>> for Box<Response<Bytes>> {
 }
 
 impl<S: Service<Req>, Req, I: Inspect<Req>, T: Refusal<Req>> Admission<S, Req, I, T> {
+    /// Runs or refuses a request that its limiter was asked about.
+    pub(super) fn carry_out(
+        verdict: Verdict,
+        inner: &mut S,
+        req: Req,
+        policy: &Arc<Policy>,
+        reading: &Reading,
+    ) -> Self {
+        let read = || policy.limiter.levels(&reading.demand());
+        let levels = policy
+            .headers
+            .any()
+            .then(|| verdict.levels.map(|known| *known).or_else(read))
+            .flatten();
+        match verdict.result {
+            Ok(grant) => {
+                policy.limiter.observer().admitted();
+                Self::run(inner, req, policy, reading, grant.begin(), Passage::Charged, levels)
+            }
+            Err(rejection) => Self::refuse(req, policy, rejection, levels),
+        }
+    }
+
     /// Calls `inner`, which must be ready.
+    #[inline]
     pub(super) fn run(
         inner: &mut S,
         mut req: Req,
         policy: &Arc<Policy>,
         reading: &Reading,
-        grant: Grant,
+        mut hold: Hold,
         passage: Passage,
-        levels: Option<Box<Levels>>,
+        levels: Option<Levels>,
     ) -> Self {
-        if passage == Passage::Charged {
-            policy.limiter.observer().admitted();
-        }
-        let mut hold = grant.begin();
         let follow_up = policy.follows_up.then(|| FollowUp::new(policy, reading, passage, levels));
-        if let Some(follow_up) = &follow_up {
-            req = follow_up.on_request::<Req, I>(req, &mut hold);
+        if let Some(follow_up) = follow_up.as_ref().filter(|_| policy.handle) {
+            req = I::with_parts(req, |parts| {
+                follow_up.attach_handle(&mut parts.extensions, &mut hold)
+            });
         }
         Self::Running { future: inner.call(req), hold, follow_up }
     }
@@ -115,11 +137,9 @@ impl<S: Service<Req>, Req, I: Inspect<Req>, T: Refusal<Req>> Admission<S, Req, I
     pub(super) fn refuse(
         req: Req,
         policy: &Policy,
-        reading: &Reading,
         rejection: Rejection,
-        levels: Option<Box<Levels>>,
+        levels: Option<Levels>,
     ) -> Self {
-        let levels = follow_up::levels(policy, reading, levels);
         Self::Refused { refusal: Some(T::new(policy.refused(rejection), req, policy, levels)) }
     }
 
@@ -178,23 +198,14 @@ impl<S: Service<Req>, Req, I: Inspect<Req>, T: Refusal<Req>> Admission<S, Req, I
         }
         let admitted = waiting.verdict.as_ref().is_some_and(|verdict| verdict.result.is_ok());
         let inner_ready = if admitted { ready!(waiting.inner.poll_ready(cx)) } else { Ok(()) };
-        let Some(Waiting {
-            verdict: Some(Verdict { result, levels }),
-            mut inner,
-            req,
-            policy,
-            reading,
-            ..
-        }) = slot.take().map(|waiting| *waiting)
+        let Some(Waiting { verdict: Some(verdict), mut inner, req, policy, reading, .. }) =
+            slot.take().map(|waiting| *waiting)
         else {
             unreachable!("it has just been decided")
         };
-        Poll::Ready(inner_ready.map(|()| match result {
-            Ok(grant) => {
-                Self::run(&mut inner, req, &policy, &reading, grant, Passage::Charged, levels)
-            }
-            Err(rejection) => Self::refuse(req, &policy, &reading, rejection, levels),
-        }))
+        Poll::Ready(
+            inner_ready.map(|()| Self::carry_out(verdict, &mut inner, req, &policy, &reading)),
+        )
     }
 }
 

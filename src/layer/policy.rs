@@ -7,12 +7,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{Extensions, HeaderMap, Response, request, response};
 
+use crate::engine::bucket::Level;
 use crate::limiter::{Demand, Hold, Intent, Limiter, Queue, Terms};
 use crate::protocol::headers::Styles;
 use crate::protocol::{ClientAddress, deadline, path};
 use crate::value::{Key, Outcome, Priority, Quota, Reason, Rejection};
 
 type Hook<In, Out> = Option<Arc<dyn Fn(&In) -> Out + Send + Sync>>;
+type AtOnce = Option<Result<Hold, Rejection>>;
 type OnRefusal = dyn Fn(&Rejection, &request::Parts) -> Response<Bytes> + Send + Sync;
 
 #[derive(Clone)]
@@ -176,35 +178,43 @@ impl Policy {
             !self.follows_up && !ranks.iter().chain(&others).any(|rule| rule.0) && !keys[0].0;
     }
 
+    /// Decides in one step, if the request need not be read first.
     #[inline(always)]
-    pub(super) fn admit_at_once(&self, head: Option<(&HeaderMap, &Extensions)>) -> Option<Hold> {
+    pub(super) fn decide_at_once(&self, head: Option<(&HeaderMap, &Extensions)>) -> AtOnce {
         if !self.simple || self.in_shadow() {
             return None;
         }
         match &self.address {
-            None => self.limiter.admit_at_once(1, None),
-            Some(address) => self.admit_by_address(address, head?),
+            None => self.unless_it_waits(self.limiter.decide_at_once(1, None, |_, _| ())),
+            Some(address) => self.decide_by_address(address, head?),
         }
     }
 
-    /// [`admit_at_once`](Self::admit_at_once) for a request that had to be read first.
-    #[inline]
-    pub(super) fn admit_as_read(&self, reading: &Reading) -> Option<Hold> {
-        let Demand { cost, key, tenant, priority, .. } = reading.demand;
-        let plain = cost > 0
-            && reading.plan.is_none()
-            && tenant.is_none()
-            && priority != Priority::Essential;
-        (plain && !self.simple && !self.follows_up && !self.in_shadow())
-            .then(|| self.limiter.admit_at_once(cost, key))?
-    }
-
-    fn admit_by_address(
+    fn decide_by_address(
         &self,
         address: &ClientAddress,
         (headers, extensions): (&HeaderMap, &Extensions),
-    ) -> Option<Hold> {
-        self.limiter.admit_at_once(1, Some(address.key_in(headers, extensions)?))
+    ) -> AtOnce {
+        let key = address.key_in(headers, extensions)?;
+        self.unless_it_waits(self.limiter.decide_at_once(1, Some(key), |_, _| ()))
+    }
+
+    /// [`decide_at_once`](Self::decide_at_once) for a request that had to be read.
+    #[inline]
+    pub(super) fn decide_as_read(&self, reading: &Reading, level: &mut Option<Level>) -> AtOnce {
+        let Demand { cost, key, tenant, priority, .. } = reading.demand;
+        let plain = reading.plan.is_none() && tenant.is_none() && priority != Priority::Essential;
+        if cost == 0 || !plain || self.simple || self.in_shadow() {
+            return None;
+        }
+        self.unless_it_waits(self.limiter.decide_at_once(cost, key, |bucket, now| {
+            *level = self.headers.any().then(|| bucket.level(now, cost));
+        }))
+    }
+
+    #[inline(always)]
+    fn unless_it_waits(&self, decided: AtOnce) -> AtOnce {
+        decided.filter(|result| result.is_ok() || self.max_wait.get() == 0)
     }
 
     #[inline]

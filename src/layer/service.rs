@@ -16,7 +16,8 @@ use super::marker::sealed::{Inspect, LetGo, Mode};
 use super::marker::{AnyRequest, Errors, InCall, Responses};
 use super::policy::{Policy, Reading};
 use super::{BoxError, ErrorFuture, ResponseFuture};
-use crate::limiter::{Decision, Grant, Intent, Verdict};
+use crate::engine::bucket::Levels;
+use crate::limiter::{Decision, Hold, Intent};
 use crate::protocol::ResponseBody;
 
 /// A service behind a [`RateLayer`](crate::RateLayer) or a [`BulkheadLayer`](crate::BulkheadLayer).
@@ -62,12 +63,19 @@ impl<S, M: Mode, R, Q> Limit<S, M, R, Q> {
         I: Inspect<Req>,
         T: Refusal<Req>,
     {
-        if M::readiness(&mut self.kept).is_none()
-            && let Some(hold) = self.policy.admit_at_once(I::head(&req))
-        {
-            return Admission::Running { future: self.inner.call(req), hold, follow_up: None };
+        if M::readiness(&mut self.kept).is_some() {
+            return self.decide(req);
         }
-        self.decide(req)
+        match self.policy.decide_at_once(I::head(&req)) {
+            Some(Ok(hold)) => {
+                Admission::Running { future: self.inner.call(req), hold, follow_up: None }
+            }
+            Some(Err(rejection)) => {
+                M::let_go(&mut self.inner);
+                Admission::refuse(req, &self.policy, rejection, None)
+            }
+            None => self.decide(req),
+        }
     }
 
     #[inline(never)]
@@ -82,30 +90,48 @@ impl<S, M: Mode, R, Q> Limit<S, M, R, Q> {
         let (mut reading, mut readable) = (Reading::PLAIN, Ok(()));
         if policy.reads_request {
             req = I::with_parts(req, |parts| readable = policy.read(parts, &mut reading));
-            if let Some(hold) = readable.is_ok().then(|| policy.admit_as_read(&reading)).flatten() {
-                return Admission::Running { future: inner.call(req), hold, follow_up: None };
-            }
         }
+        let mut level = None;
+        if M::readiness(kept).is_none()
+            && readable.is_ok()
+            && let Some(result) = policy.decide_as_read(&reading, &mut level)
+        {
+            let levels = level.map(|level| Levels::from_buf([level]));
+            return match result {
+                Ok(hold) => {
+                    Admission::run(inner, req, policy, &reading, hold, Passage::Charged, levels)
+                }
+                Err(rejection) => {
+                    M::let_go(inner);
+                    Admission::refuse(req, policy, rejection, levels)
+                }
+            };
+        }
+
         let (demand, terms) =
             (reading.demand(), policy.terms(Intent::Use, I::head(&req).map(|head| head.0)));
-        let (mut passage, mut levels) = (Passage::Charged, None);
-
         let redeemed = M::readiness(kept).map(|readiness| readiness.redeem(policy));
         let shadow = redeemed.as_ref().map_or_else(|| policy.in_shadow(), Option::is_none);
-        let result = if let Some(Verdict { result, levels: known }) = redeemed.flatten() {
-            levels = known;
-            result
+        let verdict = if let Some(verdict) = redeemed.flatten() {
+            verdict
         } else if demand.is_free() {
-            passage = Passage::Free;
-            Ok(Grant::Spent)
+            return Admission::run(
+                inner,
+                req,
+                policy,
+                &reading,
+                Hold::default(),
+                Passage::Free,
+                None,
+            );
         } else if shadow {
             let (grant, charged) = policy.limiter.shadow(readable.map(|()| &demand), &terms);
-            passage = if charged { Passage::Shadowed } else { Passage::Free };
-            Ok(grant)
+            let passage = if charged { Passage::Shadowed } else { Passage::Free };
+            return Admission::run(inner, req, policy, &reading, grant.begin(), passage, None);
         } else {
             match readable.map_or_else(Decision::Refuse, |()| policy.limiter.ask(&demand, &terms)) {
-                Decision::Admit(grant) => Ok(grant),
-                Decision::Refuse(rejection) => Err(rejection),
+                Decision::Admit(grant) => Ok(grant).into(),
+                Decision::Refuse(rejection) => Err(rejection).into(),
                 Decision::Wait(pending) => {
                     let inner =
                         M::let_go(inner).expect("only a service that is `Clone` waits in `call`");
@@ -113,13 +139,10 @@ impl<S, M: Mode, R, Q> Limit<S, M, R, Q> {
                 }
             }
         };
-        match result {
-            Ok(grant) => Admission::run(inner, req, policy, &reading, grant, passage, levels),
-            Err(rejection) => {
-                M::let_go(inner);
-                Admission::refuse(req, policy, &reading, rejection, levels)
-            }
+        if verdict.result.is_err() {
+            M::let_go(inner);
         }
+        Admission::carry_out(verdict, inner, req, policy, &reading)
     }
 }
 

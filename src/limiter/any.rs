@@ -6,9 +6,10 @@ use super::observe::Observer;
 #[cfg(feature = "redis")]
 use super::redis::{RedisBulkhead, RedisRateLimiter};
 use super::{
-    Bulkhead, Decision, Demand, Grant, Hold, Intent, Permit, RateLimiter, Snapshot, Terms, Verdict,
+    Bulkhead, Decision, Demand, Grant, Hold, Intent, RateLimiter, Snapshot, Terms, Verdict,
 };
-use crate::engine::bucket::Levels;
+use crate::engine::Time;
+use crate::engine::bucket::{Bucket, Levels};
 use crate::value::{Key, Rejection};
 
 #[derive(Clone, Debug)]
@@ -39,18 +40,23 @@ impl<G: Into<Grant>, W> Decision<G, W> {
 }
 
 impl Limiter {
-    /// Admits and counts a request, if that takes one step. `None` decides nothing: [`ask`](Self::ask).
+    /// Decides a request that has only a cost and a key and will not wait, if that takes one step.
+    /// It counts an admission, and shows `seen` a rate limit's bucket. `None` decides nothing.
     #[inline(always)]
-    pub(crate) fn admit_at_once(&self, cost: u64, key: Option<Key>) -> Option<Hold> {
-        let permit = match self {
-            Self::Rate(rate) if rate.ledger.take_at_once(key, cost) => None,
-            Self::Bulkhead(Bulkhead { gate }) if key.is_none() && gate.take_in_lane(cost)? => {
-                Some(Permit::plain(gate, cost))
+    pub(crate) fn decide_at_once(
+        &self,
+        cost: u64,
+        key: Option<Key>,
+        seen: impl FnMut(&Bucket, Time),
+    ) -> Option<Result<Hold, Rejection>> {
+        let result = match self {
+            Self::Rate(rate) => rate.decide_at_once(cost, key, seen)?.map(|()| Hold::default()),
+            Self::Bulkhead(bulkhead) if key.is_none() => {
+                bulkhead.decide_at_once(cost)?.map(Hold::Permit)
             }
             _ => return None,
         };
-        self.observer().admitted();
-        Some(Hold::from(permit))
+        Some(result.inspect(|_| self.observer().admitted()))
     }
 
     /// Decides, and counts nothing. The demand is not [free](Demand::is_free).

@@ -82,6 +82,13 @@ pub(crate) struct Verdict {
     pub(crate) levels: Option<Box<Levels>>,
 }
 
+impl From<Result<Grant, Rejection>> for Verdict {
+    #[inline]
+    fn from(result: Result<Grant, Rejection>) -> Self {
+        Self { result, levels: None }
+    }
+}
+
 /// The waiters of one layer.
 #[derive(Default)]
 pub(crate) struct Queue {

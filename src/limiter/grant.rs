@@ -5,7 +5,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::Permit;
-use super::tokens::Tokens;
+use super::rate::Tokens;
 use crate::value::Outcome;
 
 /// Leave to start. Dropping it gives everything back.
@@ -32,12 +32,10 @@ impl Grant {
             }
             Self::Permit(permit) => {
                 permit.start(Outcome::Failure);
-                Some(permit).into()
+                Hold::Permit(permit)
             }
             #[cfg(feature = "redis")]
-            Self::Guard(guard) => {
-                Hold { permit: None, rare: Some(Box::new(Rare::Guard { _guard: guard })) }
-            }
+            Self::Guard(guard) => Hold::Other(Some(Box::new(Rare::Guard { _guard: guard }))),
         }
     }
 }
@@ -54,14 +52,13 @@ impl From<Option<Tokens>> for Grant {
     }
 }
 
-/// What running work keeps until it ends. It rides in every future and body, so it is small.
-#[derive(Default)]
-pub(crate) struct Hold {
-    permit: Option<Permit>,
-    rare: Option<Box<Rare>>,
+/// What running work keeps until it ends. It rides in every future and body, so it is two words.
+pub(crate) enum Hold {
+    Permit(Permit),
+    Other(Option<Box<Rare>>),
 }
 
-enum Rare {
+pub(crate) enum Rare {
     Shared(Arc<Mutex<Hold>>),
     #[cfg(feature = "redis")]
     Guard {
@@ -69,43 +66,48 @@ enum Rare {
     },
 }
 
-impl From<Option<Permit>> for Hold {
+impl Default for Hold {
     #[inline]
-    fn from(permit: Option<Permit>) -> Self {
-        Self { permit, rare: None }
+    fn default() -> Self {
+        Self::Other(None)
     }
 }
 
 impl Hold {
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
-        self.permit.is_none() && self.rare.is_none()
+        matches!(self, Self::Other(None))
     }
 
     #[inline]
     pub(crate) fn release(&mut self) {
-        self.permit = None;
-        self.rare = None;
+        drop(std::mem::take(self));
     }
 
     /// Makes a second owner.
     pub(crate) fn share(&mut self) -> Arc<Mutex<Self>> {
         let shared = Arc::new(Mutex::new(std::mem::take(self)));
-        self.rare = Some(Box::new(Rare::Shared(shared.clone())));
+        *self = Self::Other(Some(Box::new(Rare::Shared(shared.clone()))));
         shared
     }
 
     #[inline]
     pub(crate) fn wants_report(&self) -> bool {
-        self.permit.as_ref().is_some_and(Permit::is_timed) || self.rare.is_some()
+        match self {
+            Self::Permit(permit) => permit.is_timed(),
+            Self::Other(rare) => rare.is_some(),
+        }
     }
 
     /// The inner service has answered.
     pub(crate) fn report(&mut self, outcome: Outcome) {
-        match (&mut self.permit, self.rare.as_deref()) {
-            (Some(permit), _) => permit.report(outcome),
-            (None, Some(Rare::Shared(shared))) => shared.lock().report(outcome),
-            _ => {}
+        match self {
+            Self::Permit(permit) => permit.report(outcome),
+            Self::Other(rare) => {
+                if let Some(Rare::Shared(shared)) = rare.as_deref() {
+                    shared.lock().report(outcome);
+                }
+            }
         }
     }
 }

@@ -26,11 +26,15 @@ fn whole_seconds(wait: std::time::Duration) -> u64 {
 }
 
 /// Quotes printable ASCII. JSON and structured fields escape it the same way.
-fn push_quoted(out: &mut String, text: &str) {
-    out.push('"');
-    for c in text.chars() {
-        out.extend(matches!(c, '"' | '\\').then_some('\\'));
-        out.push(c);
+#[inline]
+fn quote(text: &str, mut write: impl FnMut(&str)) {
+    write("\"");
+    let mut written = 0;
+    for (at, _) in text.bytes().enumerate().filter(|(_, byte)| matches!(byte, b'"' | b'\\')) {
+        write(&text[written..at]);
+        write("\\");
+        written = at;
     }
-    out.push('"');
+    write(&text[written..]);
+    write("\"");
 }

@@ -63,7 +63,7 @@ fn problem(rejection: &Rejection) -> Bytes {
     json.extend(head.into_iter().chain([rejection.reason.message(), "\""]));
     if let Some(name) = rejection.name() {
         json.push_str(r#","violated-policies":["#);
-        super::push_quoted(&mut json, name);
+        super::quote(name, |text| json.push_str(text));
         json.push(']');
     }
     json.push('}');

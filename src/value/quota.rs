@@ -119,6 +119,10 @@ impl Quota {
     pub(crate) fn rates(&self) -> &[Rate] {
         &self.rates[..self.len]
     }
+
+    pub(crate) fn smallest_burst(&self) -> u64 {
+        self.rates().iter().map(|rate| rate.burst).min().unwrap_or(u64::MAX)
+    }
 }
 
 impl fmt::Debug for Quota {

@@ -8,7 +8,6 @@ use super::RedisStore;
 use super::rate_decision::{Shared, share};
 use super::rate_script::{ExactQuota, SOURCE, Verb};
 use super::remote::{Question, Remote, store_down};
-use crate::limiter::ledger::smallest_burst;
 use crate::limiter::observe::{Kind, Observer};
 use crate::limiter::{Demand, Pending, RateLimiter, Snapshot, Terms};
 use crate::value::{ConfigError, Key, Quota, Rejection};
@@ -43,7 +42,7 @@ impl RedisRateLimiter {
     pub fn new(store: &RedisStore, name: &str, quota: Quota) -> Result<Self, ConfigError> {
         Ok(Self(Arc::new(Shared {
             quota: Arc::new(ExactQuota::new(quota)?).into(),
-            remote: Remote::new(store, Kind::Rate, name, smallest_burst(&quota), SOURCE)?,
+            remote: Remote::new(store, Kind::Rate, name, quota.smallest_burst(), SOURCE)?,
             quota_changed: Default::default(),
             local: RateLimiter::new(share(&quota, store.replicas)),
         })))
@@ -97,16 +96,16 @@ impl RedisRateLimiter {
         let exact = Arc::new(ExactQuota::new(quota)?);
         let mut current = self.0.quota.lock();
         if std::mem::replace(&mut *current, exact).quota != quota {
-            self.0.local.ledger.set_quota(share(&quota, self.0.remote.store.replicas));
+            self.0.local.set_quota(share(&quota, self.0.remote.store.replicas));
             self.0.quota_changed.notify_waiters();
-            self.observer().configured(smallest_burst(&quota), quota);
+            self.observer().configured(quota.smallest_burst(), quota);
         }
         Ok(())
     }
 
     /// This process's state and counts.
     pub fn snapshot(&self) -> Snapshot {
-        self.0.remote.snapshot(self.0.local.snapshot(), smallest_burst(&self.quota()))
+        self.0.remote.snapshot(self.0.local.snapshot(), self.quota().smallest_burst())
     }
 
     #[cfg(feature = "config")]

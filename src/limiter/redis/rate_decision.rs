@@ -13,7 +13,6 @@ use tokio::time::Instant;
 use super::rate_line::Backlog;
 use super::rate_script::{Answer, ExactQuota, Verb, micros};
 use super::remote::{Question, Remote};
-use crate::limiter::ledger::smallest_burst;
 use crate::limiter::{Decision, Demand, Grant, Intent, RateLimiter, Verdict};
 use crate::value::{Key, Quota, Reason, Rejection};
 
@@ -82,7 +81,7 @@ impl Shared {
         let quota = self.quota_for(question.plan.as_ref())?;
         if quota.quota == Quota::UNLIMITED {
             return Some(Verdict { result: Ok(Grant::Spent), levels: None });
-        } else if cost > smallest_burst(&quota.quota) {
+        } else if cost > quota.quota.smallest_burst() {
             return Some(refusal(Reason::TooCostly, None));
         }
         let verdict = |(answer, age): Aged| {

@@ -9,13 +9,13 @@ use std::task::Waker;
 
 use slab::Slab;
 
-use super::DEFAULT_MAX_KEYS;
-use super::clock::Clock;
-use super::observe::{Gauge, Kind, Observer};
 use super::permit::Record;
 use crate::engine::Wakeups;
 use crate::engine::adaptive::Controller;
 use crate::engine::slots::Slots;
+use crate::limiter::DEFAULT_MAX_KEYS;
+use crate::limiter::clock::Clock;
+use crate::limiter::observe::{Gauge, Kind, Observer};
 use crate::sync::{AtomicU64, Mutex};
 use crate::value::Fingerprinter;
 
@@ -64,7 +64,7 @@ impl Gate {
         }
     }
 
-    /// Takes slots for a [plain](crate::engine::slots::Claim::is_plain) claim. `None` if only the lock can decide.
+    /// Takes slots for a plain claim. `None` if only the lock can decide.
     #[inline]
     pub(super) fn take_in_lane(&self, weight: u64) -> Option<bool> {
         // A count that is about to overflow goes the way of a closed lane.

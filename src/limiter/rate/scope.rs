@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use super::{Decision, Demand, RateLimiter, Reservation, Terms};
+use super::{RateLimiter, Reservation};
 use crate::engine::END_OF_TIME;
+use crate::limiter::{Decision, Demand, Terms};
 use crate::value::{Key, Quota, Rejection};
 
 /// One key of a [`RateLimiter`], from [`for_key`](RateLimiter::for_key).
@@ -66,9 +67,11 @@ impl<'a> RateScope<'a> {
     /// [`RateLimiter::try_acquire`] for this key.
     #[inline]
     pub fn try_acquire(&self, cost: u64) -> Result<(), Rejection> {
-        if cost > 0 && self.plan.is_none() && self.limiter.ledger.take_at_once(self.key, cost) {
-            self.limiter.observer().admitted();
-            return Ok(());
+        if cost > 0
+            && self.plan.is_none()
+            && let Some(result) = self.limiter.decide_at_once(cost, self.key, |_, _| ())
+        {
+            return self.limiter.observer().decided(result);
         }
         self.decide_now(cost)
     }

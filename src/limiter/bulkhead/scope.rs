@@ -3,7 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::{Bulkhead, Decision, Demand, Permit, Terms};
+use super::{Bulkhead, Permit};
+use crate::limiter::{Decision, Demand, Terms};
 use crate::value::{Key, Outcome, Priority, Rejection};
 
 /// A [`Bulkhead`] as one key, class or tenant uses it.

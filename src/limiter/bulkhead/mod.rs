@@ -1,14 +1,21 @@
 //! How much work may run at once.
 
+mod gate;
+mod permit;
+mod scope;
+
 use std::fmt;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::gate::Gate;
+use gate::Gate;
+pub use permit::Permit;
+use permit::Waiter;
+pub use scope::BulkheadScope;
+
 use super::observe::Observer;
-use super::permit::Waiter;
-use super::{BulkheadScope, Decision, Demand, Intent, Permit, Snapshot, Terms};
+use super::{Decision, Demand, Intent, Snapshot, Terms};
 use crate::engine::adaptive::Controller;
 use crate::engine::slots::Claim;
 use crate::value::{Key, Priority, Reason, Rejection};
@@ -36,7 +43,7 @@ use crate::value::{Key, Priority, Reason, Rejection};
 /// ```
 #[derive(Clone)]
 pub struct Bulkhead {
-    pub(super) gate: Arc<Gate>,
+    gate: Arc<Gate>,
 }
 
 impl Bulkhead {
@@ -249,7 +256,7 @@ impl Bulkhead {
     }
 
     #[inline]
-    pub(super) fn claim(&self, demand: &Demand<'_>) -> Claim {
+    fn claim(&self, demand: &Demand<'_>) -> Claim {
         let fingerprint = |key| self.gate.fingerprints.of(key);
         Claim {
             weight: demand.cost,
@@ -259,14 +266,23 @@ impl Bulkhead {
         }
     }
 
+    /// Decides a [plain](Claim::is_plain) claim that will not wait, if the lane can.
+    #[inline]
+    pub(super) fn decide_at_once(&self, weight: u64) -> Option<Result<Permit, Rejection>> {
+        Some(match self.gate.take_in_lane(weight)? {
+            true => Ok(Permit::plain(&self.gate, weight)),
+            false => Err(Rejection::by_capacity(Reason::Full, false)),
+        })
+    }
+
     #[inline]
     pub(super) fn ask(&self, demand: &Demand<'_>, terms: &Terms<'_>) -> Decision<Permit, Waiter> {
         let claim = self.claim(demand);
         // Nobody can know when a slot would have come, so shadow mode counts a wait as a refusal.
         let waits = !terms.max_wait.is_zero() && terms.intent != Intent::Shadow;
-        match claim.is_plain().then(|| self.gate.take_in_lane(claim.weight)).flatten() {
-            Some(true) => Decision::Admit(Permit::plain(&self.gate, claim.weight)),
-            Some(false) if !waits => Decision::Refuse(Rejection::by_capacity(Reason::Full, false)),
+        match claim.is_plain().then(|| self.decide_at_once(claim.weight)).flatten() {
+            Some(Ok(permit)) => Decision::Admit(permit),
+            Some(Err(rejection)) if !waits => Decision::Refuse(rejection),
             _ => self.ask_under_lock(claim, waits.then_some(terms)),
         }
     }

@@ -1,4 +1,5 @@
-//! A rate limiter's shared state: one lock for requests without a key, and many for the keys.
+//! A rate limiter's shared state: a lane and a lock for requests without a key, and many locks
+//! for the keys.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
@@ -6,13 +7,15 @@ use std::task::Waker;
 
 use parking_lot::{Mutex, MutexGuard};
 
-use super::DEFAULT_MAX_KEYS;
-use super::clock::Clock;
-use super::observe::{Gauge, Kind, Observer, Snapshot};
+use super::lane::{Lane, Loan};
 use crate::engine::account::Account;
-use crate::engine::bucket::Buckets;
+use crate::engine::bucket::{Bucket, Buckets, Step};
 use crate::engine::table::Table;
 use crate::engine::{Time, Wakeups};
+use crate::limiter::DEFAULT_MAX_KEYS;
+use crate::limiter::clock::Clock;
+use crate::limiter::observe::{Gauge, Kind, Observer, Snapshot};
+use crate::sync;
 use crate::value::{Fingerprint, Fingerprinter, Key, Quota};
 
 /// Many small tables, so that cores rarely meet and no table takes long to grow or to search. A
@@ -29,8 +32,9 @@ pub(super) struct Ledger {
     pub(super) queued: AtomicUsize,
     /// Held for the whole of a change that must reach every shard. Taken before any desk.
     quota: Mutex<Quota>,
-    own: Locked<Account>,
-    shards: OnceLock<Box<[Locked<Table>]>>,
+    lane: Lane,
+    own: sync::Mutex<Desk<(Account, Loan)>>,
+    shards: OnceLock<Box<[Shard]>>,
     /// Changed only while every shard is locked.
     shards_in_use: AtomicUsize,
     max_keys: AtomicUsize,
@@ -41,7 +45,7 @@ pub(super) struct Ledger {
 
 /// On cache lines of its own, away from what is only read.
 #[repr(align(64))]
-struct Locked<T>(Mutex<Desk<T>>);
+struct Shard(Mutex<Desk<Table>>);
 
 #[repr(align(64))]
 struct Keys(AtomicUsize);
@@ -76,13 +80,11 @@ pub(super) struct Visit {
     pub(super) admitted: bool,
 }
 
-impl<T> Locked<T> {
-    fn new(state: T) -> Self {
-        Self(Mutex::new(Desk { now: 0, admitted: 0, state }))
-    }
-}
-
 impl<T> Desk<T> {
+    fn new(state: T) -> Self {
+        Self { now: 0, admitted: 0, state }
+    }
+
     #[inline]
     fn advance(&mut self, now: Time) -> Time {
         self.now = self.now.max(now);
@@ -90,11 +92,9 @@ impl<T> Desk<T> {
     }
 
     #[inline]
-    fn admit(&mut self, now: Time, take: impl FnOnce(&mut T, Time) -> bool) -> bool {
-        let now = self.advance(now);
-        let admitted = take(&mut self.state, now);
-        self.admitted += u64::from(admitted);
-        admitted
+    fn count(&mut self, step: Step) -> Step {
+        self.admitted += u64::from(matches!(step, Step::Taken));
+        step
     }
 }
 
@@ -108,19 +108,19 @@ fn shard_of(key: Fingerprint, shards: usize) -> usize {
     ((u64::from((key.get() >> 24) as u32) * shards as u64) >> 32) as usize
 }
 
-pub(super) fn smallest_burst(quota: &Quota) -> u64 {
-    quota.rates().iter().map(|rate| rate.burst).min().unwrap_or(u64::MAX)
-}
-
 impl Ledger {
     pub(super) fn new(quota: Quota, clock: Clock) -> Self {
         Self {
             clock,
-            observer: Observer::new(Kind::Rate, smallest_burst(&quota)),
+            observer: Observer::new(Kind::Rate, quota.smallest_burst()),
             fingerprints: Fingerprinter::new(),
             queued: AtomicUsize::new(0),
             quota: Mutex::new(quota),
-            own: Locked::new(Account::new(Buckets::full(&quota), false)),
+            lane: Lane::closed(),
+            own: sync::Mutex::new(Desk::new((
+                Account::new(Buckets::full(&quota), false),
+                Loan::default(),
+            ))),
             shards: OnceLock::new(),
             shards_in_use: AtomicUsize::new(shards_for(DEFAULT_MAX_KEYS)),
             max_keys: AtomicUsize::new(DEFAULT_MAX_KEYS),
@@ -129,17 +129,52 @@ impl Ledger {
         }
     }
 
-    /// Admits the common case: one rate, tokens there, nobody waiting. Anything else needs
+    /// Decides the common case: one rate, a known key, nobody waiting. Anything else needs
     /// [`with`](Self::with).
     #[inline]
-    pub(super) fn take_at_once(&self, key: Option<Key>, cost: u64) -> bool {
+    pub(super) fn try_take(
+        &self,
+        cost: u64,
+        key: Option<Key>,
+        mut seen: impl FnMut(&Bucket, Time),
+    ) -> Step {
         let now = self.clock.now();
-        match key.map(|key| self.fingerprints.of(key)) {
-            None => self.own.0.lock().admit(now, |account, now| account.take_at_once(now, cost)),
-            Some(key) => {
-                self.lock_shard(key).admit(now, |table, now| table.take_at_once(now, key, cost))
-            }
-        }
+        let Some(key) = key.map(|key| self.fingerprints.of(key)) else {
+            return match self.lane.try_take(now, cost, &mut seen) {
+                Step::Undecided => self.take_and_lend(now, cost, seen),
+                step => step,
+            };
+        };
+        let desk = &mut *self.lock_shard(key);
+        let now = desk.advance(now);
+        let step = desk.state.try_take(now, key, cost, seen);
+        desk.count(step)
+    }
+
+    /// Decides what the lane could not, and opens it for those who come next.
+    #[inline(never)]
+    fn take_and_lend(&self, now: Time, cost: u64, mut seen: impl FnMut(&Bucket, Time)) -> Step {
+        let desk = &mut *self.own.lock();
+        let now = self.close_lane(desk, now);
+        let (account, loan) = &mut desk.state;
+        let Some(bucket) = account.lone_bucket(now) else { return Step::Undecided };
+        let step = bucket.try_take(now, cost);
+        seen(bucket, now);
+        self.lane.open(loan, bucket, now);
+        desk.count(step)
+    }
+
+    /// Charges what was taken in the lane, and returns the time.
+    #[inline]
+    fn close_lane(&self, desk: &mut Desk<(Account, Loan)>, now: Time) -> Time {
+        let (account, loan) = &mut desk.state;
+        let Some(taken) = self.lane.close(loan).filter(|taken| taken.tokens > 0) else {
+            return desk.advance(now);
+        };
+        account.take(taken.at, taken.tokens);
+        desk.admitted += taken.admissions;
+        // Those requests may have read the clock after this one did.
+        desk.advance(self.clock.now().max(taken.at))
     }
 
     /// Runs `f` on an account that is up to date, and then wakes whoever that concerned.
@@ -152,10 +187,11 @@ impl Ledger {
         let mut visit = Visit { now: self.clock.now(), wakeups: Vec::new(), admitted: false };
         let result = match at.key {
             None => {
-                let desk = &mut *self.own.0.lock();
-                visit.now = desk.advance(visit.now);
-                desk.state.serve(visit.now, &mut visit.wakeups);
-                let result = f(&mut desk.state, &mut visit);
+                let desk = &mut *self.own.lock();
+                visit.now = self.close_lane(desk, visit.now);
+                let (account, _) = &mut desk.state;
+                account.serve(visit.now, &mut visit.wakeups);
+                let result = f(account, &mut visit);
                 desk.admitted += u64::from(visit.admitted);
                 result
             }
@@ -208,9 +244,10 @@ impl Ledger {
     }
 
     #[cold]
-    fn make_shards(&self) -> &[Locked<Table>] {
+    fn make_shards(&self) -> &[Shard] {
         let quota = self.quota.lock();
-        self.shards.get_or_init(|| (0..SHARDS).map(|_| Locked::new(Table::new(*quota))).collect())
+        let empty = |_| Shard(Mutex::new(Desk::new(Table::new(*quota))));
+        self.shards.get_or_init(|| (0..SHARDS).map(empty).collect())
     }
 
     fn made_shards(&self) -> impl Iterator<Item = MutexGuard<'_, Desk<Table>>> {
@@ -243,7 +280,7 @@ impl Ledger {
             desk.state.set_quota(now, quota, &mut wakeups);
             self.recount(before, desk.state.len());
         }
-        self.observer.configured(smallest_burst(&quota), quota);
+        self.observer.configured(quota.smallest_burst(), quota);
         drop(current);
         wakeups.into_iter().for_each(Waker::wake);
     }
@@ -274,10 +311,13 @@ impl Ledger {
     }
 
     pub(super) fn snapshot(&self) -> Snapshot {
-        let admitted = self.own.0.lock().admitted;
+        let mut own = self.own.lock();
+        self.close_lane(&mut own, 0);
+        let admitted = own.admitted;
+        drop(own);
         Snapshot {
             admitted: admitted + self.made_shards().map(|desk| desk.admitted).sum::<u64>(),
-            limit: smallest_burst(&self.quota()),
+            limit: self.quota().smallest_burst(),
             queued: self.queued.load(Relaxed),
             keys: self.keys.0.load(Relaxed),
             ..self.observer.snapshot()

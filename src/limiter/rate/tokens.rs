@@ -11,9 +11,9 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use super::ledger::{Address, Ledger};
-use super::observe::Gauge;
 use crate::engine::Time;
 use crate::engine::account::{Booking, Receipt, Turn};
+use crate::limiter::observe::Gauge;
 use crate::value::{Fingerprint, Rejection};
 
 /// How long readiness may go unused before its tokens count as a new grant. It covers a busy
@@ -28,7 +28,7 @@ pub(super) struct Owner {
 }
 
 /// A place in line. Dropping it leaves the line.
-pub(super) struct Waiter {
+pub(crate) struct Waiter {
     owner: Owner,
     id: Option<usize>,
     joined: Time,
@@ -41,7 +41,7 @@ impl Waiter {
         Self { owner, id: Some(id), joined }
     }
 
-    pub(super) async fn wait(mut self) -> Result<Tokens, Rejection> {
+    pub(crate) async fn wait(mut self) -> Result<Tokens, Rejection> {
         let mut timer = pin!(None);
         let mut set_for = None;
         poll_fn(|cx| {
@@ -101,7 +101,7 @@ impl Tokens {
         Self { owner: Some(owner), receipt, offered: receipt.at }
     }
 
-    pub(super) fn spend(&mut self) {
+    pub(crate) fn spend(&mut self) {
         self.owner = None;
     }
 

@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::clock;
 use super::gate::{Gate, State};
 use crate::engine::Time;
 use crate::engine::slots::Claim;
+use crate::limiter::clock;
 use crate::value::{Outcome, Reason, Rejection};
 
 /// Slots in a [`Bulkhead`](crate::Bulkhead). Dropping it frees them.
@@ -73,13 +73,13 @@ impl Permit {
     }
 
     #[inline]
-    pub(super) fn is_timed(&self) -> bool {
+    pub(crate) fn is_timed(&self) -> bool {
         self.ticket & TIMED != 0
     }
 
     /// The work starts, and will count as `unless_told` if nobody reports on it.
     #[inline]
-    pub(super) fn start(&self, unless_told: Outcome) {
+    pub(crate) fn start(&self, unless_told: Outcome) {
         if let Some(index) = self.index().filter(|_| self.is_timed()) {
             let stage = Stage::Working(self.gate.clock.now(), unless_told);
             self.gate.with(|state| state.records[index].stage = stage);
@@ -143,7 +143,7 @@ impl fmt::Debug for Permit {
 }
 
 /// A place in line. Dropping it leaves the line, and frees any slots that came meanwhile.
-pub(super) struct Waiter {
+pub(crate) struct Waiter {
     gate: Arc<Gate>,
     claim: Claim,
     id: Option<usize>,
@@ -157,7 +157,7 @@ impl Waiter {
         Self { gate: gate.clone(), claim, id: Some(id), joined: Instant::now(), deadline }
     }
 
-    pub(super) async fn wait(mut self) -> Result<Permit, Rejection> {
+    pub(crate) async fn wait(mut self) -> Result<Permit, Rejection> {
         let deadline = self.deadline;
         let turn = poll_fn(|cx| {
             self.end_if(|state, id| state.slots.poll(id, cx.waker()))

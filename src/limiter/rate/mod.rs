@@ -1,17 +1,26 @@
 //! How often work may start.
 
+mod lane;
+mod ledger;
+mod scope;
+mod tokens;
+
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ledger::{Address, Ledger, Visit};
+pub use scope::RateScope;
+pub use tokens::Reservation;
+pub(super) use tokens::Tokens;
+use tokens::{Owner, Waiter};
+
 use super::clock::{self, Clock};
-use super::ledger::{Address, Ledger, Visit};
 use super::observe::Observer;
-use super::tokens::{Owner, Tokens, Waiter};
-use super::{Decision, Demand, Intent, RateScope, Reservation, Snapshot, Terms};
+use super::{Decision, Demand, Intent, Snapshot, Terms};
 use crate::engine::Time;
 use crate::engine::account::{Account, Receipt};
-use crate::engine::bucket::Levels;
+use crate::engine::bucket::{Bucket, Levels, Step};
 use crate::value::{Key, Quota, Reason, Rejection};
 
 /// A token bucket, and one more for each key. Clones share them.
@@ -45,7 +54,7 @@ use crate::value::{Key, Quota, Reason, Rejection};
 /// ```
 #[derive(Clone)]
 pub struct RateLimiter {
-    pub(super) ledger: Arc<Ledger>,
+    ledger: Arc<Ledger>,
 }
 
 impl RateLimiter {
@@ -186,13 +195,30 @@ impl RateLimiter {
     }
 
     #[inline]
-    pub(super) fn address<'a>(&self, demand: &Demand<'a>, switch: bool) -> Address<'a> {
+    fn address<'a>(&self, demand: &Demand<'a>, switch: bool) -> Address<'a> {
         let key = demand.account().map(|key| self.ledger.fingerprints.of(key));
         Address { key, plan: demand.plan, switch }
     }
 
-    pub(super) fn owner(&self, at: Address<'_>) -> Owner {
+    fn owner(&self, at: Address<'_>) -> Owner {
         Owner { ledger: self.ledger.clone(), key: at.key }
+    }
+
+    /// Decides a request that will not wait, if one step can, and shows `seen` the bucket after it.
+    #[inline]
+    pub(super) fn decide_at_once(
+        &self,
+        cost: u64,
+        key: Option<Key>,
+        seen: impl FnMut(&Bucket, Time),
+    ) -> Option<Result<(), Rejection>> {
+        match self.ledger.try_take(cost, key, seen) {
+            Step::Taken => Some(Ok(())),
+            Step::Short(wait) => {
+                Some(Err(Rejection::by_rate(Reason::RateLimited, Some(Duration::from_nanos(wait)))))
+            }
+            Step::Undecided => None,
+        }
     }
 
     #[inline]
