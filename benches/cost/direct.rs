@@ -10,7 +10,7 @@ use tower_weir::{Key, Quota, RateLimiter};
 use crate::common::{PLENTY, plenty_for_governor};
 use crate::{Case, Contender, floor, is_chosen};
 
-const CHECKS: u64 = 200_000;
+const CHECKS: u64 = 50_000;
 
 /// Each check gets a new number, and must pass.
 fn checks<'a>(threads: usize, check: impl Fn(u64) -> bool + Sync + 'a) -> Contender<'a> {

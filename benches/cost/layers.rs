@@ -20,7 +20,7 @@ use crate::common::{PLENTY, usual_stack};
 use crate::floor::floor;
 use crate::{Case, Contender};
 
-const REQUESTS: u32 = 50_000;
+const REQUESTS: u32 = 5_000;
 
 fn plain() -> Request<Body> {
     Request::new(Body::empty())

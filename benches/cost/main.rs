@@ -1,7 +1,7 @@
 //! What a request costs, beside the peers: `cargo bench --bench cost [-- WORD]`
 //!
-//! Each round runs every contender of a case in turn, so that all see the same machine. Times are
-//! medians in nanoseconds, and a ratio is the peer's time over ours.
+//! The contenders of a case take short turns, so that all see the same machine. A round is the
+//! median of nine turns. Times are in nanoseconds, and a ratio is the peer's time over ours.
 
 #[path = "../common/mod.rs"]
 mod common;
@@ -13,8 +13,9 @@ mod waiting;
 use common::{ratios, spread};
 
 const ROUNDS: usize = 21;
+const TURNS: usize = 9;
 
-/// Runs one round, and returns nanoseconds for each operation.
+/// Runs one turn, and returns nanoseconds for each operation.
 type Contender<'a> = Box<dyn FnMut() -> f64 + 'a>;
 
 struct Case<'a> {
@@ -40,20 +41,22 @@ impl Case<'_> {
         if !is_chosen(self.name) {
             return;
         }
-        let [mut ours, mut peer, mut floor] = [const { Vec::new() }; 3];
-        // The first round only warms up.
-        for round in 0..=ROUNDS {
-            [&mut ours, &mut peer, &mut floor]
-                .into_iter()
-                .filter(|_| round == 1)
-                .for_each(Vec::clear);
-            let bare = self.bare.as_mut().map_or(0.0, |bare| bare());
-            ours.push((self.ours)() - bare);
-            peer.push((self.peer)() - bare);
-            floor.extend(self.floor.as_mut().map(|floor| floor() - bare));
-        }
         let median = |times: &[f64]| spread(times.iter().copied())[1];
-        let floor = if floor.is_empty() {
+        let mut turn = || {
+            let bare = self.bare.as_mut().map_or(0.0, |bare| bare());
+            let (ours, peer) = ((self.ours)(), (self.peer)());
+            [ours, peer, self.floor.as_mut().map_or(0.0, |floor| floor())].map(|time| time - bare)
+        };
+        let _warm_up = turn();
+        let mut rounds = [const { Vec::new() }; 3];
+        for _ in 0..ROUNDS {
+            let turns = [(); TURNS].map(|()| turn());
+            for (contender, times) in rounds.iter_mut().enumerate() {
+                times.push(median(&turns.map(|turn| turn[contender])));
+            }
+        }
+        let [ours, peer, floor] = rounds;
+        let floor = if self.floor.is_none() {
             String::new()
         } else {
             format!("{:.0}, {}", median(&floor), ratios(&peer, &floor))
