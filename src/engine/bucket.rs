@@ -8,23 +8,13 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use super::{END_OF_TIME, Time};
+use super::{END_OF_TIME, Miss, Time};
 use crate::value::{Quota, Rate};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Bucket {
     pub(crate) rate: Rate,
     pub(super) full_at: u128,
-}
-
-/// What one look at a lone bucket decided.
-#[derive(Clone, Copy)]
-pub(crate) enum Step {
-    Taken,
-    /// The tokens come after this long.
-    Short(Time),
-    /// Nothing has changed, and it takes the whole account to decide.
-    Undecided,
 }
 
 /// One bucket's state, as the `RateLimit` headers report it.
@@ -97,17 +87,17 @@ impl Bucket {
     }
 
     #[inline]
-    pub(crate) fn try_take(&mut self, now: Time, cost: u64) -> Step {
+    pub(crate) fn try_take(&mut self, now: Time, cost: u64) -> Result<(), Miss> {
         if !self.fits(now, cost) {
-            return self.shortage(now, cost);
+            return Err(self.shortage(now, cost));
         }
         self.take(now, cost);
-        Step::Taken
+        Ok(())
     }
 
     /// The refusal of a cost that does not fit now, unless it never will.
-    pub(crate) fn shortage(self, now: Time, cost: u64) -> Step {
-        self.due(now, cost).map_or(Step::Undecided, |due| Step::Short(due - now))
+    pub(crate) fn shortage(self, now: Time, cost: u64) -> Miss {
+        self.due(now, cost).map_or(Miss::Undecided, |due| Miss::Short(due - now))
     }
 
     fn available(&self, now: Time) -> u64 {

@@ -10,6 +10,10 @@ pub(crate) mod slots;
 pub(crate) mod table;
 mod turns;
 
+use std::time::Duration;
+
+use crate::value::{Reason, Rejection};
+
 /// Nanoseconds on a limiter's clock.
 pub(crate) type Time = u64;
 
@@ -18,3 +22,27 @@ pub(crate) const END_OF_TIME: Time = u64::MAX / 2;
 
 /// Tasks to wake once the lock is released.
 pub(crate) type Wakeups = Vec<std::task::Waker>;
+
+/// Why one quick look did not admit a request. Unlike a [`Rejection`], it moves in registers.
+#[derive(Clone, Copy)]
+pub(crate) enum Miss {
+    /// The tokens come after this long.
+    Short(Time),
+    Full,
+    /// Nothing has changed, and it takes the whole state to decide.
+    Undecided,
+}
+
+impl Miss {
+    /// The refusal of a request that will not wait.
+    #[inline]
+    pub(crate) fn rejection(self) -> Option<Rejection> {
+        match self {
+            Self::Short(wait) => {
+                Some(Rejection::by_rate(Reason::RateLimited, Some(Duration::from_nanos(wait))))
+            }
+            Self::Full => Some(Rejection::by_capacity(Reason::Full, false)),
+            Self::Undecided => None,
+        }
+    }
+}

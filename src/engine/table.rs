@@ -8,8 +8,8 @@ use std::num::NonZeroU64;
 use hashbrown::HashTable;
 
 use super::account::Account;
-use super::bucket::{Bucket, Buckets, Step};
-use super::{Time, Wakeups};
+use super::bucket::{Bucket, Buckets};
+use super::{Miss, Time, Wakeups};
 use crate::value::{Fingerprint, Quota};
 
 /// One pass over the table frees this part of it, so that a flood pays for few passes.
@@ -121,15 +121,16 @@ impl Table {
         id: Fingerprint,
         cost: u64,
         seen: impl FnOnce(&Bucket, Time),
-    ) -> Step {
+    ) -> Result<(), Miss> {
         let entry = self.entries.find_mut(id.get(), |entry| entry.id == id);
-        let Some(Entry { stored: Stored::Mark(mark), .. }) = entry else { return Step::Undecided };
+        let Some(Entry { stored: Stored::Mark(mark), .. }) = entry else {
+            return Err(Miss::Undecided);
+        };
         let mut bucket = Bucket::owing(self.quota.rates()[0], mark.get());
-        let step = bucket.try_take(now, cost);
-        let Some(after) = Mark::new(bucket.full_at) else { return Step::Undecided };
-        *mark = after;
+        let result = bucket.try_take(now, cost);
+        *mark = Mark::new(bucket.full_at).ok_or(Miss::Undecided)?;
         seen(&bucket, now);
-        step
+        result
     }
 
     /// Runs `f` on a key's account and the default quota. A new key starts full on `plan`, and is

@@ -45,15 +45,23 @@ pub(super) struct Waiting<S, Req> {
     reading: Reading,
 }
 
+/// A public future around the machine.
+pub(super) trait Form<S: Service<Req>, Req> {
+    type Inspect: Inspect<Req>;
+    type Refusal: Refusal<Req>;
+
+    fn new(admission: Admission<S, Req, Self::Inspect, Self::Refusal>) -> Self;
+}
+
 /// The form that a refusal takes.
 pub(super) trait Refusal<Req> {
     fn new(rejection: Rejection, req: Req, policy: &Policy, levels: Option<Levels>) -> Self;
 }
 
-impl<Req> Refusal<Req> for Rejection {
+impl<Req> Refusal<Req> for Box<Rejection> {
     #[inline]
     fn new(rejection: Rejection, _: Req, _: &Policy, _: Option<Levels>) -> Self {
-        rejection
+        Box::new(rejection)
     }
 }
 
@@ -133,7 +141,7 @@ impl<S: Service<Req>, Req, I: Inspect<Req>, T: Refusal<Req>> Admission<S, Req, I
         Self::Waiting { waiting: Some(Box::new(waiting)), inspect: PhantomData }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn refuse(
         req: Req,
         policy: &Policy,
@@ -229,11 +237,12 @@ pin_project! {
     }
 }
 
-impl<S: Service<Request<B>>, B> ResponseFuture<S, B> {
+impl<S: Service<Request<B>>, B> Form<S, Request<B>> for ResponseFuture<S, B> {
+    type Inspect = HttpRequest;
+    type Refusal = Box<Response<Bytes>>;
+
     #[inline]
-    pub(super) fn new(
-        admission: Admission<S, Request<B>, HttpRequest, Box<Response<Bytes>>>,
-    ) -> Self {
+    fn new(admission: Admission<S, Request<B>, HttpRequest, Self::Refusal>) -> Self {
         Self { admission }
     }
 }
@@ -281,13 +290,16 @@ pin_project! {
         S: Service<Req>,
     {
         #[pin]
-        admission: Admission<S, Req, Q, Rejection>,
+        admission: Admission<S, Req, Q, Box<Rejection>>,
     }
 }
 
-impl<S: Service<Req>, Req, Q> ErrorFuture<S, Req, Q> {
+impl<S: Service<Req>, Req, Q: Inspect<Req>> Form<S, Req> for ErrorFuture<S, Req, Q> {
+    type Inspect = Q;
+    type Refusal = Box<Rejection>;
+
     #[inline]
-    pub(super) fn new(admission: Admission<S, Req, Q, Rejection>) -> Self {
+    fn new(admission: Admission<S, Req, Q, Box<Rejection>>) -> Self {
         Self { admission }
     }
 }
@@ -311,7 +323,7 @@ where
                 hold.release();
                 result.map_err(Into::into)
             },
-            |rejection| Err(rejection.into()),
+            |rejection| Err(rejection as BoxError),
         )
     }
 }

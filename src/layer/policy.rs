@@ -5,16 +5,15 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{Extensions, HeaderMap, Response, request, response};
+use http::{HeaderMap, Response, request, response};
 
-use crate::engine::bucket::Level;
-use crate::limiter::{Demand, Hold, Intent, Limiter, Queue, Terms};
+use crate::engine::Miss;
+use crate::limiter::{Demand, Intent, Limiter, Queue, Terms};
 use crate::protocol::headers::Styles;
 use crate::protocol::{ClientAddress, deadline, path};
 use crate::value::{Key, Outcome, Priority, Quota, Reason, Rejection};
 
 type Hook<In, Out> = Option<Arc<dyn Fn(&In) -> Out + Send + Sync>>;
-type AtOnce = Option<Result<Hold, Rejection>>;
 type OnRefusal = dyn Fn(&Rejection, &request::Parts) -> Response<Bytes> + Send + Sync;
 
 #[derive(Clone)]
@@ -32,8 +31,8 @@ pub(crate) struct Policy {
     pub(super) reads_request: bool,
     /// Whether any setting from `handle` to `obey` is in use.
     pub(super) follows_up: bool,
-    /// Whether every request costs 1, and needs no hook and no follow-up.
-    simple: bool,
+    /// Whether none of either is, but for `address`.
+    pub(super) simple: bool,
 
     pub(crate) paths: Option<Vec<String>>,
     pub(super) cost: Hook<request::Parts, u64>,
@@ -89,6 +88,13 @@ impl Reading {
     #[inline]
     pub(super) fn demand(&self) -> Demand<'_> {
         Demand { plan: self.plan.as_ref(), ..self.demand }
+    }
+
+    /// Whether a cost and a key are all there is to it.
+    #[inline]
+    pub(super) fn is_plain(&self) -> bool {
+        let Demand { cost, tenant, priority, .. } = self.demand;
+        cost > 0 && self.plan.is_none() && tenant.is_none() && priority != Priority::Essential
     }
 }
 
@@ -178,43 +184,10 @@ impl Policy {
             !self.follows_up && !ranks.iter().chain(&others).any(|rule| rule.0) && !keys[0].0;
     }
 
-    /// Decides in one step, if the request need not be read first.
-    #[inline(always)]
-    pub(super) fn decide_at_once(&self, head: Option<(&HeaderMap, &Extensions)>) -> AtOnce {
-        if !self.simple || self.in_shadow() {
-            return None;
-        }
-        match &self.address {
-            None => self.unless_it_waits(self.limiter.decide_at_once(1, None, |_, _| ())),
-            Some(address) => self.decide_by_address(address, head?),
-        }
-    }
-
-    fn decide_by_address(
-        &self,
-        address: &ClientAddress,
-        (headers, extensions): (&HeaderMap, &Extensions),
-    ) -> AtOnce {
-        let key = address.key_in(headers, extensions)?;
-        self.unless_it_waits(self.limiter.decide_at_once(1, Some(key), |_, _| ()))
-    }
-
-    /// [`decide_at_once`](Self::decide_at_once) for a request that had to be read.
+    /// The refusal that follows from a miss, unless the request may wait or needs a full decision.
     #[inline]
-    pub(super) fn decide_as_read(&self, reading: &Reading, level: &mut Option<Level>) -> AtOnce {
-        let Demand { cost, key, tenant, priority, .. } = reading.demand;
-        let plain = reading.plan.is_none() && tenant.is_none() && priority != Priority::Essential;
-        if cost == 0 || !plain || self.simple || self.in_shadow() {
-            return None;
-        }
-        self.unless_it_waits(self.limiter.decide_at_once(cost, key, |bucket, now| {
-            *level = self.headers.any().then(|| bucket.level(now, cost));
-        }))
-    }
-
-    #[inline(always)]
-    fn unless_it_waits(&self, decided: AtOnce) -> AtOnce {
-        decided.filter(|result| result.is_ok() || self.max_wait.get() == 0)
+    pub(super) fn rejection(&self, miss: Miss) -> Option<Rejection> {
+        miss.rejection().filter(|_| self.max_wait.get() == 0)
     }
 
     #[inline]
@@ -275,7 +248,7 @@ impl Policy {
     }
 
     /// Counts a refusal and names the limit in it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn refused(&self, mut rejection: Rejection) -> Rejection {
         // Callers without a key are one client among the others, and not the whole service.
         rejection.own_allowance |= self.key.is_some()

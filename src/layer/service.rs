@@ -11,14 +11,15 @@ use http_body::Body;
 use tower_service::Service;
 
 use super::follow_up::Passage;
-use super::future::{Admission, Refusal};
+use super::future::{Admission, Form};
 use super::marker::sealed::{Inspect, LetGo, Mode};
 use super::marker::{AnyRequest, Errors, InCall, Responses};
 use super::policy::{Policy, Reading};
 use super::{BoxError, ErrorFuture, ResponseFuture};
-use crate::engine::bucket::Levels;
-use crate::limiter::{Decision, Hold, Intent};
+use crate::engine::Miss;
+use crate::limiter::{Decision, Grant, Intent};
 use crate::protocol::ResponseBody;
+use crate::value::Key;
 
 /// A service behind a [`RateLayer`](crate::RateLayer) or a [`BulkheadLayer`](crate::BulkheadLayer).
 ///
@@ -55,79 +56,123 @@ impl<S, M: Mode, R, Q> Limit<S, M, R, Q> {
     }
 
     /// Most requests find room and need nothing else, so that is tried first, with nothing built.
+    ///
+    /// Requests and futures are large. Each step is a function that only moves them on, which lets
+    /// the compiler leave them where they are.
     #[inline]
-    fn admit<Req, I, T>(&mut self, req: Req) -> Admission<S, Req, I, T>
+    fn admit<Req, F: Form<S, Req>>(&mut self, req: Req) -> F
     where
         S: Service<Req>,
         M: LetGo<S>,
-        I: Inspect<Req>,
-        T: Refusal<Req>,
     {
-        if M::readiness(&mut self.kept).is_some() {
-            return self.decide(req);
-        }
-        match self.policy.decide_at_once(I::head(&req)) {
-            Some(Ok(hold)) => {
-                Admission::Running { future: self.inner.call(req), hold, follow_up: None }
-            }
-            Some(Err(rejection)) => {
-                M::let_go(&mut self.inner);
-                Admission::refuse(req, &self.policy, rejection, None)
-            }
-            None => self.decide(req),
+        let policy = &*self.policy;
+        if M::readiness(&mut self.kept).is_some() || !policy.simple || policy.in_shadow() {
+            self.decide(req)
+        } else if policy.reads_request {
+            self.admit_by_address(req)
+        } else {
+            self.admit_at_once(req, None)
         }
     }
 
     #[inline(never)]
-    fn decide<Req, I, T>(&mut self, mut req: Req) -> Admission<S, Req, I, T>
+    fn admit_by_address<Req, F: Form<S, Req>>(&mut self, req: Req) -> F
     where
         S: Service<Req>,
         M: LetGo<S>,
-        I: Inspect<Req>,
-        T: Refusal<Req>,
+    {
+        let head = self.policy.address.as_ref().zip(F::Inspect::head(&req));
+        match head.and_then(|(address, (headers, extensions))| address.key_in(headers, extensions))
+        {
+            None => self.decide(req),
+            key => self.admit_at_once(req, key),
+        }
+    }
+
+    #[inline(always)]
+    fn admit_at_once<Req, F: Form<S, Req>>(&mut self, req: Req, key: Option<Key>) -> F
+    where
+        S: Service<Req>,
+        M: LetGo<S>,
+    {
+        match self.policy.limiter.admit_at_once(1, key, |_, _| ()) {
+            Ok(hold) => {
+                F::new(Admission::Running { future: self.inner.call(req), hold, follow_up: None })
+            }
+            Err(miss) => self.missed(req, miss),
+        }
+    }
+
+    #[inline(never)]
+    fn missed<Req, F: Form<S, Req>>(&mut self, req: Req, miss: Miss) -> F
+    where
+        S: Service<Req>,
+        M: LetGo<S>,
+    {
+        let Some(rejection) = self.policy.rejection(miss) else { return self.decide(req) };
+        M::let_go(&mut self.inner);
+        F::new(Admission::refuse(req, &self.policy, rejection, None))
+    }
+
+    #[inline(never)]
+    fn decide<Req, F: Form<S, Req>>(&mut self, mut req: Req) -> F
+    where
+        S: Service<Req>,
+        M: LetGo<S>,
     {
         let Self { inner, policy, kept, .. } = self;
         let (mut reading, mut readable) = (Reading::PLAIN, Ok(()));
         if policy.reads_request {
-            req = I::with_parts(req, |parts| readable = policy.read(parts, &mut reading));
+            req = F::Inspect::with_parts(req, |parts| readable = policy.read(parts, &mut reading));
         }
-        let mut level = None;
-        if M::readiness(kept).is_none()
-            && readable.is_ok()
-            && let Some(result) = policy.decide_as_read(&reading, &mut level)
-        {
-            let levels = level.map(|level| Levels::from_buf([level]));
-            return match result {
-                Ok(hold) => {
-                    Admission::run(inner, req, policy, &reading, hold, Passage::Charged, levels)
-                }
-                Err(rejection) => {
-                    M::let_go(inner);
-                    Admission::refuse(req, policy, rejection, levels)
-                }
-            };
-        }
-
-        let (demand, terms) =
-            (reading.demand(), policy.terms(Intent::Use, I::head(&req).map(|head| head.0)));
         let redeemed = M::readiness(kept).map(|readiness| readiness.redeem(policy));
         let shadow = redeemed.as_ref().map_or_else(|| policy.in_shadow(), Option::is_none);
+        let demand = reading.demand();
+
+        if redeemed.is_none() && !shadow && !policy.simple && readable.is_ok() && reading.is_plain()
+        {
+            let mut levels = None;
+            let admitted = policy.limiter.admit_at_once(demand.cost, demand.key, |bucket, now| {
+                levels = policy.headers.any().then(|| [bucket.level(now, demand.cost)].into());
+            });
+            match admitted.map_err(|miss| policy.rejection(miss)) {
+                Ok(hold) => {
+                    return F::new(Admission::run(
+                        inner,
+                        req,
+                        policy,
+                        &reading,
+                        hold,
+                        Passage::Charged,
+                        levels,
+                    ));
+                }
+                Err(Some(rejection)) => {
+                    M::let_go(inner);
+                    return F::new(Admission::refuse(req, policy, rejection, levels));
+                }
+                Err(None) => {}
+            }
+        }
+
+        let terms = policy.terms(Intent::Use, F::Inspect::head(&req).map(|head| head.0));
         let verdict = if let Some(verdict) = redeemed.flatten() {
             verdict
-        } else if demand.is_free() {
-            return Admission::run(
+        } else if demand.is_free() || shadow {
+            let (grant, charged) = match demand.is_free() {
+                true => (Grant::Spent, false),
+                false => policy.limiter.shadow(readable.map(|()| &demand), &terms),
+            };
+            let passage = if charged { Passage::Shadowed } else { Passage::Free };
+            return F::new(Admission::run(
                 inner,
                 req,
                 policy,
                 &reading,
-                Hold::default(),
-                Passage::Free,
+                grant.begin(),
+                passage,
                 None,
-            );
-        } else if shadow {
-            let (grant, charged) = policy.limiter.shadow(readable.map(|()| &demand), &terms);
-            let passage = if charged { Passage::Shadowed } else { Passage::Free };
-            return Admission::run(inner, req, policy, &reading, grant.begin(), passage, None);
+            ));
         } else {
             match readable.map_or_else(Decision::Refuse, |()| policy.limiter.ask(&demand, &terms)) {
                 Decision::Admit(grant) => Ok(grant).into(),
@@ -135,14 +180,14 @@ impl<S, M: Mode, R, Q> Limit<S, M, R, Q> {
                 Decision::Wait(pending) => {
                     let inner =
                         M::let_go(inner).expect("only a service that is `Clone` waits in `call`");
-                    return Admission::wait(pending, inner, req, policy, &reading);
+                    return F::new(Admission::wait(pending, inner, req, policy, &reading));
                 }
             }
         };
         if verdict.result.is_err() {
             M::let_go(inner);
         }
-        Admission::carry_out(verdict, inner, req, policy, &reading)
+        F::new(Admission::carry_out(verdict, inner, req, policy, &reading))
     }
 }
 
@@ -163,7 +208,7 @@ where
 
     #[inline]
     fn call(&mut self, req: Request<ReqBody>) -> Self::Future {
-        ResponseFuture::new(self.admit(req))
+        self.admit(req)
     }
 }
 
@@ -184,7 +229,7 @@ where
 
     #[inline]
     fn call(&mut self, req: Req) -> Self::Future {
-        ErrorFuture::new(self.admit(req))
+        self.admit(req)
     }
 }
 

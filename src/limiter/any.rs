@@ -8,8 +8,8 @@ use super::redis::{RedisBulkhead, RedisRateLimiter};
 use super::{
     Bulkhead, Decision, Demand, Grant, Hold, Intent, RateLimiter, Snapshot, Terms, Verdict,
 };
-use crate::engine::Time;
 use crate::engine::bucket::{Bucket, Levels};
+use crate::engine::{Miss, Time};
 use crate::value::{Key, Rejection};
 
 #[derive(Clone, Debug)]
@@ -40,23 +40,27 @@ impl<G: Into<Grant>, W> Decision<G, W> {
 }
 
 impl Limiter {
-    /// Decides a request that has only a cost and a key and will not wait, if that takes one step.
-    /// It counts an admission, and shows `seen` a rate limit's bucket. `None` decides nothing.
+    /// Admits and counts a request that has only a cost and a key, if that takes one step. It shows
+    /// `seen` a rate limit's bucket.
     #[inline(always)]
-    pub(crate) fn decide_at_once(
+    pub(crate) fn admit_at_once(
         &self,
         cost: u64,
         key: Option<Key>,
         seen: impl FnMut(&Bucket, Time),
-    ) -> Option<Result<Hold, Rejection>> {
-        let result = match self {
-            Self::Rate(rate) => rate.decide_at_once(cost, key, seen)?.map(|()| Hold::default()),
-            Self::Bulkhead(bulkhead) if key.is_none() => {
-                bulkhead.decide_at_once(cost)?.map(Hold::Permit)
+    ) -> Result<Hold, Miss> {
+        match self {
+            Self::Rate(rate) => {
+                rate.take_at_once(cost, key, seen)?;
+                rate.observer().admitted();
+                Ok(Hold::default())
             }
-            _ => return None,
-        };
-        Some(result.inspect(|_| self.observer().admitted()))
+            // A bulkhead with meters keeps its lane closed, so there is nothing to count.
+            Self::Bulkhead(bulkhead) if key.is_none() => {
+                bulkhead.take_at_once(cost).map(Hold::Permit)
+            }
+            _ => Err(Miss::Undecided),
+        }
     }
 
     /// Decides, and counts nothing. The demand is not [free](Demand::is_free).

@@ -32,7 +32,7 @@ impl Clock {
         match self {
             Self::Tokio(start) => nanos(Instant::now().saturating_duration_since(*start)),
             #[cfg(feature = "quanta")]
-            Self::Fast(clock, start) => clock.delta_as_nanos(*start, clock.raw()).min(END_OF_TIME),
+            Self::Fast(clock, start) => clock.delta_as_nanos(*start, clock.raw()),
         }
     }
 }

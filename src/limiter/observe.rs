@@ -7,7 +7,7 @@ use std::time::Duration;
 
 #[cfg(feature = "metrics")]
 use super::meters::Meters;
-use crate::value::{ConfigError, Rejection};
+use crate::value::{ConfigError, Reason, Rejection};
 
 /// A limiter's state and counts at one moment, over all its keys.
 ///
@@ -181,9 +181,9 @@ impl Observer {
     }
 
     /// Counts a refusal, and signs it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn refused(&self, mut rejection: Rejection) -> Rejection {
-        self.report(&rejection, false);
+        self.report(rejection.reason, false);
         rejection.name = self.name.get().cloned();
         rejection
     }
@@ -196,28 +196,28 @@ impl Observer {
     pub(crate) fn shadowed<T>(&self, result: Result<T, Rejection>) -> Option<T> {
         result
             .inspect(|_| self.admitted())
-            .inspect_err(|rejection| self.report(rejection, true))
+            .inspect_err(|rejection| self.report(rejection.reason, true))
             .ok()
     }
 
     #[inline]
-    fn report(&self, rejection: &Rejection, shadow: bool) {
+    fn report(&self, reason: Reason, shadow: bool) {
         let total =
             if shadow { &self.would_refuse } else { &self.refused }.fetch_add(1, Relaxed) + 1;
         #[cfg(feature = "metrics")]
         if let Some(meters) = self.meters() {
-            meters.refused(rejection.reason, shadow).increment(1);
+            meters.refused(reason, shadow).increment(1);
         }
         #[cfg(feature = "tracing")]
         if tracing::enabled!(target: "tower_weir", tracing::Level::WARN) {
-            self.log(rejection, shadow, total);
+            self.log(reason, shadow, total);
         }
     }
 
     #[cfg(feature = "tracing")]
-    fn log(&self, rejection: &Rejection, shadow: bool, total: u64) {
+    fn log(&self, reason: Reason, shadow: bool, total: u64) {
         const QUIET: Duration = Duration::from_secs(10);
-        let (limit, kind, reason) = (self.name(), self.kind.label(), rejection.reason.message());
+        let (limit, kind, reason) = (self.name(), self.kind.label(), reason.message());
         tracing::debug!(target: "tower_weir", limit, kind, reason, shadow, "request refused");
         let now = tokio::time::Instant::now();
         let due = self.last_warning.try_lock().is_some_and(|mut last| {

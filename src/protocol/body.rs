@@ -75,10 +75,10 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
         match self.project().kind.project() {
+            KindProjection::Admitted { body, hold } if hold.is_empty() => body.poll_frame(cx),
             KindProjection::Admitted { mut body, hold } => {
                 let poll = body.as_mut().poll_frame(cx);
                 let goes_on = match &poll {
-                    _ if hold.is_empty() => true,
                     Poll::Ready(Some(Ok(frame))) => frame.is_data() && !body.is_end_stream(),
                     other => other.is_pending(),
                 };

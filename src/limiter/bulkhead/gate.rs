@@ -10,9 +10,9 @@ use std::task::Waker;
 use slab::Slab;
 
 use super::permit::Record;
-use crate::engine::Wakeups;
 use crate::engine::adaptive::Controller;
 use crate::engine::slots::Slots;
+use crate::engine::{Miss, Wakeups};
 use crate::limiter::DEFAULT_MAX_KEYS;
 use crate::limiter::clock::Clock;
 use crate::limiter::observe::{Gauge, Kind, Observer};
@@ -64,15 +64,16 @@ impl Gate {
         }
     }
 
-    /// Takes slots for a plain claim. `None` if only the lock can decide.
+    /// Takes slots for a plain claim.
     #[inline]
-    pub(super) fn take_in_lane(&self, weight: u64) -> Option<bool> {
+    pub(super) fn take_in_lane(&self, weight: u64) -> Result<(), Miss> {
         // A count that is about to overflow goes the way of a closed lane.
         let open = |word: u64| word < CLOSED - 2 * ADMISSION;
         let take = |word| (open(word) && word & FREE >= weight).then(|| word + ADMISSION - weight);
         match self.lane.fetch_update(AcqRel, Acquire, take) {
-            Ok(_) => Some(true),
-            Err(word) => (open(word) && weight <= self.lane_limit.load(Relaxed)).then_some(false),
+            Ok(_) => Ok(()),
+            Err(word) if open(word) && weight <= self.lane_limit.load(Relaxed) => Err(Miss::Full),
+            Err(_) => Err(Miss::Undecided),
         }
     }
 

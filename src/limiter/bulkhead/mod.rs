@@ -16,6 +16,7 @@ pub use scope::BulkheadScope;
 
 use super::observe::Observer;
 use super::{Decision, Demand, Intent, Snapshot, Terms};
+use crate::engine::Miss;
 use crate::engine::adaptive::Controller;
 use crate::engine::slots::Claim;
 use crate::value::{Key, Priority, Reason, Rejection};
@@ -266,13 +267,10 @@ impl Bulkhead {
         }
     }
 
-    /// Decides a [plain](Claim::is_plain) claim that will not wait, if the lane can.
+    /// Takes slots for a [plain](Claim::is_plain) claim, if the lane can.
     #[inline]
-    pub(super) fn decide_at_once(&self, weight: u64) -> Option<Result<Permit, Rejection>> {
-        Some(match self.gate.take_in_lane(weight)? {
-            true => Ok(Permit::plain(&self.gate, weight)),
-            false => Err(Rejection::by_capacity(Reason::Full, false)),
-        })
+    pub(super) fn take_at_once(&self, weight: u64) -> Result<Permit, Miss> {
+        self.gate.take_in_lane(weight).map(|()| Permit::plain(&self.gate, weight))
     }
 
     #[inline]
@@ -280,9 +278,11 @@ impl Bulkhead {
         let claim = self.claim(demand);
         // Nobody can know when a slot would have come, so shadow mode counts a wait as a refusal.
         let waits = !terms.max_wait.is_zero() && terms.intent != Intent::Shadow;
-        match claim.is_plain().then(|| self.decide_at_once(claim.weight)).flatten() {
+        match claim.is_plain().then(|| self.take_at_once(claim.weight)) {
             Some(Ok(permit)) => Decision::Admit(permit),
-            Some(Err(rejection)) if !waits => Decision::Refuse(rejection),
+            Some(Err(Miss::Full)) if !waits => {
+                Decision::Refuse(Rejection::by_capacity(Reason::Full, false))
+            }
             _ => self.ask_under_lock(claim, waits.then_some(terms)),
         }
     }

@@ -6,8 +6,8 @@
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
-use crate::engine::Time;
-use crate::engine::bucket::{Bucket, Step};
+use crate::engine::bucket::Bucket;
+use crate::engine::{Miss, Time};
 use crate::sync::AtomicU64;
 use crate::value::Rate;
 
@@ -65,13 +65,13 @@ impl Lane {
         now: Time,
         cost: u64,
         seen: &mut impl FnMut(&Bucket, Time),
-    ) -> Step {
+    ) -> Result<(), Miss> {
         let mut word = self.word.load(Acquire);
         loop {
             let opened = self.opened.load(Acquire);
-            let open_for = now.saturating_sub(opened);
+            let open_for = now.wrapping_sub(opened);
             if word >= CLOSED || open_for > TIME {
-                return Step::Undecided;
+                return Err(Miss::Undecided);
             }
             let [count, period, burst] =
                 [&self.count, &self.period, &self.burst].map(|n| n.load(Acquire));
@@ -83,20 +83,20 @@ impl Lane {
             let since = open_for.saturating_sub(full_at);
 
             let next = if bucket.is_full(since) && cost <= burst.min(MOST) {
-                word & CLOSED | cost * TOKEN | (opened + open_for) & TIME
+                (word & CLOSED) + ADMISSION + cost * TOKEN + (now & TIME)
             } else if bucket.fits(0, cost) && cost <= MOST - taken {
-                word + cost * TOKEN
+                word + ADMISSION + cost * TOKEN
             } else if taken == 0 && !bucket.fits(since, cost) && self.word.load(Acquire) == word {
                 seen(&bucket, since);
-                return bucket.shortage(since, cost);
+                return Err(bucket.shortage(since, cost));
             } else {
-                return Step::Undecided;
+                return Err(Miss::Undecided);
             };
-            match self.word.compare_exchange_weak(word, next + ADMISSION, AcqRel, Acquire) {
+            match self.word.compare_exchange_weak(word, next, AcqRel, Acquire) {
                 Ok(_) => {
                     bucket.take(since, cost);
                     seen(&bucket, since);
-                    return Step::Taken;
+                    return Ok(());
                 }
                 Err(changed) => word = changed,
             }

@@ -9,9 +9,9 @@ use parking_lot::{Mutex, MutexGuard};
 
 use super::lane::{Lane, Loan};
 use crate::engine::account::Account;
-use crate::engine::bucket::{Bucket, Buckets, Step};
+use crate::engine::bucket::{Bucket, Buckets};
 use crate::engine::table::Table;
-use crate::engine::{Time, Wakeups};
+use crate::engine::{END_OF_TIME, Miss, Time, Wakeups};
 use crate::limiter::DEFAULT_MAX_KEYS;
 use crate::limiter::clock::Clock;
 use crate::limiter::observe::{Gauge, Kind, Observer, Snapshot};
@@ -87,14 +87,8 @@ impl<T> Desk<T> {
 
     #[inline]
     fn advance(&mut self, now: Time) -> Time {
-        self.now = self.now.max(now);
+        self.now = self.now.max(now).min(END_OF_TIME);
         self.now
-    }
-
-    #[inline]
-    fn count(&mut self, step: Step) -> Step {
-        self.admitted += u64::from(matches!(step, Step::Taken));
-        step
     }
 }
 
@@ -131,37 +125,58 @@ impl Ledger {
 
     /// Decides the common case: one rate, a known key, nobody waiting. Anything else needs
     /// [`with`](Self::with).
-    #[inline]
+    #[inline(always)]
     pub(super) fn try_take(
         &self,
         cost: u64,
         key: Option<Key>,
-        mut seen: impl FnMut(&Bucket, Time),
-    ) -> Step {
+        seen: impl FnMut(&Bucket, Time),
+    ) -> Result<(), Miss> {
+        match key {
+            None => self.take_without_key(cost, seen),
+            Some(key) => self.take_for(self.fingerprints.of(key), cost, seen),
+        }
+    }
+
+    #[inline]
+    fn take_without_key(&self, cost: u64, mut seen: impl FnMut(&Bucket, Time)) -> Result<(), Miss> {
         let now = self.clock.now();
-        let Some(key) = key.map(|key| self.fingerprints.of(key)) else {
-            return match self.lane.try_take(now, cost, &mut seen) {
-                Step::Undecided => self.take_and_lend(now, cost, seen),
-                step => step,
-            };
-        };
+        match self.lane.try_take(now, cost, &mut seen) {
+            Err(Miss::Undecided) => self.take_and_lend(now, cost, seen),
+            result => result,
+        }
+    }
+
+    #[inline]
+    fn take_for(
+        &self,
+        key: Fingerprint,
+        cost: u64,
+        seen: impl FnMut(&Bucket, Time),
+    ) -> Result<(), Miss> {
+        let now = self.clock.now();
         let desk = &mut *self.lock_shard(key);
         let now = desk.advance(now);
-        let step = desk.state.try_take(now, key, cost, seen);
-        desk.count(step)
+        let result = desk.state.try_take(now, key, cost, seen);
+        result.inspect(|()| desk.admitted += 1)
     }
 
     /// Decides what the lane could not, and opens it for those who come next.
-    #[inline(never)]
-    fn take_and_lend(&self, now: Time, cost: u64, mut seen: impl FnMut(&Bucket, Time)) -> Step {
+    #[cold]
+    fn take_and_lend(
+        &self,
+        now: Time,
+        cost: u64,
+        mut seen: impl FnMut(&Bucket, Time),
+    ) -> Result<(), Miss> {
         let desk = &mut *self.own.lock();
         let now = self.close_lane(desk, now);
         let (account, loan) = &mut desk.state;
-        let Some(bucket) = account.lone_bucket(now) else { return Step::Undecided };
-        let step = bucket.try_take(now, cost);
+        let Some(bucket) = account.lone_bucket(now) else { return Err(Miss::Undecided) };
+        let result = bucket.try_take(now, cost);
         seen(bucket, now);
         self.lane.open(loan, bucket, now);
-        desk.count(step)
+        result.inspect(|()| desk.admitted += 1)
     }
 
     /// Charges what was taken in the lane, and returns the time.

@@ -18,9 +18,9 @@ use tokens::{Owner, Waiter};
 use super::clock::{self, Clock};
 use super::observe::Observer;
 use super::{Decision, Demand, Intent, Snapshot, Terms};
-use crate::engine::Time;
 use crate::engine::account::{Account, Receipt};
-use crate::engine::bucket::{Bucket, Levels, Step};
+use crate::engine::bucket::{Bucket, Levels};
+use crate::engine::{Miss, Time};
 use crate::value::{Key, Quota, Reason, Rejection};
 
 /// A token bucket, and one more for each key. Clones share them.
@@ -204,21 +204,15 @@ impl RateLimiter {
         Owner { ledger: self.ledger.clone(), key: at.key }
     }
 
-    /// Decides a request that will not wait, if one step can, and shows `seen` the bucket after it.
-    #[inline]
-    pub(super) fn decide_at_once(
+    /// Takes tokens if one step can, and shows `seen` the bucket after it.
+    #[inline(always)]
+    pub(super) fn take_at_once(
         &self,
         cost: u64,
         key: Option<Key>,
         seen: impl FnMut(&Bucket, Time),
-    ) -> Option<Result<(), Rejection>> {
-        match self.ledger.try_take(cost, key, seen) {
-            Step::Taken => Some(Ok(())),
-            Step::Short(wait) => {
-                Some(Err(Rejection::by_rate(Reason::RateLimited, Some(Duration::from_nanos(wait)))))
-            }
-            Step::Undecided => None,
-        }
+    ) -> Result<(), Miss> {
+        self.ledger.try_take(cost, key, seen)
     }
 
     #[inline]

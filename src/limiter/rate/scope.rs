@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{RateLimiter, Reservation};
-use crate::engine::END_OF_TIME;
+use crate::engine::{END_OF_TIME, Miss};
 use crate::limiter::{Decision, Demand, Terms};
 use crate::value::{Key, Quota, Rejection};
 
@@ -65,23 +65,26 @@ impl<'a> RateScope<'a> {
     }
 
     /// [`RateLimiter::try_acquire`] for this key.
-    #[inline]
+    #[inline(always)]
     pub fn try_acquire(&self, cost: u64) -> Result<(), Rejection> {
-        if cost > 0
-            && self.plan.is_none()
-            && let Some(result) = self.limiter.decide_at_once(cost, self.key, |_, _| ())
-        {
-            return self.limiter.observer().decided(result);
+        let mut miss = Miss::Undecided;
+        if cost > 0 && self.plan.is_none() {
+            let Err(missed) = self.limiter.take_at_once(cost, self.key, |_, _| ()) else {
+                self.limiter.observer().admitted();
+                return Ok(());
+            };
+            miss = missed;
         }
-        self.decide_now(cost)
+        Self::decide_now(self.limiter, self.demand(cost), miss)
     }
 
-    fn decide_now(&self, cost: u64) -> Result<(), Rejection> {
-        let demand = self.demand(cost);
-        if demand.is_free() {
+    fn decide_now(limiter: &RateLimiter, demand: Demand<'_>, miss: Miss) -> Result<(), Rejection> {
+        if let Some(rejection) = miss.rejection() {
+            return Err(limiter.observer().refused(rejection));
+        } else if demand.is_free() {
             return Ok(());
         }
-        self.limiter.observer().decided(match self.limiter.ask(&demand, &Terms::NOW) {
+        limiter.observer().decided(match limiter.ask(&demand, &Terms::NOW) {
             Decision::Admit(_) => Ok(()),
             Decision::Refuse(rejection) => Err(rejection),
             Decision::Wait(_) => unreachable!("nothing waits for no time"),
