@@ -105,6 +105,7 @@ impl Bucket {
         (balance / u128::from(self.rate.period)) as u64
     }
 
+    #[inline]
     pub(crate) fn level(&self, now: Time, cost: u64) -> Level {
         let wait = |time: Time| Duration::from_nanos(time.saturating_sub(now));
         Level {

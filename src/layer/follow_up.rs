@@ -23,16 +23,17 @@ pub(super) struct FollowUp {
     policy: Arc<Policy>,
     reading: Reading,
     passage: Passage,
-    levels: Option<Levels>,
+    levels: Levels,
     bill: Option<Arc<Bill>>,
 }
 
 impl FollowUp {
+    #[inline]
     pub(super) fn new(
         policy: &Arc<Policy>,
         reading: &Reading,
         passage: Passage,
-        levels: Option<Levels>,
+        levels: Levels,
     ) -> Box<Self> {
         let settles = policy.settle.is_some() || (policy.handle && !policy.limiter.holds_slots());
         Box::new(Self {
@@ -51,26 +52,21 @@ impl FollowUp {
         }
     }
 
-    pub(super) fn on_response<B>(&self, mut response: Response<B>, hold: &mut Hold) -> Response<B> {
+    pub(super) fn on_response<B>(&self, response: &mut Response<B>, hold: &mut Hold) {
         let policy = &*self.policy;
-        if policy.outcome.is_some() || policy.settle.is_some() {
-            let (parts, body) = response.into_parts();
-            if let Some(outcome) = policy.outcome.as_ref().filter(|_| hold.wants_report()) {
-                hold.report(outcome(&parts));
-            }
-            if let (Some(settle), Some(bill)) = (&policy.settle, &self.bill) {
-                settle(&parts).into_iter().for_each(|actual| bill.settle(actual));
-            }
-            response = Response::from_parts(parts, body);
+        if let Some(outcome) = policy.outcome.as_ref().filter(|_| hold.wants_report()) {
+            hold.report(response::with_parts(response, &**outcome));
+        }
+        if let (Some(settle), Some(bill)) = (&policy.settle, &self.bill)
+            && let Some(actual) = response::with_parts(response, &**settle)
+        {
+            bill.settle(actual);
         }
         if let Some(cap) = policy.obey.filter(|cap| self.passage != Passage::Free && !cap.is_zero())
-            && let Some(wait) = response::pushback(&response)
+            && let Some(wait) = response::pushback(response)
         {
             policy.limiter.pause(&self.reading.demand(), wait.min(cap));
         }
-        if let Some(levels) = &self.levels {
-            policy.headers.write(&mut response, policy.limiter.observer().name(), levels, false);
-        }
-        response
+        policy.headers.write(response, policy.limiter.observer().name(), &self.levels, false);
     }
 }

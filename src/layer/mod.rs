@@ -1,8 +1,10 @@
 //! Level 5: the two layers, and the one admission path that serves them in every mode.
 //!
-//! `builder` fills in a `Policy`. `service` reads the request and asks the limiter, and `future`
+//! `builder` fills in a `Policy`. `admit` reads the request and asks the limiter, and `admission`
 //! takes it from there: wait, run or refuse.
 
+mod admission;
+mod admit;
 mod builder;
 mod bulkhead;
 mod follow_up;

@@ -5,14 +5,16 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{HeaderMap, Response, request, response};
+use http::{Extensions, HeaderMap, Response, request, response};
 
 use crate::engine::Miss;
-use crate::limiter::{Demand, Intent, Limiter, Queue, Terms};
+use crate::engine::bucket::Levels;
+use crate::limiter::{Demand, Hold, Intent, Limiter, Queue, Terms};
 use crate::protocol::headers::Styles;
 use crate::protocol::{ClientAddress, deadline, path};
 use crate::value::{Key, Outcome, Priority, Quota, Reason, Rejection};
 
+type Head<'a> = (&'a HeaderMap, &'a Extensions);
 type Hook<In, Out> = Option<Arc<dyn Fn(&In) -> Out + Send + Sync>>;
 type OnRefusal = dyn Fn(&Rejection, &request::Parts) -> Response<Bytes> + Send + Sync;
 
@@ -28,16 +30,16 @@ pub(crate) struct Policy {
     pub(super) backpressure: bool,
     pub(super) errors: bool,
     /// Whether any setting from `paths` to `tenant` is in use.
-    pub(super) reads_request: bool,
+    pub(super) has_hooks: bool,
     /// Whether any setting from `handle` to `obey` is in use.
     pub(super) follows_up: bool,
-    /// Whether none of either is, but for `address`.
+    /// Whether none of either is.
     pub(super) simple: bool,
 
+    pub(crate) address: Option<ClientAddress>,
     pub(crate) paths: Option<Vec<String>>,
     pub(super) cost: Hook<request::Parts, u64>,
     pub(crate) key: Hook<request::Parts, Option<Key>>,
-    pub(crate) address: Option<ClientAddress>,
     pub(super) plan: Hook<request::Parts, Option<Quota>>,
     pub(super) priority: Hook<request::Parts, Priority>,
     pub(super) tenant: Hook<request::Parts, Option<Key>>,
@@ -89,13 +91,6 @@ impl Reading {
     pub(super) fn demand(&self) -> Demand<'_> {
         Demand { plan: self.plan.as_ref(), ..self.demand }
     }
-
-    /// Whether a cost and a key are all there is to it.
-    #[inline]
-    pub(super) fn is_plain(&self) -> bool {
-        let Demand { cost, tenant, priority, .. } = self.demand;
-        cost > 0 && self.plan.is_none() && tenant.is_none() && priority != Priority::Essential
-    }
 }
 
 impl Policy {
@@ -111,7 +106,7 @@ impl Policy {
             wait: false,
             backpressure: false,
             errors: false,
-            reads_request: false,
+            has_hooks: false,
             follows_up: false,
             simple: true,
             paths: None,
@@ -178,10 +173,30 @@ impl Policy {
             "call `trust`",
         );
 
-        self.reads_request = on_request.iter().any(|&(used, _)| used);
+        self.has_hooks = keys[0].0 || ranks.iter().chain(&others).any(|&(used, _)| used);
         self.follows_up = self.handle || on_response.iter().any(|&(used, _)| used);
-        self.simple =
-            !self.follows_up && !ranks.iter().chain(&others).any(|rule| rule.0) && !keys[0].0;
+        self.simple = !self.has_hooks && !self.follows_up;
+    }
+
+    /// [`Limiter::admit_at_once`] for a request that had to be read, or needs the bucket's `levels`.
+    #[inline]
+    pub(super) fn admit_as_read(
+        &self,
+        reading: &Reading,
+        levels: &mut Levels,
+    ) -> Result<Hold, Miss> {
+        let Demand { cost, key, plan, tenant, priority } = reading.demand();
+        let plain =
+            cost > 0 && plan.is_none() && tenant.is_none() && priority != Priority::Essential;
+        // A simple request has had its one step.
+        if !plain || self.simple {
+            return Err(Miss::Undecided);
+        }
+        self.limiter.admit_at_once(cost, key, |bucket, now| {
+            if self.headers.any() {
+                levels.push(bucket.level(now, cost));
+            }
+        })
     }
 
     /// The refusal that follows from a miss, unless the request may wait or needs a full decision.
@@ -191,11 +206,7 @@ impl Policy {
     }
 
     #[inline]
-    pub(super) fn read(
-        &self,
-        req: &request::Parts,
-        reading: &mut Reading,
-    ) -> Result<(), Rejection> {
+    pub(super) fn run_hooks(&self, req: &request::Parts, reading: &mut Reading) {
         let demand = &mut reading.demand;
         let chosen =
             |paths: &Vec<String>| paths.iter().any(|prefix| path::is_under(req.uri.path(), prefix));
@@ -205,7 +216,7 @@ impl Policy {
             None => 1,
         };
         if demand.cost == 0 {
-            return Ok(());
+            return;
         }
         if let Some(plan) = &self.plan {
             reading.plan = plan(req);
@@ -218,9 +229,24 @@ impl Policy {
         }
         if let Some(key) = &self.key {
             demand.key = key(req);
-        } else if let Some(address) = &self.address {
-            demand.key =
-                Some(address.key(req).ok_or(Rejection::by_capacity(Reason::NoAddress, false))?);
+        }
+    }
+
+    #[inline]
+    pub(super) fn address_key(&self, head: Option<Head<'_>>) -> Option<Key> {
+        let (headers, extensions) = head?;
+        self.address.as_ref()?.key_in(headers, extensions)
+    }
+
+    #[inline]
+    pub(super) fn read_address(
+        &self,
+        head: Option<Head<'_>>,
+        reading: &mut Reading,
+    ) -> Result<(), Rejection> {
+        if self.address.is_some() && reading.demand.cost > 0 {
+            let missing = || Rejection::by_capacity(Reason::NoAddress, false);
+            reading.demand.key = Some(self.address_key(head).ok_or_else(missing)?);
         }
         Ok(())
     }

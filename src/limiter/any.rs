@@ -154,9 +154,9 @@ impl Limiter {
     }
 
     /// The buckets of a local rate limit, as a request of this demand would find them.
-    pub(crate) fn levels(&self, demand: &Demand<'_>) -> Option<Levels> {
-        let Self::Rate(rate) = self else { return None };
-        Some(rate.levels(demand))
+    pub(crate) fn levels(&self, demand: &Demand<'_>) -> Levels {
+        let Self::Rate(rate) = self else { return Levels::new() };
+        rate.levels(demand)
     }
 
     /// Corrects what a rate limit charged for `demand`.

@@ -98,26 +98,23 @@ impl ClientAddress {
 
     /// The client's whole address, or `None` if the server supplied no peer.
     pub fn ip(&self, req: &Parts) -> Option<IpAddr> {
-        self.ip_in(&req.headers, &req.extensions)
+        Some(self.client(peer(&req.extensions)?, &req.headers))
     }
 
     /// The client's key, for your own hooks: its address, or its IPv6 prefix.
+    #[inline]
     pub fn key(&self, req: &Parts) -> Option<Key> {
         self.key_in(&req.headers, &req.extensions)
     }
 
-    #[inline]
-    fn ip_in(&self, headers: &HeaderMap, extensions: &Extensions) -> Option<IpAddr> {
-        let peer = peer(extensions)?.ip().to_canonical();
-        Some(if self.trusts(peer) { self.behind(peer, headers) } else { peer })
-    }
-
-    fn behind(&self, proxy: IpAddr, headers: &HeaderMap) -> IpAddr {
-        let mut client = proxy;
-        for hop in forwarded::hops(headers, &self.header).map_while(|hop| hop) {
-            client = hop;
-            if !self.trusts(client) {
-                break;
+    fn client(&self, peer: &SocketAddr, headers: &HeaderMap) -> IpAddr {
+        let mut client = peer.ip().to_canonical();
+        if self.trusts(client) {
+            for hop in forwarded::hops(headers, &self.header).map_while(|hop| hop) {
+                client = hop;
+                if !self.trusts(client) {
+                    break;
+                }
             }
         }
         client
@@ -125,16 +122,21 @@ impl ClientAddress {
 
     #[inline]
     pub(crate) fn key_in(&self, headers: &HeaderMap, extensions: &Extensions) -> Option<Key> {
-        Some(Key::of_address(match self.ip_in(headers, extensions)? {
-            IpAddr::V6(v6) => {
-                let host = u128::MAX.checked_shr(self.ipv6_prefix.into()).unwrap_or(0);
-                Ipv6Addr::from_bits(v6.to_bits() & !host).into()
-            }
-            v4 => v4,
-        }))
+        Some(match peer(extensions)? {
+            // The common case stays in registers.
+            SocketAddr::V4(peer) if self.trusted.is_empty() => Key::of_address((*peer.ip()).into()),
+            peer => self.key_of(self.client(peer, headers)),
+        })
     }
 
-    #[inline]
+    fn key_of(&self, client: IpAddr) -> Key {
+        let host = u128::MAX.checked_shr(self.ipv6_prefix.into()).unwrap_or(0);
+        Key::of_address(match client {
+            IpAddr::V6(v6) => Ipv6Addr::from_bits(v6.to_bits() & !host).into(),
+            v4 => v4,
+        })
+    }
+
     fn trusts(&self, address: IpAddr) -> bool {
         self.trusted.iter().any(|range| range.contains(&address))
     }
@@ -172,7 +174,7 @@ fn parse_range(text: &str) -> Result<IpNet, ConfigError> {
 }
 
 #[inline]
-fn peer(extensions: &Extensions) -> Option<SocketAddr> {
+fn peer(extensions: &Extensions) -> Option<&SocketAddr> {
     #[cfg(feature = "axum")]
     use axum::extract::connect_info::{ConnectInfo, MockConnectInfo};
     #[cfg(feature = "tonic")]
@@ -184,12 +186,12 @@ fn peer(extensions: &Extensions) -> Option<SocketAddr> {
 
     let peer = None;
     #[cfg(feature = "axum")]
-    let peer = peer.or_else(|| Some(extensions.get::<ConnectInfo<SocketAddr>>()?.0));
+    let peer = peer.or_else(|| Some(&extensions.get::<ConnectInfo<SocketAddr>>()?.0));
     #[cfg(feature = "tonic")]
     let peer = peer
-        .or_else(|| extensions.get::<TcpConnectInfo>()?.remote_addr())
-        .or_else(|| extensions.get::<TlsConnectInfo>()?.get_ref().remote_addr());
+        .or_else(|| extensions.get::<TcpConnectInfo>()?.remote_addr.as_ref())
+        .or_else(|| extensions.get::<TlsConnectInfo>()?.get_ref().remote_addr.as_ref());
     #[cfg(feature = "axum")]
-    let peer = peer.or_else(|| Some(extensions.get::<MockConnectInfo<SocketAddr>>()?.0));
-    peer.or_else(|| extensions.get().copied())
+    let peer = peer.or_else(|| Some(&extensions.get::<MockConnectInfo<SocketAddr>>()?.0));
+    peer.or_else(|| extensions.get())
 }

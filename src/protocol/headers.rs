@@ -5,9 +5,8 @@ use std::time::Duration;
 
 use http::header::Entry;
 use http::{HeaderMap, HeaderName, HeaderValue, Response};
-use smallvec::SmallVec;
 
-use super::whole_seconds;
+use super::{number, whole_seconds};
 use crate::engine::bucket::Level;
 use crate::value::{NANOS_PER_SECOND, Rate};
 
@@ -20,7 +19,39 @@ const X_RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
 /// A structured field's integers have at most 15 digits.
 const LARGEST: u64 = 999_999_999_999_999;
 
-type Text = SmallVec<[u8; 128]>;
+/// One item of a field, on the stack. The longest name, escaped, and three numbers fit.
+struct Item {
+    bytes: [u8; 224],
+    len: usize,
+}
+
+impl Item {
+    #[inline]
+    fn push(&mut self, text: &str) {
+        self.bytes[self.len..][..text.len()].copy_from_slice(text.as_bytes());
+        self.len += text.len();
+    }
+
+    #[inline]
+    fn push_number(&mut self, before: &str, number: u64) {
+        self.push(before);
+        self.push(itoa::Buffer::new().format(number));
+    }
+
+    /// Turns `"name"` into `"name-2"` and so on, until no other item has it, ignoring case.
+    fn make_unique(&mut self, headers: &HeaderMap) {
+        let (lines, stem) = (headers.get_all(POLICY), self.len - 1);
+        for number in 2.. {
+            let mut texts = lines.iter().flat_map(|line| line.as_bytes().windows(self.len));
+            if !texts.any(|text| text.eq_ignore_ascii_case(&self.bytes[..self.len])) {
+                return;
+            }
+            self.len = stem;
+            self.push_number("-", number);
+            self.push("\"");
+        }
+    }
+}
 
 /// Which fields a layer sends.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -69,57 +100,36 @@ fn append_draft_12(headers: &mut HeaderMap, name: &str, level: &Level, window: u
         whole if whole == period => count.into(),
         longer => u128::from(count) * u128::from(longer) / u128::from(period),
     };
-    let mut item = Text::new();
-    super::quote(name, |text| item.extend_from_slice(text.as_bytes()));
+    let mut item = Item { bytes: [0; 224], len: 0 };
+    super::quote(name, |text| item.push(text));
     if !headers.is_empty() {
-        make_unique(&mut item, headers);
+        item.make_unique(headers);
     }
-    let name_len = item.len();
-    for (field, key, amount, window) in [
-        (POLICY, b";q=", count.min(LARGEST.into()) as u64, seconds),
-        (RATE_LIMIT, b";a=", level.available.min(LARGEST), window),
-    ] {
-        item.truncate(name_len);
-        push_number(&mut item, key, amount);
-        push_number(&mut item, b";w=", window);
-        if let Ok(value) = HeaderValue::from_bytes(&item) {
-            headers.append(field, value);
-        }
-    }
-}
-
-#[inline]
-fn push_number(text: &mut Text, before: &[u8], number: u64) {
-    text.extend_from_slice(before);
-    text.extend_from_slice(itoa::Buffer::new().format(number).as_bytes());
-}
-
-/// Turns `"name"` into `"name-2"` and so on, until no other quota or layer has it, ignoring case.
-fn make_unique(quoted: &mut Text, headers: &HeaderMap) {
-    let (lines, stem) = (headers.get_all(POLICY), quoted.len() - 1);
-    for number in 2.. {
-        let mut texts = lines.iter().flat_map(|line| line.as_bytes().windows(quoted.len()));
-        if !texts.any(|text| text.eq_ignore_ascii_case(quoted)) {
-            return;
-        }
-        quoted.truncate(stem);
-        push_number(quoted, b"-", number);
-        quoted.push(b'"');
-    }
+    let name_len = item.len;
+    let mut value = |key, amount: u64, window| {
+        item.len = name_len;
+        item.push_number(key, amount.min(LARGEST));
+        item.push_number(";w=", window);
+        HeaderValue::from_bytes(&item.bytes[..item.len]).expect("names are printable ASCII")
+    };
+    let policy = value(";q=", count.try_into().unwrap_or(u64::MAX), seconds);
+    let limit = value(";a=", level.available, window);
+    headers.append(POLICY, policy);
+    headers.append(RATE_LIMIT, limit);
 }
 
 /// These fields hold one quota, so they show the one with the least left, then the longest wait.
 fn keep_tightest(headers: &mut HeaderMap, level: &Level, window: u64) {
     if let Entry::Vacant(remaining) = headers.entry(X_REMAINING) {
-        remaining.insert(level.available.into());
+        remaining.insert(number(level.available));
     } else {
-        let number = |name| super::digits(headers.get(name)?.as_bytes());
-        let shown = number(X_REMAINING).map(|left| (left, Reverse(number(X_RESET))));
+        let read = |name| super::digits(headers.get(name)?.as_bytes());
+        let shown = read(X_REMAINING).map(|left| (left, Reverse(read(X_RESET))));
         if shown.is_some_and(|shown| shown <= (level.available, Reverse(Some(window)))) {
             return;
         }
-        headers.insert(X_REMAINING, level.available.into());
+        headers.insert(X_REMAINING, number(level.available));
     }
-    headers.insert(X_LIMIT, level.rate.burst.into());
-    headers.insert(X_RESET, window.into());
+    headers.insert(X_LIMIT, number(level.rate.burst));
+    headers.insert(X_RESET, number(window));
 }

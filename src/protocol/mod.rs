@@ -9,6 +9,10 @@ pub(crate) mod path;
 pub(crate) mod refusal;
 pub(crate) mod response;
 
+use std::sync::LazyLock;
+
+use http::HeaderValue;
+
 pub use address::ClientAddress;
 pub use body::ResponseBody;
 
@@ -18,6 +22,17 @@ fn digits(text: &[u8]) -> Option<u64> {
     text.first()?;
     text.iter()
         .try_fold(0u64, |number, byte| Some(number.saturating_mul(10).saturating_add(digit(byte)?)))
+}
+
+/// A number as a header value. One below 1,000, as most are, needs no allocation.
+#[inline]
+fn number(number: u64) -> HeaderValue {
+    static SMALL: LazyLock<String> =
+        LazyLock::new(|| (0..1000).map(|n| format!("{n:3}")).collect());
+    match number {
+        ..1000 => HeaderValue::from_static(SMALL[3 * number as usize..][..3].trim_ascii_start()),
+        _ => number.into(),
+    }
 }
 
 /// Rounds up and is never 0, because a client that comes back early is refused again.

@@ -49,7 +49,7 @@ pub(crate) fn http(rejection: &Rejection, with_body: bool) -> Response<Bytes> {
     let headers = response.headers_mut();
     headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/problem+json"));
     if let Some(wait) = rejection.retry_after {
-        headers.insert(RETRY_AFTER, super::whole_seconds(wait).into());
+        headers.insert(RETRY_AFTER, super::number(super::whole_seconds(wait)));
     }
     response.extensions_mut().insert(rejection.clone());
     response
@@ -75,7 +75,7 @@ fn grpc(rejection: &Rejection, content_type: HeaderValue) -> Response<Bytes> {
     let mut response = Response::new(Bytes::new());
     let headers = response.headers_mut();
     headers.insert(CONTENT_TYPE, content_type);
-    headers.insert(GRPC_STATUS, u16::from(rejection.statuses().1).into());
+    headers.insert(GRPC_STATUS, super::number(rejection.statuses().1.into()));
     // Messages and names are printable ASCII, of which only `%` needs encoding.
     if let Ok(message) = rejection.to_string().replace('%', "%25").try_into() {
         headers.insert(GRPC_MESSAGE, message);

@@ -1,12 +1,25 @@
 //! What a response says about the load on the service that sent it.
 
+use std::mem::take;
 use std::time::{Duration, SystemTime};
 
 use http::header::RETRY_AFTER;
+use http::response::Parts;
 use http::{Response, StatusCode};
 
 use super::refusal::{GRPC_PUSHBACK, GRPC_STATUS};
 use crate::value::{Outcome, Rejection};
+
+/// Shows a hook the head of a response, whose body stays where it is.
+pub(crate) fn with_parts<B, T>(response: &mut Response<B>, hook: impl FnOnce(&Parts) -> T) -> T {
+    let (mut parts, ()) = Response::new(()).into_parts();
+    (parts.status, parts.version) = (response.status(), response.version());
+    (parts.headers, parts.extensions) =
+        (take(response.headers_mut()), take(response.extensions_mut()));
+    let result = hook(&parts);
+    (*response.headers_mut(), *response.extensions_mut()) = (parts.headers, parts.extensions);
+    result
+}
 
 /// A 429 is only a failure: it is about one client, who must not be able to lower everyone's limit.
 pub(crate) fn outcome<B>(response: &Response<B>) -> Outcome {

@@ -35,7 +35,7 @@ impl Key {
         Self::pack(Origin::Text, bytes.as_ref())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn of_address(address: IpAddr) -> Self {
         match address {
             IpAddr::V4(v4) => Self::pack(Origin::Address, &v4.octets()),

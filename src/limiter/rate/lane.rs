@@ -52,6 +52,11 @@ fn offset(word: u64, opened: Time) -> Time {
     word.wrapping_sub(opened) & TIME
 }
 
+#[inline]
+fn tokens(word: u64) -> u64 {
+    (word / TOKEN) & MOST
+}
+
 impl Lane {
     pub(super) fn closed() -> Self {
         let [word, opened, owed, count, period, burst] =
@@ -75,7 +80,7 @@ impl Lane {
             }
             let [count, period, burst] =
                 [&self.count, &self.period, &self.burst].map(|n| n.load(Acquire));
-            let (full_at, taken) = (offset(word, opened), word / TOKEN & MOST);
+            let (full_at, taken) = (offset(word, opened), tokens(word));
             let owed = if full_at == 0 { self.owed.load(Acquire) } else { 0 };
             // Time starts afresh from the time in the word, so a clock that is behind it earns nothing.
             let mut bucket = Bucket::owing(Rate { count, period, burst }, owed.into());
@@ -112,7 +117,7 @@ impl Lane {
         self.count.store(count, Release);
         self.period.store(period, Release);
         self.burst.store(burst, Release);
-        self.word.store(loan.first_count * ADMISSION | now & TIME, Release);
+        self.word.store(loan.first_count * ADMISSION + (now & TIME), Release);
         loan.open = true;
     }
 
@@ -124,6 +129,6 @@ impl Lane {
         let (word, opened) = (self.word.swap(CLOSED, AcqRel), self.opened.load(Acquire));
         let admissions = word / ADMISSION - loan.first_count;
         loan.first_count = (word / ADMISSION + 1) % MOST;
-        Some(Taken { tokens: word / TOKEN & MOST, at: opened + offset(word, opened), admissions })
+        Some(Taken { tokens: tokens(word), at: opened + offset(word, opened), admissions })
     }
 }
