@@ -36,6 +36,15 @@ fn is_chosen(name: &str) -> bool {
         .is_none_or(|word| name.contains(&word))
 }
 
+/// Runs `f` further down the stack. Where a request happens to lie can change its cost by 20 ns.
+#[inline(never)]
+fn deeper<T>(frames: usize, f: &mut dyn FnMut() -> T) -> T {
+    let padding = std::hint::black_box([0u8; 24]);
+    let result = if frames == 0 { f() } else { deeper(frames - 1, f) };
+    std::hint::black_box(&padding);
+    result
+}
+
 impl Case<'_> {
     fn run(mut self) {
         if !is_chosen(self.name) {
@@ -49,8 +58,8 @@ impl Case<'_> {
         };
         let _warm_up = turn();
         let mut rounds = [const { Vec::new() }; 3];
-        for _ in 0..ROUNDS {
-            let turns = [(); TURNS].map(|()| turn());
+        for round in 0..ROUNDS {
+            let turns: [_; TURNS] = std::array::from_fn(|n| deeper(round * TURNS + n, &mut turn));
             for (contender, times) in rounds.iter_mut().enumerate() {
                 times.push(median(&turns.map(|turn| turn[contender])));
             }
