@@ -1,4 +1,4 @@
-//! Every interleaving of the bulkhead's acquire, release, cancel and resize.
+//! Every interleaving of the lanes with their locks: acquire, release, cancel and change.
 //!
 //! This program compiles the lower levels of the crate again, over loom's lock and atomics.
 
@@ -31,10 +31,11 @@ use std::rc::Rc;
 use std::task::{Context, Waker};
 use std::time::Duration;
 
-use limiter::{Bulkhead, Permit};
+use limiter::{Bulkhead, Permit, RateLimiter};
 use loom::cell::UnsafeCell;
 use loom::future::block_on;
 use loom::thread::spawn;
+use value::Quota;
 
 fn model(test: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
@@ -114,5 +115,32 @@ fn a_reader_never_causes_a_refusal() {
         drop(db.try_acquire(1).unwrap());
         threads.into_iter().for_each(|thread| thread.join().unwrap());
         assert_idle(&db);
+    });
+}
+
+#[test]
+fn racing_callers_get_exactly_the_burst_whatever_a_reader_does() {
+    model(|| {
+        let rate = RateLimiter::new(Quota::per_hour(1).burst(3));
+        rate.try_acquire(1).unwrap();
+        let racer = rate.clone();
+        let racer = spawn(move || [1, 1].map(|cost| racer.try_acquire(cost).is_ok()));
+        assert!(rate.available() <= 2);
+        let (own, [first, second]) = (rate.try_acquire(1).is_ok(), racer.join().unwrap());
+        assert!(first && own != second);
+        assert_eq!((rate.snapshot().admitted(), rate.available()), (3, 0));
+    });
+}
+
+#[test]
+fn a_caller_that_races_a_new_quota_is_judged_by_one_whole_quota() {
+    model(|| {
+        let rate = RateLimiter::new(Quota::per_hour(1).burst(9));
+        rate.try_acquire(7).unwrap();
+        let racer = rate.clone();
+        let racer = spawn(move || racer.try_acquire(1).is_ok());
+        rate.set_quota(Quota::new(1, Duration::from_secs(86_400)).burst(2));
+        assert!(rate.try_acquire(1).is_ok() && racer.join().unwrap());
+        assert_eq!(rate.available(), 0);
     });
 }

@@ -81,8 +81,12 @@ where
                 }
             },
             |result, hold| {
-                let hold = std::mem::take(hold);
-                result.map(|response| response.map(|body| ResponseBody::admitted(body, hold)))
+                // Nobody polls a body that has already ended.
+                let ended = |response: &Response<ResBody>| response.body().is_end_stream();
+                if !hold.is_empty() && result.as_ref().ok().is_none_or(ended) {
+                    hold.release();
+                }
+                Ok(result?.map(|body| ResponseBody::admitted(body, std::mem::take(hold))))
             },
             |refusal| Ok(refusal.map(ResponseBody::refused)),
         )

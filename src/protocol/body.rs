@@ -49,14 +49,7 @@ pin_project! {
 
 impl<B> ResponseBody<B> {
     #[inline]
-    pub(crate) fn admitted(body: B, mut hold: Hold) -> Self
-    where
-        B: Body,
-    {
-        // Nobody polls a body that has already ended.
-        if !hold.is_empty() && body.is_end_stream() {
-            hold.release();
-        }
+    pub(crate) fn admitted(body: B, hold: Hold) -> Self {
         Self { kind: Kind::Admitted { body, hold } }
     }
 

@@ -14,6 +14,7 @@ mod pushback;
 mod quota;
 mod rate;
 mod rate_model;
+mod rate_runs;
 mod readiness;
 mod refusals;
 mod shadow;
