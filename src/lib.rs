@@ -1,8 +1,8 @@
 //! Tower middleware that keeps a service alive under overload.
 //!
 //! A **rate limit** says how often work may start. A **bulkhead** says how much may run at once. At
-//! 100 requests a second and 5 s a query, a rate limit alone lets 500 queries into a database, and a
-//! bulkhead of 20 holds them at 20. So a service needs both:
+//! 100 requests a second and 5 s a query, a rate limit alone lets 500 queries into a database, and
+//! a bulkhead of 20 holds them at 20. So a service needs both:
 //!
 //! ```
 //! use std::time::Duration;
@@ -39,12 +39,13 @@
 //! 1. **Shared.** Every clone, route and connection under one layer value counts against one limit.
 //! 2. **Rate.** Over any span `t`, at most `burst + rate × t` tokens are granted, and a caller who
 //!    keeps asking gets them all, if the burst covers the gaps between its calls. Timers tick in
-//!    milliseconds, so one serial caller needs a burst worth about 10 ms of its rate. The arithmetic
-//!    is exact, and no input or backward clock step mints or loses a token.
+//!    milliseconds, so one serial caller needs a burst worth about 10 ms of its rate. The
+//!    arithmetic is exact, and no input or backward clock step mints or loses a token.
 //! 3. **Cap.** A grant never takes the weight in flight above the limit. A slot is freed once: at
 //!    the end of the response body, or on error, panic or drop.
 //! 4. **Bounded waiting.** Every wait has a deadline, and every layer's queue a length. A request
-//!    that can never fit, or whose tokens would come too late, is refused at once and costs nothing.
+//!    that can never fit, or whose tokens would come too late, is refused at once and costs
+//!    nothing.
 //! 5. **Order.** Waiters of one class and tenant are served in order, and sleep until their turn. A
 //!    request is refused only for lack of room, never because the runtime yielded.
 //! 6. **Cancel-safe.** A dropped waiter gives everything back, and those behind it move up. Only a
@@ -68,7 +69,8 @@
 //!   a rate layer that must pace calls goes innermost.
 //! - Under `.backpressure` a ready service holds its slot until it is called or dropped, as in an
 //!   idle `Balance`, and an outer timeout does not see the wait.
-//! - A bulkhead met twice on a request's way is charged twice, and with `Duration::MAX` can deadlock.
+//! - A bulkhead met twice on a request's way is charged twice, and with `Duration::MAX` can
+//!   deadlock.
 //! - A slow reader of a streamed body holds its slot. A body that is one buffer frees it as soon as
 //!   the server has taken that buffer.
 //! - axum cannot infer `get(h).layer(a).layer(b)`, so two layers on one route go in a tuple.

@@ -92,7 +92,8 @@ fn peer(
     Server { app, workers, limit: Box::new(move || Some(watched.limit() as f64)) }
 }
 
-/// Poisson arrivals. Returns when each successful request was due, and how long after that it ended.
+/// Poisson arrivals. Returns when each successful request was due, and how long after that it
+/// ended.
 async fn offer(app: Router, load: f64, span: Duration) -> Vec<(f64, f64)> {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url: http::Uri = format!("http://{}/", listener.local_addr().unwrap()).parse().unwrap();

@@ -41,7 +41,8 @@ impl Error for Rejection {
 
 /// Takes one token for each call, on a server or a client, and never waits.
 ///
-/// An interceptor does not see a call end, so a bulkhead needs [`BulkheadLayer`](crate::BulkheadLayer).
+/// An interceptor does not see a call end, so a bulkhead needs
+/// [`BulkheadLayer`](crate::BulkheadLayer).
 ///
 /// ```
 /// use tonic::service::InterceptorLayer;

@@ -232,7 +232,8 @@ impl Controller {
             }
         };
         self.limit = self.within_range(next);
-        // After a step the quick requests end first. The wider the spread, the longer that misleads.
+        // After a step the quick requests end first. The wider the spread, the longer that
+        // misleads.
         let stepped = !(0.8..1.25).contains(&(self.limit / before));
         let patience = if matches!(self.phase, Phase::Start) { 0.75 } else { 4.0 };
         let settling = if stepped { 1.5 + 1.5 * self.spread.min(patience) } else { 0.0 };

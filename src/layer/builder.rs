@@ -84,8 +84,9 @@ impl<K, M, R, Q> LimitLayer<K, M, R, Q> {
 
     /// Keeps `poll_ready` pending until there is room. The inner service need not be `Clone`.
     ///
-    /// After `max`, or at once if room cannot come by then, it turns ready, and `call` is refused if
-    /// there is still none. A ready service holds its slot or token until it is called or dropped.
+    /// After `max`, or at once if room cannot come by then, it turns ready, and `call` is refused
+    /// if there is still none. A ready service holds its slot or token until it is called or
+    /// dropped.
     ///
     /// On a server prefer [`wait`](Self::wait). axum, hyper and tonic poll a service only after a
     /// request has arrived, so this does not slow the socket, and no timeout counts the time.
@@ -170,7 +171,8 @@ impl<K, M, R, Q> LimitLayer<K, M, R, Q> {
     ///
     /// ```
     /// // One gRPC method, one whole gRPC service, and one HTTP subtree.
-    /// let layer = tower_weir::BulkheadLayer::new(8).only(["/shop.Cart/Export", "/shop.Search", "/reports"]);
+    /// let paths = ["/shop.Cart/Export", "/shop.Search", "/reports"];
+    /// let layer = tower_weir::BulkheadLayer::new(8).only(paths);
     /// ```
     ///
     /// # Panics
@@ -229,6 +231,22 @@ impl<K, M, R, Q> LimitLayer<K, M, R, Q> {
     /// Sets how many keys the limiter holds, for everyone who shares it. The default is 100,000.
     pub fn max_keys(self, max: usize) -> Self {
         self.policy.limiter.set_max_keys(max);
+        self
+    }
+
+    /// Names the limiter, for everyone who shares it. The name appears in rejections, headers and
+    /// logs, and only a named limit reports metrics.
+    ///
+    /// ```
+    /// let layer = tower_weir::BulkheadLayer::new(8).named("search");
+    /// ```
+    ///
+    /// # Panics
+    ///
+    /// If the name is not 1 to 64 printable ASCII characters, or the limiter has another name.
+    #[track_caller]
+    pub fn named(self, name: &str) -> Self {
+        self.policy.limiter.set_name(name);
         self
     }
 

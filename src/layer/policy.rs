@@ -167,10 +167,9 @@ impl Policy {
         );
         exclude(redis, &ranks, "replicas do not share a queue");
         exclude(redis, &obey, "a pause is not shared between replicas");
-        exclude(
-            (address_header, "ClientAddress::header"),
-            &[(true, "no trusted proxies")],
-            "call `trust`",
+        assert!(
+            !address_header,
+            "`.forwarded_header` is never believed without `.trusted_proxies`"
         );
 
         self.has_hooks = keys[0].0 || ranks.iter().chain(&others).any(|&(used, _)| used);
@@ -178,7 +177,8 @@ impl Policy {
         self.simple = !self.has_hooks && !self.follows_up;
     }
 
-    /// [`Limiter::admit_at_once`] for a request that had to be read, or needs the bucket's `levels`.
+    /// [`Limiter::admit_at_once`] for a request that had to be read, or needs the bucket's
+    /// `levels`.
     #[inline]
     pub(super) fn admit_as_read(
         &self,

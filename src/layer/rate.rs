@@ -81,7 +81,8 @@ impl<M, R, Q> RateLayer<M, R, Q> {
     /// use tower_weir::{Quota, RateLayer};
     ///
     /// // Only failed logins count.
-    /// let layer = RateLayer::new(Quota::per_hour(5)).settle(|res| res.status.is_success().then_some(0));
+    /// let layer = RateLayer::new(Quota::per_hour(5))
+    ///     .settle(|res| res.status.is_success().then_some(0));
     /// ```
     #[track_caller]
     pub fn settle(
@@ -92,19 +93,23 @@ impl<M, R, Q> RateLayer<M, R, Q> {
     }
 
     /// Adds `RateLimit` and `RateLimit-Policy` to responses, as in
-    /// draft-ietf-httpapi-ratelimit-headers-12. The [guide](crate::guide::keys#headers) has the format.
+    /// draft-ietf-httpapi-ratelimit-headers-12. The [guide](crate::guide::keys#headers) has the
+    /// format.
     ///
     /// ```
     /// use tower_weir::{Quota, RateLayer};
     ///
-    /// let layer = RateLayer::new(Quota::per_minute(60)).rate_limit_headers().x_rate_limit_headers();
+    /// let layer = RateLayer::new(Quota::per_minute(60))
+    ///     .rate_limit_headers()
+    ///     .x_rate_limit_headers();
     /// ```
     #[track_caller]
     pub fn rate_limit_headers(self) -> Self {
         self.set(|policy| policy.headers.standard = true)
     }
 
-    /// Adds `X-RateLimit-Limit`, `-Remaining` and `-Reset` to responses. `Reset` is seconds from now.
+    /// Adds `X-RateLimit-Limit`, `-Remaining` and `-Reset` to responses. `Reset` is seconds from
+    /// now.
     #[track_caller]
     pub fn x_rate_limit_headers(self) -> Self {
         self.set(|policy| policy.headers.x = true)

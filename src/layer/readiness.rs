@@ -25,7 +25,8 @@ enum State {
 }
 
 impl Readiness {
-    /// Waits for this limit and then for `inner`, so that a waiter holds nothing of the inner service.
+    /// Waits for this limit and then for `inner`, so that a waiter holds nothing of the inner
+    /// service.
     pub(super) fn poll<E>(
         &mut self,
         policy: &Policy,

@@ -22,7 +22,7 @@ use crate::value::{ConfigError, Reason, Rejection};
 /// assert_eq!((now.admitted(), now.refused(), now.in_flight()), (1, 1, 1));
 /// # Ok::<(), tower_weir::Rejection>(())
 /// ```
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Snapshot {
     pub(super) admitted: u64,
     pub(super) refused: u64,
@@ -226,7 +226,10 @@ impl Observer {
             due
         });
         if due {
-            tracing::warn!(target: "tower_weir", limit, kind, reason, shadow, total, "refusing requests");
+            tracing::warn!(
+                target: "tower_weir",
+                limit, kind, reason, shadow, total, "refusing requests"
+            );
         }
     }
 
@@ -272,7 +275,10 @@ impl Observer {
             meters.gauge(Gauge::Limit).set(limit as f64);
         }
         #[cfg(feature = "tracing")]
-        tracing::info!(target: "tower_weir", limit = self.name(), kind = self.kind.label(), to = %setting, "limit changed");
+        tracing::info!(
+            target: "tower_weir",
+            limit = self.name(), kind = self.kind.label(), to = %setting, "limit changed"
+        );
     }
 
     pub(super) fn adapted(&self, to: u64) {
@@ -281,12 +287,17 @@ impl Observer {
         tracing::trace!(target: "tower_weir", limit = self.name(), to, "limit adapted");
     }
 
+    /// The counts that are kept here. A limiter fills in the rest.
     pub(super) fn snapshot(&self) -> Snapshot {
         Snapshot {
             refused: self.refused.load(Relaxed),
             would_refuse: self.would_refuse.load(Relaxed),
             store_failures: self.store_failures.load(Relaxed),
-            ..Snapshot::default()
+            admitted: 0,
+            limit: 0,
+            in_flight: 0,
+            queued: 0,
+            keys: 0,
         }
     }
 }

@@ -9,7 +9,7 @@ use ipnet::{IpNet, Ipv4Net};
 use super::forwarded;
 use crate::value::{ConfigError, Key};
 
-/// How to find a request's client address, for [`key_by_address`](crate::LimitLayer::key_by_address).
+/// How [`key_by_address`](crate::LimitLayer::key_by_address) finds a request's client.
 ///
 /// It starts from the socket's peer, and believes no header unless that peer is a trusted proxy.
 ///
@@ -23,7 +23,7 @@ use crate::value::{ConfigError, Key};
 /// use std::net::SocketAddr;
 /// use tower_weir::ClientAddress;
 ///
-/// let client = ClientAddress::new().trust(["10.0.0.0/8"])?.ipv6_prefix(64);
+/// let client = ClientAddress::new().trusted_proxies(["10.0.0.0/8"])?.ipv6_prefix(64);
 ///
 /// let (req, ()) = http::Request::builder()
 ///     .extension(SocketAddr::from(([10, 0, 0, 1], 4711)))
@@ -60,7 +60,7 @@ impl ClientAddress {
     /// # Errors
     ///
     /// If one of them is neither a range nor an address.
-    pub fn trust(
+    pub fn trusted_proxies(
         mut self,
         proxies: impl IntoIterator<Item: AsRef<str>>,
     ) -> Result<Self, ConfigError> {
@@ -76,10 +76,12 @@ impl ClientAddress {
     /// your proxy writes: it passes the others on just as the client sent them.
     ///
     /// ```
-    /// let client = tower_weir::ClientAddress::new().trust(["::1"])?.header(http::header::FORWARDED);
+    /// let client = tower_weir::ClientAddress::new()
+    ///     .trusted_proxies(["::1"])?
+    ///     .forwarded_header(http::header::FORWARDED);
     /// # Ok::<(), tower_weir::ConfigError>(())
     /// ```
-    pub fn header(self, header: HeaderName) -> Self {
+    pub fn forwarded_header(self, header: HeaderName) -> Self {
         Self { header, ..self }
     }
 

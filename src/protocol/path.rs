@@ -12,6 +12,7 @@ pub(crate) fn check(prefix: &str) -> Result<(), String> {
         return Ok(());
     }
     Err(format!(
-        r#"{prefix:?} is not a plain path such as "/search" or "/shop.Cart/Add"; a path covers all below it, with no wildcard"#
+        "{prefix:?} is not a plain path such as \"/search\" or \"/shop.Cart/Add\"; \
+         a path covers all below it, with no wildcard"
     ))
 }

@@ -50,7 +50,8 @@ impl Quota {
 
     /// `count` tokens every `period`, with a burst of `count`.
     ///
-    /// A count of 0 never refills. A period of over 100 years is scaled down to that, with its count.
+    /// A count of 0 never refills. A period of over 100 years is scaled down to that, with its
+    /// count.
     ///
     /// # Panics
     ///

@@ -21,9 +21,9 @@ fn request(peer: &str, header: &str, lines: &[&[u8]]) -> Parts {
 
 fn behind_proxies(header: &str) -> ClientAddress {
     ClientAddress::new()
-        .trust(["10.0.0.0/8", "fd00::/8"])
+        .trusted_proxies(["10.0.0.0/8", "fd00::/8"])
         .unwrap()
-        .header(header.parse::<HeaderName>().unwrap())
+        .forwarded_header(header.parse::<HeaderName>().unwrap())
 }
 
 #[track_caller]
@@ -90,14 +90,18 @@ fn a_header_is_believed_only_from_trusted_peers_and_only_the_chosen_one() {
     }
     for range in ["10.0.0.1", " 10.9.9.9 / 8 ", "::ffff:10.0.0.0/104", "[::ffff:10.0.0.1]"] {
         assert_eq!(
-            ClientAddress::new().trust([range]).unwrap().ip(&claim(PROXY)),
+            ClientAddress::new().trusted_proxies([range]).unwrap().ip(&claim(PROXY)),
             "203.0.113.7".parse().ok(),
             "{range}"
         );
     }
     for range in ["", "10.0.0.0/33", "10.*", "localhost"] {
         assert!(
-            ClientAddress::new().trust([range]).unwrap_err().to_string().contains("10.0.0.0/8")
+            ClientAddress::new()
+                .trusted_proxies([range])
+                .unwrap_err()
+                .to_string()
+                .contains("10.0.0.0/8")
         );
     }
 }

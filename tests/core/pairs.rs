@@ -24,7 +24,7 @@ async fn local_pairs_match_the_table() {
 #[test]
 fn contradictions_name_both_settings() {
     let (rate, slots) = (|| RateLayer::new(Quota::per_hour(1)), || BulkheadLayer::new(1));
-    let forwarded = || ClientAddress::new().header(http::header::FORWARDED);
+    let forwarded = || ClientAddress::new().forwarded_header(http::header::FORWARDED);
     let rows: [(&dyn Fn(), [&str; 2]); 10] = [
         (&|| drop(rate().cost(|_| 1).backpressure(FOREVER)), [".cost", ".backpressure"]),
         (&|| drop(rate().backpressure(FOREVER).key(|_| None)), [".key", ".backpressure"]),
@@ -41,14 +41,15 @@ fn contradictions_name_both_settings() {
             &|| drop(slots().key(|_| None).key_by_address(ClientAddress::new())),
             [".key", ".key_by_address"],
         ),
-        (&|| drop(slots().key_by_address(forwarded())), ["header", "trust"]),
+        (&|| drop(slots().key_by_address(forwarded())), [".forwarded_header", ".trusted_proxies"]),
         (&|| drop(Bulkhead::new(5).reserved(6)), ["reserved(6)", "5"]),
         (&|| drop(Bulkhead::adaptive(4..=9).reserved(4)), ["reserved(4)", "adaptive(4..=9)"]),
         (&|| drop(Bulkhead::adaptive(0..=9)), ["adaptive(0..=9)", "min"]),
     ];
     for (build, names) in rows {
-        let message =
-            catch_unwind(AssertUnwindSafe(build)).unwrap_err().downcast::<String>().unwrap();
+        let panic = catch_unwind(AssertUnwindSafe(build)).unwrap_err();
+        let message = panic.downcast_ref::<String>().map(String::as_str);
+        let message = message.or(panic.downcast_ref().copied()).unwrap();
         assert!(names.iter().all(|name| message.contains(name)), "{message}");
     }
 }

@@ -17,7 +17,12 @@ fn read(peer: [u8; 4], name: &'static str, lines: &[&[u8]]) -> IpAddr {
     for line in lines {
         req.headers.append(&name, HeaderValue::from_bytes(line).unwrap());
     }
-    ClientAddress::new().trust(["10.0.0.0/8"]).unwrap().header(name).ip(&req).unwrap()
+    ClientAddress::new()
+        .trusted_proxies(["10.0.0.0/8"])
+        .unwrap()
+        .forwarded_header(name)
+        .ip(&req)
+        .unwrap()
 }
 
 libfuzzer_sys::fuzz_target!(|forged: &[u8]| {

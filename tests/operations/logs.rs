@@ -21,7 +21,8 @@ async fn logged(level: Level, work: impl Future) -> String {
 
 #[tokio::test(start_paused = true)]
 async fn a_flood_of_refusals_is_one_warning_every_ten_seconds() {
-    // With a single subscriber, tracing lets whichever thread logs first decide that nobody listens.
+    // With a single subscriber, tracing lets whichever thread logs first decide that nobody
+    // listens.
     let _second = tracing::Dispatch::new(tracing_subscriber::registry());
     let flood = async || {
         let rate = RateLimiter::new(Quota::per_hour(1)).named("api");

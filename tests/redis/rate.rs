@@ -47,8 +47,8 @@ async fn the_script_agrees_with_the_local_bucket() {
         let mut steps: Vec<_> = (0..250)
             .map(|_| (rng.u8(..10), rng.u64(1..8), plans[rng.usize(..5)].parse::<Quota>().unwrap()))
             .collect();
-        // A new plan starts with a cost that fits. One that never can is refused without asking Redis,
-        // so there, unlike here, it would not move the key to that plan.
+        // A new plan starts with a cost that fits. One that never can is refused without asking
+        // Redis, so there, unlike here, it would not move the key to that plan.
         steps.iter_mut().filter(|step| step.0 == 0).for_each(|step| step.1 = 1);
         let (script, key) = (steps.clone(), Key::new(seed.to_string()));
 

@@ -1,4 +1,5 @@
-//! Starts, signals and inspects Redis servers. `REDIS_SERVER` names another program, such as Valkey.
+//! Starts, signals and inspects Redis servers. `REDIS_SERVER` names another program, such as
+//! Valkey.
 
 use std::process::{Child, Command, Stdio};
 

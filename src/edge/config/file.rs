@@ -90,7 +90,8 @@ impl Source {
         if self.text.len() as u64 > MAX_LEN {
             return Err(self.error(&Fault::new(&[], "a limits file is at most 1 MiB"), None));
         }
-        // Only the message is used: toml's own rendering quotes the line, which may hold a password.
+        // Only the message is used: toml's own rendering quotes the line, which may hold a
+        // password.
         let located = |path: &[&str], error: &toml::de::Error| {
             self.error(
                 &with_example(&Fault::new(path, error.message())),

@@ -89,8 +89,8 @@ impl Limits {
         self.0.lock().policy("bulkhead", name).map(LimitLayer::with_policy)
     }
 
-    /// Applies all of a new configuration to the running layers. Balances, keys, permits and waiters
-    /// are kept.
+    /// Applies all of a new configuration to the running layers. Balances, keys, permits and
+    /// waiters are kept.
     ///
     /// # Errors
     ///

@@ -114,10 +114,11 @@ impl Section {
         self.key.as_ref().filter(|key| key.0 == KeySource::Address)?;
         let proxies =
             self.trusted_proxies.iter().flat_map(|list| &list.0).flat_map(|proxies| &proxies.0.0);
-        let mut address =
-            ClientAddress::new().trust(proxies).expect("ranges are checked as they are read");
+        let mut address = ClientAddress::new()
+            .trusted_proxies(proxies)
+            .expect("ranges are checked as they are read");
         if let Some(Text(header)) = &self.forwarded_header {
-            address = address.header(header.clone());
+            address = address.forwarded_header(header.clone());
         }
         Some(self.ipv6_prefix.into_iter().fold(address, ClientAddress::ipv6_prefix))
     }

@@ -76,7 +76,7 @@ pub(super) struct Proxies(pub(super) Vec<String>);
 impl FromText for Proxies {
     fn from_text(text: &str) -> Result<Self, String> {
         let ranges: Vec<_> = text.split(',').map(|range| range.trim().to_owned()).collect();
-        ClientAddress::new().trust(&ranges).map(|_| Self(ranges)).map_err(|error| error.0)
+        ClientAddress::new().trusted_proxies(&ranges).map(|_| Self(ranges)).map_err(|error| error.0)
     }
 }
 

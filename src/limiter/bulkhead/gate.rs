@@ -44,6 +44,9 @@ pub(super) struct State {
     lane_is_open: bool,
 }
 
+// No hook runs under the lock, so a panic cannot leave the state half changed.
+impl std::panic::RefUnwindSafe for Gate {}
+
 impl Gate {
     pub(super) fn new(limit: u64, controller: Option<Controller>) -> Self {
         let slots = Slots::new(limit, DEFAULT_MAX_KEYS);

@@ -229,8 +229,9 @@ impl Bulkhead {
         self.gate.with(|state| state.controller.as_ref().map(Controller::range))
     }
 
-    /// Sets the limit, or the range of an adaptive one, keeping what has been learnt. It changes the
-    /// reserve in the same step if `reserved` is given, so that no waiter is judged by half of it.
+    /// Sets the limit, or the range of an adaptive one, keeping what has been learnt. It changes
+    /// the reserve in the same step if `reserved` is given, so that no waiter is judged by half of
+    /// it.
     pub(crate) fn resize(&self, range: RangeInclusive<u64>, adaptive: bool, reserved: Option<u64>) {
         self.gate.with(|state| {
             let fixed = state.slots.limit()..=state.slots.limit();

@@ -12,7 +12,8 @@ use crate::sync::AtomicU64;
 use crate::value::Rate;
 
 /// The word's low half is the low half of the time when the bucket was last found full, or else of
-/// the opening. Above it are 16 bits of tokens taken since, and a 16-bit running count of admissions.
+/// the opening. Above it are 16 bits of tokens taken since, and a 16-bit running count of
+/// admissions.
 const TIME: u64 = u32::MAX as u64;
 const TOKEN: u64 = 1 << 32;
 const ADMISSION: u64 = 1 << 48;
@@ -82,7 +83,8 @@ impl Lane {
                 [&self.count, &self.period, &self.burst].map(|n| n.load(Acquire));
             let (full_at, taken) = (offset(word, opened), tokens(word));
             let owed = if full_at == 0 { self.owed.load(Acquire) } else { 0 };
-            // Time starts afresh from the time in the word, so a clock that is behind it earns nothing.
+            // Time starts afresh from the time in the word, so a clock that is behind it earns
+            // nothing.
             let mut bucket = Bucket::owing(Rate { count, period, burst }, owed.into());
             bucket.take(0, taken);
             let since = open_for.saturating_sub(full_at);

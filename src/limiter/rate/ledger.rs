@@ -19,7 +19,8 @@ use crate::sync;
 use crate::value::{Fingerprint, Fingerprinter, Key, Quota};
 
 /// Many small tables, so that cores rarely meet and no table takes long to grow or to search. A
-/// table's size is a power of two, and with this many they are three quarters full at a million keys.
+/// table's size is a power of two, and with this many they are three quarters full at a million
+/// keys.
 const SHARDS: usize = 320;
 
 /// Eviction compares only the keys of one shard, so each must have enough to choose from.
@@ -101,6 +102,9 @@ fn shards_for(max_keys: usize) -> usize {
 fn shard_of(key: Fingerprint, shards: usize) -> usize {
     ((u64::from((key.get() >> 24) as u32) * shards as u64) >> 32) as usize
 }
+
+// No hook runs under the locks, so a panic cannot leave the state half changed.
+impl std::panic::RefUnwindSafe for Ledger {}
 
 impl Ledger {
     pub(super) fn new(quota: Quota, clock: Clock) -> Self {

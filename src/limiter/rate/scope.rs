@@ -51,7 +51,8 @@ impl<'a> RateScope<'a> {
 
     /// Uses `plan` in place of the limiter's quota. [`Quota::UNLIMITED`] exempts the key.
     ///
-    /// A key that asks under another plan than last time keeps its balance, capped at the new burst.
+    /// A key that asks under another plan than last time keeps its balance, capped at the new
+    /// burst.
     ///
     /// ```
     /// use tower_weir::{Key, Quota, RateLimiter};

@@ -258,7 +258,8 @@ impl Flush {
         loop {
             // Lets the callers that the last answers woke join this batch.
             tokio::task::yield_now().await;
-            // One call for Redis to work on and one waiting keep it busy. More would only be smaller.
+            // One call for Redis to work on and one waiting keep it busy. More would only be
+            // smaller.
             if calls.len() < 2 || batcher.store.link.is_cluster() && busy.len() < MAX_BATCH {
                 let ops = batcher.take_batch(&busy);
                 busy.extend(ops.iter().map(|op| op.key));

@@ -20,7 +20,8 @@ use crate::value::{Key, Reason, Rejection};
 
 pub(super) const SOURCE: &str = include_str!("lease.lua");
 
-/// Nothing tells this replica when another frees a slot, so its first waiter asks at these intervals.
+/// Nothing tells this replica when another frees a slot, so its first waiter asks at these
+/// intervals.
 const FIRST_POLL: Duration = Duration::from_millis(2);
 const SLOWEST_POLL: Duration = Duration::from_millis(20);
 /// How long a refusal is repeated without asking, unless this replica frees a slot.

@@ -53,7 +53,8 @@ impl RedisRateLimiter {
         self.scope(None).try_acquire(cost).await
     }
 
-    /// [`RateLimiter::acquire`]. Waiters keep their order within a replica, and replicas take turns.
+    /// [`RateLimiter::acquire`]. Waiters keep their order within a replica, and replicas take
+    /// turns.
     pub async fn acquire(&self, cost: u64, max_wait: Duration) -> Result<(), Rejection> {
         self.scope(None).acquire(cost, max_wait).await
     }
@@ -86,8 +87,8 @@ impl RedisRateLimiter {
         self.0.quota.lock().quota
     }
 
-    /// Changes this replica's default quota. Each key moves to it at its next request, and keeps its
-    /// balance, capped at the new burst.
+    /// Changes this replica's default quota. Each key moves to it at its next request, and keeps
+    /// its balance, capped at the new burst.
     ///
     /// # Errors
     ///
@@ -209,7 +210,8 @@ impl RedisRateScope<'_> {
         Ok(answer.map_or(u64::MAX, |tokens| tokens as u64))
     }
 
-    /// Fills this key's bucket. Other replicas that have just refused it do so until its retry time.
+    /// Fills this key's bucket. Other replicas that have just refused it do so until its retry
+    /// time.
     ///
     /// # Errors
     ///

@@ -113,7 +113,8 @@ impl Shared {
         })
     }
 
-    /// Takes tokens that are due within `max_wait`, unless a refusal that still holds answers first.
+    /// Takes tokens that are due within `max_wait`, unless a refusal that still holds answers
+    /// first.
     pub(super) async fn take(
         &self,
         key: Option<Key>,
@@ -135,7 +136,8 @@ impl Shared {
             }
             return Some((answer, age));
         }
-        // Counting from before the question errs towards asking again too early, and loses no token.
+        // Counting from before the question errs towards asking again too early, and loses no
+        // token.
         let asked = Instant::now();
         let answer = self
             .remote

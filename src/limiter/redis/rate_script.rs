@@ -55,7 +55,8 @@ impl ExactQuota {
             }
             if unit * u128::from(burst.max(1)) > MOST || rate > MOST {
                 return Err(ConfigError(format!(
-                    r#""{quota}" is beyond what Redis can count exactly; use a rounder count or a smaller burst"#
+                    "\"{quota}\" is beyond what Redis can count exactly; \
+                     use a rounder count or a smaller burst"
                 )));
             }
             numbers.extend([period as f64 / 1000.0, unit as f64, rate.max(1) as f64, burst as f64]);
