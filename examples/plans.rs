@@ -7,7 +7,7 @@ use axum::extract::Request;
 use axum::http::StatusCode;
 use axum::routing::{get, post};
 use axum::{Extension, Router, middleware};
-use tower_weir::{BulkheadLayer, Charge, ClientAddress, Key, Quota, RateLayer};
+use tower_weir::{BulkheadLayer, Charge, ClientAddress, Key, Quota, RateLayer, RateLimiter};
 
 const FREE: Quota = Quota::per_minute(5).and(Quota::per_hour(100));
 
@@ -28,7 +28,7 @@ async fn authenticate(mut req: Request) -> Result<Request, StatusCode> {
     Ok(req)
 }
 
-fn account(req: &http::request::Parts) -> Option<Key> {
+fn account(req: &axum::http::request::Parts) -> Option<Key> {
     req.extensions.get::<Account>().map(|account| Key::new(account.name))
 }
 
@@ -41,7 +41,8 @@ async fn complete(Extension(charge): Extension<Charge>, prompt: String) -> Strin
 
 async fn run() -> Result<(), shop::Error> {
     let [listen] = shop::flags([("listen", "127.0.0.1:3000")])?;
-    let named = |name, quota| RateLayer::new(quota).named(name).rate_limit_headers();
+    let named =
+        |name, quota| RateLayer::from(RateLimiter::new(quota).named(name)).rate_limit_headers();
 
     let tokens = named("tokens", Quota::per_hour(1000)).key(account).cost(|_| 100).with_handle();
     // Anyone can make up an API key, so the limits by account come after authentication, and a

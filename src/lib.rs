@@ -27,12 +27,13 @@
 //! |---|---|---|
 //! | a rate limit, or one key's own concurrency cap | 429 | `RESOURCE_EXHAUSTED` |
 //! | a full bulkhead, or a store that is down | 503 | `UNAVAILABLE` |
+//! | a limit by address, on a server that supplies none | 500 | `INTERNAL` |
 //!
 //! An HTTP refusal has an `application/problem+json` body and `Retry-After`, which is rounded up,
 //! never 0, and absent when waiting cannot help. A gRPC request, known by its content type, gets a
-//! trailers-only reply with `grpc-retry-pushback-ms`, which is negative when waiting cannot help.
-//! Both are `Ok(response)`, with the [`Rejection`] in their extensions, so the inner error type is
-//! unchanged.
+//! trailers-only reply with `grpc-retry-pushback-ms`, which is negative when waiting cannot help. A
+//! named limit's name is in both, and so reaches clients. Both are `Ok(response)`, with the
+//! [`Rejection`] in their extensions, so the inner error type is unchanged.
 //!
 //! # Guarantees
 //!
@@ -88,12 +89,17 @@
 //! | `metrics` | metrics for named limits, through `metrics` 0.25 |
 //! | `tracing` | events for refusals, changes and outages |
 //! | `quanta` | a faster clock, for limiters that ask for it |
+//!
+//! `axum` is for axum 0.8, `tonic` for tonic 0.14, and `redis` for redis 1. They keep those
+//! meanings, as `metrics` does. A later major version of one of these crates will get a feature of
+//! its own.
 
 #![forbid(unsafe_code)]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
 mod edge;
 mod engine;
+#[cfg(any(doc, doctest))]
 pub mod guide;
 mod layer;
 mod limiter;
@@ -104,7 +110,8 @@ mod value;
 #[cfg(feature = "config")]
 pub use edge::config::{Limits, LimitsConfig};
 pub use layer::{
-    BulkheadLayer, Charge, ErrorFuture, Limit, LimitLayer, RateLayer, ResponseFuture, Slot, marker,
+    BulkheadLayer, Charge, ErrorFuture, LimitLayer, LimitService, RateLayer, ResponseFuture, Slot,
+    marker,
 };
 #[cfg(feature = "redis")]
 pub use limiter::redis::{

@@ -20,8 +20,9 @@ fn the_public_api_is_the_one_that_was_announced() {
         .build();
     let shorten =
         |item: &public_api::PublicItem| item.to_string().replace("tower_weir::", "") + "\n";
-    let unstable = ["::Freeze for", "::StructuralPartialEq for", "::UnsafeUnpin for"];
-    let is_promised = |line: &String| !unstable.iter().any(|name| line.contains(name));
+    let unpromised =
+        ["pub mod guide", "::Freeze for", "::StructuralPartialEq for", "::UnsafeUnpin for"];
+    let is_promised = |line: &String| !unpromised.iter().any(|name| line.contains(name));
     let now: String = api.unwrap().items().map(shorten).filter(is_promised).collect();
 
     if std::env::var_os("ANNOUNCE_API").is_some() {

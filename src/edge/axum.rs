@@ -20,6 +20,6 @@ use crate::value::Rejection;
 /// ```
 impl IntoResponse for Rejection {
     fn into_response(self) -> Response {
-        refusal::http(&self, true).map(Body::from)
+        refusal::http(&self, &[]).map(Body::from)
     }
 }

@@ -7,7 +7,7 @@ use tonic::server::NamedService;
 use tonic::service::Interceptor;
 use tonic::{Request, Status};
 
-use crate::layer::Limit;
+use crate::layer::LimitService;
 use crate::layer::marker::sealed::Mode;
 use crate::limiter::RateLimiter;
 use crate::value::Rejection;
@@ -58,6 +58,6 @@ impl Interceptor for RateLimiter {
     }
 }
 
-impl<S: NamedService, M: Mode, R, Q> NamedService for Limit<S, M, R, Q> {
+impl<S: NamedService, Q, M: Mode, R> NamedService for LimitService<S, Q, M, R> {
     const NAME: &'static str = S::NAME;
 }

@@ -6,7 +6,7 @@
 
 use tower_service::Service;
 
-use super::Limit;
+use super::LimitService;
 use super::admission::{Admission, Form};
 use super::follow_up::Passage;
 use super::marker::sealed::{Inspect, LetGo, Mode};
@@ -16,7 +16,7 @@ use crate::engine::bucket::Levels;
 use crate::limiter::{Decision, Grant, Intent};
 use crate::value::Key;
 
-impl<S, M: Mode + LetGo<S>, R, Q> Limit<S, M, R, Q> {
+impl<S, Q, M: Mode + LetGo<S>, R> LimitService<S, Q, M, R> {
     #[inline(always)]
     pub(super) fn admit<Req, F: Form<S, Req>>(&mut self, req: Req) -> F
     where

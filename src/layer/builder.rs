@@ -10,7 +10,7 @@ use http::Response;
 use http::request::Parts;
 use tower_layer::Layer;
 
-use super::Limit;
+use super::LimitService;
 use super::marker::sealed::Mode;
 use super::marker::{AnyRequest, Backpressure, Errors, HttpRequest, InCall, Responses};
 use super::policy::{Live, Policy, wait_nanos};
@@ -23,6 +23,9 @@ use crate::value::{Key, Rejection};
 ///
 /// The limit's state is made with the layer. Every clone, route and connection under one layer
 /// value counts against that one limit. The type parameters are [markers](crate::marker).
+///
+/// The inner service must be `Clone`, unless the layer uses `backpressure`. It must take and return
+/// `http` types, unless the layer uses [`with_errors`](Self::with_errors).
 ///
 /// | When there is no room | Call | For |
 /// |---|---|---|
@@ -45,14 +48,15 @@ use crate::value::{Key, Rejection};
 /// # Panics
 ///
 /// A builder call panics if it contradicts an earlier one, and names both. The
-/// [guide](crate::guide::combinations) has the table.
+/// [guide](crate::guide::combinations) has the table. A second key or `.only` panics too, and any
+/// other call that is repeated replaces its setting.
 #[must_use = "a layer does nothing until it wraps a service"]
-pub struct LimitLayer<K, M = InCall, R = Responses, Q = AnyRequest> {
+pub struct LimitLayer<K, Q = AnyRequest, M = InCall, R = Responses> {
     policy: Arc<Policy>,
-    markers: PhantomData<(K, M, R, Q)>,
+    markers: PhantomData<(K, Q, M, R)>,
 }
 
-impl<K, M, R, Q> LimitLayer<K, M, R, Q> {
+impl<K, Q, M, R> LimitLayer<K, Q, M, R> {
     pub(super) fn over(limiter: Limiter) -> Self {
         Self::with_policy(Arc::new(Policy::new(limiter)))
     }
@@ -62,10 +66,10 @@ impl<K, M, R, Q> LimitLayer<K, M, R, Q> {
     }
 
     #[track_caller]
-    pub(super) fn set<M2, R2, Q2>(
+    pub(super) fn set<Q2, M2, R2>(
         mut self,
         change: impl FnOnce(&mut Policy),
-    ) -> LimitLayer<K, M2, R2, Q2> {
+    ) -> LimitLayer<K, Q2, M2, R2> {
         let policy = Arc::make_mut(&mut self.policy);
         change(policy);
         policy.seal();
@@ -106,7 +110,7 @@ impl<K, M, R, Q> LimitLayer<K, M, R, Q> {
     /// # }
     /// ```
     #[track_caller]
-    pub fn backpressure(self, max: Duration) -> LimitLayer<K, Backpressure, R, Q> {
+    pub fn backpressure(self, max: Duration) -> LimitLayer<K, Q, Backpressure, R> {
         self.set(|policy| {
             (policy.backpressure, policy.max_wait) = (true, Live::new(wait_nanos(max)))
         })
@@ -119,9 +123,10 @@ impl<K, M, R, Q> LimitLayer<K, M, R, Q> {
     }
 
     /// Makes a refusal an error that downcasts to [`Rejection`], so that the layer serves any
-    /// `Service<Req>`.
+    /// `Service<Req>`. axum allows no errors, so leave this out there.
     ///
-    /// It cannot see a body, so a slot is freed when the response future ends.
+    /// It cannot see a body, so a slot is freed when the response future ends. With the `tonic`
+    /// feature, tonic turns the error into the right gRPC code, but sends no pushback.
     ///
     /// ```
     /// use tower::{Layer, ServiceExt, service_fn};
@@ -134,18 +139,21 @@ impl<K, M, R, Q> LimitLayer<K, M, R, Q> {
     /// # }
     /// ```
     #[track_caller]
-    pub fn with_errors(self) -> LimitLayer<K, M, Errors, Q> {
+    pub fn with_errors(self) -> LimitLayer<K, Q, M, Errors> {
         self.set(|policy| policy.errors = true)
     }
 
-    /// Answers refusals with the hook's response, for gRPC too. Nothing is added to it but the
-    /// `RateLimit` headers, if the layer was asked for those.
+    /// Answers refusals with the hook's response, for gRPC too, so the hook must set the status.
+    /// Nothing is added to it but the `RateLimit` headers, if the layer was asked for those, and a
+    /// reply to HEAD loses its body.
     ///
     /// ```
     /// let layer = tower_weir::BulkheadLayer::new(8).on_refusal(|rejection, _req| {
-    ///     let mut response = http::Response::new(r#"{"error":"busy"}"#.into());
-    ///     *response.status_mut() = rejection.status();
-    ///     response
+    ///     let mut response = http::Response::builder().status(rejection.status());
+    ///     if let Some(wait) = rejection.retry_after() {
+    ///         response = response.header("retry-after", wait.as_secs() + 1);
+    ///     }
+    ///     response.body(r#"{"error":"busy"}"#.into()).unwrap()
     /// });
     /// ```
     #[track_caller]
@@ -161,13 +169,14 @@ impl<K, M, R, Q> LimitLayer<K, M, R, Q> {
     pub fn cost(
         self,
         hook: impl Fn(&Parts) -> u64 + Send + Sync + 'static,
-    ) -> LimitLayer<K, M, R, HttpRequest> {
+    ) -> LimitLayer<K, HttpRequest, M, R> {
         self.set(|policy| policy.cost = Some(Arc::new(hook)))
     }
 
     /// Limits only these paths and all below them. Other requests pass untouched.
     ///
-    /// Paths are compared as the layer sees them, segment by segment, without decoding.
+    /// Paths are compared as the layer sees them, segment by segment, without decoding. Inside
+    /// axum's `Router::nest` the prefix is already gone, so write `/users` and not `/api/users`.
     ///
     /// ```
     /// // One gRPC method, one whole gRPC service, and one HTTP subtree.
@@ -177,17 +186,22 @@ impl<K, M, R, Q> LimitLayer<K, M, R, Q> {
     ///
     /// # Panics
     ///
-    /// If there is no path, or one does not start with `/`, or holds a wildcard.
+    /// If there is no path, or one does not start with `/`, or holds a wildcard, or the layer
+    /// already has paths.
     #[track_caller]
     pub fn only(
         self,
         paths: impl IntoIterator<Item: Into<String>>,
-    ) -> LimitLayer<K, M, R, HttpRequest> {
+    ) -> LimitLayer<K, HttpRequest, M, R> {
         let paths: Vec<String> = paths.into_iter().map(Into::into).collect();
         assert!(!paths.is_empty(), "`.only` with no paths would limit nothing");
         if let Err(error) = paths.iter().try_for_each(|prefix| path::check(prefix)) {
             panic!("`.only`: {error}");
         }
+        assert!(
+            self.policy.paths.is_none(),
+            "`.only` cannot follow another `.only` or the limits file's `only`: give one list"
+        );
         self.set(|policy| policy.paths = Some(paths))
     }
 
@@ -210,7 +224,8 @@ impl<K, M, R, Q> LimitLayer<K, M, R, Q> {
     pub fn key(
         self,
         hook: impl Fn(&Parts) -> Option<Key> + Send + Sync + 'static,
-    ) -> LimitLayer<K, M, R, HttpRequest> {
+    ) -> LimitLayer<K, HttpRequest, M, R> {
+        self.assert_has_no_key(".key");
         self.set(|policy| policy.key = Some(Arc::new(hook)))
     }
 
@@ -224,8 +239,18 @@ impl<K, M, R, Q> LimitLayer<K, M, R, Q> {
     /// let layer = RateLayer::new(Quota::per_second(20)).key_by_address(ClientAddress::new());
     /// ```
     #[track_caller]
-    pub fn key_by_address(self, address: ClientAddress) -> LimitLayer<K, M, R, HttpRequest> {
+    pub fn key_by_address(self, address: ClientAddress) -> LimitLayer<K, HttpRequest, M, R> {
+        self.assert_has_no_key(".key_by_address");
         self.set(|policy| policy.address = Some(address))
+    }
+
+    #[track_caller]
+    fn assert_has_no_key(&self, call: &str) {
+        assert!(
+            self.policy.key.is_none() && self.policy.address.is_none(),
+            "`{call}` cannot follow a `.key`, a `.key_by_address` or the limits file's `key`: \
+             a request has one key; stack two layers"
+        );
     }
 
     /// Sets how many keys the limiter holds, for everyone who shares it. The default is 100,000.
@@ -234,25 +259,9 @@ impl<K, M, R, Q> LimitLayer<K, M, R, Q> {
         self
     }
 
-    /// Names the limiter, for everyone who shares it. The name appears in rejections, headers and
-    /// logs, and only a named limit reports metrics.
-    ///
-    /// ```
-    /// let layer = tower_weir::BulkheadLayer::new(8).named("search");
-    /// ```
-    ///
-    /// # Panics
-    ///
-    /// If the name is not 1 to 64 printable ASCII characters, or the limiter has another name.
-    #[track_caller]
-    pub fn named(self, name: &str) -> Self {
-        self.policy.limiter.set_name(name);
-        self
-    }
-
     /// Puts a handle into each request's extensions: a [`Slot`](crate::Slot) from a bulkhead, or a
     /// [`Charge`](crate::Charge) from a rate limit. It costs a few allocations.
-    pub fn with_handle(self) -> LimitLayer<K, M, R, HttpRequest> {
+    pub fn with_handle(self) -> LimitLayer<K, HttpRequest, M, R> {
         self.set(|policy| policy.handle = true)
     }
 
@@ -284,21 +293,21 @@ impl<K, M, R, Q> LimitLayer<K, M, R, Q> {
     }
 }
 
-impl<S, K, M: Mode, R, Q> Layer<S> for LimitLayer<K, M, R, Q> {
-    type Service = Limit<S, M, R, Q>;
+impl<S, K, Q, M: Mode, R> Layer<S> for LimitLayer<K, Q, M, R> {
+    type Service = LimitService<S, Q, M, R>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        Limit::new(inner, self.policy.clone())
+        LimitService::new(inner, self.policy.clone())
     }
 }
 
-impl<K, M, R, Q> Clone for LimitLayer<K, M, R, Q> {
+impl<K, Q, M, R> Clone for LimitLayer<K, Q, M, R> {
     fn clone(&self) -> Self {
         Self::with_policy(self.policy.clone())
     }
 }
 
-impl<K, M, R, Q> fmt::Debug for LimitLayer<K, M, R, Q> {
+impl<K, Q, M, R> fmt::Debug for LimitLayer<K, Q, M, R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("LimitLayer").field("limiter", &self.policy.limiter).finish_non_exhaustive()
     }

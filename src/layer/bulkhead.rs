@@ -13,7 +13,8 @@ use crate::value::{Key, Outcome, Priority};
 /// Limits how many requests run at once. A refusal is a 503, or gRPC's `UNAVAILABLE`.
 ///
 /// A request runs until its response **body** ends, so streams and downloads count. The layer's
-/// methods are those of [`LimitLayer`].
+/// methods are those of [`LimitLayer`]. After one that reads the request, such as `.cost`, its type
+/// is `BulkheadLayer<HttpRequest>`; see [`marker`](crate::marker).
 ///
 /// ```
 /// use axum::{Router, routing::get};
@@ -25,8 +26,8 @@ use crate::value::{Key, Outcome, Priority};
 ///     .route("/orders", get("orders").layer(BulkheadLayer::from(db.clone())))
 ///     .route("/feed", get("feed").layer(BulkheadLayer::adaptive(4..=256)));
 /// ```
-pub type BulkheadLayer<M = InCall, R = Responses, Q = AnyRequest> =
-    LimitLayer<Concurrency, M, R, Q>;
+pub type BulkheadLayer<Q = AnyRequest, M = InCall, R = Responses> =
+    LimitLayer<Concurrency, Q, M, R>;
 
 impl BulkheadLayer {
     /// Makes a bulkhead layer with a fixed limit of its own.
@@ -59,14 +60,14 @@ impl From<crate::limiter::redis::RedisBulkhead> for BulkheadLayer {
     }
 }
 
-impl<M, R, Q> BulkheadLayer<M, R, Q> {
+impl<Q, M, R> BulkheadLayer<Q, M, R> {
     /// Gives each request a [`Priority`]. It matters when requests wait, or slots are
     /// [reserved](Bulkhead::reserved).
     #[track_caller]
     pub fn priority(
         self,
         hook: impl Fn(&request::Parts) -> Priority + Send + Sync + 'static,
-    ) -> BulkheadLayer<M, R, HttpRequest> {
+    ) -> BulkheadLayer<HttpRequest, M, R> {
         self.set(|policy| policy.priority = Some(Arc::new(hook)))
     }
 
@@ -87,7 +88,7 @@ impl<M, R, Q> BulkheadLayer<M, R, Q> {
     pub fn tenant(
         self,
         hook: impl Fn(&request::Parts) -> Option<Key> + Send + Sync + 'static,
-    ) -> BulkheadLayer<M, R, HttpRequest> {
+    ) -> BulkheadLayer<HttpRequest, M, R> {
         self.set(|policy| policy.tenant = Some(Arc::new(hook)))
     }
 

@@ -67,6 +67,18 @@ impl FollowUp {
         {
             policy.limiter.pause(&self.reading.demand(), wait.min(cap));
         }
-        policy.headers.write(response, policy.limiter.observer().name(), &self.levels, false);
+        let name = policy.limiter.observer().name();
+        let settled =
+            self.bill.as_ref().is_some_and(|bill| bill.cost() != self.reading.demand.cost);
+        if settled && !self.levels.is_empty() && policy.limiter.is_local() {
+            policy.headers.write(
+                response,
+                name,
+                &policy.limiter.levels(&self.reading.demand()),
+                false,
+            );
+        } else {
+            policy.headers.write(response, name, &self.levels, false);
+        }
     }
 }

@@ -20,7 +20,7 @@ use crate::protocol::{ResponseBody, refusal, response};
 use crate::value::{Outcome, Rejection};
 
 pin_project! {
-    /// The future of a [`Limit`](crate::Limit) whose refusals are responses.
+    /// The future of a [`LimitService`](crate::LimitService) whose refusals are responses.
     ///
     /// ```
     /// use tower::{Layer, Service};
@@ -54,8 +54,9 @@ impl<B> Refusal<Request<B>> for Box<Response<Bytes>> {
         let (req, _) = req.into_parts();
         let mut response = match &policy.on_refusal {
             Some(hook) => hook(&rejection, &req),
-            None => refusal::respond(&rejection, &req),
+            None => refusal::respond(&rejection, &req, levels),
         };
+        refusal::fit_to_method(&mut response, &req.method);
         policy.headers.write(&mut response, rejection.name(), levels, true);
         Box::new(response)
     }
@@ -94,7 +95,7 @@ where
 }
 
 pin_project! {
-    /// The future of a [`Limit`](crate::Limit) whose refusals are errors.
+    /// The future of a [`LimitService`](crate::LimitService) whose refusals are errors.
     ///
     /// ```
     /// use tower::{Layer, Service, service_fn};

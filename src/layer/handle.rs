@@ -85,6 +85,10 @@ impl Bill {
         Arc::new(Self { policy: policy.clone(), charged: Mutex::new(*charged) })
     }
 
+    pub(super) fn cost(&self) -> u64 {
+        self.charged.lock().demand.cost
+    }
+
     pub(super) fn settle(&self, actual: u64) {
         let mut charged = self.charged.lock();
         if charged.demand.cost != actual {

@@ -1,18 +1,19 @@
 //! The type parameters of a [`LimitLayer`](super::LimitLayer).
 //!
-//! Builder calls choose them, and they need naming only in a signature:
+//! Builder calls choose them, and they need naming only in a signature. In order, they say whether
+//! a setting reads the request, where requests wait, and what a refusal is.
 //!
 //! ```
 //! use std::time::Duration;
-//! use tower_weir::marker::{Backpressure, Errors, HttpRequest, InCall, Responses};
+//! use tower_weir::marker::{AnyRequest, Backpressure, Errors, HttpRequest};
 //! use tower_weir::{Key, Quota, RateLayer};
 //!
-//! fn for_jobs() -> RateLayer<Backpressure, Errors> {
-//!     RateLayer::new(Quota::per_second(5)).backpressure(Duration::MAX).with_errors()
+//! fn for_each_user() -> RateLayer<HttpRequest> {
+//!     RateLayer::new(Quota::per_second(5)).key(|req| req.headers.get("x-user").map(Key::new))
 //! }
 //!
-//! fn for_each_user() -> RateLayer<InCall, Responses, HttpRequest> {
-//!     RateLayer::new(Quota::per_second(5)).key(|req| req.headers.get("x-user").map(Key::new))
+//! fn for_jobs() -> RateLayer<AnyRequest, Backpressure, Errors> {
+//!     RateLayer::new(Quota::per_second(5)).backpressure(Duration::MAX).with_errors()
 //! }
 //! ```
 

@@ -21,6 +21,6 @@ pub use bulkhead::BulkheadLayer;
 pub use future::{ErrorFuture, ResponseFuture};
 pub use handle::{Charge, Slot};
 pub use rate::RateLayer;
-pub use service::Limit;
+pub use service::LimitService;
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;

@@ -151,7 +151,7 @@ impl Policy {
         let address_header =
             self.address.as_ref().is_some_and(ClientAddress::names_a_header_in_vain);
 
-        exclude(backpressure, &on_request, "`poll_ready` cannot see a request");
+        exclude(backpressure, &on_request, "`poll_ready` cannot see a request; use `.wait`");
         exclude(backpressure, &[(self.wait, ".wait")], "a request waits in one place");
         exclude(errors, &on_response, "the response need not be HTTP");
         exclude(
@@ -159,7 +159,6 @@ impl Policy {
             &[(self.on_refusal.is_some(), ".on_refusal")],
             "a refusal is an error or a response",
         );
-        exclude(keys[0], &keys[1..], "a request has one key; stack two layers");
         exclude(
             (adaptive, "adaptive"),
             &keys,
@@ -194,6 +193,7 @@ impl Policy {
         }
         self.limiter.admit_at_once(cost, key, |bucket, now| {
             if self.headers.any() {
+                levels.clear();
                 levels.push(bucket.level(now, cost));
             }
         })
@@ -259,10 +259,10 @@ impl Policy {
             nanos => Duration::from_nanos(nanos),
         };
         if let Some(timeout) = headers.and_then(deadline::grpc_timeout) {
-            // A rate limit knows at once whether it will refuse, and needs no margin.
-            let slots = self.limiter.holds_slots();
+            // A local rate limit knows at once whether it will refuse, and needs no margin.
+            let unsure = self.limiter.holds_slots() || !self.limiter.is_local();
             max_wait =
-                max_wait.min(if slots { deadline::in_time_to_refuse(timeout) } else { timeout });
+                max_wait.min(if unsure { deadline::in_time_to_refuse(timeout) } else { timeout });
         }
         let max_queue = self.max_queue.get().try_into().unwrap_or(usize::MAX);
         Terms { max_wait, queue: Some((&self.queue, max_queue)), intent }

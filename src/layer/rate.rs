@@ -12,7 +12,8 @@ use crate::value::Quota;
 
 /// Limits how often requests start. A refusal is a 429, or gRPC's `RESOURCE_EXHAUSTED`.
 ///
-/// Its methods are those of [`LimitLayer`].
+/// Its methods are those of [`LimitLayer`]. After one that reads the request, such as `.key`, its
+/// type is `RateLayer<HttpRequest>`; see [`marker`](crate::marker).
 ///
 /// ```
 /// use axum::{Router, routing::get};
@@ -27,7 +28,7 @@ use crate::value::Quota;
 /// let layer = RateLayer::from(rate.clone());
 /// rate.set_quota(Quota::per_second(50));
 /// ```
-pub type RateLayer<M = InCall, R = Responses, Q = AnyRequest> = LimitLayer<Rate, M, R, Q>;
+pub type RateLayer<Q = AnyRequest, M = InCall, R = Responses> = LimitLayer<Rate, Q, M, R>;
 
 impl RateLayer {
     /// Makes a rate layer with a limiter of its own.
@@ -49,7 +50,7 @@ impl From<crate::limiter::redis::RedisRateLimiter> for RateLayer {
     }
 }
 
-impl<M, R, Q> RateLayer<M, R, Q> {
+impl<Q, M, R> RateLayer<Q, M, R> {
     /// Lets the request choose its quota. `None` is the limiter's own, and [`Quota::UNLIMITED`]
     /// exempts it.
     ///
@@ -70,7 +71,7 @@ impl<M, R, Q> RateLayer<M, R, Q> {
     pub fn plan(
         self,
         hook: impl Fn(&request::Parts) -> Option<Quota> + Send + Sync + 'static,
-    ) -> RateLayer<M, R, HttpRequest> {
+    ) -> RateLayer<HttpRequest, M, R> {
         self.set(|policy| policy.plan = Some(Arc::new(hook)))
     }
 

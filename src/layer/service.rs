@@ -22,18 +22,18 @@ use crate::protocol::ResponseBody;
 ///
 /// ```
 /// use tower::Layer;
-/// use tower_weir::{BulkheadLayer, Limit};
+/// use tower_weir::{BulkheadLayer, LimitService};
 ///
-/// let service: Limit<axum::Router> = BulkheadLayer::new(8).layer(axum::Router::new());
+/// let service: LimitService<axum::Router> = BulkheadLayer::new(8).layer(axum::Router::new());
 /// ```
-pub struct Limit<S, M: Mode = InCall, R = Responses, Q = AnyRequest> {
+pub struct LimitService<S, Q = AnyRequest, M: Mode = InCall, R = Responses> {
     pub(super) inner: S,
     pub(super) policy: Arc<Policy>,
     pub(super) kept: M::Kept,
-    markers: PhantomData<(M, R, Q)>,
+    markers: PhantomData<(Q, M, R)>,
 }
 
-impl<S, M: Mode, R, Q> Limit<S, M, R, Q> {
+impl<S, Q, M: Mode, R> LimitService<S, Q, M, R> {
     #[inline]
     pub(super) fn new(inner: S, policy: Arc<Policy>) -> Self {
         Self { inner, policy, kept: M::Kept::default(), markers: PhantomData }
@@ -51,7 +51,7 @@ impl<S, M: Mode, R, Q> Limit<S, M, R, Q> {
     }
 }
 
-impl<S, M, Q, ReqBody, ResBody> Service<Request<ReqBody>> for Limit<S, M, Responses, Q>
+impl<S, M, Q, ReqBody, ResBody> Service<Request<ReqBody>> for LimitService<S, Q, M, Responses>
 where
     S: Service<Request<ReqBody>, Response = Response<ResBody>>,
     ResBody: Body<Data = Bytes>,
@@ -72,7 +72,7 @@ where
     }
 }
 
-impl<S, M, Q, Req> Service<Req> for Limit<S, M, Errors, Q>
+impl<S, M, Q, Req> Service<Req> for LimitService<S, Q, M, Errors>
 where
     S: Service<Req, Error: Into<BoxError>>,
     M: Mode + LetGo<S>,
@@ -93,16 +93,16 @@ where
     }
 }
 
-impl<S: Clone, M: Mode, R, Q> Clone for Limit<S, M, R, Q> {
+impl<S: Clone, Q, M: Mode, R> Clone for LimitService<S, Q, M, R> {
     #[inline]
     fn clone(&self) -> Self {
         Self::new(self.inner.clone(), self.policy.clone())
     }
 }
 
-impl<S: fmt::Debug, M: Mode, R, Q> fmt::Debug for Limit<S, M, R, Q> {
+impl<S: fmt::Debug, Q, M: Mode, R> fmt::Debug for LimitService<S, Q, M, R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Limit")
+        f.debug_struct("LimitService")
             .field("inner", &self.inner)
             .field("limiter", &self.policy.limiter)
             .finish_non_exhaustive()

@@ -125,14 +125,6 @@ impl Limiter {
         }
     }
 
-    #[track_caller]
-    pub(crate) fn set_name(&self, name: &str) {
-        match self {
-            Self::Bulkhead(bulkhead) => drop(bulkhead.clone().named(name)),
-            _ => self.observer().set_name(name),
-        }
-    }
-
     pub(crate) fn set_max_keys(&self, max: usize) {
         match self {
             Self::Rate(rate) => rate.set_max_keys(max),

@@ -7,16 +7,16 @@ use metrics::{Counter, Histogram, Label, Unit};
 use super::observe::{Gauge, Kind};
 use crate::value::Reason;
 
-/// In the order of `Reason`.
-const REASONS: [&str; Reason::NoAddress as usize + 1] = [
-    "rate_limited",
-    "full",
-    "queue_full",
-    "timed_out",
-    "too_costly",
-    "too_many_keys",
-    "store_down",
-    "no_address",
+/// In the order of `Reason`, with the kind of limit that gives it, if only one does.
+const REASONS: [(&str, Option<Kind>); Reason::NoAddress as usize + 1] = [
+    ("rate_limited", Some(Kind::Rate)),
+    ("full", Some(Kind::Bulkhead)),
+    ("queue_full", None),
+    ("timed_out", Some(Kind::Bulkhead)),
+    ("too_costly", None),
+    ("too_many_keys", Some(Kind::Bulkhead)),
+    ("store_down", None),
+    ("no_address", None),
 ];
 
 /// In the order of `Gauge`.
@@ -63,7 +63,12 @@ impl Meters {
                 ("weir_refused_total", "Requests refused"),
                 ("weir_would_refuse_total", "Requests that passed only in shadow mode"),
             ]
-            .map(|(name, help)| REASONS.map(|reason| counter(name, help, Some(reason)))),
+            .map(|(name, help)| {
+                REASONS.map(|(reason, only)| match only.is_none_or(|only| only == kind) {
+                    true => counter(name, help, Some(reason)),
+                    false => Counter::noop(),
+                })
+            }),
             gauges: GAUGES.map(|(name, help)| {
                 metrics::describe_gauge!(name, help);
                 metrics::gauge!(name, labels())

@@ -22,7 +22,7 @@ use crate::value::{ConfigError, Reason, Rejection};
 /// assert_eq!((now.admitted(), now.refused(), now.in_flight()), (1, 1, 1));
 /// # Ok::<(), tower_weir::Rejection>(())
 /// ```
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Snapshot {
     pub(super) admitted: u64,
     pub(super) refused: u64,

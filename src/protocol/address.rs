@@ -52,7 +52,8 @@ impl ClientAddress {
         }
     }
 
-    /// Believes the forwarding header from these proxies, each a range or one address.
+    /// Believes the forwarding header from these proxies and no others, each a range or one
+    /// address.
     ///
     /// The header is read from the right, and the first address that is not trusted is the client.
     /// If something unreadable comes first, the proxy that passed it on is the client.
@@ -61,13 +62,11 @@ impl ClientAddress {
     ///
     /// If one of them is neither a range nor an address.
     pub fn trusted_proxies(
-        mut self,
+        self,
         proxies: impl IntoIterator<Item: AsRef<str>>,
     ) -> Result<Self, ConfigError> {
-        for proxy in proxies {
-            self.trusted.push(parse_range(proxy.as_ref())?);
-        }
-        Ok(self)
+        let ranges = proxies.into_iter().map(|proxy| parse_range(proxy.as_ref()));
+        Ok(Self { trusted: ranges.collect::<Result<_, _>>()?, ..self })
     }
 
     /// Reads this header from trusted proxies, in place of `X-Forwarded-For`.

@@ -1,10 +1,13 @@
 //! A rejection as an HTTP or gRPC response.
 
+use std::time::Duration;
+
 use bytes::Bytes;
-use http::header::{CONTENT_TYPE, RETRY_AFTER};
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode};
 
+use crate::engine::bucket::Level;
 use crate::value::{Reason, Rejection};
 
 pub(crate) const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
@@ -34,18 +37,25 @@ impl Rejection {
     }
 }
 
-pub(crate) fn respond(rejection: &Rejection, req: &Parts) -> Response<Bytes> {
+/// `levels` are the quotas that the response's headers will show.
+pub(crate) fn respond(rejection: &Rejection, req: &Parts, levels: &[Level]) -> Response<Bytes> {
     match grpc_content_type(&req.headers) {
         Some(content_type) => grpc(rejection, content_type),
-        // hyper would send the body of a reply to HEAD over HTTP/2.
-        None => http(rejection, req.method != Method::HEAD),
+        None => http(rejection, levels),
     }
 }
 
-pub(crate) fn http(rejection: &Rejection, with_body: bool) -> Response<Bytes> {
-    let status = rejection.status();
-    let mut response = Response::new(if with_body { problem(rejection) } else { Bytes::new() });
-    *response.status_mut() = status;
+/// hyper would send the body of a reply to HEAD over HTTP/2.
+pub(crate) fn fit_to_method(response: &mut Response<Bytes>, method: &Method) {
+    if method == Method::HEAD {
+        let length = std::mem::take(response.body_mut()).len() as u64;
+        response.headers_mut().entry(CONTENT_LENGTH).or_insert(super::number(length));
+    }
+}
+
+pub(crate) fn http(rejection: &Rejection, levels: &[Level]) -> Response<Bytes> {
+    let mut response = Response::new(problem(rejection, levels));
+    *response.status_mut() = rejection.status();
     let headers = response.headers_mut();
     headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/problem+json"));
     if let Some(wait) = rejection.retry_after {
@@ -55,15 +65,32 @@ pub(crate) fn http(rejection: &Rejection, with_body: bool) -> Response<Bytes> {
     response
 }
 
-fn problem(rejection: &Rejection) -> Bytes {
+/// A named limit's problem has a type from the `RateLimit` draft, which lists the policies.
+fn problem(rejection: &Rejection, levels: &[Level]) -> Bytes {
     let status = rejection.status();
     let title = status.canonical_reason().unwrap_or_default();
     let head = [r#"{"title":""#, title, r#"","status":"#, status.as_str(), r#","detail":""#];
-    let mut json = String::with_capacity(160);
+    let mut json = String::with_capacity(256);
     json.extend(head.into_iter().chain([rejection.reason.message(), "\""]));
-    if let Some(name) = rejection.name() {
-        json.push_str(r#","violated-policies":["#);
-        super::quote(name, |text| json.push_str(text));
+    if let Some(name) = rejection.name().filter(|_| rejection.reason != Reason::NoAddress) {
+        json.push_str(r#","type":"https://iana.org/assignments/http-problem-types#"#);
+        json.push_str(if rejection.own_allowance {
+            "quota-exceeded"
+        } else {
+            "temporary-reduced-capacity"
+        });
+        json.push_str(r#"","violated-policies":["#);
+        let mut spent = (1..)
+            .zip(levels)
+            .filter(|(_, level)| level.until_fits != Some(Duration::ZERO))
+            .map(|(n, _)| n);
+        for (i, number) in [spent.next().unwrap_or(1)].into_iter().chain(spent).enumerate() {
+            json.push_str(if i > 0 { "," } else { "" });
+            match number {
+                1 => super::quote(name, |text| json.push_str(text)),
+                _ => super::quote(&format!("{name}-{number}"), |text| json.push_str(text)),
+            }
+        }
         json.push(']');
     }
     json.push('}');

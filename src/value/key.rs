@@ -15,6 +15,7 @@ use siphasher::sip128::SipHasher24;
 /// use tower_weir::Key;
 ///
 /// assert_eq!(Key::new("user-42"), Key::new(b"user-42"));
+/// assert_ne!(Key::new(42_u64.to_le_bytes()), Key::new("42")); // a number goes in as its bytes
 /// assert_eq!(format!("{:?}", Key::new("secret")), "Key(..)");
 /// ```
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

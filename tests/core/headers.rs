@@ -90,3 +90,21 @@ async fn there_are_none_unless_asked_for_nor_on_redirects_or_exempt_requests() {
         send(&named("api", Quota::UNLIMITED).layer(hello()), get("/")).await.headers().is_empty()
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn they_include_what_was_settled() {
+    for (actual, left) in [(100, "0"), (10, "90"), (0, "100")] {
+        let layer = RateLayer::new(Quota::per_minute(100)).cost(|_| 10).x_rate_limit_headers();
+        let response = send(&layer.settle(move |_| Some(actual)).layer(hello()), get("/")).await;
+        assert_eq!(header(&response, "x-ratelimit-remaining"), Some(left));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_longest_name_and_the_largest_numbers_fit() {
+    let name = "\"".repeat(64);
+    let layer = named(&name, Quota::new(u64::MAX, secs(3_000_000_000)));
+    let response = send(&(layer.clone(), layer).layer(hello()), get("/")).await;
+    let last = response.headers().get_all("ratelimit-policy").iter().next_back().unwrap();
+    assert_eq!(last, &format!("\"{}-2\";q=999999999999999;w=3000000000", "\\\"".repeat(64)));
+}

@@ -152,3 +152,24 @@ async fn each_key_waits_in_its_own_line_with_its_own_weights() {
     );
     assert_eq!((meter.peak(), start.elapsed()), (4, ms(30)));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_key_keeps_a_balance_that_needs_more_than_64_bits() {
+    let rate = RateLimiter::new(Quota::per_hour(1 << 40));
+    (0..2).for_each(|_| rate.for_key(key(0)).try_acquire(1 << 38).unwrap());
+    assert_eq!(rate.for_key(key(0)).available(), 1 << 39);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_that_is_throttled_during_a_flood_outlasts_it() {
+    let rate = RateLimiter::new(Quota::per_hour(10));
+    rate.set_max_keys(100);
+    (0..99).for_each(|n| rate.for_key(key(n)).try_acquire(9).unwrap());
+    let flood = |keys: std::ops::Range<usize>| {
+        keys.for_each(|n| rate.for_key(key(n)).try_acquire(1).unwrap())
+    };
+    flood(1000..1010);
+    rate.for_key(key(100)).try_acquire(10).unwrap();
+    flood(2000..2200);
+    assert_eq!((rate.for_key(key(100)).available(), rate.snapshot().keys() <= 100), (0, true));
+}

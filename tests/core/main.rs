@@ -13,6 +13,7 @@ mod plans;
 mod pushback;
 mod quota;
 mod rate;
+mod rate_line;
 mod rate_model;
 mod rate_runs;
 mod readiness;

@@ -25,7 +25,7 @@ async fn local_pairs_match_the_table() {
 fn contradictions_name_both_settings() {
     let (rate, slots) = (|| RateLayer::new(Quota::per_hour(1)), || BulkheadLayer::new(1));
     let forwarded = || ClientAddress::new().forwarded_header(http::header::FORWARDED);
-    let rows: [(&dyn Fn(), [&str; 2]); 10] = [
+    let rows: [(&dyn Fn(), [&str; 2]); 12] = [
         (&|| drop(rate().cost(|_| 1).backpressure(FOREVER)), [".cost", ".backpressure"]),
         (&|| drop(rate().backpressure(FOREVER).key(|_| None)), [".key", ".backpressure"]),
         (&|| drop(rate().wait(FOREVER).backpressure(FOREVER)), [".wait", ".backpressure"]),
@@ -41,6 +41,8 @@ fn contradictions_name_both_settings() {
             &|| drop(slots().key(|_| None).key_by_address(ClientAddress::new())),
             [".key", ".key_by_address"],
         ),
+        (&|| drop(rate().key(|_| None).key(|_| None)), [".key", "limits file"]),
+        (&|| drop(rate().only(["/a"]).only(["/b"])), [".only", "limits file"]),
         (&|| drop(slots().key_by_address(forwarded())), [".forwarded_header", ".trusted_proxies"]),
         (&|| drop(Bulkhead::new(5).reserved(6)), ["reserved(6)", "5"]),
         (&|| drop(Bulkhead::adaptive(4..=9).reserved(4)), ["reserved(4)", "adaptive(4..=9)"]),

@@ -149,3 +149,23 @@ async fn going_back_and_forth_between_two_bursts_mints_nothing() {
     }
     assert!(granted <= 100 + 200, "{granted}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_key_that_has_refilled_starts_full_on_a_larger_plan() {
+    let rate = RateLimiter::new(Quota::per_hour(1));
+    let on = |count| rate.for_key(Key::new("k")).with_plan(Quota::per_hour(count));
+    (0..2).for_each(|_| on(10).try_acquire(1).unwrap());
+    advance(secs(720)).await;
+    on(100).try_acquire(100).unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn keys_on_plans_are_forgotten_by_the_share_that_they_have_spent() {
+    let rate = RateLimiter::new(Quota::per_hour(1));
+    let on =
+        |count: u64| rate.for_key(Key::new(count.to_string())).with_plan(Quota::per_hour(count));
+    on(1000).try_acquire(100).unwrap();
+    on(10).try_acquire(9).unwrap();
+    rate.set_max_keys(1);
+    assert_eq!((on(1000).available(), on(10).available()), (1000, 1));
+}

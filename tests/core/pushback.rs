@@ -4,7 +4,7 @@ use std::time::SystemTime;
 
 use futures::future::join_all;
 use http::Response;
-use tokio::time::Instant;
+use tokio::time::{Instant, advance};
 use tower::Layer;
 use tower_weir::{Key, Quota, RateLayer, RateLimiter};
 
@@ -83,4 +83,51 @@ async fn a_pause_is_for_one_key_and_outlasts_a_change_of_quota() {
         Some(secs(5))
     );
     assert_eq!(["a", "b"].map(|key| rate.for_key(Key::new(key)).available()), [0, 1]);
+}
+
+async fn pause(rate: &RateLimiter, uri: &str) {
+    let layer = RateLayer::from(rate.clone()).key(|req| req.uri.query().map(Key::new));
+    let service = layer.obey_retry_after(secs(60)).layer(mirror());
+    send(&service, with_headers(uri, &[("retry-after", "5")])).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pause_neither_yields_to_a_refund_nor_spends_a_quota_that_never_refills() {
+    for quota in [Quota::per_second(10), Quota::per_second(0).burst(10)] {
+        let rate = RateLimiter::new(quota);
+        pause(&rate, "/429").await;
+        rate.settle(100, 0);
+        advance(secs(1)).await;
+        assert!(rate.try_acquire(1).is_err() && rate.available() == 0);
+        advance(secs(4)).await;
+        assert_eq!(rate.available(), 10);
+    }
+    let once = RateLimiter::new(Quota::per_second(0).burst(10));
+    pause(&once, "/429").await;
+    advance(secs(5)).await;
+    assert_eq!(once.available(), 9);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_change_of_quota_during_a_pause_or_at_its_end_brings_no_burst() {
+    for changed_at in [1, 5] {
+        let rate = RateLimiter::new(Quota::per_second(10));
+        pause(&rate, "/429").await;
+        advance(secs(changed_at)).await;
+        rate.set_quota(Quota::per_second(20));
+        advance(secs(5 - changed_at)).await;
+        assert_eq!(rate.available(), 1);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_paused_key_counts_as_spent_when_keys_must_go() {
+    let rate = RateLimiter::new(Quota::per_second(0).burst(10));
+    pause(&rate, "/429?paused").await;
+    rate.for_key(Key::new("half spent")).try_acquire(5).unwrap();
+    rate.set_max_keys(1);
+    assert_eq!(
+        ["paused", "half spent"].map(|key| rate.for_key(Key::new(key)).available()),
+        [0, 10]
+    );
 }

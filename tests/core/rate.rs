@@ -8,7 +8,7 @@ use tower_weir::{Key, Quota, RateLimiter, Reason};
 
 use crate::support::*;
 
-fn emptied(quota: Quota) -> RateLimiter {
+pub fn emptied(quota: Quota) -> RateLimiter {
     let rate = RateLimiter::new(quota);
     rate.try_acquire(rate.available()).unwrap();
     rate
@@ -19,7 +19,7 @@ fn drain(rate: &RateLimiter) -> u64 {
 }
 
 /// Spawns a waiter, which returns how many milliseconds it waited.
-async fn waiter(
+pub async fn waiter(
     rate: &RateLimiter,
     cost: u64,
     max: Duration,
@@ -129,6 +129,7 @@ fn a_backward_clock_step_neither_mints_tokens_nor_loses_them() {
 async fn zero_means_nothing_and_never_unlimited() {
     let once = RateLimiter::new(Quota::per_second(0).burst(2));
     assert_eq!(drain(&once), 2);
+    assert_eq!(once.try_acquire(1).unwrap_err().reason(), Reason::RateLimited);
     advance(secs(1_000_000)).await;
     for rate in [
         once,

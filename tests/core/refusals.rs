@@ -28,7 +28,13 @@ async fn an_http_refusal_is_a_problem_with_a_wait_that_is_rounded_up() {
         let size = response.body().size_hint().exact();
         let body = text(response).await;
         assert_eq!(size, Some(body.len() as u64));
-        let expected = json!({"title": "Too Many Requests", "status": 429, "detail": "rate limit exceeded", "violated-policies": [r#"a "b" \"#]});
+        let expected = json!({
+            "type": "https://iana.org/assignments/http-problem-types#quota-exceeded",
+            "title": "Too Many Requests",
+            "status": 429,
+            "detail": "rate limit exceeded",
+            "violated-policies": [r#"a "b" \"#],
+        });
         assert_eq!(serde_json::from_str::<Value>(&body).unwrap(), expected);
     }
 }
@@ -89,12 +95,41 @@ async fn grpc_is_known_by_its_content_type() {
     }
 }
 
+async fn problem(response: Response<impl Body<Error: std::fmt::Debug>>) -> Value {
+    serde_json::from_str(&text(response).await).unwrap()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_problem_lists_the_spent_policies_by_their_names_in_the_headers() {
+    let quota = Quota::per_second(10).and(Quota::per_hour(10)).and(Quota::per_minute(10));
+    let service = spent(quota, "api").rate_limit_headers().layer(hello());
+    for violated in [&["api", "api-2", "api-3"][..], &["api-2", "api-3"], &["api-2"]] {
+        assert_eq!(
+            problem(send(&service, get("/")).await).await["violated-policies"],
+            json!(violated)
+        );
+        tokio::time::advance(secs(4)).await;
+    }
+
+    let named = BulkheadLayer::from(Bulkhead::new(0).named("db")).layer(hello());
+    let named = problem(send(&named, get("/")).await).await;
+    assert!(named["type"].as_str().unwrap().ends_with("#temporary-reduced-capacity"));
+    assert_eq!(named["violated-policies"], json!(["db"]));
+    let unnamed = problem(send(&BulkheadLayer::new(0).layer(hello()), get("/")).await).await;
+    assert_eq!((unnamed.get("type"), &unnamed["status"]), (None, &json!(503)));
+}
+
 #[test]
-fn a_refusal_of_head_has_no_body() {
-    let mut req = get("/");
-    *req.method_mut() = Method::HEAD;
-    let response = at_once(send(&BulkheadLayer::new(0).layer(hello()), req));
-    assert!(response.status() == 503 && response.body().is_end_stream());
+fn a_refusal_of_head_has_the_length_of_a_get_and_no_body() {
+    let closed = BulkheadLayer::new(0);
+    for layer in [closed.clone().on_refusal(|_, _| Response::new("busy".into())), closed] {
+        let (service, mut req) = (layer.layer(hello()), get("/"));
+        *req.method_mut() = Method::HEAD;
+        let (head, get) = (at_once(send(&service, req)), at_once(send(&service, get("/"))));
+        assert!(head.status() == get.status() && head.body().is_end_stream());
+        let length = at_once(text(get)).len().to_string();
+        assert_eq!(header(&head, "content-length"), Some(&*length));
+    }
 }
 
 #[tokio::test(start_paused = true)]

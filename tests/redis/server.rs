@@ -133,7 +133,7 @@ pub async fn until_down(store: &RedisStore) -> String {
     let mut status = store.status();
     let down = tokio::time::timeout(
         secs(30),
-        status.wait_for(|status| matches!(status, StoreStatus::Down(_))),
+        status.wait_for(|status| matches!(status, StoreStatus::Down { .. })),
     )
     .await;
     format!("{:?}", *down.expect("the store never went down").unwrap())

@@ -6,7 +6,7 @@ use axum::body::Body;
 use http::{Request, Response};
 use tower::util::BoxCloneSyncService;
 use tower::{BoxError, Layer, ServiceExt};
-use tower_weir::marker::{HttpRequest, InCall, Responses};
+use tower_weir::marker::{HttpRequest, Responses};
 use tower_weir::{BulkheadLayer, Key, LimitLayer, Priority, Quota, RateLayer, Rejection};
 
 use super::*;
@@ -51,7 +51,7 @@ macro_rules! finish {
     };
 }
 
-type Hooked<K> = LimitLayer<K, InCall, Responses, HttpRequest>;
+type Hooked<K> = LimitLayer<K, HttpRequest>;
 
 fn build<K>(
     plain: LimitLayer<K>,

@@ -145,8 +145,9 @@ impl Source {
 
 fn with_example(fault: &Fault) -> Fault {
     let mut cause = fault.cause.clone();
-    if let Some((field, value)) = fault.path.last().and_then(|field| Some((field, example(field)?)))
-    {
+    // A burst is part of the quota's text, but people give it a line of its own.
+    let field = fault.path.last().map(|field| if field == "burst" { "quota" } else { field });
+    if let Some((field, value)) = field.and_then(|field| Some((field, example(field)?))) {
         _ = write!(cause, " (example: {field} = {value})");
     }
     Fault { path: fault.path.clone(), cause }

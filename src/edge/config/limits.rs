@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use super::schema::{File, Section};
 use super::values::{KeySource, Range, Size, Text};
 use super::{Fault, LimitsConfig, check};
-use crate::layer::marker::{HttpRequest, InCall, Responses};
+use crate::layer::marker::HttpRequest;
 use crate::layer::policy::{Policy, wait_nanos};
 use crate::layer::{BulkheadLayer, LimitLayer, RateLayer};
 #[cfg(feature = "redis")]
@@ -65,15 +65,12 @@ impl Limits {
     /// The layer for `[rate.NAME]`. All layers of one name share one limit.
     ///
     /// Builder calls add hooks to it. `wait`, `max_queue` and `shadow` take that setting away from
-    /// the file.
+    /// the file. A key or `only` that is set in both places panics.
     ///
     /// # Errors
     ///
     /// Lists the known names, if this is not one of them.
-    pub fn rate(
-        &self,
-        name: &str,
-    ) -> Result<RateLayer<InCall, Responses, HttpRequest>, ConfigError> {
+    pub fn rate(&self, name: &str) -> Result<RateLayer<HttpRequest>, ConfigError> {
         self.0.lock().policy("rate", name).map(LimitLayer::with_policy)
     }
 
@@ -82,10 +79,7 @@ impl Limits {
     /// # Errors
     ///
     /// Lists the known names, if this is not one of them.
-    pub fn bulkhead(
-        &self,
-        name: &str,
-    ) -> Result<BulkheadLayer<InCall, Responses, HttpRequest>, ConfigError> {
+    pub fn bulkhead(&self, name: &str) -> Result<BulkheadLayer<HttpRequest>, ConfigError> {
         self.0.lock().policy("bulkhead", name).map(LimitLayer::with_policy)
     }
 

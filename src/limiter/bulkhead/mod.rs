@@ -93,6 +93,7 @@ impl Bulkhead {
     }
 
     /// Keeps `slots` for [essential](Priority::Essential) work, which may use the others too.
+    /// Like every setting of a limiter, it holds for all its clones.
     ///
     /// ```
     /// use tower_weir::{Bulkhead, Priority};

@@ -25,7 +25,7 @@ use crate::value::{Outcome, Reason, Rejection};
 /// assert_eq!(db.in_flight(), 0);
 /// # Ok::<(), tower_weir::Rejection>(())
 /// ```
-#[must_use = "the slots are freed as soon as the permit is dropped"]
+#[must_use = "the slots are freed when it is dropped, so keep it with `let _permit =`"]
 pub struct Permit {
     gate: Arc<Gate>,
     /// The weight of a plain claim, or `RECORDED` and the index of a record. Two words move in

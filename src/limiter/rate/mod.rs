@@ -23,7 +23,8 @@ use crate::engine::bucket::{Bucket, Levels};
 use crate::engine::{Miss, Time};
 use crate::value::{Key, Quota, Reason, Rejection};
 
-/// A token bucket, and one more for each key. Clones share them.
+/// A token bucket, and one more for each key. Clones share them, and
+/// [`RateLayer::from`](crate::RateLayer) makes a layer of one.
 ///
 /// A bucket starts with `burst` tokens and refills at the quota's rate. Over any span `t` it grants
 /// at most `burst + rate × t`, and a caller who keeps asking gets all of them.

@@ -14,8 +14,12 @@ local time = redis.call('TIME')
 local micros = time[1] * 1e6 + time[2]
 local now = math.floor(micros / 1000)
 
+-- A script that fails keeps its writes, so a key of the wrong type must fail it before the first.
+local totals = {}
+for _, key in ipairs(KEYS) do totals[key] = -(redis.call('ZSCORE', key, 'held') or 0) end
+
 local function open(key)
-  local pool = { key = key, held = -(redis.call('ZSCORE', key, 'held') or 0), waiters = {} }
+  local pool = { key = key, held = totals[key], waiters = {} }
   for _, lease in ipairs(redis.call('ZRANGEBYSCORE', key, '(0', now)) do
     redis.call('ZREM', key, lease)
     pool.held, pool.changed = pool.held - lease:match(':(%d+)$'), true

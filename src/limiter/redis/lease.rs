@@ -74,7 +74,7 @@ struct Entry {
 ///     Ok(())
 /// }
 /// ```
-#[must_use = "the slots are freed as soon as the lease is dropped"]
+#[must_use = "the slots are freed when it is dropped, so keep it with `let _lease =`"]
 pub struct Lease {
     shared: Arc<Shared>,
     serial: u64,

@@ -31,7 +31,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 /// async fn alert_on_outages(store: RedisStore) {
 ///     let mut status = store.status();
 ///     while status.changed().await.is_ok() {
-///         if let StoreStatus::Down(cause) = &*status.borrow() {
+///         if let StoreStatus::Down { cause, .. } = &*status.borrow() {
 ///             eprintln!("{cause}");
 ///         }
 ///     }
@@ -44,8 +44,12 @@ pub enum StoreStatus {
     Connecting,
     /// Redis decides.
     Up,
-    /// Redis is being skipped, for this cause. It names the host, and never a password.
-    Down(String),
+    /// Redis is being skipped.
+    #[non_exhaustive]
+    Down {
+        /// Why. It names the host, and never a password.
+        cause: String,
+    },
 }
 
 pub(super) enum Target {
@@ -111,7 +115,7 @@ impl Link {
     }
 
     pub(super) fn is_down(self: &Arc<Self>) -> bool {
-        matches!(*self.status.borrow(), StoreStatus::Down(_)) && self.current().is_none()
+        matches!(*self.status.borrow(), StoreStatus::Down { .. }) && self.current().is_none()
     }
 
     /// Waits for the first connection, but not for a later one.
@@ -133,7 +137,7 @@ impl Link {
         if state.connection.as_ref().map(Arc::as_ptr) == used.map(Arc::as_ptr) {
             state.connection = None;
             state.failed_key = key.map(str::to_owned).or(state.failed_key.take());
-            self.announce(StoreStatus::Down(format!("Redis at {}: {cause}", self.hosts)));
+            self.announce(StoreStatus::Down { cause: format!("Redis at {}: {cause}", self.hosts) });
         }
         drop(state);
         self.current();
@@ -144,7 +148,7 @@ impl Link {
             let changed = std::mem::discriminant(status) != std::mem::discriminant(&new);
             #[cfg(feature = "tracing")]
             match &new {
-                StoreStatus::Down(cause) if changed => {
+                StoreStatus::Down { cause } if changed => {
                     tracing::error!(target: "tower_weir", cause, "store is down")
                 }
                 StoreStatus::Up => {

@@ -212,17 +212,21 @@ impl RedisStore {
 
 impl From<redis::Client> for RedisStore {
     fn from(client: redis::Client) -> Self {
-        let host = client.get_connection_info().addr().to_string();
+        let info = client.get_connection_info().clone();
+        let (host, tcp) = (info.addr().to_string(), info.tcp_settings().clone().set_nodelay(true));
+        let client = redis::Client::open(info.set_tcp_settings(tcp)).unwrap_or(client);
         Self::over(Target::Single(client), host)
     }
 }
 
+/// Build the client with `TCP_NODELAY`, or checks can stall for tens of milliseconds.
 impl From<ClusterClient> for RedisStore {
     fn from(client: ClusterClient) -> Self {
         Self::over(Target::Cluster(client), "a cluster".into())
     }
 }
 
+/// Build the client with `TCP_NODELAY`, as for a cluster.
 impl From<SentinelClient> for RedisStore {
     fn from(client: SentinelClient) -> Self {
         Self::over(Target::Sentinel(client.into()), "the sentinels' primary".into())
