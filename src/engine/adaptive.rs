@@ -323,7 +323,9 @@ impl Controller {
         self.capacity *= self.baseline.mean / before;
         if spacing == 0 && self.limit > *self.range.start() as f64 {
             // A new baseline may hold a queue. It does not, if half the load shows the same.
-            return (self.limit / 2.0).round();
+            // Half of three would round to two, which proves too little after a rise.
+            let to_one = self.limit < 4.0 && latency.mean > before;
+            return if to_one { 1.0 } else { (self.limit / 2.0).round() };
         }
         (self.phase, self.pressed, self.probed_capacity) = (Phase::Steady, 0.0, None);
         self.next_probe = now.saturating_add((now - since).saturating_mul(spacing));

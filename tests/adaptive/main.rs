@@ -174,6 +174,23 @@ fn an_hour_of_overload_does_not_raise_the_limit() {
     assert_eq!(misses("after an hour", runs), [""; 0]);
 }
 
+/// The probe then measures a queue, and must not keep that as the baseline.
+#[test]
+fn capacity_that_drops_during_a_probe_is_followed() {
+    let during_a_probe = |cell: Cell| {
+        let mut service = cell.service();
+        service.run(cell.grace());
+        while service.controller.limit() >= cell.workers as u64 {
+            service.run(cell.mean);
+        }
+        service.workers = cell.workers.div_ceil(5);
+        service.run(cell.grace());
+        (cell, service.run(cell.span()))
+    };
+    let runs = grid(&SHAPES, &[2.0], 2, 1e5).into_iter().map(during_a_probe).collect();
+    assert_eq!(misses("a fifth, during a probe", runs), [""; 0]);
+}
+
 #[test]
 fn a_service_that_gets_slower_for_good_is_followed() {
     let slower = |cell: Cell| {

@@ -110,3 +110,10 @@ async fn a_spent_task_budget_refuses_nothing() {
         drop(at_once(waiter).unwrap());
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_wait_of_years_is_not_cut_short() {
+    let (db, start, years) = (Bulkhead::new(1), tokio::time::Instant::now(), secs(600_000_000));
+    let _held = db.try_acquire(1).unwrap();
+    assert!(db.acquire(1, years).await.is_err() && start.elapsed() >= years);
+}

@@ -253,3 +253,15 @@ async fn a_fixed_limit_ends_the_adapting() {
         .unwrap();
     assert_eq!(db.limit(), 3);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_tenant_takes_a_seat_only_from_one_that_would_still_have_as_many() {
+    let layer = BulkheadLayer::new(1).wait(FOREVER).max_queue(3);
+    let service = layer.tenant(|req| Some(Key::new(req.uri.path()))).layer(hello());
+    let _running = send(&service, get("/a")).await;
+    let [_, newest, _] = &mut ["/a", "/a", "/b"].map(|path| queued(status(&service, get(path))));
+    assert_eq!(at_once(status(&service, get("/b"))), 503);
+    assert!(poll_once(newest).is_pending());
+    let _seated = queued(status(&service, get("/c")));
+    assert_eq!((at_once(newest), at_once(status(&service, get("/d")))), (503, 503));
+}

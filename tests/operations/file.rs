@@ -103,6 +103,7 @@ fn an_error_names_the_file_the_line_the_field_and_a_right_value() {
         ("[rate.api]".into(), 1, &["rate.api.quota", "100/s"]),
         ("[rate.'é']\nquota = '1/s'".into(), 1, &["ASCII"]),
         (rate("quota = '2/s'"), 3, &["duplicate"]),
+        (rate("burst = 10"), 3, &["burst", r#"quota = "100/s burst 10""#]),
         (rate("wait = 50"), 3, &["rate.api.wait", r#"wait = "50ms""#]),
         (rate("wait = '50'"), 3, &["unit", r#"wait = "50ms""#]),
         (rate("wait = '5M'"), 3, &["ambiguous"]),

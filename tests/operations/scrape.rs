@@ -61,6 +61,8 @@ async fn layers_built_before_the_recorder_report_every_metric() {
         assert_eq!(total(&page, name, labels), value, "{name} {labels:?}");
     }
     assert!(!page.contains("secret") && page.contains("# HELP weir_admitted_total"));
+    assert!(!page.contains(r#"kind="bulkhead",reason="rate_limited""#));
+    assert!(page.contains(r#"kind="bulkhead",reason="timed_out"} 0"#));
 
     drop(running);
     db.set_limit(5);
