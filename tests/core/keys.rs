@@ -173,3 +173,21 @@ async fn a_client_that_is_throttled_during_a_flood_outlasts_it() {
     flood(2000..2200);
     assert_eq!((rate.for_key(key(100)).available(), rate.snapshot().keys() <= 100), (0, true));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_new_cap_forgets_keys_only_if_there_are_too_many() {
+    let rate = RateLimiter::new(Quota::per_hour(1));
+    (0..5000).for_each(|n| rate.for_key(key(n)).try_acquire(1).unwrap());
+    for cap in [5000, 3000] {
+        rate.set_max_keys(cap);
+        assert!((cap * 9 / 10..=cap).contains(&rate.snapshot().keys()));
+        assert!(cap < 5000 || rate.snapshot().keys() == 5000);
+    }
+}
+
+#[test]
+fn a_key_reports_its_own_weight_in_flight() {
+    let db = Bulkhead::new(9);
+    let _held = (db.for_key(key(0)).try_acquire(3).unwrap(), db.try_acquire(2).unwrap());
+    assert_eq!([0, 1].map(|n| db.for_key(key(n)).in_flight()), [3, 0]);
+}

@@ -265,3 +265,14 @@ async fn a_tenant_takes_a_seat_only_from_one_that_would_still_have_as_many() {
     let _seated = queued(status(&service, get("/c")));
     assert_eq!((at_once(newest), at_once(status(&service, get("/d")))), (503, 503));
 }
+
+#[tokio::test(start_paused = true)]
+async fn requests_without_a_tenant_count_as_one_with_the_weight_that_they_hold() {
+    let db = Bulkhead::new(5);
+    let named = db.with_tenant(Key::new("a"));
+    let (_three, _one) = (named.try_acquire(3).unwrap(), db.try_acquire(1).unwrap());
+    let freed = db.try_acquire(1).unwrap();
+    let (_first, second) = (queued(named.acquire(1, FOREVER)), queued(db.acquire(1, FOREVER)));
+    drop(freed);
+    assert!(at_once(second).is_ok());
+}

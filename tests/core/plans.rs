@@ -169,3 +169,12 @@ async fn keys_on_plans_are_forgotten_by_the_share_that_they_have_spent() {
     rate.set_max_keys(1);
     assert_eq!((on(1000).available(), on(10).available()), (1000, 1));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_known_key_moves_to_its_plan_at_its_next_request() {
+    let rate = RateLimiter::new(Quota::per_hour(10));
+    let key = rate.for_key(Key::new("k"));
+    key.try_acquire(1).unwrap();
+    key.with_plan(Quota::per_hour(2)).try_acquire(1).unwrap();
+    assert_eq!(key.available(), 1);
+}

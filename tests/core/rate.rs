@@ -364,3 +364,13 @@ fn the_fast_clock_keeps_the_rate_across_threads() {
     let granted = granted + drain(&rate);
     assert!((2045..=2002 + start.elapsed().as_millis() as u64).contains(&granted), "{granted}");
 }
+
+#[test]
+fn a_snapshot_shows_the_smallest_burst_and_counts_no_free_request() {
+    let rate = RateLimiter::new(Quota::per_hour(50).and(Quota::per_minute(9).burst(7)));
+    assert_eq!(rate.snapshot().limit(), 7);
+    rate.set_quota(Quota::per_hour(1));
+    assert_eq!([0, 1, 0, 1].map(|cost| rate.try_acquire(cost).is_ok()), [true, true, true, false]);
+    assert_eq!((rate.snapshot().admitted(), rate.snapshot().refused()), (1, 1));
+    assert!(format!("{rate:?}").contains("1/h"));
+}

@@ -21,7 +21,8 @@ async fn layers_built_before_the_recorder_report_every_metric() {
         (RateLimiter::new(Quota::per_second(9)).named(r#"a"pi"#), Bulkhead::new(9).named("db"));
     rate.set_quota(Quota::per_second(1));
     db.set_limit(2);
-    let keyed = RateLayer::from(rate).wait(secs(1)).key(|req| req.uri.query().map(Key::new));
+    let keyed =
+        RateLayer::from(rate.clone()).wait(secs(1)).key(|req| req.uri.query().map(Key::new));
     let (service, unnamed) = (
         (keyed, BulkheadLayer::from(db.clone()).wait(secs(9))).layer(hello()),
         BulkheadLayer::new(0).layer(hello()),
@@ -76,4 +77,7 @@ async fn layers_built_before_the_recorder_report_every_metric() {
         ("weir_wait_seconds_sum", api),
     ];
     assert_eq!(after.map(|(name, label)| total(&page, name, &[label])), [0.0, 0.0, 5.0, 2.0, 1.0]);
+
+    rate.set_max_keys(1);
+    assert_eq!(total(&recorder.handle().render(), "weir_keys", &[api]), 1.0);
 }
