@@ -177,4 +177,5 @@ async fn a_known_key_moves_to_its_plan_at_its_next_request() {
     key.try_acquire(1).unwrap();
     key.with_plan(Quota::per_hour(2)).try_acquire(1).unwrap();
     assert_eq!(key.available(), 1);
+    assert!(key.with_plan(Quota::per_hour(2)).acquire(3, FOREVER).await.is_err());
 }
