@@ -8,6 +8,7 @@
 #[path = "../../src/engine/adaptive.rs"]
 mod adaptive;
 mod model;
+mod outcomes;
 
 // What the controller imports from its crate.
 type Time = u64;
@@ -16,7 +17,6 @@ type Time = u64;
 mod value;
 
 use model::{Report, Service, Shape};
-use value::Outcome;
 
 const SHAPES: [Shape; 3] = [Shape::Narrow, Shape::Exponential, Shape::LogNormal];
 
@@ -192,22 +192,21 @@ fn capacity_that_drops_during_a_probe_is_followed() {
 }
 
 #[test]
-fn a_service_that_gets_slower_for_good_is_followed() {
-    let slower = |cell: Cell| {
-        let mut service = cell.service();
-        service.run(cell.grace());
-        let cell = Cell { mean: cell.mean * 3.0, ..cell };
-        service.mean = cell.mean;
-        service.run(cell.grace());
-        (cell, service.run(cell.span()))
-    };
-    assert_eq!(
-        misses(
-            "three times slower",
-            grid(&SHAPES, &[2.0], 1, 2e5).into_iter().map(slower).collect()
-        ),
-        [""; 0]
-    );
+fn a_service_that_gets_slower_or_faster_for_good_is_followed() {
+    for (title, factor, load) in
+        [("three times slower", 3.0, 2.0), ("three times faster", 1.0 / 3.0, 10.0)]
+    {
+        let changed = |cell: Cell| {
+            let mut service = cell.service();
+            service.run(cell.grace());
+            let cell = Cell { mean: cell.mean * factor, ..cell };
+            service.mean = cell.mean;
+            service.run(cell.grace());
+            (cell, service.run(cell.span()))
+        };
+        let runs = grid(&SHAPES, &[load], 1, load * 1e5).into_iter().map(changed).collect();
+        assert_eq!(misses(title, runs), [""; 0]);
+    }
 }
 
 /// A mean over so uneven a mix is too noisy for the usual 95%, so the docs promise less.
@@ -221,22 +220,6 @@ fn mixed_fast_and_slow_requests_keep_most_of_their_goodput() {
     let runs: Vec<_> = grid(&[Shape::Mixed], &[2.0, 10.0], 1, 1e6).into_iter().map(run).collect();
     assert!(runs.iter().all(|(_, report)| report.goodput > 0.8 && report.p99 < 2.5), "{runs:?}");
     println!("mixed: {} runs under 95%", misses("mixed", runs).len());
-}
-
-#[test]
-fn fast_failures_neither_raise_the_limit_nor_become_normal() {
-    for outcome in [Outcome::Failure, Outcome::Overload] {
-        let mut service = Service::new(20, 0.1, Shape::Narrow, 200.0, 1..=2000, 1);
-        service.run(10.0);
-        let before = service.controller.limit();
-        (service.mean, service.outcome) = (0.001, outcome);
-        assert!(service.run(10.0).highest_limit <= before, "{outcome:?}");
-
-        (service.mean, service.outcome) = (0.1, Outcome::Success);
-        service.run(10.0);
-        let report = service.run(20.0);
-        assert!(report.goodput > 0.95 && report.p99 < 2.5, "{outcome:?} {report:?}");
-    }
 }
 
 #[test]

@@ -50,7 +50,8 @@ pub struct Service {
     pub workers: usize,
     pub mean: f64,
     pub arrivals_per_second: f64,
-    pub outcome: Outcome,
+    /// Requests end with these, in turn.
+    pub outcomes: VecDeque<Outcome>,
     pub controller: Controller,
     shape: Shape,
     rng: Rng,
@@ -89,7 +90,7 @@ impl Service {
             workers,
             mean,
             arrivals_per_second: load * workers as f64 / mean,
-            outcome: Outcome::Success,
+            outcomes: [Outcome::Success].into(),
             controller: Controller::new(range),
             shape,
             rng: Rng::with_seed(seed),
@@ -126,7 +127,8 @@ impl Service {
 
             if next == done {
                 let Reverse((ended, arrived)) = self.running.pop().unwrap();
-                self.controller.on_done(ended, arrived, 1, self.outcome);
+                self.outcomes.rotate_left(1);
+                self.controller.on_done(ended, arrived, 1, self.outcomes[0]);
                 latencies.push(ended.saturating_sub(arrived));
             } else if next == arrival && full {
                 self.controller.on_blocked();
