@@ -117,3 +117,14 @@ async fn a_wait_of_years_is_not_cut_short() {
     let _held = db.try_acquire(1).unwrap();
     assert!(db.acquire(1, years).await.is_err() && start.elapsed() >= years);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_snapshot_and_debug_output_show_the_present_state() {
+    let db = Bulkhead::new(3).named("db");
+    let permit = db.try_acquire(2).unwrap();
+    let _waiter = queued(db.acquire(2, FOREVER));
+    let state = db.snapshot();
+    assert_eq!((state.limit(), state.in_flight(), state.queued()), (3, 2, 1));
+    assert_eq!(format!("{permit:?}"), "Permit { weight: 2 }");
+    assert!(format!("{db:?}").contains("limit: 3, in_flight: 2"));
+}

@@ -93,11 +93,20 @@ async fn there_are_none_unless_asked_for_nor_on_redirects_or_exempt_requests() {
 
 #[tokio::test(start_paused = true)]
 async fn they_include_what_was_settled() {
-    for (actual, left) in [(100, "0"), (10, "90"), (0, "100")] {
-        let layer = RateLayer::new(Quota::per_minute(100)).cost(|_| 10).x_rate_limit_headers();
+    for (cost, actual, left) in [(10, 100, "0"), (10, 10, "90"), (10, 0, "100"), (1, 5, "95")] {
+        let layer =
+            RateLayer::new(Quota::per_minute(100)).cost(move |_| cost).x_rate_limit_headers();
         let response = send(&layer.settle(move |_| Some(actual)).layer(hello()), get("/")).await;
         assert_eq!(header(&response, "x-ratelimit-remaining"), Some(left));
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn they_show_what_a_request_left_and_not_what_later_ones_took() {
+    let layer = RateLayer::new(Quota::per_hour(9)).x_rate_limit_headers().settle(|_| Some(1));
+    let service = layer.layer(taking(ms(10)));
+    let (first, second) = tokio::join!(send(&service, get("/")), send(&service, get("/")));
+    assert_eq!([first, second].map(|response| all(&response, "x-ratelimit-remaining")), ["8", "7"]);
 }
 
 #[tokio::test(start_paused = true)]

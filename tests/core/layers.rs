@@ -65,6 +65,14 @@ fn layers_and_services_have_the_promised_traits_and_need_no_runtime() {
     assert!(ResponseBody::<Body>::default().is_end_stream());
 }
 
+#[test]
+fn debug_output_names_the_limit() {
+    let layer = BulkheadLayer::from(Bulkhead::new(1).named("db"));
+    for text in [format!("{layer:?}"), format!("{:?}", layer.layer(hello()))] {
+        assert!(text.contains(r#"name: Some("db")"#), "{text}");
+    }
+}
+
 #[tokio::test(start_paused = true)]
 async fn a_bulkhead_met_twice_answers_everyone_by_the_deadline() {
     let (db, start) = (Bulkhead::new(4), Instant::now());
@@ -214,6 +222,7 @@ async fn a_body_keeps_its_size_and_trailers_and_holds_the_slot_until_they_are_re
         (body.size_hint().lower(), body.size_hint().upper()),
         (5, with_trailers().size_hint().upper())
     );
+    assert!(!body.is_end_stream());
     assert!(body.frame().await.unwrap().unwrap().is_data() && db.in_flight() == 1);
     assert_eq!(body.frame().await.unwrap().unwrap().trailers_ref().unwrap()["etag"], "7");
     assert_eq!(db.in_flight(), 0);

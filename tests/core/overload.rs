@@ -193,6 +193,15 @@ async fn permits_taken_directly_teach_an_adaptive_bulkhead_too() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_adaptive_limit_is_found_in_weights() {
+    let db = Bulkhead::adaptive(5..=1000);
+    let service = BulkheadLayer::from(db.clone()).cost(|_| 5).layer(worker_pool(20, 100));
+    load(&service, "/200", 2, 15_000).await.unwrap();
+    let passed = load(&service, "/200", 2, 10_000).await.unwrap();
+    assert!(passed > 0.4 * 0.95 && (70..=200).contains(&db.limit()), "{passed} {db:?}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn responses_say_whether_the_service_is_overloaded() {
     for (uri, custom, expected) in [
         ("/503", false, 2),

@@ -131,3 +131,11 @@ async fn a_paused_key_counts_as_spent_when_keys_must_go() {
         [0, 10]
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_answer_to_a_request_outside_the_limit_pauses_nothing() {
+    let layer = RateLayer::new(Quota::per_second(9)).only(["/200"]).obey_retry_after(secs(30));
+    let service = layer.layer(mirror());
+    send(&service, with_headers("/429", &[("retry-after", "2")])).await;
+    assert_eq!(status(&service, get("/200")).await, 200);
+}

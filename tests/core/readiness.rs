@@ -65,17 +65,19 @@ async fn of_ten_clones_one_is_ready_and_nine_sleep() {
 
 #[tokio::test(start_paused = true)]
 async fn readiness_is_taken_once_and_given_back_on_drop() {
-    let (db, rate) = (Bulkhead::new(5), RateLimiter::new(Quota::per_hour(5)));
-    let layers = (
-        RateLayer::from(rate.clone()).backpressure(FOREVER),
-        BulkheadLayer::from(db.clone()).backpressure(FOREVER),
-    );
-    let mut service = layers.layer(hello());
-    assert!((0..3).all(|_| is_ready(&mut service)));
-    let _clone = service.clone();
-    assert_eq!((db.in_flight(), rate.available()), (1, 4));
-    drop(service);
-    assert_eq!((db.in_flight(), rate.available()), (0, 5));
+    for max in [FOREVER, ms(0)] {
+        let (db, rate) = (Bulkhead::new(5), RateLimiter::new(Quota::per_hour(5)));
+        let layers = (
+            RateLayer::from(rate.clone()).backpressure(max),
+            BulkheadLayer::from(db.clone()).backpressure(max),
+        );
+        let mut service = layers.layer(hello());
+        assert!((0..3).all(|_| is_ready(&mut service)));
+        let _clone = service.clone();
+        assert_eq!((db.in_flight(), rate.available()), (1, 4));
+        drop(service);
+        assert_eq!((db.in_flight(), rate.available()), (0, 5));
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -107,6 +109,16 @@ async fn callers_held_up_by_the_inner_service_keep_their_tokens() {
         .backpressure(FOREVER)
         .layer(Late(Instant::now() + secs(5), ()));
     assert_eq!(passing(&service, 10, |_| get("/")).await, 10);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_token_granted_at_once_is_kept_while_the_inner_service_is_not_ready() {
+    let rate = RateLimiter::new(Quota::per_second(1));
+    let layer = RateLayer::from(rate.clone()).backpressure(FOREVER);
+    let held_up = queued(status(&layer.layer(Late(Instant::now() + secs(5), ())), get("/")));
+    sleep(ms(4500)).await;
+    rate.try_acquire(1).unwrap();
+    assert_eq!(held_up.await, 200);
 }
 
 #[tokio::test(start_paused = true)]
@@ -151,6 +163,19 @@ async fn after_max_it_turns_ready_and_call_decides_again() {
     drop(held);
     assert!(service.call(get("/")).await.is_ok());
     assert_eq!(db.snapshot().refused(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_limit_closed_after_the_wait_ran_out_is_not_reported_as_a_timeout() {
+    let db = Bulkhead::new(1);
+    let mut service =
+        BulkheadLayer::from(db.clone()).backpressure(ms(100)).with_errors().layer(hello());
+    let _held = db.try_acquire(1).unwrap();
+    service.ready().await.unwrap();
+    db.set_limit(0);
+    let rejection = service.call(get("/")).await.unwrap_err().downcast::<Rejection>().unwrap();
+    assert_eq!(rejection.reason(), db.try_acquire(1).unwrap_err().reason());
+    assert_ne!(rejection.reason(), Reason::TimedOut);
 }
 
 #[tokio::test(start_paused = true)]

@@ -1,5 +1,5 @@
 use tokio::time::{Instant, sleep};
-use tower::Layer;
+use tower::{Layer, Service};
 use tower_weir::{BulkheadLayer, ClientAddress, Key, Quota, RateLayer};
 
 use crate::support::*;
@@ -58,4 +58,13 @@ async fn shadow_mode_is_invisible_to_clients() {
         (at_once(status(&by_address.layer(hello()), get("/"))), layer.snapshot().would_refuse()),
         (200, 3)
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn shadow_mode_covers_a_service_that_turned_ready_before_it_began() {
+    let layer = BulkheadLayer::new(0).backpressure(secs(1));
+    let mut service = layer.layer(hello());
+    assert!(is_ready(&mut service));
+    layer.set_shadow(true);
+    assert_eq!(service.call(get("/")).await.unwrap().status(), 200);
 }

@@ -34,6 +34,7 @@ async fn the_live_fields_reach_running_services() {
         ("limit = 1\nwait = '1s'\nmax_queue = 4", 5),
         ("limit = 1\nshadow = true", 9),
         ("limit = { min = 2, max = 6 }", 6),
+        ("limit = { min = 2, max = 4 }", 4),
         ("limit = 7\nreserved = 3", 4),
         ("limit = 200", 9),
         ("limit = { min = 2, max = 256 }", 9),
