@@ -193,6 +193,17 @@ async fn permits_taken_directly_teach_an_adaptive_bulkhead_too() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn one_key_cannot_move_an_adaptive_limit() {
+    let db = Bulkhead::adaptive(2..=64);
+    for _ in 0..200 {
+        let mut permit = db.for_key(Key::new("a")).try_acquire(1).unwrap();
+        sleep(ms(10)).await;
+        permit.report(Outcome::Overload);
+    }
+    assert_eq!(db.limit(), 8);
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_adaptive_limit_is_found_in_weights() {
     let db = Bulkhead::adaptive(5..=1000);
     let service = BulkheadLayer::from(db.clone()).cost(|_| 5).layer(worker_pool(20, 100));
