@@ -1,7 +1,7 @@
 use futures::future::join_all;
 use tokio::time::sleep;
 use tower::Layer;
-use tower_weir::{BulkheadLayer, Key, Reason, RedisBulkhead};
+use tower_weir::{BulkheadLayer, Key, Reason, RedisBulkhead, Slot};
 
 use crate::server::*;
 use crate::support::*;
@@ -47,6 +47,20 @@ async fn a_lease_is_renewed_while_the_body_lasts() {
     sleep(ms(2500)).await;
     assert_eq!((status(&service, get("/")).await, db.snapshot().in_flight()), (503, 1));
     drop(unread);
+    assert_eq!(status(&service, get("/")).await, 200);
+}
+
+#[tokio::test]
+async fn a_handle_keeps_the_lease_past_the_response() {
+    let server = Server::start().await;
+    let returns_its_slot = handler(async |req| {
+        let slot = req.extensions().get::<Slot>().unwrap().clone();
+        http::Response::builder().extension(slot).body("".into()).unwrap()
+    });
+    let service = BulkheadLayer::from(replica(&server, 1)).with_handle().layer(returns_its_slot);
+    let slot = send(&service, get("/")).await.extensions_mut().remove::<Slot>();
+    assert_eq!(status(&service, get("/")).await, 503);
+    drop(slot);
     assert_eq!(status(&service, get("/")).await, 200);
 }
 

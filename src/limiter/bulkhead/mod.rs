@@ -153,6 +153,7 @@ impl Bulkhead {
     /// The same verbs, for one key's own slots.
     ///
     /// The bulkhead's own slots serve callers that have no key. They are not an overall limit.
+    /// An adaptive limit learns only from those callers, and applies to every key.
     pub fn for_key(&self, key: Key) -> BulkheadScope<'_> {
         let mut scope = BulkheadScope::new(self);
         scope.demand.key = Some(key);
