@@ -151,6 +151,16 @@ async fn tenants_that_hold_the_same_take_turns() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_tenant_keeps_its_turn_when_it_queues_again() {
+    let db = Bulkhead::new(1);
+    let held = db.try_acquire(1).unwrap();
+    let [first, _other, _again] =
+        ["a", "b", "a"].map(|tenant| queued(db.with_tenant(Key::new(tenant)).acquire(1, FOREVER)));
+    drop(held);
+    assert!(at_once(first).is_ok());
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_adaptive_layer_finds_the_capacity_in_every_mode() {
     let bulkheads = [(); 4].map(|()| Bulkhead::adaptive(1..=1000));
     let [a, b, c, d] = bulkheads.clone().map(BulkheadLayer::from);
