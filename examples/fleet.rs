@@ -33,9 +33,10 @@ async fn run() -> Result<(), shop::Error> {
     let app = Router::new()
         .route(
             "/search",
-            get(shop::work).layer(BulkheadLayer::from(db).wait(Duration::from_millis(100))),
+            get(shop::work)
+                .layer(BulkheadLayer::from(db).wait(Duration::from_millis(100)).drain_refused()),
         )
-        .route_layer(RateLayer::from(rate).rate_limit_headers());
+        .route_layer(RateLayer::from(rate).rate_limit_headers().drain_refused());
     shop::serve(
         app,
         &listen,

@@ -17,8 +17,12 @@ use tower_weir::{BulkheadLayer, ClientAddress, Quota, RateLayer};
 async fn serve(listener: TcpListener) {
     // Made once, outside the loop, so that all connections share the limits.
     let service = ServiceBuilder::new()
-        .layer(RateLayer::new(Quota::per_second(2)).key_by_address(ClientAddress::new()))
-        .layer(BulkheadLayer::new(64))
+        .layer(
+            RateLayer::new(Quota::per_second(2))
+                .key_by_address(ClientAddress::new())
+                .drain_refused(),
+        )
+        .layer(BulkheadLayer::new(64).drain_refused())
         .service_fn(async |_| Ok::<_, Infallible>(Response::new("hello".to_owned())));
 
     while let Ok((stream, peer)) = listener.accept().await {

@@ -32,9 +32,9 @@ async fn run() -> Result<(), shop::Error> {
 
     let limits = Limits::new(LimitsConfig::load(&path)?);
     let app = Router::new()
-        .route("/search", get(shop::work).layer(limits.bulkhead("search")?))
+        .route("/search", get(shop::work).layer(limits.bulkhead("search")?.drain_refused()))
         .route("/checkout", get(shop::work))
-        .route_layer(limits.rate("api")?)
+        .route_layer(limits.rate("api")?.drain_refused())
         .route("/metrics", get(async move || metrics.render()));
 
     let hints = format!(

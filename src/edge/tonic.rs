@@ -21,7 +21,9 @@ use crate::value::Rejection;
 impl From<Rejection> for Status {
     fn from(rejection: Rejection) -> Self {
         let mut status = Self::new(i32::from(rejection.statuses().1).into(), rejection.to_string());
-        status.metadata_mut().insert("grpc-retry-pushback-ms", rejection.pushback_ms().into());
+        if let Some(pushback) = rejection.pushback_ms(None) {
+            status.metadata_mut().insert("grpc-retry-pushback-ms", pushback.into());
+        }
         status
     }
 }

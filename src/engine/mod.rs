@@ -5,7 +5,11 @@ pub(crate) mod adaptive;
 pub(crate) mod bucket;
 mod line;
 mod list;
+pub(crate) mod retry_hint;
 pub(crate) mod room;
+pub(crate) mod sampler;
+pub(crate) mod samples;
+pub(crate) mod saturation;
 pub(crate) mod slots;
 pub(crate) mod table;
 mod turns;
@@ -28,7 +32,8 @@ pub(crate) type Wakeups = Vec<std::task::Waker>;
 pub(crate) enum Miss {
     /// The tokens come after this long.
     Short(Time),
-    Full,
+    /// The slots may be free after this long, or 0 if nothing is known.
+    Full(Time),
     /// Nothing has changed, and it takes the whole state to decide.
     Undecided,
 }
@@ -41,7 +46,10 @@ impl Miss {
             Self::Short(wait) => {
                 Some(Rejection::by_rate(Reason::RateLimited, Some(Duration::from_nanos(wait))))
             }
-            Self::Full => Some(Rejection::by_capacity(Reason::Full, false)),
+            Self::Full(wait) => {
+                let estimate = (wait > 0).then(|| Duration::from_nanos(wait));
+                Some(Rejection::by_capacity(Reason::Full, false).with_estimate(estimate))
+            }
             Self::Undecided => None,
         }
     }

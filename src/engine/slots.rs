@@ -45,15 +45,20 @@ pub(crate) struct Slots {
 }
 
 #[derive(Clone, Copy)]
-struct Cap {
-    limit: u64,
-    reserved: u64,
+pub(crate) struct Cap {
+    pub(crate) limit: u64,
+    /// The most that an adaptive limit can become. A fixed one is at its most.
+    pub(crate) max: u64,
+    pub(crate) reserved: u64,
 }
 
 #[derive(Default)]
 struct Pool {
     held: u64,
     held_by_essential: u64,
+    /// The limit that a running claim needed, if that was more than there was.
+    raised_to: u64,
+    queued: usize,
     turns: Turns,
 }
 
@@ -66,21 +71,34 @@ struct Waiter {
 }
 
 impl Cap {
-    fn most(self, priority: Priority) -> u64 {
-        match priority {
-            Priority::Essential => self.limit,
-            _ => self.limit.saturating_sub(self.reserved),
-        }
+    /// The limit under which `claim` would fit, if nothing else ran.
+    fn needed_for(self, claim: &Claim) -> u128 {
+        let reserved = if claim.priority == Priority::Essential { 0 } else { self.reserved };
+        u128::from(claim.weight) + u128::from(reserved)
+    }
+
+    fn can_ever_fit(self, claim: &Claim) -> bool {
+        self.needed_for(claim) <= self.max.into()
     }
 }
 
 impl Pool {
+    /// An adaptive limit would never rise for work that it never admits. So a claim that is heavier
+    /// than the limit raises it for as long as that claim runs, and has all of it to itself.
+    fn limit_for(&self, claim: &Claim, cap: Cap) -> u64 {
+        let needed = cap.needed_for(claim).min(cap.max.into()) as u64;
+        cap.limit.max(self.raised_to).max(needed).min(cap.max)
+    }
+
     fn fits(&self, claim: &Claim, cap: Cap) -> bool {
+        let limit = self.limit_for(claim, cap);
         let unreserved = match claim.priority {
             Priority::Essential => u64::MAX,
-            other => cap.most(other).saturating_sub(self.held - self.held_by_essential),
+            _ => limit
+                .saturating_sub(cap.reserved)
+                .saturating_sub(self.held - self.held_by_essential),
         };
-        claim.weight <= cap.limit.saturating_sub(self.held).min(unreserved)
+        claim.weight <= limit.saturating_sub(self.held).min(unreserved)
     }
 
     fn is_idle(&self) -> bool {
@@ -89,10 +107,10 @@ impl Pool {
 }
 
 impl Slots {
-    pub(crate) fn new(limit: u64, max_keys: usize) -> Self {
+    pub(crate) fn new(cap: Cap, max_keys: usize) -> Self {
         Self {
             max_keys,
-            cap: Cap { limit, reserved: 0 },
+            cap,
             own: Pool::default(),
             keys: HashMap::new(),
             held_by_keys: 0,
@@ -104,11 +122,15 @@ impl Slots {
     }
 
     pub(crate) fn limit(&self) -> u64 {
-        self.cap.limit
+        self.cap.limit.max(self.own.raised_to).min(self.cap.max)
     }
 
-    pub(crate) fn reserved(&self) -> u64 {
-        self.cap.reserved
+    pub(crate) fn cap(&self) -> Cap {
+        self.cap
+    }
+
+    pub(crate) fn queued_for(&self, key: Option<Fingerprint>) -> usize {
+        self.pool(key).map_or(0, |pool| pool.queued)
     }
 
     pub(crate) fn queued(&self) -> usize {
@@ -144,7 +166,7 @@ impl Slots {
 
     /// `Full` is the only refusal that waiting can cure.
     pub(crate) fn try_take(&mut self, claim: &Claim) -> Result<(), Reason> {
-        if claim.weight > self.cap.most(claim.priority) {
+        if !self.cap.can_ever_fit(claim) {
             return Err(Reason::TooCostly);
         }
         match self.pool(claim.key) {
@@ -170,7 +192,12 @@ impl Slots {
     fn hold(&mut self, claim: &Claim, granted: bool) {
         let pool = claim.key.map_or(&mut self.own, |key| self.keys.entry(key).or_default());
         let step = |held: u64| if granted { held + claim.weight } else { held - claim.weight };
-        let before = pool.held;
+        let (before, needed) = (pool.held, self.cap.needed_for(claim));
+        if granted && needed > self.cap.limit.into() {
+            pool.raised_to = pool.limit_for(claim, self.cap);
+        } else if !granted && (needed >= pool.raised_to.into() || before == claim.weight) {
+            pool.raised_to = 0;
+        }
         pool.held = step(before);
         if claim.priority == Priority::Essential {
             pool.held_by_essential = step(pool.held_by_essential);
@@ -214,6 +241,7 @@ impl Slots {
         pool.turns.rerank(claim.tenant, false, pool.held);
         self.heaviest = claim.weight.max(if self.queued == 0 { 0 } else { self.heaviest });
         self.queued += 1;
+        pool.queued += 1;
         self.waiters[id].seat =
             seat.map(|seat| self.seating.add(seat, claim.priority, claim.tenant, id));
         for key in displaced.into_iter().chain([claim.key]) {
@@ -233,6 +261,7 @@ impl Slots {
         let pool = claim.key.map_or(&mut self.own, |key| self.keys.entry(key).or_default());
         self.waiters.unlink(pool.turns.line(claim.tenant, claim.priority), id);
         self.queued -= 1;
+        pool.queued -= 1;
         match result {
             Ok(()) => self.hold(&claim, true),
             Err(_) => pool.turns.rerank(claim.tenant, false, pool.held),
@@ -272,16 +301,16 @@ impl Slots {
         self.waiters.remove(id).decided.unwrap_or(Err(Reason::TimedOut))
     }
 
-    pub(crate) fn resize(&mut self, limit: u64, reserved: u64, wakeups: &mut Wakeups) {
-        self.cap = Cap { limit, reserved };
+    pub(crate) fn resize(&mut self, cap: Cap, wakeups: &mut Wakeups) {
+        self.cap = cap;
         if self.queued == 0 {
             return;
         }
-        if self.heaviest > self.cap.most(Priority::Normal) {
-            let cap = self.cap;
-            let hopeless = self.waiters.iter_mut().filter(|(_, waiter)| {
-                waiter.decided.is_none() && waiter.claim.weight > cap.most(waiter.claim.priority)
-            });
+        if !cap.can_ever_fit(&Claim::plain(self.heaviest)) {
+            let hopeless = self
+                .waiters
+                .iter_mut()
+                .filter(|(_, waiter)| waiter.decided.is_none() && !cap.can_ever_fit(&waiter.claim));
             for id in hopeless.map(|(id, _)| id).collect::<Vec<_>>() {
                 self.decide(id, Err(Reason::TooCostly), wakeups);
             }

@@ -11,6 +11,7 @@ use tower_service::Service;
 use super::follow_up::{FollowUp, Passage};
 use super::marker::sealed::Inspect;
 use super::policy::{Policy, Reading};
+use super::yielding::Yielding;
 use crate::engine::bucket::{Level, Levels};
 use crate::limiter::{Hold, Pending, Verdict};
 use crate::value::Rejection;
@@ -22,7 +23,7 @@ pin_project! {
     where
         S: Service<Req>,
     {
-        Running { #[pin] future: S::Future, hold: Hold, follow_up: Option<Box<FollowUp>> },
+        Running { #[pin] future: S::Future, hold: Hold, follow_up: Option<Box<FollowUp>>, yielding: Yielding },
         // Boxed, so that requests that do not wait do not carry the room for it.
         Waiting { waiting: Option<Box<Waiting<S, Req>>>, inspect: PhantomData<I> },
         Refused { refusal: Option<T> },
@@ -36,6 +37,7 @@ pub(super) struct Waiting<S, Req> {
     req: Req,
     policy: Arc<Policy>,
     reading: Reading,
+    dispose: fn(Req),
 }
 
 /// A public future around the machine.
@@ -48,7 +50,13 @@ pub(super) trait Form<S: Service<Req>, Req> {
 
 /// The form that a refusal takes.
 pub(super) trait Refusal<Req> {
-    fn new(rejection: Rejection, req: Req, policy: &Policy, levels: &[Level]) -> Self;
+    fn new(
+        rejection: Rejection,
+        req: Req,
+        policy: &Policy,
+        levels: &[Level],
+        dispose: fn(Req),
+    ) -> Self;
 }
 
 impl<S: Service<Req>, Req, I: Inspect<Req>, T: Refusal<Req>> Admission<S, Req, I, T> {
@@ -59,6 +67,7 @@ impl<S: Service<Req>, Req, I: Inspect<Req>, T: Refusal<Req>> Admission<S, Req, I
         req: Req,
         policy: &Arc<Policy>,
         reading: &Reading,
+        dispose: fn(Req),
     ) -> Self {
         let levels = match verdict.levels {
             _ if !policy.headers.any() => Levels::new(),
@@ -70,7 +79,7 @@ impl<S: Service<Req>, Req, I: Inspect<Req>, T: Refusal<Req>> Admission<S, Req, I
                 policy.limiter.observer().admitted();
                 Self::run(inner, req, policy, reading, grant.begin(), Passage::Charged, levels)
             }
-            Err(rejection) => Self::refuse(req, policy, rejection, &levels),
+            Err(rejection) => Self::refuse(req, policy, rejection, &levels, dispose),
         }
     }
 
@@ -91,7 +100,11 @@ impl<S: Service<Req>, Req, I: Inspect<Req>, T: Refusal<Req>> Admission<S, Req, I
                 follow_up.attach_handle(&mut parts.extensions, &mut hold)
             });
         }
-        Self::Running { future: inner.call(req), hold, follow_up }
+        let yielding = Yielding::new(
+            policy.id.filter(|_| passage == Passage::Charged),
+            reading.demand.priority,
+        );
+        Self::Running { future: inner.call(req), hold, follow_up, yielding }
     }
 
     pub(super) fn wait(
@@ -100,6 +113,7 @@ impl<S: Service<Req>, Req, I: Inspect<Req>, T: Refusal<Req>> Admission<S, Req, I
         req: Req,
         policy: &Arc<Policy>,
         reading: &Reading,
+        dispose: fn(Req),
     ) -> Self {
         let waiting = Waiting {
             pending,
@@ -108,6 +122,7 @@ impl<S: Service<Req>, Req, I: Inspect<Req>, T: Refusal<Req>> Admission<S, Req, I
             req,
             policy: policy.clone(),
             reading: *reading,
+            dispose,
         };
         Self::Waiting { waiting: Some(Box::new(waiting)), inspect: PhantomData }
     }
@@ -118,8 +133,11 @@ impl<S: Service<Req>, Req, I: Inspect<Req>, T: Refusal<Req>> Admission<S, Req, I
         policy: &Policy,
         rejection: Rejection,
         levels: &[Level],
+        dispose: fn(Req),
     ) -> Self {
-        Self::Refused { refusal: Some(T::new(policy.refused(rejection), req, policy, levels)) }
+        Self::Refused {
+            refusal: Some(T::new(policy.refused(rejection), req, policy, levels, dispose)),
+        }
     }
 
     /// Runs the machine to its end. `observe` sees a response that something wants to see, and then
@@ -128,13 +146,15 @@ impl<S: Service<Req>, Req, I: Inspect<Req>, T: Refusal<Req>> Admission<S, Req, I
     pub(super) fn poll<Out>(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-        observe: impl FnOnce(&mut S::Response, &mut Hold, Option<&FollowUp>),
+        observe: impl FnOnce(&mut S::Response, &mut Hold, Option<&FollowUp>, u64),
         answered: impl Fn(Result<S::Response, S::Error>, &mut Hold) -> Out,
         refused: impl FnOnce(T) -> Out,
     ) -> Poll<Out> {
         // Apart from the rest, so that a plain response is never copied for the sake of a hook.
-        if let Projection::Running { future, hold, follow_up: None } = self.as_mut().project()
+        if let Projection::Running { future, hold, follow_up: None, yielding } =
+            self.as_mut().project()
             && !hold.wants_report()
+            && yielding.skip()
         {
             return future.poll(cx).map(|result| answered(result, hold));
         }
@@ -145,7 +165,7 @@ impl<S: Service<Req>, Req, I: Inspect<Req>, T: Refusal<Req>> Admission<S, Req, I
     fn poll_in_full<Out>(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-        observe: impl FnOnce(&mut S::Response, &mut Hold, Option<&FollowUp>),
+        observe: impl FnOnce(&mut S::Response, &mut Hold, Option<&FollowUp>, u64),
         answered: impl Fn(Result<S::Response, S::Error>, &mut Hold) -> Out,
         refused: impl FnOnce(T) -> Out,
     ) -> Poll<Out> {
@@ -156,10 +176,13 @@ impl<S: Service<Req>, Req, I: Inspect<Req>, T: Refusal<Req>> Admission<S, Req, I
             }
         }
         Poll::Ready(match self.project() {
-            Projection::Running { future, hold, follow_up } => {
-                let mut result = ready!(future.poll(cx));
+            Projection::Running { future, hold, follow_up, yielding } => {
+                let timed = if yielding.skip() { None } else { ready!(yielding.poll_turn(cx)) };
+                let poll = future.poll(cx);
+                yielding.polled(timed, poll.is_ready(), cx);
+                let mut result = ready!(poll);
                 if let Ok(response) = &mut result {
-                    observe(response, hold, follow_up.as_deref());
+                    observe(response, hold, follow_up.as_deref(), yielding.queued());
                 }
                 answered(result, hold)
             }
@@ -180,13 +203,15 @@ impl<S: Service<Req>, Req, I: Inspect<Req>, T: Refusal<Req>> Admission<S, Req, I
         }
         let admitted = waiting.verdict.as_ref().is_some_and(|verdict| verdict.result.is_ok());
         let inner_ready = if admitted { ready!(waiting.inner.poll_ready(cx)) } else { Ok(()) };
-        let Some(Waiting { verdict: Some(verdict), mut inner, req, policy, reading, .. }) =
-            slot.take().map(|waiting| *waiting)
+        let Some(Waiting {
+            verdict: Some(verdict), mut inner, req, policy, reading, dispose, ..
+        }) = slot.take().map(|waiting| *waiting)
         else {
             unreachable!("it has just been decided")
         };
         Poll::Ready(
-            inner_ready.map(|()| Self::carry_out(verdict, &mut inner, req, &policy, &reading)),
+            inner_ready
+                .map(|()| Self::carry_out(verdict, &mut inner, req, &policy, &reading, dispose)),
         )
     }
 }

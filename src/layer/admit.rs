@@ -9,18 +9,20 @@ use tower_service::Service;
 use super::LimitService;
 use super::admission::{Admission, Form};
 use super::follow_up::Passage;
-use super::marker::sealed::{Inspect, LetGo, Mode};
+use super::marker::sealed::{Dispose, Inspect, LetGo, Mode};
 use super::policy::Reading;
+use super::yielding::Yielding;
 use crate::engine::Miss;
 use crate::engine::bucket::Levels;
 use crate::limiter::{Decision, Grant, Intent};
-use crate::value::Key;
+use crate::value::{Key, Priority};
 
 impl<S, Q, M: Mode + LetGo<S>, R> LimitService<S, Q, M, R> {
     #[inline(always)]
     pub(super) fn admit<Req, F: Form<S, Req>>(&mut self, req: Req) -> F
     where
         S: Service<Req>,
+        R: Dispose<Req>,
     {
         let policy = &*self.policy;
         if M::readiness(&mut self.kept).is_some() || !policy.simple || policy.in_shadow() {
@@ -36,6 +38,7 @@ impl<S, Q, M: Mode + LetGo<S>, R> LimitService<S, Q, M, R> {
     fn admit_by_address<Req, F: Form<S, Req>>(&mut self, req: Req) -> F
     where
         S: Service<Req>,
+        R: Dispose<Req>,
     {
         match self.policy.address_key(F::Inspect::head(&req)) {
             None => self.decide(req),
@@ -47,10 +50,13 @@ impl<S, Q, M: Mode + LetGo<S>, R> LimitService<S, Q, M, R> {
     fn admit_at_once<Req, F: Form<S, Req>>(&mut self, req: Req, key: Option<Key>) -> F
     where
         S: Service<Req>,
+        R: Dispose<Req>,
     {
         match self.policy.limiter.admit_at_once(1, key, |_, _| ()) {
             Ok(hold) => {
-                F::new(Admission::Running { future: self.inner.call(req), hold, follow_up: None })
+                let (future, yielding) =
+                    (self.inner.call(req), Yielding::new(self.policy.id, Priority::Normal));
+                F::new(Admission::Running { future, hold, follow_up: None, yielding })
             }
             Err(miss) => self.missed(req, miss),
         }
@@ -60,10 +66,11 @@ impl<S, Q, M: Mode + LetGo<S>, R> LimitService<S, Q, M, R> {
     fn missed<Req, F: Form<S, Req>>(&mut self, req: Req, miss: Miss) -> F
     where
         S: Service<Req>,
+        R: Dispose<Req>,
     {
         let Some(rejection) = self.policy.rejection(miss) else { return self.decide(req) };
         M::let_go(&mut self.inner);
-        F::new(Admission::refuse(req, &self.policy, rejection, &[]))
+        F::new(Admission::refuse(req, &self.policy, rejection, &[], R::dispose))
     }
 
     /// Decides any request under any settings.
@@ -71,6 +78,7 @@ impl<S, Q, M: Mode + LetGo<S>, R> LimitService<S, Q, M, R> {
     fn decide<Req, F: Form<S, Req>>(&mut self, mut req: Req) -> F
     where
         S: Service<Req>,
+        R: Dispose<Req>,
     {
         let Self { inner, policy, kept, .. } = self;
         let mut reading = Reading::PLAIN;
@@ -93,7 +101,7 @@ impl<S, Q, M: Mode + LetGo<S>, R> LimitService<S, Q, M, R> {
                 }
                 Err(Some(rejection)) => {
                     M::let_go(inner);
-                    return F::new(Admission::refuse(req, policy, rejection, &levels));
+                    return F::new(Admission::refuse(req, policy, rejection, &levels, R::dispose));
                 }
                 Err(None) => {}
             }
@@ -118,13 +126,20 @@ impl<S, Q, M: Mode + LetGo<S>, R> LimitService<S, Q, M, R> {
                 Decision::Wait(pending) => {
                     let inner =
                         M::let_go(inner).expect("only a service that is `Clone` waits here");
-                    return F::new(Admission::wait(pending, inner, req, policy, &reading));
+                    return F::new(Admission::wait(
+                        pending,
+                        inner,
+                        req,
+                        policy,
+                        &reading,
+                        R::dispose,
+                    ));
                 }
             }
         };
         if verdict.result.is_err() {
             M::let_go(inner);
         }
-        F::new(Admission::carry_out(verdict, inner, req, policy, &reading))
+        F::new(Admission::carry_out(verdict, inner, req, policy, &reading, R::dispose))
     }
 }

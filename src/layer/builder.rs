@@ -12,7 +12,7 @@ use tower_layer::Layer;
 
 use super::LimitService;
 use super::marker::sealed::Mode;
-use super::marker::{AnyRequest, Backpressure, Errors, HttpRequest, InCall, Responses};
+use super::marker::{AnyRequest, Backpressure, Draining, Errors, HttpRequest, InCall, Responses};
 use super::policy::{Live, Policy, wait_nanos};
 use crate::limiter::{Limiter, Snapshot};
 use crate::protocol::{ClientAddress, path};
@@ -141,6 +141,26 @@ impl<K, Q, M, R> LimitLayer<K, Q, M, R> {
     #[track_caller]
     pub fn with_errors(self) -> LimitLayer<K, Q, M, Errors> {
         self.set(|policy| policy.errors = true)
+    }
+
+    /// Reads the body of a refused request and throws it away, so that the client keeps its
+    /// connection. Use it on a server that takes uploads or gRPC calls.
+    ///
+    /// Without it, an HTTP/1 client that is still uploading gets a broken pipe and never sees its
+    /// refusal. An HTTP/2 server closes the whole connection, with the admitted calls on it, after a
+    /// few thousand bodies have gone unread.
+    ///
+    /// The refusal is sent at once, and a task reads up to 4 MiB for up to 5 seconds. The request
+    /// body must be [`Send`] and `'static`, as those of axum, hyper and tonic are. A request with
+    /// `Expect: 100-continue` is not read, because its client has not sent the body.
+    ///
+    /// ```
+    /// let layer = tower_weir::BulkheadLayer::new(8).drain_refused();
+    /// let app: axum::Router = axum::Router::new().fallback("hello").layer(layer);
+    /// ```
+    #[track_caller]
+    pub fn drain_refused(self) -> LimitLayer<K, Q, M, Draining> {
+        self.set(|policy| policy.drains = true)
     }
 
     /// Answers refusals with the hook's response, for gRPC too, so the hook must set the status.

@@ -52,10 +52,10 @@ impl FollowUp {
         }
     }
 
-    pub(super) fn on_response<B>(&self, response: &mut Response<B>, hold: &mut Hold) {
+    pub(super) fn on_response<B>(&self, response: &mut Response<B>, hold: &mut Hold, queued: u64) {
         let policy = &*self.policy;
         if let Some(outcome) = policy.outcome.as_ref().filter(|_| hold.wants_report()) {
-            hold.report(response::with_parts(response, &**outcome));
+            hold.report(response::with_parts(response, &**outcome), queued);
         }
         if let (Some(settle), Some(bill)) = (&policy.settle, &self.bill)
             && let Some(actual) = response::with_parts(response, &**settle)

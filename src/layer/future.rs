@@ -50,14 +50,25 @@ impl<S: Service<Request<B>>, B> Form<S, Request<B>> for ResponseFuture<S, B> {
 }
 
 impl<B> Refusal<Request<B>> for Box<Response<Bytes>> {
-    fn new(rejection: Rejection, req: Request<B>, policy: &Policy, levels: &[Level]) -> Self {
-        let (req, _) = req.into_parts();
+    fn new(
+        rejection: Rejection,
+        req: Request<B>,
+        policy: &Policy,
+        levels: &[Level],
+        dispose: fn(Request<B>),
+    ) -> Self {
+        let (req, body) = req.into_parts();
         let mut response = match &policy.on_refusal {
-            Some(hook) => hook(&rejection, &req),
+            Some(hook) => {
+                let mut response = hook(&rejection, &req);
+                response.extensions_mut().insert(rejection.clone());
+                response
+            }
             None => refusal::respond(&rejection, &req, levels),
         };
         refusal::fit_to_method(&mut response, &req.method);
         policy.headers.write(&mut response, rejection.name(), levels, true);
+        dispose(Request::from_parts(req, body));
         Box::new(response)
     }
 }
@@ -73,12 +84,12 @@ where
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         self.project().admission.poll(
             cx,
-            |response, hold, follow_up| {
+            |response, hold, follow_up, queued| {
                 if let Some(follow_up) = follow_up {
-                    follow_up.on_response(response, hold);
+                    follow_up.on_response(response, hold, queued);
                 }
                 if hold.wants_report() {
-                    hold.report(response::outcome(response));
+                    hold.report(response::outcome(response), queued);
                 }
             },
             |result, hold| {
@@ -126,7 +137,7 @@ impl<S: Service<Req>, Req, Q: Inspect<Req>> Form<S, Req> for ErrorFuture<S, Req,
 
 impl<Req> Refusal<Req> for Box<Rejection> {
     #[inline]
-    fn new(rejection: Rejection, _: Req, _: &Policy, _: &[Level]) -> Self {
+    fn new(rejection: Rejection, _: Req, _: &Policy, _: &[Level], _: fn(Req)) -> Self {
         Box::new(rejection)
     }
 }
@@ -142,7 +153,7 @@ where
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         self.project().admission.poll(
             cx,
-            |_, hold, _| hold.report(Outcome::Success),
+            |_, hold, _, queued| hold.report(Outcome::Success, queued),
             |result, hold| {
                 hold.release();
                 result.map_err(Into::into)

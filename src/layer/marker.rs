@@ -45,6 +45,11 @@ pub struct Backpressure;
 #[non_exhaustive]
 pub struct Responses;
 
+/// A refusal is an HTTP or gRPC response, and the refused request's body is read and thrown away.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Draining;
+
 /// A refusal is an error.
 #[derive(Debug)]
 #[non_exhaustive]
@@ -109,6 +114,20 @@ pub(crate) mod sealed {
     impl<S> LetGo<S> for Backpressure {
         fn let_go(_: &mut S) -> Option<S> {
             None
+        }
+    }
+
+    pub trait Dispose<Req> {
+        /// Gets rid of a refused request.
+        fn dispose(_: Req) {}
+    }
+
+    impl<Req> Dispose<Req> for Responses {}
+    impl<Req> Dispose<Req> for Errors {}
+
+    impl<B: http_body::Body + Send + 'static> Dispose<Request<B>> for Draining {
+        fn dispose(req: Request<B>) {
+            crate::protocol::drain::drain(req);
         }
     }
 

@@ -15,6 +15,7 @@ pub(crate) mod policy;
 mod rate;
 mod readiness;
 mod service;
+mod yielding;
 
 pub use builder::LimitLayer;
 pub use bulkhead::BulkheadLayer;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::{Extensions, HeaderMap, Response, request, response};
 
+use super::yielding::{self, LayerId};
 use crate::engine::Miss;
 use crate::engine::bucket::Levels;
 use crate::limiter::{Demand, Hold, Intent, Limiter, Queue, Terms};
@@ -22,6 +23,8 @@ type OnRefusal = dyn Fn(&Rejection, &request::Parts) -> Response<Bytes> + Send +
 pub(crate) struct Policy {
     pub(crate) limiter: Limiter,
     queue: Arc<Queue>,
+    /// Only a bulkhead has one.
+    pub(super) id: Option<LayerId>,
     /// In nanoseconds. The largest value is for ever.
     pub(crate) max_wait: Live,
     pub(crate) max_queue: Live,
@@ -29,6 +32,7 @@ pub(crate) struct Policy {
     pub(crate) wait: bool,
     pub(super) backpressure: bool,
     pub(super) errors: bool,
+    pub(super) drains: bool,
     /// Whether any setting from `paths` to `tenant` is in use.
     pub(super) has_hooks: bool,
     /// Whether any setting from `handle` to `obey` is in use.
@@ -98,6 +102,7 @@ impl Policy {
 
     pub(crate) fn new(limiter: Limiter) -> Self {
         Self {
+            id: limiter.holds_slots().then(LayerId::new),
             limiter,
             queue: Arc::default(),
             max_wait: Live::new(0),
@@ -106,6 +111,7 @@ impl Policy {
             wait: false,
             backpressure: false,
             errors: false,
+            drains: false,
             has_hooks: false,
             follows_up: false,
             simple: true,
@@ -156,7 +162,7 @@ impl Policy {
         exclude(errors, &on_response, "the response need not be HTTP");
         exclude(
             errors,
-            &[(self.on_refusal.is_some(), ".on_refusal")],
+            &[(self.on_refusal.is_some(), ".on_refusal"), (self.drains, ".drain_refused")],
             "a refusal is an error or a response",
         );
         exclude(
@@ -279,6 +285,9 @@ impl Policy {
         // Callers without a key are one client among the others, and not the whole service.
         rejection.own_allowance |= self.key.is_some()
             && !matches!(rejection.reason, Reason::StoreDown | Reason::TooManyKeys);
+        if !rejection.own_allowance {
+            yielding::on_refusal();
+        }
         self.limiter.observer().refused(rejection)
     }
 }

@@ -11,7 +11,7 @@ use http_body::Body;
 use tower_service::Service;
 
 use super::marker::sealed::{Inspect, LetGo, Mode};
-use super::marker::{AnyRequest, Errors, InCall, Responses};
+use super::marker::{AnyRequest, Draining, Errors, InCall, Responses};
 use super::policy::Policy;
 use super::{BoxError, ErrorFuture, ResponseFuture};
 use crate::protocol::ResponseBody;
@@ -62,6 +62,27 @@ where
     type Future = ResponseFuture<S, ReqBody>;
 
     #[inline]
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.poll_room(cx)
+    }
+
+    #[inline(never)]
+    fn call(&mut self, req: Request<ReqBody>) -> Self::Future {
+        self.admit(req)
+    }
+}
+
+impl<S, M, Q, ReqBody, ResBody> Service<Request<ReqBody>> for LimitService<S, Q, M, Draining>
+where
+    S: Service<Request<ReqBody>, Response = Response<ResBody>>,
+    ReqBody: Body + Send + 'static,
+    ResBody: Body<Data = Bytes>,
+    M: Mode + LetGo<S>,
+{
+    type Response = Response<ResponseBody<ResBody>>;
+    type Error = S::Error;
+    type Future = ResponseFuture<S, ReqBody>;
+
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
         self.poll_room(cx)
     }

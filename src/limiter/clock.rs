@@ -7,14 +7,14 @@ use tokio::time::Instant;
 use crate::engine::{END_OF_TIME, Time};
 use crate::value::NANOS_PER_SECOND;
 
-pub(super) enum Clock {
+pub(crate) enum Clock {
     Tokio(Instant),
     #[cfg(feature = "quanta")]
     Fast(quanta::Clock, u64),
 }
 
 impl Clock {
-    pub(super) fn tokio() -> Self {
+    pub(crate) fn tokio() -> Self {
         // A paused runtime can be behind the real clock that a limiter was built on.
         let now = Instant::now();
         Self::Tokio(now.checked_sub(Duration::from_secs(3600)).unwrap_or(now))
@@ -28,7 +28,7 @@ impl Clock {
     }
 
     #[inline]
-    pub(super) fn now(&self) -> Time {
+    pub(crate) fn now(&self) -> Time {
         match self {
             Self::Tokio(start) => nanos(Instant::now().saturating_duration_since(*start)),
             #[cfg(feature = "quanta")]

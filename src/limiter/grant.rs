@@ -100,12 +100,12 @@ impl Hold {
     }
 
     /// The inner service has answered.
-    pub(crate) fn report(&mut self, outcome: Outcome) {
+    pub(crate) fn report(&mut self, outcome: Outcome, queued: u64) {
         match self {
-            Self::Permit(permit) => permit.report(outcome),
+            Self::Permit(permit) => permit.report_queued(outcome, queued),
             Self::Other(rare) => {
                 if let Some(Rare::Shared(shared)) = rare.as_deref() {
-                    shared.lock().report(outcome);
+                    shared.lock().report(outcome, queued);
                 }
             }
         }

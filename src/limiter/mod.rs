@@ -3,7 +3,7 @@
 mod any;
 mod ask;
 mod bulkhead;
-mod clock;
+pub(crate) mod clock;
 mod grant;
 #[cfg(feature = "metrics")]
 mod meters;

@@ -180,6 +180,11 @@ impl Observer {
         }
     }
 
+    #[inline]
+    pub(super) fn refusals(&self) -> u64 {
+        self.refused.load(Relaxed)
+    }
+
     /// Counts a refusal, and signs it.
     #[inline(always)]
     pub(crate) fn refused(&self, mut rejection: Rejection) -> Rejection {

@@ -3,6 +3,7 @@
 mod address;
 mod body;
 pub(crate) mod deadline;
+pub(crate) mod drain;
 mod forwarded;
 pub(crate) mod headers;
 pub(crate) mod path;

@@ -7,12 +7,15 @@ use http::header::{CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};
 use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode};
 
+use super::deadline;
 use crate::engine::bucket::Level;
-use crate::value::{Reason, Rejection};
+use crate::value::{Basis, Reason, Rejection};
 
 pub(crate) const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
 const GRPC_MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
 pub(crate) const GRPC_PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
+/// Not a standard, but the Azure and OpenAI clients read it. `Retry-After` cannot say "2 ms".
+pub(crate) const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
 
 impl Rejection {
     /// The HTTP status: 429 if the caller used up its own allowance, 503 if the service is full or
@@ -30,17 +33,27 @@ impl Rejection {
         }
     }
 
-    /// Negative tells a gRPC client not to retry.
-    pub(crate) fn pushback_ms(&self) -> i32 {
-        let millis = self.retry_after.map(|wait| wait.as_nanos().div_ceil(1_000_000).max(1));
-        millis.map_or(-1, |millis| millis.try_into().unwrap_or(i32::MAX))
+    /// Negative tells a gRPC client not to retry. A pushback replaces the client's own backoff, so a
+    /// guess is not sent, and nor is an estimate that would rule out a retry within `timeout`.
+    pub(crate) fn pushback_ms(&self, timeout: Option<Duration>) -> Option<i32> {
+        let Some(wait) = self.retry_after else { return Some(-1) };
+        let worth_sending = match self.basis {
+            Basis::Exact => true,
+            Basis::Estimate => timeout.is_none_or(|timeout| wait < timeout / 2),
+            Basis::Guess => false,
+        };
+        worth_sending.then(|| whole_millis(wait).try_into().unwrap_or(i32::MAX))
     }
+}
+
+fn whole_millis(wait: Duration) -> u64 {
+    wait.as_nanos().div_ceil(1_000_000).max(1).try_into().unwrap_or(u64::MAX)
 }
 
 /// `levels` are the quotas that the response's headers will show.
 pub(crate) fn respond(rejection: &Rejection, req: &Parts, levels: &[Level]) -> Response<Bytes> {
     match grpc_content_type(&req.headers) {
-        Some(content_type) => grpc(rejection, content_type),
+        Some(content_type) => grpc(rejection, content_type, deadline::grpc_timeout(&req.headers)),
         None => http(rejection, levels),
     }
 }
@@ -60,6 +73,9 @@ pub(crate) fn http(rejection: &Rejection, levels: &[Level]) -> Response<Bytes> {
     headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/problem+json"));
     if let Some(wait) = rejection.retry_after {
         headers.insert(RETRY_AFTER, super::number(super::whole_seconds(wait)));
+        if rejection.basis == Basis::Estimate {
+            headers.insert(RETRY_AFTER_MS, super::number(whole_millis(wait)));
+        }
     }
     response.extensions_mut().insert(rejection.clone());
     response
@@ -98,7 +114,11 @@ fn problem(rejection: &Rejection, levels: &[Level]) -> Bytes {
 }
 
 /// With an empty body, so that it goes out as trailers-only, the only refusal that clients retry.
-fn grpc(rejection: &Rejection, content_type: HeaderValue) -> Response<Bytes> {
+fn grpc(
+    rejection: &Rejection,
+    content_type: HeaderValue,
+    timeout: Option<Duration>,
+) -> Response<Bytes> {
     let mut response = Response::new(Bytes::new());
     let headers = response.headers_mut();
     headers.insert(CONTENT_TYPE, content_type);
@@ -107,7 +127,9 @@ fn grpc(rejection: &Rejection, content_type: HeaderValue) -> Response<Bytes> {
     if let Ok(message) = rejection.to_string().replace('%', "%25").try_into() {
         headers.insert(GRPC_MESSAGE, message);
     }
-    headers.insert(GRPC_PUSHBACK, rejection.pushback_ms().into());
+    if let Some(pushback) = rejection.pushback_ms(timeout) {
+        headers.insert(GRPC_PUSHBACK, pushback.into());
+    }
     response.extensions_mut().insert(rejection.clone());
     response
 }

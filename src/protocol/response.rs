@@ -7,7 +7,7 @@ use http::header::RETRY_AFTER;
 use http::response::Parts;
 use http::{Response, StatusCode};
 
-use super::refusal::{GRPC_PUSHBACK, GRPC_STATUS};
+use super::refusal::{GRPC_PUSHBACK, GRPC_STATUS, RETRY_AFTER_MS};
 use crate::value::{Outcome, Rejection};
 
 /// Shows a hook the head of a response, whose body stays where it is.
@@ -34,12 +34,16 @@ pub(crate) fn outcome<B>(response: &Response<B>) -> Outcome {
     }
 }
 
-/// How long the sender of a refusal asks to be left alone.
+/// How long the far side asks to be left alone. A refusal by a layer in this process asks nothing.
 pub(crate) fn pushback<B>(response: &Response<B>) -> Option<Duration> {
     let headers = response.headers();
     let wait = match response.status() {
+        _ if response.extensions().get::<Rejection>().is_some() => return None,
         StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
-            retry_after(headers.get(RETRY_AFTER)?.to_str().ok()?.trim())?
+            match headers.get(RETRY_AFTER_MS).and_then(|millis| super::digits(millis.as_bytes())) {
+                Some(millis) => Duration::from_millis(millis),
+                None => retry_after(headers.get(RETRY_AFTER)?.to_str().ok()?.trim())?,
+            }
         }
         _ if headers.get(GRPC_STATUS)? == "0" => return None,
         _ => Duration::from_millis(super::digits(headers.get(GRPC_PUSHBACK)?.as_bytes())?),

@@ -13,4 +13,5 @@ pub use key::Key;
 pub(crate) use key::{Fingerprint, Fingerprinter};
 pub use quota::Quota;
 pub(crate) use quota::{NANOS_PER_SECOND, Rate};
+pub(crate) use rejection::Basis;
 pub use rejection::{Reason, Rejection};

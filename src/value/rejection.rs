@@ -23,9 +23,19 @@ use std::time::Duration;
 pub struct Rejection {
     pub(crate) reason: Reason,
     pub(crate) retry_after: Option<Duration>,
+    pub(crate) basis: Basis,
     /// The caller used up its own allowance, as opposed to the service being full.
     pub(crate) own_allowance: bool,
     pub(crate) name: Option<Arc<str>>,
+}
+
+/// What a rejection's wait rests on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Basis {
+    Exact,
+    /// How fast slots have been coming free.
+    Estimate,
+    Guess,
 }
 
 /// The cause of a [`Rejection`].
@@ -61,7 +71,7 @@ impl Rejection {
     /// A refusal by a rate limit.
     #[inline]
     pub(crate) fn by_rate(reason: Reason, retry_after: Option<Duration>) -> Self {
-        Self { reason, retry_after, own_allowance: true, name: None }
+        Self { reason, retry_after, basis: Basis::Exact, own_allowance: true, name: None }
     }
 
     /// A refusal for lack of capacity. Nobody knows when there will be room, so the wait is a hint.
@@ -72,8 +82,20 @@ impl Rejection {
         Self {
             reason,
             retry_after,
+            basis: if hopeless { Basis::Exact } else { Basis::Guess },
             own_allowance: keyed && reason != Reason::TooManyKeys,
             name: None,
+        }
+    }
+
+    /// Replaces a guessed wait.
+    #[inline]
+    pub(crate) fn with_estimate(self, wait: Option<Duration>) -> Self {
+        match wait {
+            Some(_) if self.basis == Basis::Guess => {
+                Self { retry_after: wait, basis: Basis::Estimate, ..self }
+            }
+            _ => self,
         }
     }
 
@@ -84,7 +106,9 @@ impl Rejection {
 
     /// How long to wait before trying again, or `None` if waiting cannot help.
     ///
-    /// A bulkhead cannot know, and says one second.
+    /// A rate limit knows the time exactly. A bulkhead estimates it from how fast its slots have been
+    /// coming free, and varies it so that clients do not return together. Until a slot has come
+    /// free it says one second.
     pub fn retry_after(&self) -> Option<Duration> {
         self.retry_after
     }

@@ -7,8 +7,11 @@
 #[allow(dead_code)]
 #[path = "../../src/engine/adaptive.rs"]
 mod adaptive;
+mod histories;
 mod model;
 mod outcomes;
+#[path = "../../src/engine/samples.rs"]
+mod samples;
 
 // What the controller imports from its crate.
 type Time = u64;
@@ -69,6 +72,10 @@ fn grid(shapes: &[Shape], loads: &[f64], seeds: u64, budget: f64) -> Vec<Cell> {
 
 /// Prints the worst figures, and returns the runs that miss the targets for overload.
 fn misses(title: &str, runs: Vec<(Cell, Report)>) -> Vec<String> {
+    misses_of(0.95, title, runs)
+}
+
+fn misses_of(least_goodput: f64, title: &str, runs: Vec<(Cell, Report)>) -> Vec<String> {
     let goodput = runs.iter().map(|run| run.1.goodput).fold(1.0, f64::min);
     let p99 = runs.iter().map(|run| run.1.p99).fold(0.0, f64::max);
     println!(
@@ -77,7 +84,8 @@ fn misses(title: &str, runs: Vec<(Cell, Report)>) -> Vec<String> {
         goodput * 100.0
     );
     assert!(!runs.is_empty());
-    let missed = runs.iter().filter(|(_, report)| report.goodput < 0.95 || report.p99 > 2.5);
+    let missed =
+        runs.iter().filter(|(_, report)| report.goodput < least_goodput || report.p99 > 2.5);
     missed.map(|(cell, report)| format!("{title}: {cell:?} {report:.3?}")).collect()
 }
 
@@ -108,15 +116,12 @@ fn healthy(seeds: u64, budget: f64) {
     let cells = grid(&SHAPES, &[0.5, 0.8], seeds, budget);
     for cell in cells.into_iter().filter(|cell| cell.load < 0.8 || cell.workers >= 20) {
         let mut service = cell.service();
-        let step = (cell.mean * 5.0).max(0.05);
+        let step = cell.mean * 2.5;
         let steps = (0..1000).find(|_| service.run(step).admitted >= 0.985).unwrap_or(1000);
-        let throttled = f64::from(steps) * step;
+        let throttled = f64::from(steps) * 2.5;
         starts.entry((cell.workers, (cell.mean * 1e3) as u64)).or_default().push(throttled);
         let report = service.run(cell.grace() + cell.span());
-        assert!(
-            report.admitted >= 0.985 && throttled < cell.grace(),
-            "{cell:?} {throttled} {report:?}"
-        );
+        assert!(report.admitted >= 0.985 && throttled <= 20.0, "{cell:?} {throttled} {report:?}");
         worst = worst.min(report.admitted);
     }
     println!(
@@ -128,7 +133,7 @@ fn healthy(seeds: u64, budget: f64) {
         times.sort_by(f64::total_cmp);
         let (median, most) = (times[times.len() / 2], times[times.len() - 1]);
         println!(
-            "  capacity {workers}, {millis} ms: throttled for {median:.2} s, at worst {most:.2} s"
+            "  capacity {workers}, {millis} ms: throttled for {median} service times, at worst {most}"
         );
     }
 }
@@ -217,9 +222,8 @@ fn mixed_fast_and_slow_requests_keep_most_of_their_goodput() {
         service.run(cell.grace());
         (cell, service.run(cell.span()))
     };
-    let runs: Vec<_> = grid(&[Shape::Mixed], &[2.0, 10.0], 1, 1e6).into_iter().map(run).collect();
-    assert!(runs.iter().all(|(_, report)| report.goodput > 0.8 && report.p99 < 2.5), "{runs:?}");
-    println!("mixed: {} runs under 95%", misses("mixed", runs).len());
+    let runs: Vec<_> = grid(&[Shape::Mixed], &[2.0, 10.0], 2, 1e6).into_iter().map(run).collect();
+    assert_eq!(misses_of(0.92, "mixed", runs), [""; 0]);
 }
 
 #[test]

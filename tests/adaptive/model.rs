@@ -6,6 +6,7 @@ use std::collections::{BinaryHeap, VecDeque};
 use fastrand::Rng;
 
 use crate::adaptive::Controller;
+use crate::samples::Sample;
 use crate::value::Outcome;
 
 /// Service times, each with a mean of 1.
@@ -56,6 +57,7 @@ pub struct Service {
     shape: Shape,
     rng: Rng,
     now: f64,
+    stalled_until: f64,
     /// The end and the arrival of each running request, in nanoseconds.
     running: BinaryHeap<Reverse<(u64, u64)>>,
     queued: VecDeque<u64>,
@@ -95,9 +97,18 @@ impl Service {
             shape,
             rng: Rng::with_seed(seed),
             now: 0.0,
+            stalled_until: 0.0,
             running: BinaryHeap::new(),
             queued: VecDeque::new(),
         }
+    }
+
+    /// Nothing ends for `span`, and then the workers go on where they stopped.
+    pub fn stall(&mut self, span: f64) {
+        self.stalled_until = self.now + span;
+        let later = |Reverse((end, arrived))| Reverse((end + nanos(span), arrived));
+        self.running = self.running.drain().map(later).collect();
+        self.run(span);
     }
 
     pub fn run(&mut self, span: f64) -> Report {
@@ -108,10 +119,9 @@ impl Service {
             while let Some(arrived) =
                 (self.running.len() < self.workers).then(|| self.queued.pop_front()).flatten()
             {
-                self.running.push(Reverse((
-                    nanos(self.now + self.mean * self.shape.draw(&mut self.rng)),
-                    arrived,
-                )));
+                let work = self.mean * self.shape.draw(&mut self.rng);
+                self.running
+                    .push(Reverse((nanos(self.now.max(self.stalled_until) + work), arrived)));
             }
             let limit = self.controller.limit();
             let full = (self.running.len() + self.queued.len()) as u64 >= limit;
@@ -128,7 +138,9 @@ impl Service {
             if next == done {
                 let Reverse((ended, arrived)) = self.running.pop().unwrap();
                 self.outcomes.rotate_left(1);
-                self.controller.on_done(ended, arrived, 1, self.outcomes[0]);
+                let sample =
+                    Sample { started: arrived, queued: 0, weight: 1, outcome: self.outcomes[0] };
+                self.controller.on_done(ended, sample);
                 latencies.push(ended.saturating_sub(arrived));
             } else if next == arrival && full {
                 self.controller.on_blocked();

@@ -15,7 +15,7 @@ fn settled(workers: usize, load: f64) -> Service {
     service
 }
 
-fn mix(successes: usize, failures: usize, overloads: usize) -> VecDeque<Outcome> {
+pub fn mix(successes: usize, failures: usize, overloads: usize) -> VecDeque<Outcome> {
     [vec![Success; successes], vec![Failure; failures], vec![Overload; overloads]].concat().into()
 }
 
@@ -103,4 +103,27 @@ fn a_service_that_starts_out_failing_is_learned_once_it_recovers() {
         let report = service.run(30.0);
         assert!(report.goodput > 0.95 && report.p99 < 2.5, "{outcome:?} {report:?}");
     }
+}
+
+#[test]
+fn windows_without_a_single_latency_leave_the_state_finite() {
+    let mut service = Service::new(500, 0.001, Shape::Narrow, 0.004, 2..=1000, 1);
+    service.outcomes = mix(0, 19, 1);
+    service.run(0.4);
+    assert!(service.controller.is_finite());
+    (service.mean, service.outcomes) = (0.02, [Success].into());
+    service.run(1.0);
+    assert!(service.run(5.0).admitted > 0.99);
+}
+
+#[test]
+fn a_hang_of_a_minute_is_over_a_second_after_it_ends() {
+    let mut service = Service::new(500, 0.04, Shape::Narrow, 0.08, 4..=1000, 1);
+    service.run(10.0);
+    service.stall(60.0);
+    service.outcomes = [Failure].into();
+    service.run(0.04);
+    service.outcomes = [Success].into();
+    service.run(1.0);
+    assert!(service.run(5.0).admitted > 0.99);
 }

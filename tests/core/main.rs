@@ -3,6 +3,7 @@
 mod address;
 mod bulkhead;
 mod bulkhead_model;
+mod chains;
 mod go_traces;
 mod headers;
 mod keys;
@@ -18,6 +19,7 @@ mod rate_model;
 mod rate_runs;
 mod readiness;
 mod refusals;
+mod retry_hints;
 mod shadow;
 #[path = "../support/mod.rs"]
 mod support;

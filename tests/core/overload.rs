@@ -306,3 +306,27 @@ async fn requests_without_a_tenant_count_as_one_with_the_weight_that_they_hold()
     drop(freed);
     assert!(at_once(second).is_ok());
 }
+
+#[tokio::test(start_paused = true)]
+async fn work_that_is_heavier_than_an_adaptive_limit_runs_alone() {
+    let db = Bulkhead::adaptive(4..=1000).reserved(2);
+    let heavy = db.try_acquire(100).unwrap();
+    assert_eq!(db.limit(), 102);
+    assert_eq!(db.try_acquire(1).unwrap_err().reason(), Reason::Full);
+    assert!(db.with_priority(Priority::Essential).try_acquire(2).is_ok());
+    drop(heavy);
+    assert_eq!(db.limit(), 8);
+
+    let light = db.try_acquire(1).unwrap();
+    let waiter = queued(db.acquire(998, FOREVER));
+    assert_eq!(db.try_acquire(999).unwrap_err().reason(), Reason::TooCostly);
+    drop(light);
+    assert!(at_once(waiter).is_ok());
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_adaptive_limit_rises_for_requests_that_are_all_heavier_than_its_start() {
+    let service = BulkheadLayer::adaptive(4..=1000).cost(|_| 10).layer(worker_pool(500, 50));
+    load(&service, "/200", 5, 5000).await.unwrap();
+    assert_eq!(load(&service, "/200", 5, 1000).await.unwrap(), 1.0);
+}

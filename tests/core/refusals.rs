@@ -45,25 +45,31 @@ async fn the_status_table_holds_for_http_and_grpc() {
     let _held = (db.try_acquire(1).unwrap(), db.for_key(Key::new("k")).try_acquire(1).unwrap());
     let full = || BulkheadLayer::from(db.clone());
     let rows = [
-        (spent(Quota::per_second(3), "r").cost(|_| 1).layer(hello()), 429, Some("1"), "8", "334"),
+        (
+            spent(Quota::per_second(3), "r").cost(|_| 1).layer(hello()),
+            429,
+            Some("1"),
+            "8",
+            Some("334"),
+        ),
         (
             spent(Quota::per_second(3), "r").wait(FOREVER).cost(|_| 4).layer(hello()),
             429,
             None,
             "8",
-            "-1",
+            Some("-1"),
         ),
         (
             spent(Quota::new(1, secs(3_000_000)), "r").cost(|_| 1).layer(hello()),
             429,
             Some("3000000"),
             "8",
-            "2147483647",
+            Some("2147483647"),
         ),
-        (full().cost(|_| 1).layer(hello()), 503, Some("1"), "14", "1000"),
-        (full().cost(|_| 2).layer(hello()), 503, None, "14", "-1"),
-        (full().key(|_| Some(Key::new("k"))).layer(hello()), 429, Some("1"), "8", "1000"),
-        (full().key(|_| None).layer(hello()), 429, Some("1"), "8", "1000"),
+        (full().cost(|_| 1).layer(hello()), 503, Some("1"), "14", None),
+        (full().cost(|_| 2).layer(hello()), 503, None, "14", Some("-1")),
+        (full().key(|_| Some(Key::new("k"))).layer(hello()), 429, Some("1"), "8", None),
+        (full().key(|_| None).layer(hello()), 429, Some("1"), "8", None),
     ];
     for (service, status, retry_after, code, pushback) in rows {
         let http = send(&service, get("/")).await;
@@ -72,7 +78,7 @@ async fn the_status_table_holds_for_http_and_grpc() {
         assert!(grpc.status() == 200 && grpc.body().is_end_stream());
         assert_eq!(
             (header(&grpc, "grpc-status"), header(&grpc, "grpc-retry-pushback-ms")),
-            (Some(code), Some(pushback))
+            (Some(code), pushback)
         );
     }
 }

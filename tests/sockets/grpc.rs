@@ -67,7 +67,8 @@ async fn a_stream_on_one_service_holds_its_slot_until_it_is_cancelled_or_ends() 
     let mut stream = client.watch(ask()).await.unwrap().into_inner();
     stream.message().await.unwrap();
     let status = client.check(ask()).await.unwrap_err();
-    assert_eq!((status.code(), pushback(&status)), (Code::Unavailable, 1000));
+    assert_eq!(status.code(), Code::Unavailable);
+    assert_eq!(status.metadata().get("grpc-retry-pushback-ms"), None);
     drop(stream);
     eventually("cancelling frees the slot", async || db.in_flight() == 0).await;
 

@@ -6,6 +6,7 @@ mod examples;
 #[cfg(feature = "tonic")]
 mod grpc;
 mod hyper_server;
+mod refused_bodies;
 mod soak;
 #[path = "../support/mod.rs"]
 mod support;

@@ -18,7 +18,7 @@ use super::observe::Observer;
 use super::{Decision, Demand, Intent, Snapshot, Terms};
 use crate::engine::Miss;
 use crate::engine::adaptive::Controller;
-use crate::engine::slots::Claim;
+use crate::engine::slots::{Cap, Claim};
 use crate::value::{Key, Priority, Reason, Rejection};
 
 /// A cap on the weight of work in flight, and the same cap for each key. Clones share them.
@@ -55,8 +55,8 @@ impl Bulkhead {
 
     /// Makes a bulkhead that finds its own limit within `range`, from how long permits are held.
     ///
-    /// The range should start at or above the heaviest request's weight. Tell it about work that
-    /// fails with [`Permit::report`]. See the [guide](crate::guide::overload).
+    /// Work that is heavier than the present limit, but within the range, runs when nothing else
+    /// does. Tell it about work that fails with [`Permit::report`]. See the [guide](crate::guide::overload).
     ///
     /// ```
     /// let db = tower_weir::Bulkhead::adaptive(4..=256);
@@ -119,7 +119,9 @@ impl Bulkhead {
                 self.limit()
             ),
         }
-        self.gate.with(|state| state.slots.resize(state.slots.limit(), slots, &mut state.wakeups));
+        self.gate.with(|state| {
+            state.slots.resize(Cap { reserved: slots, ..state.slots.cap() }, &mut state.wakeups)
+        });
         self
     }
 
@@ -246,11 +248,8 @@ impl Bulkhead {
                 controller
             });
             let limit = state.controller.as_ref().map_or(*range.end(), Controller::limit);
-            state.slots.resize(
-                limit,
-                reserved.unwrap_or(state.slots.reserved()),
-                &mut state.wakeups,
-            );
+            let reserved = reserved.unwrap_or(state.slots.cap().reserved);
+            state.slots.resize(Cap { limit, max: *range.end(), reserved }, &mut state.wakeups);
             match (changed, adaptive) {
                 (false, _) => {}
                 (true, false) => self.observer().configured(limit, limit),
@@ -283,8 +282,8 @@ impl Bulkhead {
         let waits = !terms.max_wait.is_zero() && terms.intent != Intent::Shadow;
         match claim.is_plain().then(|| self.take_at_once(claim.weight)) {
             Some(Ok(permit)) => Decision::Admit(permit),
-            Some(Err(Miss::Full)) if !waits => {
-                Decision::Refuse(Rejection::by_capacity(Reason::Full, false))
+            Some(Err(miss)) if !waits => {
+                miss.rejection().map_or_else(|| self.ask_under_lock(claim, None), Decision::Refuse)
             }
             _ => self.ask_under_lock(claim, waits.then_some(terms)),
         }
@@ -301,23 +300,31 @@ impl Bulkhead {
     }
 
     fn ask_under_lock(&self, claim: Claim, wait: Option<&Terms<'_>>) -> Decision<Permit, Waiter> {
-        let decision = self.gate.with(|state| match state.slots.try_take(&claim) {
-            Ok(()) => Ok(Decision::Admit(Permit::granted(&self.gate, state, claim))),
-            Err(Reason::Full) => {
-                if let Some(controller) = state.controller.as_mut().filter(|_| claim.key.is_none())
-                {
-                    controller.on_blocked();
-                }
-                let terms = wait.ok_or(Reason::Full)?;
-                let room = terms.queue.map(|(queue, capacity)| (&queue.room, capacity));
-                let id = state.slots.join(claim, room, &mut state.wakeups)?;
-                Ok(Decision::Wait(Waiter::new(&self.gate, claim, id, terms.max_wait)))
+        self.gate.with(|state| {
+            let reason = match state.slots.try_take(&claim) {
+                Ok(()) => return Decision::Admit(Permit::granted(&self.gate, state, claim)),
+                Err(reason) => reason,
+            };
+            if let (Reason::Full, None, Some(controller)) =
+                (reason, claim.key, &mut state.controller)
+            {
+                controller.on_blocked();
             }
-            Err(reason) => Err(reason),
-        });
-        decision.unwrap_or_else(|reason| {
-            Decision::Refuse(Rejection::by_capacity(reason, claim.key.is_some()))
+            let Some(terms) = wait.filter(|_| reason == Reason::Full) else {
+                return Decision::Refuse(self.gate.refusal(state, &claim, reason));
+            };
+            let room = terms.queue.map(|(queue, capacity)| (&queue.room, capacity));
+            match state.slots.join(claim, room, &mut state.wakeups) {
+                Ok(id) => Decision::Wait(Waiter::new(&self.gate, claim, id, terms.max_wait)),
+                Err(reason) => Decision::Refuse(self.gate.refusal(state, &claim, reason)),
+            }
         })
+    }
+
+    /// When `demand` may find room, for a refusal that something else has made.
+    #[cfg(feature = "redis")]
+    pub(super) fn refusal(&self, demand: &Demand<'_>, reason: Reason) -> Rejection {
+        self.gate.with(|state| self.gate.refusal(state, &self.claim(demand), reason))
     }
 }
 

@@ -10,6 +10,7 @@ use tokio::time::Instant;
 
 use super::gate::{Gate, State};
 use crate::engine::Time;
+use crate::engine::samples::Sample;
 use crate::engine::slots::Claim;
 use crate::limiter::clock;
 use crate::value::{Outcome, Reason, Rejection};
@@ -40,6 +41,8 @@ const TIMED: u64 = 1 << 62;
 pub(super) struct Record {
     claim: Claim,
     stage: Stage,
+    /// When it was granted, if it is one of the permits that the retry hint learns from.
+    granted: Option<Time>,
 }
 
 #[derive(Clone, Copy)]
@@ -47,7 +50,7 @@ enum Stage {
     Idle,
     /// Since when, and what a drop will report.
     Working(Time, Outcome),
-    Draining,
+    Streaming,
 }
 
 impl Permit {
@@ -61,10 +64,15 @@ impl Permit {
     pub(super) fn granted(gate: &Arc<Gate>, state: &mut State, claim: Claim) -> Self {
         state.admitted += 1;
         let timed = state.controller.is_some() && claim.key.is_none();
-        if claim.is_plain() && claim.weight < TIMED && !timed {
+        let granted = (state.untimed == 0).then(|| gate.clock.now());
+        state.untimed = match granted {
+            Some(now) => state.retry_hint.on_timed_grant(now, state.admitted),
+            None => state.untimed - 1,
+        };
+        if claim.is_plain() && claim.weight < TIMED && !timed && granted.is_none() {
             return Self::plain(gate, claim.weight);
         }
-        let index = state.records.insert(Record { claim, stage: Stage::Idle }) as u64;
+        let index = state.records.insert(Record { claim, stage: Stage::Idle, granted }) as u64;
         Self { gate: gate.clone(), ticket: RECORDED | if timed { TIMED } else { 0 } | index }
     }
 
@@ -91,33 +99,45 @@ impl Permit {
     /// The slots stay held until the drop. Without this call a drop counts as a success, so make it
     /// on every path that fails. Only the first call counts, and a fixed bulkhead ignores it.
     pub fn report(&mut self, outcome: Outcome) {
+        self.report_queued(outcome, 0);
+    }
+
+    /// The work spent `queued` of its time waiting for the CPU.
+    pub(crate) fn report_queued(&mut self, outcome: Outcome, queued: Time) {
         let Some(index) = self.index().filter(|_| self.is_timed()) else { return };
         self.ticket &= !TIMED;
-        let (now, draining) = (self.gate.clock.now(), outcome == Outcome::Success);
+        let (now, streaming) = (self.gate.clock.now(), outcome == Outcome::Success);
         self.gate.with(|state| {
-            let Record { claim: Claim { weight, .. }, stage } = state.records[index];
+            let Record { claim: Claim { weight, .. }, stage, .. } = state.records[index];
             let Stage::Working(since, _) = stage else { return };
-            state.records[index].stage = if draining { Stage::Draining } else { Stage::Idle };
+            state.records[index].stage = if streaming { Stage::Streaming } else { Stage::Idle };
             self.gate.adapt(state, |controller| {
-                controller.on_done(now, since, weight, outcome);
-                controller.on_draining(if draining { weight } else { 0 });
+                controller.on_done(now, Sample { started: since, queued, weight, outcome });
+                controller.on_stream_start(if streaming { weight } else { 0 });
             });
         });
     }
 
     fn release_under_lock(&self) {
         self.gate.with(|state| {
-            let Record { claim, stage } = match self.index() {
+            let Record { claim, stage, granted } = match self.index() {
                 Some(index) => state.records.remove(index),
-                None => Record { claim: Claim::plain(self.ticket), stage: Stage::Idle },
+                None => {
+                    Record { claim: Claim::plain(self.ticket), stage: Stage::Idle, granted: None }
+                }
             };
+            if let Some(granted) = granted {
+                state.retry_hint.on_timed_release(self.gate.clock.now().saturating_sub(granted));
+            }
             self.gate.adapt(state, |controller| match stage {
                 Stage::Idle => {}
                 Stage::Working(since, outcome) => {
                     let outcome = if std::thread::panicking() { Outcome::Failure } else { outcome };
-                    controller.on_done(self.gate.clock.now(), since, claim.weight, outcome);
+                    let sample =
+                        Sample { started: since, queued: 0, weight: claim.weight, outcome };
+                    controller.on_done(self.gate.clock.now(), sample);
                 }
-                Stage::Draining => controller.on_drained(claim.weight),
+                Stage::Streaming => controller.on_stream_end(claim.weight),
             });
             state.slots.release(&claim, &mut state.wakeups);
         });
@@ -166,7 +186,8 @@ impl Waiter {
         let result = clock::until(deadline, turn).await.or_else(|| self.leave());
         self.gate.observer.waited(self.joined.elapsed());
         let result = result.unwrap_or(Err(Reason::TimedOut));
-        result.map_err(|reason| Rejection::by_capacity(reason, self.claim.key.is_some()))
+        result
+            .map_err(|reason| self.gate.with(|state| self.gate.refusal(state, &self.claim, reason)))
     }
 
     fn leave(&mut self) -> Option<Result<Permit, Reason>> {

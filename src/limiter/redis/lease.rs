@@ -121,7 +121,7 @@ impl Shared {
         let mut lease = self.blank(&demand);
         let permit = match self.ask_redis(&question, &mut lease).await {
             Some(Ok(())) => self.local.force(&demand),
-            Some(Err(reason)) => return Err(Rejection::by_capacity(reason, demand.key.is_some())),
+            Some(Err(reason)) => return Err(self.local.refusal(&demand, reason)),
             None if self.remote.fall_back()? => match self.local.ask(&demand, &question.terms()) {
                 Decision::Admit(permit) => permit,
                 Decision::Wait(waiter) => waiter.wait().await?,

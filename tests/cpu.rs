@@ -1,0 +1,132 @@
+//! Handlers that compute. The bounds are coarse, so that a busy machine passes them too, and
+//! `cargo bench --bench overload` has the real figures.
+
+#[allow(dead_code)]
+#[path = "support/cpu_load.rs"]
+mod cpu_load;
+mod support;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use axum::Router;
+use cpu_load::{Answer, Protocol, Run, Setup, Stage, Work, compute};
+use futures::future::join_all;
+use http::Response;
+use support::*;
+use tokio::runtime::{Builder, Runtime};
+use tower::Layer;
+use tower_weir::{Bulkhead, BulkheadLayer, Priority};
+
+/// Each test needs the CPU to itself.
+fn alone() -> MutexGuard<'static, ()> {
+    static CPU: Mutex<()> = Mutex::new(());
+    CPU.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn setup(protocol: Protocol) -> Setup {
+    Setup { protocol, workers: 1, work: Work::computing(8) }
+}
+
+/// Without shedding, next to nothing is answered in time after the first second.
+#[track_caller]
+fn assert_sheds(setup: &Setup, run: &Run) {
+    let (served, refused) =
+        (run.latencies(1.0, Answer::Served), run.latencies(1.0, Answer::Refused));
+    let counts = format!("{setup:?}: {} served, {} refused", served.len(), refused.len());
+    assert!(served.len() as f64 > 0.25 * setup.capacity(), "{counts}");
+    assert!(refused.len() > served.len(), "{counts}");
+}
+
+#[test]
+fn a_server_that_computes_refuses_its_excess_and_answers_the_rest() {
+    let _alone = alone();
+    for protocol in [Protocol::Http1, Protocol::Http2(1), Protocol::Tonic] {
+        for layer in [BulkheadLayer::new(6), BulkheadLayer::adaptive(2..=1000)] {
+            let setup = setup(protocol);
+            let stage = Stage::new(2.0, 4.0 * setup.capacity());
+            assert_sheds(&setup, &setup.run(|app| app.layer(layer), &[stage]));
+        }
+    }
+}
+
+#[test]
+fn a_routes_bulkhead_sees_the_queue_behind_a_roomy_one_for_the_server() {
+    let (_alone, setup) = (alone(), setup(Protocol::Http2(1)));
+    let nested = |app: Router| {
+        let route = app.layer(BulkheadLayer::new(6));
+        Router::new().fallback_service(route).layer(BulkheadLayer::new(1000))
+    };
+    assert_sheds(&setup, &setup.run(nested, &[Stage::new(2.0, 4.0 * setup.capacity())]));
+}
+
+#[test]
+fn essential_requests_get_through_a_saturated_server() {
+    let (_alone, setup) = (alone(), setup(Protocol::Http2(1)));
+    let layer = BulkheadLayer::from(Bulkhead::new(14).reserved(10)).priority(|req| {
+        if req.headers.contains_key("x-essential") {
+            Priority::Essential
+        } else {
+            Priority::Optional
+        }
+    });
+    let stage = Stage { essential_per_second: 20.0, ..Stage::new(3.0, 4.0 * setup.capacity()) };
+    let calls = setup.run(|app| app.layer(layer), &[stage]).calls;
+    let essential = calls.iter().filter(|call| call.essential && call.due > 1.0);
+    let served = essential.clone().filter(|call| call.answer == Answer::Served).count();
+    assert!(served * 10 > essential.count() * 8, "{served} served");
+}
+
+fn computing(millis: u64) -> Handler {
+    handler(move |_| async move {
+        compute(ms(millis));
+        Response::default()
+    })
+}
+
+fn runtime(paused: bool) -> Runtime {
+    Builder::new_current_thread().enable_time().start_paused(paused).build().unwrap()
+}
+
+/// How many of 60 requests are served, when all are queued in the scheduler at once.
+async fn served_of_a_burst(layer: BulkheadLayer) -> usize {
+    let service = layer.layer(computing(3));
+    let calls = join_all((0..60).map(|_| tokio::spawn(status(&service, get("/"))))).await;
+    calls.into_iter().flatten().filter(|&status| status == 200).count()
+}
+
+#[test]
+fn one_caller_that_keeps_a_thread_busy_is_never_made_to_yield() {
+    let _alone = alone();
+    runtime(false).block_on(async {
+        let service = BulkheadLayer::new(1).layer(computing(3));
+        for _ in 0..500 {
+            assert_eq!(at_once(status(&service, get("/"))), 200);
+        }
+    });
+}
+
+#[test]
+fn nothing_yields_in_paused_time_or_in_shadow_mode() {
+    let _alone = alone();
+    assert_eq!(runtime(true).block_on(served_of_a_burst(BulkheadLayer::new(1))), 60);
+    let shadowed = BulkheadLayer::new(1).shadow(true);
+    assert_eq!(runtime(false).block_on(served_of_a_burst(shadowed.clone())), 60);
+    assert_eq!(shadowed.snapshot().would_refuse(), 0);
+}
+
+#[test]
+fn only_handlers_that_compute_yield_and_only_until_the_load_has_passed() {
+    let _alone = alone();
+    runtime(false).block_on(async {
+        let layer = BulkheadLayer::new(2);
+        assert!(served_of_a_burst(layer.clone()).await < 30);
+        let quick = BulkheadLayer::new(1).layer(hello());
+        assert_eq!(at_once(status(&quick, get("/"))), 200);
+
+        for _ in 0..2 {
+            tokio::time::sleep(ms(300)).await;
+            status(&layer.layer(computing(3)), get("/")).await;
+        }
+        assert_eq!(at_once(status(&layer.layer(computing(3)), get("/"))), 200);
+    });
+}

@@ -1,0 +1,159 @@
+//! A refusal, or a wait, must not cost a client its connection.
+
+use std::convert::Infallible;
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use axum::Router;
+use axum::body::Body;
+use bytes::Bytes;
+use futures::future::join_all;
+use http::Request;
+use http_body_util::BodyExt;
+use hyper::client::conn::http2::{SendRequest, handshake};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use hyper_util::server::conn::auto;
+use hyper_util::service::TowerToHyperService;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep};
+use tower_weir::{Bulkhead, BulkheadLayer};
+
+use crate::support::ms;
+
+/// Serves `app`, with hyper's own HTTP/2 connection window unless one is given.
+async fn serve(app: Router, window: Option<u32>) -> SocketAddr {
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let address = listener.local_addr().unwrap();
+    tokio::spawn(async move {
+        while let Ok((socket, _)) = listener.accept().await {
+            socket.set_nodelay(true).unwrap();
+            let service = TowerToHyperService::new(app.clone());
+            tokio::spawn(async move {
+                let mut server = auto::Builder::new(TokioExecutor::new());
+                server.http2().initial_connection_window_size(window);
+                _ = server.serve_connection(TokioIo::new(socket), service).await;
+            });
+        }
+    });
+    address
+}
+
+async fn connect(address: SocketAddr) -> SendRequest<Body> {
+    let socket = TcpStream::connect(address).await.unwrap();
+    socket.set_nodelay(true).unwrap();
+    let (client, connection) = handshake(TokioExecutor::new(), TokioIo::new(socket)).await.unwrap();
+    tokio::spawn(connection);
+    client
+}
+
+/// A request whose body is `count` frames of `size` bytes, each sent after a pause.
+fn upload(count: usize, size: usize, pause: Duration) -> Request<Body> {
+    let frames = futures::stream::unfold(count, move |left| async move {
+        let left = left.checked_sub(1)?;
+        if !pause.is_zero() {
+            sleep(pause).await;
+        }
+        Some((Ok::<_, Infallible>(Bytes::from(vec![0; size])), left))
+    });
+    Request::post("http://localhost/").body(Body::from_stream(frames)).unwrap()
+}
+
+async fn read_body(body: Body) {
+    _ = body.collect().await;
+}
+
+fn closed() -> Router {
+    Router::new().fallback(read_body).layer(BulkheadLayer::new(0).drain_refused())
+}
+
+async fn status_line(socket: &mut TcpStream) -> String {
+    let mut line = [0; 12];
+    socket.read_exact(&mut line).await.unwrap();
+    String::from_utf8(line.to_vec()).unwrap()
+}
+
+/// Many clients, Python's among them, write the whole body before they read.
+#[tokio::test]
+async fn an_http1_client_that_uploads_first_can_read_its_refusal() {
+    let busy = Bulkhead::new(1);
+    let _permit = busy.try_acquire(1).unwrap();
+    let waits_first = BulkheadLayer::from(busy).wait(ms(20)).drain_refused();
+    for app in [closed(), Router::new().fallback(read_body).layer(waits_first)] {
+        let mut socket = TcpStream::connect(serve(app, None).await).await.unwrap();
+        let head = "POST / HTTP/1.1\r\nhost: x\r\ncontent-length: 65536\r\n\r\n";
+        socket.write_all(head.as_bytes()).await.unwrap();
+        for _ in 0..8 {
+            sleep(ms(10)).await;
+            socket.write_all(&[0; 8192]).await.unwrap();
+        }
+        assert_eq!(status_line(&mut socket).await, "HTTP/1.1 503");
+    }
+}
+
+#[tokio::test]
+async fn a_client_that_expects_100_continue_is_not_asked_for_its_body() {
+    let mut socket = TcpStream::connect(serve(closed(), None).await).await.unwrap();
+    let head = "POST / HTTP/1.1\r\nhost: x\r\nexpect: 100-continue\r\ncontent-length: 9\r\n\r\n";
+    socket.write_all(head.as_bytes()).await.unwrap();
+    assert_eq!(status_line(&mut socket).await, "HTTP/1.1 503");
+}
+
+#[tokio::test]
+async fn thousands_of_refusals_do_not_end_an_admitted_call_on_their_connection() {
+    let app = Router::new().fallback(read_body).layer(BulkheadLayer::new(1).drain_refused());
+    let client = connect(serve(app, None).await).await;
+    let (finish, finished) = oneshot::channel::<()>();
+    let held_open = Body::from_stream(futures::stream::once(async { finished.await.map(|()| "") }));
+    let admitted = Request::post("http://localhost/").body(held_open).unwrap();
+    let admitted = tokio::spawn(client.clone().send_request(admitted));
+    sleep(ms(100)).await;
+
+    for _ in 0..100 {
+        let calls = (0..50).map(|_| client.clone().send_request(upload(3, 20, ms(1))));
+        for response in join_all(calls).await {
+            assert_eq!(response.unwrap().status(), 503);
+        }
+    }
+    finish.send(()).unwrap();
+    assert_eq!(admitted.await.unwrap().unwrap().status(), 200);
+}
+
+/// The layer cannot read a waiting request's body for it, so only the server's setting can help.
+#[tokio::test]
+async fn waiting_streams_keep_their_connection_under_the_window_that_the_manual_gives() {
+    let layer = BulkheadLayer::new(1).wait(ms(30_000));
+    let app = Router::new().fallback(read_body).layer(layer);
+    let client = connect(serve(app, Some(16 << 20)).await).await;
+    let calls = (0..30).map(|_| client.clone().send_request(upload(100, 20, ms(10))));
+    for response in join_all(calls).await {
+        assert_eq!(response.unwrap().status(), 200);
+    }
+}
+
+/// How many frames are read from a refused body that never ends, and for how long.
+async fn read_from_an_endless_body(size: usize, pause: Duration) -> (usize, Duration) {
+    let (sender, receiver) = tokio::sync::mpsc::channel::<Bytes>(1);
+    let frames = futures::stream::unfold(receiver, async |mut receiver| {
+        Some((Ok::<_, Infallible>(receiver.recv().await?), receiver))
+    });
+    let start = Instant::now();
+    let response = tower::ServiceExt::oneshot(closed(), Request::new(Body::from_stream(frames)));
+    assert_eq!(response.await.unwrap().status(), 503);
+    assert_eq!(start.elapsed(), ms(0), "the refusal does not wait for the body");
+    let mut sent = 0;
+    while sender.send(vec![0; size].into()).await.is_ok() {
+        sent += 1;
+        sleep(pause).await;
+    }
+    (sent, start.elapsed())
+}
+
+#[tokio::test(start_paused = true)]
+async fn draining_stops_after_four_mebibytes_or_five_seconds() {
+    let (frames, _) = read_from_an_endless_body(1 << 16, ms(0)).await;
+    assert!((64..=66).contains(&frames), "{frames} frames of 64 KiB");
+    let (_, time) = read_from_an_endless_body(1, ms(100)).await;
+    assert!((ms(5000)..=ms(5100)).contains(&time), "{time:?}");
+}
