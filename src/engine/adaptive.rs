@@ -209,7 +209,8 @@ impl Controller {
             self.track_spread(&window);
             self.pressure = match blocked {
                 0.05.. => self.pressure + (0.2 + blocked).min(1.0),
-                _ => self.pressure / 2.0,
+                _ if self.confirmed => self.pressure / 2.0,
+                _ => self.pressure + blocked,
             };
             match self.phase {
                 _ if !self.has_baseline() => self.restart(latency, blocked),
@@ -238,10 +239,11 @@ impl Controller {
     /// A rare slow request is missing from most windows, so the spread is slow to fall.
     fn track_spread(&mut self, window: &Window) {
         // A queue adds to the mean more than to the variance, and so hides some of the spread.
-        let queueing = (window.latency().mean / self.baseline.mean.max(1.0)).clamp(1.0, 1.5);
+        let queueing = (window.latency().mean / self.baseline.mean.max(1.0)).max(1.0);
         // A change of speed inside a window looks like spread too, so each rise is bounded.
-        let spread = (window.spread() * queueing).min(2.0 * self.spread + 2.0).min(8.0);
-        self.spread += (spread - self.spread) * if spread > self.spread { 0.5 } else { 0.2 };
+        let spread = (window.spread() * queueing.min(1.5)).min(2.0 * self.spread + 2.0).min(8.0);
+        let trust = if spread > self.spread { 0.5 } else { 0.2 / queueing.powi(2) };
+        self.spread += (spread - self.spread) * trust;
     }
 
     /// Some healthy services mostly answer 401 or 404, and those must get through start-up too.
@@ -318,7 +320,8 @@ impl Controller {
             self.baseline.absorb(latency, memory);
             self.grow(blocked)
         } else if self.pressure < 2.0 {
-            self.limit
+            // A load that nearly fits is cheaper to make room for than to probe.
+            self.limit * if blocked < 0.35 { 1.0 + 1.5 * blocked } else { 1.0 }
         } else {
             // Even the first window may have queued, so the first probe is a deep one.
             self.capacity = self.carried(latency);
@@ -386,7 +389,8 @@ impl Controller {
 
     fn start_probe(&mut self, now: Time, dip: f64, longest: f64) -> f64 {
         self.phase = Phase::Probe(Probe { since: now, from: self.limit, longest });
-        (self.capacity * dip).round()
+        // Rounding up could leave a queue in front of a service with very few workers.
+        (self.capacity * dip + 0.2).floor()
     }
 
     fn end_probe(&mut self, now: Time, probe: Probe, latency: Estimate, blocked: f64) -> f64 {

@@ -16,14 +16,14 @@ use crate::support::*;
 
 const NO_LIMIT: u64 = u64::MAX;
 
-/// Ten workers of 10 ms, so it can answer 1,000 calls a second, or 250 tasks.
+/// Ten workers of 100 ms, so it can answer 100 calls a second, or 25 tasks.
 fn backend(layer: BulkheadLayer<tower_weir::marker::HttpRequest>) -> Handler {
     let workers = Arc::new(Semaphore::new(10));
     let work = handler(move |_| {
         let workers = workers.clone();
         async move {
             let _worker = workers.acquire().await;
-            sleep(ms(10)).await;
+            sleep(ms(100)).await;
             Response::default()
         }
     });
@@ -40,8 +40,8 @@ fn frontend(backend: Handler) -> Handler {
             for _ in 0..4 {
                 let mut call = get("/");
                 *call.headers_mut() = req.headers().clone();
-                // The network between the two.
-                sleep(ms(1)).await;
+                // The network between the two, which keeps a task from reusing its own slot.
+                sleep(ms(fastrand::u64(1..40))).await;
                 if status(&backend, call).await != 200 {
                     *response.status_mut() = StatusCode::BAD_GATEWAY;
                     break;
@@ -58,11 +58,12 @@ fn priority(req: &Parts) -> Priority {
 
 /// The shares of ordinary and of essential tasks that finish, at five times the capacity.
 async fn finished(at_the_start: Bulkhead, at_the_backend: Bulkhead) -> [f64; 2] {
+    fastrand::seed(1);
     let backend = backend(BulkheadLayer::from(at_the_backend).priority(priority));
     let service = BulkheadLayer::from(at_the_start).priority(priority).layer(frontend(backend));
     let (mut rng, mut due, mut tasks) = (Rng::with_seed(1), Instant::now(), [vec![], vec![]]);
     for n in 0..6000 {
-        due += Duration::from_secs_f64(-(1.0 - rng.f64()).ln() / 1250.0);
+        due += Duration::from_secs_f64(-(1.0 - rng.f64()).ln() / 125.0);
         sleep_until(due).await;
         let essential = n % 50 == 0;
         let req =
@@ -79,7 +80,7 @@ async fn finished(at_the_start: Bulkhead, at_the_backend: Bulkhead) -> [f64; 2] 
 #[tokio::test(start_paused = true)]
 async fn a_limit_where_tasks_start_finishes_far_more_than_one_at_the_busy_service() {
     let [late, _] = finished(Bulkhead::new(NO_LIMIT), Bulkhead::new(14)).await;
-    let [early, _] = finished(Bulkhead::new(14), Bulkhead::new(NO_LIMIT)).await;
+    let [early, _] = finished(Bulkhead::new(16), Bulkhead::new(NO_LIMIT)).await;
     println!("limit at the service: {late:.3}, limit at the start: {early:.3}");
     assert!(late < 0.08, "{late}");
     assert!(early > 0.19, "{early}");
