@@ -33,10 +33,11 @@ async fn run() -> Result<(), shop::Error> {
     let app = Router::new()
         .route(
             "/search",
-            get(shop::work)
-                .layer(BulkheadLayer::from(db).wait(Duration::from_millis(100)).drain_refused()),
+            get(shop::work).layer(
+                BulkheadLayer::from(db).wait(Duration::from_millis(100)).read_refused_bodies(),
+            ),
         )
-        .route_layer(RateLayer::from(rate).rate_limit_headers().drain_refused());
+        .route_layer(RateLayer::from(rate).rate_limit_headers().read_refused_bodies());
     shop::serve(
         app,
         &listen,

@@ -16,7 +16,7 @@ async fn main() -> Result<(), BoxError> {
     // Any generated service will do. This one has a unary method and a streaming one.
     let (_reporter, service) = tonic_health::server::health_reporter();
     let service = InterceptedService::new(service, RateLimiter::new(Quota::per_minute(4)));
-    let service = BulkheadLayer::new(64).drain_refused().layer(service);
+    let service = BulkheadLayer::new(64).read_refused_bodies().layer(service);
 
     let incoming = TcpIncoming::bind(([127, 0, 0, 1], 0).into())?;
     let url = format!("http://{}", incoming.local_addr()?);
@@ -24,9 +24,9 @@ async fn main() -> Result<(), BoxError> {
         .layer(
             RateLayer::new(Quota::per_second(100))
                 .key_by_address(ClientAddress::new())
-                .drain_refused(),
+                .read_refused_bodies(),
         )
-        .layer(BulkheadLayer::new(1).only(["/grpc.health.v1.Health/Watch"]).drain_refused())
+        .layer(BulkheadLayer::new(1).only(["/grpc.health.v1.Health/Watch"]).read_refused_bodies())
         .add_service(service);
     tokio::spawn(server.serve_with_incoming(incoming));
 

@@ -20,9 +20,9 @@ async fn serve(listener: TcpListener) {
         .layer(
             RateLayer::new(Quota::per_second(2))
                 .key_by_address(ClientAddress::new())
-                .drain_refused(),
+                .read_refused_bodies(),
         )
-        .layer(BulkheadLayer::new(64).drain_refused())
+        .layer(BulkheadLayer::new(64).read_refused_bodies())
         .service_fn(async |_| Ok::<_, Infallible>(Response::new("hello".to_owned())));
 
     while let Ok((stream, peer)) = listener.accept().await {

@@ -42,7 +42,9 @@ async fn complete(Extension(charge): Extension<Charge>, prompt: String) -> Strin
 async fn run() -> Result<(), shop::Error> {
     let [listen] = shop::flags([("listen", "127.0.0.1:3000")])?;
     let named = |name, quota| {
-        RateLayer::from(RateLimiter::new(quota).named(name)).rate_limit_headers().drain_refused()
+        RateLayer::from(RateLimiter::new(quota).named(name))
+            .rate_limit_headers()
+            .read_refused_bodies()
     };
 
     let tokens = named("tokens", Quota::per_hour(1000)).key(account).cost(|_| 100).with_handle();
@@ -58,7 +60,7 @@ async fn run() -> Result<(), shop::Error> {
             failed_logins,
             middleware::map_request(authenticate),
             named("plan", FREE).key(account).plan(|req| req.extensions.get::<Account>()?.plan),
-            BulkheadLayer::new(4).key(account).drain_refused(),
+            BulkheadLayer::new(4).key(account).read_refused_bodies(),
         ));
 
     let hints = "\nThe keys are free-key, paid-key and staff-key:

@@ -32,9 +32,9 @@ async fn run() -> Result<(), shop::Error> {
 
     let limits = Limits::new(LimitsConfig::load(&path)?);
     let app = Router::new()
-        .route("/search", get(shop::work).layer(limits.bulkhead("search")?.drain_refused()))
+        .route("/search", get(shop::work).layer(limits.bulkhead("search")?.read_refused_bodies()))
         .route("/checkout", get(shop::work))
-        .route_layer(limits.rate("api")?.drain_refused())
+        .route_layer(limits.rate("api")?.read_refused_bodies())
         .route("/metrics", get(async move || metrics.render()));
 
     let hints = format!(

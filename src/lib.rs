@@ -99,25 +99,34 @@
 
 mod edge;
 mod engine;
+#[cfg(feature = "redis")]
+mod fleet;
 #[cfg(any(doc, doctest))]
 pub mod guide;
 mod layer;
 mod limiter;
 mod protocol;
+#[cfg(feature = "redis")]
+mod redis;
 mod sync;
 mod value;
 
+#[cfg(feature = "admin")]
+pub use edge::admin::{Admin, AdminError, AdminKey, Explanation};
 #[cfg(feature = "config")]
-pub use edge::config::{Limits, LimitsConfig};
+pub use edge::config::{Limits, LimitsConfig, PolicyLayer, PolicyService};
 pub use layer::{
-    BulkheadLayer, Charge, ErrorFuture, LimitLayer, LimitService, RateLayer, ResponseFuture, Slot,
-    marker,
+    BulkheadLayer, Charge, ErrorFuture, JoinedLayer, LimitLayer, LimitService, RateLayer,
+    ResponseFuture, Slot, TypedFuture, TypedLayer, marker,
 };
-#[cfg(feature = "redis")]
-pub use limiter::redis::{
-    Lease, OnFailure, RedisBulkhead, RedisBulkheadScope, RedisRateLimiter, RedisRateScope,
-    RedisStore, StoreStatus,
+pub use limiter::{
+    Bulkhead, BulkheadScope, Permit, RateLimiter, RateScope, Reservation, Snapshot, Usage,
 };
-pub use limiter::{Bulkhead, BulkheadScope, Permit, RateLimiter, RateScope, Reservation, Snapshot};
 pub use protocol::{ClientAddress, ResponseBody};
 pub use value::{ConfigError, Key, Outcome, Priority, Quota, Reason, Rejection};
+
+#[cfg(feature = "redis")]
+pub use self::{
+    fleet::{Lease, OnFailure, StoreStatus},
+    redis::{RedisBulkhead, RedisBulkheadScope, RedisRateLimiter, RedisRateScope, RedisStore},
+};

@@ -1,4 +1,4 @@
-//! Every interleaving of the lanes with their locks: acquire, release, cancel and change.
+//! Every interleaving of the fast paths with their locks: acquire, release, cancel and change.
 //!
 //! This program compiles the lower levels of the crate again, over loom's lock and atomics.
 
@@ -12,7 +12,34 @@ mod limiter;
 mod value;
 
 mod sync {
+    use std::cell::Cell;
+    use std::time::Duration;
+
+    pub(crate) use loom::sync::MutexGuard;
     pub(crate) use loom::sync::atomic::AtomicU64;
+
+    pub(crate) fn assert_unlocked() {}
+
+    // loom runs all the threads of a model on one real thread.
+    thread_local!(pub(crate) static NOW: Cell<Duration> = const { Cell::new(Duration::ZERO) });
+
+    /// A clock that moves only when a test moves it, because a model must be deterministic.
+    #[derive(Clone, Copy)]
+    pub(crate) struct Instant(Duration);
+
+    impl Instant {
+        pub(crate) fn now() -> Self {
+            Self(NOW.get())
+        }
+
+        pub(crate) fn checked_sub(self, time: Duration) -> Option<Self> {
+            self.0.checked_sub(time).map(Self)
+        }
+
+        pub(crate) fn saturating_duration_since(self, earlier: Self) -> Duration {
+            self.0.saturating_sub(earlier.0)
+        }
+    }
 
     pub(crate) struct Mutex<T>(loom::sync::Mutex<T>);
 
@@ -21,7 +48,7 @@ mod sync {
             Self(loom::sync::Mutex::new(value))
         }
 
-        pub(crate) fn lock(&self) -> loom::sync::MutexGuard<'_, T> {
+        pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
             self.0.lock().unwrap()
         }
     }
@@ -38,10 +65,17 @@ use loom::thread::spawn;
 use value::Quota;
 
 fn model(test: impl Fn() + Send + Sync + 'static) {
+    model_with(2, test);
+}
+
+/// A release build searches one preemption deeper.
+fn model_with(preemptions: usize, test: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
-    // `LOOM_MAX_PREEMPTIONS` searches deeper.
-    builder.preemption_bound.get_or_insert(2);
-    builder.check(test);
+    builder.preemption_bound.get_or_insert(preemptions + usize::from(!cfg!(debug_assertions)));
+    builder.check(move || {
+        sync::NOW.set(Duration::ZERO);
+        test();
+    });
 }
 
 fn wait(db: &Bulkhead, weight: u64) -> Option<Permit> {
@@ -55,7 +89,7 @@ fn assert_idle(db: &Bulkhead) {
 
 #[test]
 fn one_slot_is_a_lock_and_no_wake_up_is_lost() {
-    model(|| {
+    model_with(1, || {
         // loom fails the test if two accesses to the cell are not ordered.
         let (db, cell) = (Bulkhead::new(1), Rc::new(UnsafeCell::new(())));
         assert_idle(&db);
@@ -141,6 +175,22 @@ fn a_caller_that_races_a_new_quota_is_judged_by_one_whole_quota() {
         let racer = spawn(move || racer.try_acquire(1).is_ok());
         rate.set_quota(Quota::new(1, Duration::from_secs(86_400)).burst(2));
         assert!(rate.try_acquire(1).is_ok() && racer.join().unwrap());
+        assert_eq!(rate.available(), 0);
+    });
+}
+
+#[test]
+fn racing_callers_that_find_the_bucket_refilled_share_one_burst() {
+    model(|| {
+        let rate = RateLimiter::new(Quota::per_second(2));
+        rate.try_acquire(2).unwrap();
+        // Long enough to refill, and short enough for the fast path to stay open.
+        sync::NOW.set(Duration::from_secs(2));
+        let racer = rate.clone();
+        let racer = spawn(move || [1, 1].map(|cost| racer.try_acquire(cost).is_ok()));
+        let own = rate.try_acquire(1).is_ok();
+        let admitted = racer.join().unwrap().into_iter().chain([own]).filter(|&ok| ok).count();
+        assert_eq!(admitted, 2);
         assert_eq!(rate.available(), 0);
     });
 }

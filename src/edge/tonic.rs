@@ -32,9 +32,14 @@ impl From<Rejection> for Status {
 // `.with_errors()` as `UNKNOWN`.
 impl Error for Rejection {
     fn source(&self) -> Option<&(dyn Error + 'static)> {
-        static STATUSES: LazyLock<[Status; 3]> = LazyLock::new(|| {
-            [Status::resource_exhausted, Status::unavailable, Status::internal]
-                .map(|new| new("refused by a limit"))
+        static STATUSES: LazyLock<[Status; 4]> = LazyLock::new(|| {
+            [
+                Status::resource_exhausted,
+                Status::unavailable,
+                Status::internal,
+                Status::permission_denied,
+            ]
+            .map(|new| new("refused by a limit"))
         });
         let status = STATUSES.iter().find(|status| status.code() as u8 == self.statuses().1)?;
         Some(status)
@@ -61,5 +66,10 @@ impl Interceptor for RateLimiter {
 }
 
 impl<S: NamedService, Q, M: Mode, R> NamedService for LimitService<S, Q, M, R> {
+    const NAME: &'static str = S::NAME;
+}
+
+#[cfg(feature = "config")]
+impl<S: NamedService> NamedService for super::config::PolicyService<S> {
     const NAME: &'static str = S::NAME;
 }

@@ -60,6 +60,11 @@ impl<T> Nodes<T> {
         list.len -= 1;
     }
 
+    /// The id that the next [`push`](Self::push) will return.
+    pub(crate) fn next_id(&self) -> usize {
+        self.0.vacant_key()
+    }
+
     /// Frees a node that has been unlinked.
     pub(crate) fn remove(&mut self, id: usize) -> T {
         self.0.remove(id).value

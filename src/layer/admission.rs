@@ -1,162 +1,158 @@
-//! The admission state machine: wait, run or refuse.
+//! The state machine in every response future: wait, run or refuse.
 
 use std::marker::PhantomData;
+use std::mem::take;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use pin_project_lite::pin_project;
+use tokio::time::Instant;
 use tower_service::Service;
 
-use super::follow_up::{FollowUp, Passage};
+use super::attempt::{self, Attempt, Claim, Patience, Progress, Refusal, Stage};
+use super::follow_up::FollowUp;
 use super::marker::sealed::Inspect;
-use super::policy::{Policy, Reading};
+use super::policy::Policy;
 use super::yielding::Yielding;
-use crate::engine::bucket::{Level, Levels};
-use crate::limiter::{Hold, Pending, Verdict};
-use crate::value::Rejection;
+use crate::engine::Time;
+use crate::limiter::{Grant, InFlightGuard, Intent, Limit};
+use crate::protocol::deadline;
+use crate::value::{Outcome, Reason, Rejection};
 
 pin_project! {
     /// `I` says how to look at the request, and `T` is what a refusal turns into.
     #[project = Projection]
-    pub(super) enum Admission<S, Req, I, T>
+    pub(crate) enum Admission<S, Req, I, T>
     where
         S: Service<Req>,
     {
-        Running { #[pin] future: S::Future, hold: Hold, follow_up: Option<Box<FollowUp>>, yielding: Yielding },
-        // Boxed, so that requests that do not wait do not carry the room for it.
+        Running {
+            #[pin]
+            future: S::Future,
+            guard: InFlightGuard,
+            follow_up: Option<Box<FollowUp>>,
+            yielding: Yielding,
+        },
+        // It is boxed so that the futures of requests that do not wait stay small.
         Waiting { waiting: Option<Box<Waiting<S, Req>>>, inspect: PhantomData<I> },
-        Refused { refusal: Option<T> },
+        Refused { answer: Option<T> },
     }
 }
 
-pub(super) struct Waiting<S, Req> {
-    pending: Pending,
-    verdict: Option<Verdict>,
+pub(crate) struct Waiting<S, Req> {
+    claims: OpenClaims,
+    /// The first rule that made the request wait, and when it did.
+    since: (usize, Instant),
+    /// The `grpc-timeout` that the request came with.
+    timeout: Option<Duration>,
     inner: S,
     req: Req,
-    policy: Arc<Policy>,
-    reading: Reading,
     dispose: fn(Req),
 }
 
-/// A public future around the machine.
-pub(super) trait Form<S: Service<Req>, Req> {
-    type Inspect: Inspect<Req>;
-    type Refusal: Refusal<Req>;
-
-    fn new(admission: Admission<S, Req, Self::Inspect, Self::Refusal>) -> Self;
+/// Gives everything back if the request is dropped before it runs.
+struct OpenClaims {
+    attempt: Attempt<1>,
+    policy: Arc<Policy>,
 }
 
-/// The form that a refusal takes.
-pub(super) trait Refusal<Req> {
-    fn new(
-        rejection: Rejection,
-        req: Req,
-        policy: &Policy,
-        levels: &[Level],
-        dispose: fn(Req),
-    ) -> Self;
-}
-
-impl<S: Service<Req>, Req, I: Inspect<Req>, T: Refusal<Req>> Admission<S, Req, I, T> {
-    /// Runs or refuses a request that its limiter was asked about.
-    pub(super) fn carry_out(
-        verdict: Verdict,
-        inner: &mut S,
-        req: Req,
-        policy: &Arc<Policy>,
-        reading: &Reading,
-        dispose: fn(Req),
-    ) -> Self {
-        let levels = match verdict.levels {
-            _ if !policy.headers.any() => Levels::new(),
-            Some(known) => *known,
-            None => policy.limiter.levels(&reading.demand()),
-        };
-        match verdict.result {
-            Ok(grant) => {
-                policy.limiter.observer().admitted();
-                Self::run(inner, req, policy, reading, grant.begin(), Passage::Charged, levels)
-            }
-            Err(rejection) => Self::refuse(req, policy, rejection, &levels, dispose),
-        }
+impl Drop for OpenClaims {
+    fn drop(&mut self) {
+        attempt::withdraw(&mut self.attempt.0, &self.policy);
     }
+}
 
-    /// Calls `inner`, which must be ready.
+/// A public future around the machine.
+pub(crate) trait Form<S: Service<Req>, Req> {
+    type Inspect: Inspect<Req>;
+    type Answer: Answer<Req>;
+
+    fn new(admission: Admission<S, Req, Self::Inspect, Self::Answer>) -> Self;
+}
+
+/// What a refused request is answered with.
+pub(crate) trait Answer<Req> {
+    fn new(refusal: Refusal, req: Req, policy: &Policy, claims: &[Claim], dispose: fn(Req))
+    -> Self;
+}
+
+/// What is known about a request when its inner service has answered.
+pub(super) struct Ending<'a> {
+    pub(super) guard: &'a mut InFlightGuard,
+    pub(super) follow_up: Option<Box<FollowUp>>,
+    /// How long it waited for the CPU.
+    pub(super) queued: Time,
+}
+
+impl<S: Service<Req>, Req, I: Inspect<Req>, T: Answer<Req>> Admission<S, Req, I, T> {
+    /// Starts every grant and calls `inner`, which must be ready.
     #[inline(always)]
     pub(super) fn run(
         inner: &mut S,
         mut req: Req,
         policy: &Arc<Policy>,
-        reading: &Reading,
-        mut hold: Hold,
-        passage: Passage,
-        levels: Levels,
+        claims: &mut [Claim],
     ) -> Self {
-        let follow_up = policy.follows_up.then(|| FollowUp::new(policy, reading, passage, levels));
-        if let Some(follow_up) = follow_up.as_ref().filter(|_| policy.handle) {
-            req = I::with_parts(req, |parts| {
-                follow_up.attach_handle(&mut parts.extensions, &mut hold)
-            });
+        let (guard, mut follow_up, yielding) = start(policy, claims);
+        if let Some(follow_up) = follow_up.as_mut().filter(|follow_up| follow_up.has_handles()) {
+            req = I::edit(req, |parts| follow_up.attach_handles(&mut parts.extensions));
         }
-        let yielding = Yielding::new(
-            policy.id.filter(|_| passage == Passage::Charged),
-            reading.demand.priority,
-        );
-        Self::Running { future: inner.call(req), hold, follow_up, yielding }
+        Self::Running { future: inner.call(req), guard, follow_up, yielding }
     }
 
     pub(super) fn wait(
-        pending: Pending,
         inner: S,
         req: Req,
         policy: &Arc<Policy>,
-        reading: &Reading,
+        attempt: Attempt,
         dispose: fn(Req),
     ) -> Self {
-        let waiting = Waiting {
-            pending,
-            verdict: None,
-            inner,
-            req,
-            policy: policy.clone(),
-            reading: *reading,
-            dispose,
-        };
+        let first = attempt.0.iter().find(|claim| matches!(claim.stage, Stage::Waiting(_)));
+        let since = (first.map_or(0, |claim| claim.rule), Instant::now());
+        let timeout = I::head(&req).and_then(|(headers, _)| deadline::grpc_timeout(headers));
+        let attempt = Attempt(attempt.0.into_iter().collect());
+        let claims = OpenClaims { attempt, policy: policy.clone() };
+        let waiting = Waiting { claims, since, timeout, inner, req, dispose };
         Self::Waiting { waiting: Some(Box::new(waiting)), inspect: PhantomData }
     }
 
     #[inline(always)]
     pub(super) fn refuse(
-        req: Req,
+        mut req: Req,
         policy: &Policy,
-        rejection: Rejection,
-        levels: &[Level],
+        mut refusal: Refusal,
+        claims: &mut [Claim],
         dispose: fn(Req),
     ) -> Self {
-        Self::Refused {
-            refusal: Some(T::new(policy.refused(rejection), req, policy, levels, dispose)),
+        if let Some(rule) = refusal.rule.map(|index| &policy.rules[index]) {
+            refusal.rejection = rule.refused(refusal.rejection);
+            if let Some(hook) = &rule.on_refused {
+                req = I::inspect(req, |req| hook(req));
+            }
         }
+        claims.iter_mut().for_each(|claim| claim.look_up_levels(&policy.rules[claim.rule]));
+        Self::Refused { answer: Some(T::new(refusal, req, policy, claims, dispose)) }
     }
 
-    /// Runs the machine to its end. `observe` sees a response that something wants to see, and then
+    /// Runs the machine to its end. `observe` is shown the result if anything needs to see it. Then
     /// `answered` or `refused` makes the output.
     #[inline(always)]
     pub(super) fn poll<Out>(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-        observe: impl FnOnce(&mut S::Response, &mut Hold, Option<&FollowUp>, u64),
-        answered: impl Fn(Result<S::Response, S::Error>, &mut Hold) -> Out,
+        observe: impl FnOnce(&mut Result<S::Response, S::Error>, Ending<'_>),
+        answered: impl Fn(Result<S::Response, S::Error>, &mut InFlightGuard) -> Out,
         refused: impl FnOnce(T) -> Out,
     ) -> Poll<Out> {
-        // Apart from the rest, so that a plain response is never copied for the sake of a hook.
-        if let Projection::Running { future, hold, follow_up: None, yielding } =
+        // This case is kept apart so that a plain response is never copied for the sake of a hook.
+        if let Projection::Running { future, guard, follow_up: None, yielding } =
             self.as_mut().project()
-            && !hold.wants_report()
+            && !guard.wants_report()
             && yielding.skip()
         {
-            return future.poll(cx).map(|result| answered(result, hold));
+            return future.poll(cx).map(|result| answered(result, guard));
         }
         self.poll_in_full(cx, observe, answered, refused)
     }
@@ -165,29 +161,28 @@ impl<S: Service<Req>, Req, I: Inspect<Req>, T: Refusal<Req>> Admission<S, Req, I
     fn poll_in_full<Out>(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-        observe: impl FnOnce(&mut S::Response, &mut Hold, Option<&FollowUp>, u64),
-        answered: impl Fn(Result<S::Response, S::Error>, &mut Hold) -> Out,
+        observe: impl FnOnce(&mut Result<S::Response, S::Error>, Ending<'_>),
+        answered: impl Fn(Result<S::Response, S::Error>, &mut InFlightGuard) -> Out,
         refused: impl FnOnce(T) -> Out,
     ) -> Poll<Out> {
         if let Projection::Waiting { waiting, .. } = self.as_mut().project() {
             match ready!(Self::poll_waiting(waiting, cx)) {
                 Ok(next) => self.set(next),
-                Err(error) => return Poll::Ready(answered(Err(error), &mut Hold::default())),
+                Err(error) => return Poll::Ready(answered(Err(error), &mut Default::default())),
             }
         }
         Poll::Ready(match self.project() {
-            Projection::Running { future, hold, follow_up, yielding } => {
+            Projection::Running { future, guard, follow_up, yielding } => {
                 let timed = if yielding.skip() { None } else { ready!(yielding.poll_turn(cx)) };
                 let poll = future.poll(cx);
                 yielding.polled(timed, poll.is_ready(), cx);
                 let mut result = ready!(poll);
-                if let Ok(response) = &mut result {
-                    observe(response, hold, follow_up.as_deref(), yielding.queued());
-                }
-                answered(result, hold)
+                let (follow_up, queued) = (follow_up.take(), yielding.queued());
+                observe(&mut result, Ending { guard, follow_up, queued });
+                answered(result, guard)
             }
-            Projection::Refused { refusal } => {
-                refused(refusal.take().expect("polled after it ended"))
+            Projection::Refused { answer } => {
+                refused(answer.take().expect("polled after it ended"))
             }
             Projection::Waiting { .. } => unreachable!("the wait is over"),
         })
@@ -198,20 +193,60 @@ impl<S: Service<Req>, Req, I: Inspect<Req>, T: Refusal<Req>> Admission<S, Req, I
         cx: &mut Context<'_>,
     ) -> Poll<Result<Self, S::Error>> {
         let waiting = slot.as_mut().expect("polled after it ended");
-        if waiting.verdict.is_none() {
-            waiting.verdict = Some(ready!(waiting.pending.as_mut().poll(cx)));
-        }
-        let admitted = waiting.verdict.as_ref().is_some_and(|verdict| verdict.result.is_ok());
-        let inner_ready = if admitted { ready!(waiting.inner.poll_ready(cx)) } else { Ok(()) };
-        let Some(Waiting {
-            verdict: Some(verdict), mut inner, req, policy, reading, dispose, ..
-        }) = slot.take().map(|waiting| *waiting)
-        else {
-            unreachable!("it has just been decided")
+        let (timeout, (first, since)) = (waiting.timeout, waiting.since);
+        let time_left = || Some(timeout?.saturating_sub(since.elapsed()));
+        let OpenClaims { attempt, policy } = &mut waiting.claims;
+        let patience = Patience { intent: Intent::Join, time_left };
+        let outcome = match attempt::poll(&mut attempt.0, policy, patience, cx) {
+            Progress::Waiting => return Poll::Pending,
+            Progress::Admitted => ready!(waiting.inner.poll_ready(cx)).map(|()| None),
+            Progress::Refused(refusal) => Ok(Some(refusal)),
         };
-        Poll::Ready(
-            inner_ready
-                .map(|()| Self::carry_out(verdict, &mut inner, req, &policy, &reading, dispose)),
-        )
+
+        let waiting = slot.take().expect("it has just been polled");
+        let Waiting { mut claims, mut inner, mut req, dispose, .. } = *waiting;
+        let OpenClaims { attempt: Attempt(claims), policy } = &mut claims;
+        let is_too_late = timeout.is_some_and(|timeout| since.elapsed() > timeout);
+        let refusal = match outcome? {
+            None if is_too_late && !policy.rules[first].limit.is_on() => {
+                attempt::withdraw(claims, policy);
+                let rejection = Rejection::by_capacity(Reason::TimedOut, false);
+                Refusal { rule: Some(first), rejection }
+            }
+            None => {
+                if let Some(left) = time_left() {
+                    req =
+                        I::edit(req, |parts| deadline::set_grpc_timeout(&mut parts.headers, left));
+                }
+                return Poll::Ready(Ok(Self::run(&mut inner, req, policy, claims)));
+            }
+            Some(refusal) => refusal,
+        };
+        Poll::Ready(Ok(Self::refuse(req, policy, refusal, claims, dispose)))
     }
+}
+
+/// Turns the grants of an admitted request into what it keeps while it runs.
+#[inline]
+fn start(
+    policy: &Arc<Policy>,
+    claims: &mut [Claim],
+) -> (InFlightGuard, Option<Box<FollowUp>>, Yielding) {
+    let (mut guard, mut follow_up, mut yielding) =
+        (InFlightGuard::default(), None, Yielding::default());
+    for claim in claims {
+        let rule = &policy.rules[claim.rule];
+        let Stage::Granted(grant) = take(&mut claim.stage) else { continue };
+        if rule.layer_id.is_some() && !matches!(grant, Grant::Free) && !rule.limit.is_on() {
+            yielding = Yielding::new(rule.layer_id, claim.demand.priority);
+        }
+        let mut started = grant.start(&rule.limit.common().observer, Outcome::Failure);
+        if rule.response.any() {
+            follow_up.get_or_insert_with(|| FollowUp::new(policy)).add(claim, &mut started);
+        }
+        if !started.guard.is_empty() {
+            guard.add(started.guard);
+        }
+    }
+    (guard, follow_up, yielding)
 }

@@ -1,5 +1,6 @@
-//! The vocabulary that both layers share.
+//! The settings that both kinds of layer have.
 
+use std::any::Any;
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -12,10 +13,13 @@ use tower_layer::Layer;
 
 use super::LimitService;
 use super::marker::sealed::Mode;
-use super::marker::{AnyRequest, Backpressure, Draining, Errors, HttpRequest, InCall, Responses};
-use super::policy::{Live, Policy, wait_nanos};
-use crate::limiter::{Limiter, Snapshot};
-use crate::protocol::{ClientAddress, path};
+use super::marker::{AnyRequest, Backpressure, Errors, HttpRequest, InCall, ReadBodies, Responses};
+use super::policy::Policy;
+use super::rule::{self, Live, Rule, wait_nanos};
+use super::settings::Setting;
+use crate::limiter::{Limit, Shadow, Snapshot};
+use crate::protocol::ClientAddress;
+use crate::protocol::path::{self, Prefixes};
 use crate::value::{Key, Rejection};
 
 /// The type behind [`RateLayer`](crate::RateLayer) and [`BulkheadLayer`](crate::BulkheadLayer).
@@ -47,18 +51,18 @@ use crate::value::{Key, Rejection};
 ///
 /// # Panics
 ///
-/// A builder call panics if it contradicts an earlier one, and names both. The
-/// [guide](crate::guide::combinations) has the table. A second key or `.only` panics too, and any
-/// other call that is repeated replaces its setting.
+/// A builder call panics if it contradicts an earlier one, and the message names both. The
+/// [guide](crate::guide::combinations) lists these pairs. A second key or a second `.only` panics too.
+/// Any other call that is repeated replaces the earlier setting.
 #[must_use = "a layer does nothing until it wraps a service"]
 pub struct LimitLayer<K, Q = AnyRequest, M = InCall, R = Responses> {
-    policy: Arc<Policy>,
+    pub(super) policy: Arc<Policy>,
     markers: PhantomData<(K, Q, M, R)>,
 }
 
 impl<K, Q, M, R> LimitLayer<K, Q, M, R> {
-    pub(super) fn over(limiter: Limiter) -> Self {
-        Self::with_policy(Arc::new(Policy::new(limiter)))
+    pub(crate) fn over(limit: impl Limit) -> Self {
+        Self::with_policy(Policy::of(Rule::new(Arc::new(limit))))
     }
 
     pub(crate) fn with_policy(policy: Arc<Policy>) -> Self {
@@ -67,23 +71,32 @@ impl<K, Q, M, R> LimitLayer<K, Q, M, R> {
 
     #[track_caller]
     pub(super) fn set<Q2, M2, R2>(
-        mut self,
-        change: impl FnOnce(&mut Policy),
+        self,
+        setting: impl Into<Option<Setting>>,
+        change: impl FnMut(&mut Rule),
     ) -> LimitLayer<K, Q2, M2, R2> {
-        let policy = Arc::make_mut(&mut self.policy);
-        change(policy);
-        policy.seal();
-        LimitLayer::with_policy(self.policy)
+        LimitLayer::with_policy(self.policy.set(setting, change))
+    }
+
+    fn limit(&self) -> &Shadow {
+        &self.policy.rules[0].limit
+    }
+
+    /// The limiter, if it is a `T`.
+    pub(crate) fn limiter_as<T: Clone + 'static>(&self) -> Option<T> {
+        (&*self.limit().inner as &dyn Any).downcast_ref().cloned()
     }
 
     /// Lets a request queue inside its response future, and refuses it after `max`.
     ///
-    /// An outer timeout sees this wait, and a gRPC call never waits past its `grpc-timeout`. `max`
-    /// does not cover the inner service's own readiness. Zero refuses at once, and only
+    /// An outer timeout counts this wait. A gRPC call never waits past its `grpc-timeout`, and the time
+    /// that it waited is taken off that header before the inner service sees it.
+    ///
+    /// `max` does not cover the wait for the inner service to be ready. Zero refuses at once, and only
     /// [`Duration::MAX`] waits for ever.
     #[track_caller]
     pub fn wait(self, max: Duration) -> Self {
-        self.set(|policy| (policy.wait, policy.max_wait) = (true, Live::new(wait_nanos(max))))
+        self.set(Setting::Wait, |rule| rule.max_wait = Live::new(wait_nanos(max)))
     }
 
     /// Keeps `poll_ready` pending until there is room. The inner service need not be `Clone`.
@@ -111,19 +124,22 @@ impl<K, Q, M, R> LimitLayer<K, Q, M, R> {
     /// ```
     #[track_caller]
     pub fn backpressure(self, max: Duration) -> LimitLayer<K, Q, Backpressure, R> {
-        self.set(|policy| {
-            (policy.backpressure, policy.max_wait) = (true, Live::new(wait_nanos(max)))
-        })
+        self.set(Setting::Backpressure, |rule| rule.max_wait = Live::new(wait_nanos(max)))
     }
 
     /// Lets at most `max` requests wait in this layer and its clones, over all keys. The default is
-    /// 1,024. The next is refused at once, unless it outranks a waiter.
+    /// 1,024.
+    ///
+    /// When the queue is full, a newcomer takes the place of a waiter that has a lower
+    /// [priority](crate::BulkheadLayer::priority), or whose key or tenant has more waiters than its
+    /// own. So no key can take every place. If there is no such waiter, the newcomer is refused.
     pub fn max_queue(self, max: usize) -> Self {
-        self.set(|policy| policy.max_queue = Live::new(max as u64))
+        self.set(None, |rule| rule.max_queue = Live::new(max as u64))
     }
 
     /// Makes a refusal an error that downcasts to [`Rejection`], so that the layer serves any
-    /// `Service<Req>`. axum allows no errors, so leave this out there.
+    /// `Service<Req>`. axum allows no errors, so leave this out there. To read keys and costs from your own
+    /// request type, or to keep your own error type, use [`typed`](Self::typed).
     ///
     /// It cannot see a body, so a slot is freed when the response future ends. With the `tonic`
     /// feature, tonic turns the error into the right gRPC code, but sends no pushback.
@@ -140,7 +156,7 @@ impl<K, Q, M, R> LimitLayer<K, Q, M, R> {
     /// ```
     #[track_caller]
     pub fn with_errors(self) -> LimitLayer<K, Q, M, Errors> {
-        self.set(|policy| policy.errors = true)
+        self.set(Setting::WithErrors, |_| {})
     }
 
     /// Reads the body of a refused request and throws it away, so that the client keeps its
@@ -155,12 +171,12 @@ impl<K, Q, M, R> LimitLayer<K, Q, M, R> {
     /// `Expect: 100-continue` is not read, because its client has not sent the body.
     ///
     /// ```
-    /// let layer = tower_weir::BulkheadLayer::new(8).drain_refused();
+    /// let layer = tower_weir::BulkheadLayer::new(8).read_refused_bodies();
     /// let app: axum::Router = axum::Router::new().fallback("hello").layer(layer);
     /// ```
     #[track_caller]
-    pub fn drain_refused(self) -> LimitLayer<K, Q, M, Draining> {
-        self.set(|policy| policy.drains = true)
+    pub fn read_refused_bodies(self) -> LimitLayer<K, Q, M, ReadBodies> {
+        self.set(Setting::ReadRefusedBodies, |_| {})
     }
 
     /// Answers refusals with the hook's response, for gRPC too, so the hook must set the status.
@@ -181,7 +197,7 @@ impl<K, Q, M, R> LimitLayer<K, Q, M, R> {
         self,
         hook: impl Fn(&Rejection, &Parts) -> Response<Bytes> + Send + Sync + 'static,
     ) -> Self {
-        self.set(|policy| policy.on_refusal = Some(Arc::new(hook)))
+        Self::with_policy(self.policy.set_on_refusal(Arc::new(hook)))
     }
 
     /// Says how many tokens or slots a request takes. One of cost 0 passes untouched.
@@ -190,13 +206,14 @@ impl<K, Q, M, R> LimitLayer<K, Q, M, R> {
         self,
         hook: impl Fn(&Parts) -> u64 + Send + Sync + 'static,
     ) -> LimitLayer<K, HttpRequest, M, R> {
-        self.set(|policy| policy.cost = Some(Arc::new(hook)))
+        let hook = rule::hook(hook);
+        self.set(Setting::Cost, |rule| rule.request.cost = hook.clone())
     }
 
     /// Limits only these paths and all below them. Other requests pass untouched.
     ///
-    /// Paths are compared as the layer sees them, segment by segment, without decoding. Inside
-    /// axum's `Router::nest` the prefix is already gone, so write `/users` and not `/api/users`.
+    /// Paths are compared segment by segment. Percent-encoding, doubled slashes and dot segments do
+    /// not get a request past the limit. Inside axum's `Router::nest` the prefix is already gone, so write `/users` and not `/api/users`.
     ///
     /// ```
     /// // One gRPC method, one whole gRPC service, and one HTTP subtree.
@@ -215,14 +232,15 @@ impl<K, Q, M, R> LimitLayer<K, Q, M, R> {
     ) -> LimitLayer<K, HttpRequest, M, R> {
         let paths: Vec<String> = paths.into_iter().map(Into::into).collect();
         assert!(!paths.is_empty(), "`.only` with no paths would limit nothing");
-        if let Err(error) = paths.iter().try_for_each(|prefix| path::check(prefix)) {
-            panic!("`.only`: {error}");
+        for prefix in &paths {
+            if let Err(error) = path::check_prefix(prefix) {
+                panic!("`.only`: {error}");
+            } else if let Some(doubt) = path::doubt_prefix(prefix) {
+                self.limit().common().observer.warn(doubt);
+            }
         }
-        assert!(
-            self.policy.paths.is_none(),
-            "`.only` cannot follow another `.only` or the limits file's `only`: give one list"
-        );
-        self.set(|policy| policy.paths = Some(paths))
+        let paths = Prefixes::new(paths.iter().map(String::as_str));
+        self.set(Setting::Only, |rule| rule.request.only = Some(paths.clone()))
     }
 
     /// Gives each key a limit of its own. Requests without a key share one.
@@ -245,8 +263,8 @@ impl<K, Q, M, R> LimitLayer<K, Q, M, R> {
         self,
         hook: impl Fn(&Parts) -> Option<Key> + Send + Sync + 'static,
     ) -> LimitLayer<K, HttpRequest, M, R> {
-        self.assert_has_no_key(".key");
-        self.set(|policy| policy.key = Some(Arc::new(hook)))
+        let hook = rule::hook(hook);
+        self.set(Setting::Key, |rule| rule.request.key = hook.clone())
     }
 
     /// Gives each client address a limit of its own.
@@ -260,29 +278,23 @@ impl<K, Q, M, R> LimitLayer<K, Q, M, R> {
     /// ```
     #[track_caller]
     pub fn key_by_address(self, address: ClientAddress) -> LimitLayer<K, HttpRequest, M, R> {
-        self.assert_has_no_key(".key_by_address");
-        self.set(|policy| policy.address = Some(address))
-    }
-
-    #[track_caller]
-    fn assert_has_no_key(&self, call: &str) {
         assert!(
-            self.policy.key.is_none() && self.policy.address.is_none(),
-            "`{call}` cannot follow a `.key`, a `.key_by_address` or the limits file's `key`: \
-             a request has one key; stack two layers"
+            !address.names_a_header_in_vain(),
+            "`.forwarded_header` is never believed without `.trusted_proxies`"
         );
+        self.set(Setting::KeyByAddress, |rule| rule.request.address = Some(address.clone()))
     }
 
     /// Sets how many keys the limiter holds, for everyone who shares it. The default is 100,000.
     pub fn max_keys(self, max: usize) -> Self {
-        self.policy.limiter.set_max_keys(max);
+        self.limit().set_max_keys(max);
         self
     }
 
     /// Puts a handle into each request's extensions: a [`Slot`](crate::Slot) from a bulkhead, or a
     /// [`Charge`](crate::Charge) from a rate limit. It costs a few allocations.
     pub fn with_handle(self) -> LimitLayer<K, HttpRequest, M, R> {
-        self.set(|policy| policy.handle = true)
+        self.set(None, |rule| rule.response.handle = true)
     }
 
     /// In shadow mode the layer decides and counts as usual, but refuses and delays nothing.
@@ -299,17 +311,37 @@ impl<K, Q, M, R> LimitLayer<K, Q, M, R> {
     /// }
     /// ```
     pub fn shadow(self, on: bool) -> Self {
-        self.set(|policy| policy.shadow = Live::new(on.into()))
+        self.set(None, |rule| rule.limit = Shadow::new(rule.limit.inner.clone(), on))
     }
 
     /// Switches [shadow mode](Self::shadow) in this layer, its clones and their running services.
+    /// Switching it on lets through every request that is waiting.
     pub fn set_shadow(&self, on: bool) {
-        self.policy.shadow.set(on.into());
+        self.limit().set(on);
     }
 
     /// The state and counts of the layer's limiter.
     pub fn snapshot(&self) -> Snapshot {
-        self.policy.limiter.snapshot()
+        self.limit().snapshot()
+    }
+
+    /// Makes the limiter refuse all waiters and newcomers from now on, with a 503 that a client can
+    /// retry on another replica. A drain cannot be undone.
+    ///
+    /// The future ends when a bulkhead has no work in flight. A rate limit does not know what is
+    /// running, so its future ends at once.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() {
+    /// let layer = tower_weir::BulkheadLayer::new(64);
+    /// let app: axum::Router = axum::Router::new().fallback("hello").layer(layer.clone());
+    ///
+    /// // When it is time to shut down:
+    /// layer.drain().await;
+    /// # }
+    /// ```
+    pub fn drain(&self) -> impl Future<Output = ()> + Send + Sync + use<K, Q, M, R> {
+        self.policy.drain()
     }
 }
 
@@ -329,6 +361,6 @@ impl<K, Q, M, R> Clone for LimitLayer<K, Q, M, R> {
 
 impl<K, Q, M, R> fmt::Debug for LimitLayer<K, Q, M, R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("LimitLayer").field("limiter", &self.policy.limiter).finish_non_exhaustive()
+        f.debug_struct("LimitLayer").field("limiter", &self.policy).finish_non_exhaustive()
     }
 }

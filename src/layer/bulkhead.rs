@@ -1,13 +1,14 @@
 //! What only a bulkhead layer can be told.
 
 use std::ops::RangeInclusive;
-use std::sync::Arc;
 
 use http::{request, response};
 
 use super::LimitLayer;
 use super::marker::{AnyRequest, Concurrency, HttpRequest, InCall, Responses};
-use crate::limiter::{Bulkhead, Limiter};
+use super::rule;
+use super::settings::Setting;
+use crate::limiter::Bulkhead;
 use crate::value::{Key, Outcome, Priority};
 
 /// Limits how many requests run at once. A refusal is a 503, or gRPC's `UNAVAILABLE`.
@@ -49,18 +50,45 @@ impl BulkheadLayer {
 
 impl From<Bulkhead> for BulkheadLayer {
     fn from(bulkhead: Bulkhead) -> Self {
-        Self::over(Limiter::Bulkhead(bulkhead))
-    }
-}
-
-#[cfg(feature = "redis")]
-impl From<crate::limiter::redis::RedisBulkhead> for BulkheadLayer {
-    fn from(bulkhead: crate::limiter::redis::RedisBulkhead) -> Self {
-        Self::over(Limiter::RedisBulkhead(bulkhead))
+        Self::over(bulkhead)
     }
 }
 
 impl<Q, M, R> BulkheadLayer<Q, M, R> {
+    /// The bulkhead behind this layer, so that other code can share or resize it. It is `None` if the
+    /// bulkhead is in Redis.
+    ///
+    /// ```
+    /// let layer = tower_weir::BulkheadLayer::new(8);
+    /// layer.bulkhead().unwrap().set_limit(4);
+    /// assert_eq!(layer.snapshot().limit(), 4);
+    /// ```
+    pub fn bulkhead(&self) -> Option<Bulkhead> {
+        self.limiter_as()
+    }
+
+    /// Lets the request choose its key's limit, so that each customer can have their own cap. `None`
+    /// means the bulkhead's own limit. Requests without a key share one cap for each plan.
+    ///
+    /// ```
+    /// use tower_weir::{BulkheadLayer, Key};
+    ///
+    /// #[derive(Clone)]
+    /// struct Account { id: u64, paid: bool }
+    ///
+    /// let streams = BulkheadLayer::new(1)
+    ///     .key(|req| Some(Key::from(req.extensions.get::<Account>()?.id)))
+    ///     .plan(|req| req.extensions.get::<Account>()?.paid.then_some(5));
+    /// ```
+    #[track_caller]
+    pub fn plan(
+        self,
+        hook: impl Fn(&request::Parts) -> Option<u64> + Send + Sync + 'static,
+    ) -> BulkheadLayer<HttpRequest, M, R> {
+        let hook = rule::hook(hook);
+        self.set(Setting::Plan, |rule| rule.request.limit = hook.clone())
+    }
+
     /// Gives each request a [`Priority`]. It matters when requests wait, or slots are
     /// [reserved](Bulkhead::reserved).
     #[track_caller]
@@ -68,7 +96,8 @@ impl<Q, M, R> BulkheadLayer<Q, M, R> {
         self,
         hook: impl Fn(&request::Parts) -> Priority + Send + Sync + 'static,
     ) -> BulkheadLayer<HttpRequest, M, R> {
-        self.set(|policy| policy.priority = Some(Arc::new(hook)))
+        let hook = rule::hook(hook);
+        self.set(Setting::Priority, |rule| rule.request.priority = hook.clone())
     }
 
     /// Makes waiting fair between tenants, who share the one limit.
@@ -82,14 +111,15 @@ impl<Q, M, R> BulkheadLayer<Q, M, R> {
     ///
     /// let layer = BulkheadLayer::new(32)
     ///     .wait(Duration::from_millis(250))
-    ///     .tenant(|req| req.headers.get("host").map(Key::new));
+    ///     .tenant(Key::from_host);
     /// ```
     #[track_caller]
     pub fn tenant(
         self,
         hook: impl Fn(&request::Parts) -> Option<Key> + Send + Sync + 'static,
     ) -> BulkheadLayer<HttpRequest, M, R> {
-        self.set(|policy| policy.tenant = Some(Arc::new(hook)))
+        let hook = rule::hook(hook);
+        self.set(Setting::Tenant, |rule| rule.request.tenant = hook.clone())
     }
 
     /// Says what each response means to an adaptive limit. A fixed limit does not ask.
@@ -111,6 +141,7 @@ impl<Q, M, R> BulkheadLayer<Q, M, R> {
         self,
         hook: impl Fn(&response::Parts) -> Outcome + Send + Sync + 'static,
     ) -> Self {
-        self.set(|policy| policy.outcome = Some(Arc::new(hook)))
+        let hook = rule::hook(hook);
+        self.set(Setting::Outcome, |rule| rule.response.outcome = hook.clone())
     }
 }

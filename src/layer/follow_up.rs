@@ -1,84 +1,112 @@
 //! The optional work around an admitted request: handles, headers, settling and pausing.
 
+use std::any::Any;
+use std::mem::take;
 use std::sync::Arc;
 
 use http::{Extensions, Response};
+use smallvec::SmallVec;
 
+use super::attempt::Claim;
 use super::handle::{Bill, Charge, Slot};
-use super::policy::{Policy, Reading};
-use crate::engine::bucket::Levels;
-use crate::limiter::Hold;
+use super::policy::Policy;
+use crate::engine::Time;
+use crate::engine::rate::Levels;
+use crate::limiter::{Adjustment, InFlightGuard, SharedGuard, Started};
+use crate::protocol::headers::Role;
 use crate::protocol::response;
 
-/// How a request came to be admitted.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Passage {
-    Charged,
-    /// Charged in shadow mode, which the client must not notice.
-    Shadowed,
-    Free,
+pub(crate) struct FollowUp {
+    policy: Arc<Policy>,
+    entries: SmallVec<[Entry; 1]>,
 }
 
-pub(super) struct FollowUp {
-    policy: Arc<Policy>,
-    reading: Reading,
-    passage: Passage,
+/// What one rule needs in order to follow up.
+struct Entry {
+    rule: usize,
     levels: Levels,
+    /// `None` if no tokens were charged, or nothing will adjust them.
     bill: Option<Arc<Bill>>,
+    /// The slots for a handle, until it is attached.
+    slots: Option<Arc<SharedGuard>>,
 }
 
 impl FollowUp {
-    #[inline]
-    pub(super) fn new(
-        policy: &Arc<Policy>,
-        reading: &Reading,
-        passage: Passage,
-        levels: Levels,
-    ) -> Box<Self> {
-        let settles = policy.settle.is_some() || (policy.handle && !policy.limiter.holds_slots());
-        Box::new(Self {
-            policy: policy.clone(),
-            reading: *reading,
-            passage,
-            levels,
-            bill: (settles && passage != Passage::Free).then(|| Bill::new(policy, reading)),
-        })
+    pub(super) fn new(policy: &Arc<Policy>) -> Box<Self> {
+        Box::new(Self { policy: policy.clone(), entries: SmallVec::new() })
     }
 
-    pub(super) fn attach_handle(&self, extensions: &mut Extensions, hold: &mut Hold) {
-        match self.policy.limiter.holds_slots() {
-            true => Slot::attach(extensions, hold),
-            false => Charge::attach(extensions, self.bill.clone()),
+    pub(super) fn add(&mut self, claim: &mut Claim, started: &mut Started) {
+        let rule = &self.policy.rules[claim.rule];
+        claim.look_up_levels(rule);
+        let charge = started.charge.take().filter(|_| rule.response.needs_bill());
+        let shares_slots = rule.response.handle && rule.capabilities.holds_slots;
+        self.entries.push(Entry {
+            rule: claim.rule,
+            levels: take(&mut claim.levels),
+            bill: charge.map(|charge| Bill::new(&self.policy, claim, charge)),
+            slots: shares_slots.then(|| started.guard.share()),
+        });
+    }
+
+    pub(super) fn has_handles(&self) -> bool {
+        self.entries.iter().any(|entry| self.policy.rules[entry.rule].response.handle)
+    }
+
+    pub(super) fn attach_handles(&mut self, extensions: &mut Extensions) {
+        for entry in &mut self.entries {
+            match entry.slots.take() {
+                Some(slots) => Slot::attach(extensions, slots),
+                None if self.policy.rules[entry.rule].response.handle => {
+                    Charge::attach(extensions, entry.bill.clone());
+                }
+                None => {}
+            }
         }
     }
 
-    pub(super) fn on_response<B>(&self, response: &mut Response<B>, hold: &mut Hold, queued: u64) {
-        let policy = &*self.policy;
-        if let Some(outcome) = policy.outcome.as_ref().filter(|_| hold.wants_report()) {
-            hold.report(response::with_parts(response, &**outcome), queued);
+    /// Shows the hooks how the request ended: an HTTP response's head, or a typed service's result.
+    pub(super) fn run_hooks(&self, ending: &dyn Any, guard: &mut InFlightGuard, queued: Time) {
+        for Entry { rule, bill, .. } in &self.entries {
+            let hooks = &self.policy.rules[*rule].response;
+            if let Some(outcome) = hooks.outcome.as_ref().filter(|_| guard.wants_report()) {
+                guard.report(outcome(ending), queued);
+            }
+            let Some(bill) = bill else { continue };
+            if let Some(actual) = hooks.settle.as_ref().and_then(|hook| hook(ending)) {
+                bill.settle(actual);
+            }
+            if let Some(wait) = hooks.pause.as_ref().and_then(|hook| hook(ending)) {
+                bill.adjust(Adjustment::Pause(wait));
+            }
+            if let Some(throttled) = hooks.throttled.as_ref().and_then(|hook| hook(ending)) {
+                bill.adjust(if throttled { Adjustment::Refused } else { Adjustment::Accepted });
+            }
         }
-        if let (Some(settle), Some(bill)) = (&policy.settle, &self.bill)
-            && let Some(actual) = response::with_parts(response, &**settle)
-        {
-            bill.settle(actual);
+    }
+
+    pub(super) fn on_response<B>(
+        &self,
+        response: &mut Response<B>,
+        guard: &mut InFlightGuard,
+        queued: Time,
+    ) {
+        let rules = &self.policy.rules;
+        if self.entries.iter().any(|entry| rules[entry.rule].response.has_closures()) {
+            response::with_parts(response, |head| self.run_hooks(head, guard, queued));
         }
-        if let Some(cap) = policy.obey.filter(|cap| self.passage != Passage::Free && !cap.is_zero())
-            && let Some(wait) = response::pushback(response)
-        {
-            policy.limiter.pause(&self.reading.demand(), wait.min(cap));
-        }
-        let name = policy.limiter.observer().name();
-        let settled =
-            self.bill.as_ref().is_some_and(|bill| bill.cost() != self.reading.demand.cost);
-        if settled && !self.levels.is_empty() && policy.limiter.is_local() {
-            policy.headers.write(
-                response,
-                name,
-                &policy.limiter.levels(&self.reading.demand()),
-                false,
-            );
-        } else {
-            policy.headers.write(response, name, &self.levels, false);
+        for Entry { rule, levels, bill, .. } in &self.entries {
+            let rule = &rules[*rule];
+            if let (Some(counted), Some(bill)) = (&rule.response.counted, bill) {
+                match counted.includes(response) {
+                    Some(true) => {}
+                    Some(false) => bill.settle(0),
+                    None => guard.add(bill.clone().settle_by_trailers()),
+                }
+            }
+            let settled = bill.as_ref().filter(|_| !levels.is_empty()).and_then(|b| b.new_levels());
+            let levels = settled.as_ref().unwrap_or(levels);
+            rule.response.headers.write(response, rule.name(), levels, Role::Admitted);
         }
     }
 }

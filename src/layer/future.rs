@@ -1,4 +1,4 @@
-//! The two futures around the admission state machine, one for each form of refusal.
+//! The futures around the admission state machine, one for each form of refusal.
 
 use std::fmt;
 use std::pin::Pin;
@@ -11,11 +11,12 @@ use pin_project_lite::pin_project;
 use tower_service::Service;
 
 use super::BoxError;
-use super::admission::{Admission, Form, Refusal};
+use super::admission::{Admission, Answer, Ending, Form};
+use super::attempt::{Claim, Refusal};
 use super::marker::sealed::Inspect;
-use super::marker::{AnyRequest, HttpRequest};
+use super::marker::{AnyRequest, HttpRequest, Typed};
 use super::policy::Policy;
-use crate::engine::bucket::Level;
+use crate::protocol::headers::Role;
 use crate::protocol::{ResponseBody, refusal, response};
 use crate::value::{Outcome, Rejection};
 
@@ -41,33 +42,41 @@ pin_project! {
 
 impl<S: Service<Request<B>>, B> Form<S, Request<B>> for ResponseFuture<S, B> {
     type Inspect = HttpRequest;
-    type Refusal = Box<Response<Bytes>>;
+    type Answer = Box<Response<Bytes>>;
 
     #[inline]
-    fn new(admission: Admission<S, Request<B>, HttpRequest, Self::Refusal>) -> Self {
+    fn new(admission: Admission<S, Request<B>, HttpRequest, Self::Answer>) -> Self {
         Self { admission }
     }
 }
 
-impl<B> Refusal<Request<B>> for Box<Response<Bytes>> {
+impl<B> Answer<Request<B>> for Box<Response<Bytes>> {
     fn new(
-        rejection: Rejection,
+        Refusal { rule: refuser, rejection }: Refusal,
         req: Request<B>,
         policy: &Policy,
-        levels: &[Level],
+        claims: &[Claim],
         dispose: fn(Request<B>),
     ) -> Self {
         let (req, body) = req.into_parts();
+        let is_refuser = |claim: &&Claim| Some(claim.rule) == refuser;
         let mut response = match &policy.on_refusal {
             Some(hook) => {
                 let mut response = hook(&rejection, &req);
-                response.extensions_mut().insert(rejection.clone());
+                response.extensions_mut().insert(rejection);
                 response
             }
-            None => refusal::respond(&rejection, &req, levels),
+            None => {
+                let shown = claims.iter().find(is_refuser).map(|claim| &claim.levels[..]);
+                refusal::respond(&rejection, &req, shown.unwrap_or_default())
+            }
         };
         refusal::fit_to_method(&mut response, &req.method);
-        policy.headers.write(&mut response, rejection.name(), levels, true);
+        for claim in claims {
+            let role = if is_refuser(&claim) { Role::Refused } else { Role::Admitted };
+            let rule = &policy.rules[claim.rule];
+            rule.response.headers.write(&mut response, rule.name(), &claim.levels, role);
+        }
         dispose(Request::from_parts(req, body));
         Box::new(response)
     }
@@ -84,21 +93,22 @@ where
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         self.project().admission.poll(
             cx,
-            |response, hold, follow_up, queued| {
+            |result, Ending { guard, follow_up, queued }| {
+                let Ok(response) = result else { return };
                 if let Some(follow_up) = follow_up {
-                    follow_up.on_response(response, hold, queued);
+                    follow_up.on_response(response, guard, queued);
                 }
-                if hold.wants_report() {
-                    hold.report(response::outcome(response), queued);
+                if guard.wants_report() {
+                    guard.report(response::outcome(response), queued);
                 }
             },
-            |result, hold| {
+            |result, guard| {
                 // Nobody polls a body that has already ended.
                 let ended = |response: &Response<ResBody>| response.body().is_end_stream();
-                if !hold.is_empty() && result.as_ref().ok().is_none_or(ended) {
-                    hold.release();
+                if !guard.is_empty() && result.as_ref().ok().is_none_or(ended) {
+                    guard.release();
                 }
-                Ok(result?.map(|body| ResponseBody::admitted(body, std::mem::take(hold))))
+                Ok(result?.map(|body| ResponseBody::admitted(body, std::mem::take(guard))))
             },
             |refusal| Ok(refusal.map(ResponseBody::refused)),
         )
@@ -127,7 +137,7 @@ pin_project! {
 
 impl<S: Service<Req>, Req, Q: Inspect<Req>> Form<S, Req> for ErrorFuture<S, Req, Q> {
     type Inspect = Q;
-    type Refusal = Box<Rejection>;
+    type Answer = Box<Rejection>;
 
     #[inline]
     fn new(admission: Admission<S, Req, Q, Box<Rejection>>) -> Self {
@@ -135,10 +145,9 @@ impl<S: Service<Req>, Req, Q: Inspect<Req>> Form<S, Req> for ErrorFuture<S, Req,
     }
 }
 
-impl<Req> Refusal<Req> for Box<Rejection> {
-    #[inline]
-    fn new(rejection: Rejection, _: Req, _: &Policy, _: &[Level], _: fn(Req)) -> Self {
-        Box::new(rejection)
+impl<Req> Answer<Req> for Box<Rejection> {
+    fn new(refusal: Refusal, _: Req, _: &Policy, _: &[Claim], _: fn(Req)) -> Self {
+        Box::new(refusal.rejection)
     }
 }
 
@@ -153,13 +162,85 @@ where
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         self.project().admission.poll(
             cx,
-            |_, hold, _, queued| hold.report(Outcome::Success, queued),
-            |result, hold| {
-                hold.release();
+            |result, Ending { guard, queued, .. }| {
+                if result.is_ok() {
+                    guard.report(Outcome::Success, queued);
+                }
+            },
+            |result, guard| {
+                guard.release();
                 result.map_err(Into::into)
             },
             |rejection| Err(rejection as BoxError),
         )
+    }
+}
+
+pin_project! {
+    /// The future of a service under a [`TypedLayer`](crate::TypedLayer).
+    ///
+    /// ```
+    /// use tower::{BoxError, Layer, Service, service_fn};
+    /// use tower_weir::{BulkheadLayer, TypedFuture};
+    ///
+    /// let echo = service_fn(async |n: u32| Ok::<_, BoxError>(n));
+    /// let future: TypedFuture<_, u32> = BulkheadLayer::new(8).typed().layer(echo).call(1);
+    /// ```
+    #[must_use = "futures do nothing unless polled"]
+    pub struct TypedFuture<S, Req>
+    where
+        S: Service<Req>,
+    {
+        #[pin]
+        admission: Admission<S, Req, Typed<Req>, Rejection>,
+    }
+}
+
+impl<S: Service<Req>, Req: 'static> Form<S, Req> for TypedFuture<S, Req> {
+    type Inspect = Typed<Req>;
+    type Answer = Rejection;
+
+    #[inline]
+    fn new(admission: Admission<S, Req, Typed<Req>, Rejection>) -> Self {
+        Self { admission }
+    }
+}
+
+impl<Req> Answer<Req> for Rejection {
+    fn new(refusal: Refusal, _: Req, _: &Policy, _: &[Claim], _: fn(Req)) -> Self {
+        refusal.rejection
+    }
+}
+
+impl<S, Req: 'static> Future for TypedFuture<S, Req>
+where
+    S: Service<Req, Response: 'static, Error: From<Rejection> + 'static>,
+{
+    type Output = Result<S::Response, S::Error>;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.project().admission.poll(
+            cx,
+            |result, Ending { guard, follow_up, queued }| {
+                if let Some(follow_up) = follow_up {
+                    follow_up.run_hooks(result, guard, queued);
+                }
+                if result.is_ok() {
+                    guard.report(Outcome::Success, queued);
+                }
+            },
+            |result, guard| {
+                guard.release();
+                result
+            },
+            |rejection| Err(rejection.into()),
+        )
+    }
+}
+
+impl<S: Service<Req>, Req> fmt::Debug for TypedFuture<S, Req> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("TypedFuture").finish_non_exhaustive()
     }
 }
 

@@ -2,12 +2,15 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use http::Extensions;
-use parking_lot::Mutex;
 
-use super::policy::{Policy, Reading};
-use crate::limiter::Hold;
+use super::attempt::Claim;
+use super::policy::Policy;
+use super::rule::Rule;
+use crate::engine::rate::Levels;
+use crate::limiter::{Adjustment, ChargeRecord, Demand, InFlightGuard, Limit, SharedGuard};
 
 /// Keeps a request's bulkhead slots for work that outlives the response, such as a WebSocket or
 /// `spawn_blocking`. The slots are freed once the response has ended and every clone is dropped.
@@ -31,19 +34,18 @@ use crate::limiter::Hold;
 ///     .route("/export", post(start_export).layer(BulkheadLayer::new(2).with_handle()));
 /// ```
 #[derive(Clone)]
-pub struct Slot(Vec<Arc<Mutex<Hold>>>);
+pub struct Slot(Vec<Arc<SharedGuard>>);
 
 impl Slot {
-    /// Shares `hold` between the request and its response.
-    pub(super) fn attach(extensions: &mut Extensions, hold: &mut Hold) {
-        extensions.get_or_insert(Self(Vec::new())).0.push(hold.share());
+    pub(super) fn attach(extensions: &mut Extensions, slots: Arc<SharedGuard>) {
+        extensions.get_or_insert(Self(Vec::new())).0.push(slots);
     }
 }
 
 /// Lets a handler say what its request really cost, even after the response has started.
 ///
 /// [`with_handle`](crate::LimitLayer::with_handle) puts it in the request's extensions. It covers
-/// every rate layer on the request's way that has that setting.
+/// every rate limit on the request's way that has that setting, and [`named`](Self::named) picks one.
 ///
 /// ```
 /// use axum::{Extension, Router, routing::post};
@@ -68,32 +70,87 @@ impl Charge {
         self.0.iter().for_each(|bill| bill.settle(actual));
     }
 
+    /// The part of this charge that belongs to the limit called `name`. If that limit did not charge
+    /// the request, settling the result does nothing.
+    ///
+    /// ```
+    /// use axum::Extension;
+    /// use tower_weir::Charge;
+    ///
+    /// async fn complete(Extension(charge): Extension<Charge>) {
+    ///     charge.named("tokens").settle(412); // a limit on requests still counts 1
+    /// }
+    /// ```
+    #[must_use]
+    pub fn named(&self, name: &str) -> Self {
+        Self(self.0.iter().filter(|bill| bill.rule().name() == Some(name)).cloned().collect())
+    }
+
     /// A request that was not charged has no bill, but still gets a handle.
     pub(super) fn attach(extensions: &mut Extensions, bill: Option<Arc<Bill>>) {
         extensions.get_or_insert(Self(Vec::new())).0.extend(bill);
     }
 }
 
-/// What one rate layer has charged one request so far.
+/// What one rate limit has charged one request. The charge is final when this is dropped.
 pub(super) struct Bill {
     policy: Arc<Policy>,
-    charged: Mutex<Reading>,
+    rule: usize,
+    demand: Demand,
+    record: ChargeRecord,
+    /// Each settlement swaps it and applies the difference, so racing ones add up to the last.
+    cost: AtomicU64,
 }
 
 impl Bill {
-    pub(super) fn new(policy: &Arc<Policy>, charged: &Reading) -> Arc<Self> {
-        Arc::new(Self { policy: policy.clone(), charged: Mutex::new(*charged) })
+    pub(super) fn new(policy: &Arc<Policy>, claim: &Claim, record: ChargeRecord) -> Arc<Self> {
+        let Claim { rule, demand, .. } = *claim;
+        Arc::new(Self { policy: policy.clone(), rule, demand, record, cost: demand.cost.into() })
     }
 
-    pub(super) fn cost(&self) -> u64 {
-        self.charged.lock().demand.cost
+    fn rule(&self) -> &Rule {
+        &self.policy.rules[self.rule]
+    }
+
+    fn adjust_from(&self, cost: u64, adjustment: Adjustment) {
+        self.record.adjust(&self.rule().limit, &Demand { cost, ..self.demand }, adjustment);
+    }
+
+    pub(super) fn adjust(&self, adjustment: Adjustment) {
+        self.adjust_from(self.demand.cost, adjustment);
     }
 
     pub(super) fn settle(&self, actual: u64) {
-        let mut charged = self.charged.lock();
-        if charged.demand.cost != actual {
-            self.policy.limiter.settle(&charged.demand(), actual);
-            charged.demand.cost = actual;
+        let charged = self.cost.swap(actual, Relaxed);
+        if charged != actual {
+            self.adjust_from(charged, Adjustment::Settle(actual));
+        }
+    }
+
+    /// A guard that refunds the charge if the response's trailers have a status that does not count.
+    pub(super) fn settle_by_trailers(self: Arc<Self>) -> InFlightGuard {
+        InFlightGuard::awaiting_trailers(move |trailers| {
+            if let Some(counted) = &self.rule().response.counted
+                && !counted.includes_grpc_status(trailers)
+            {
+                self.settle(0);
+            }
+        })
+    }
+
+    /// The limit's levels, if a settlement has changed them. A store has yet to hear of it.
+    pub(super) fn new_levels(&self) -> Option<Levels> {
+        let is_settled = self.cost.load(Relaxed) != self.demand.cost;
+        (is_settled && !self.rule().capabilities.shared)
+            .then(|| self.rule().limit.levels(&self.demand))
+    }
+}
+
+impl Drop for Bill {
+    fn drop(&mut self) {
+        if let (Some(length), kept @ 1..) = (self.rule().response.lock_out, self.cost.load(Relaxed))
+        {
+            self.adjust_from(kept, Adjustment::Keep(length));
         }
     }
 }

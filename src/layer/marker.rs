@@ -17,6 +17,9 @@
 //! }
 //! ```
 
+use std::any::Any;
+use std::marker::PhantomData;
+
 use http::request::Parts;
 use http::{Extensions, HeaderMap, Request};
 
@@ -29,6 +32,11 @@ pub struct Rate;
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Concurrency;
+
+/// The layer has several limits.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct Joined;
 
 /// Requests are decided in `call`, and wait in the response future. The default.
 #[derive(Debug)]
@@ -48,12 +56,21 @@ pub struct Responses;
 /// A refusal is an HTTP or gRPC response, and the refused request's body is read and thrown away.
 #[derive(Debug)]
 #[non_exhaustive]
-pub struct Draining;
+pub struct ReadBodies;
 
 /// A refusal is an error.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Errors;
+
+/// A refusal is converted into the inner service's own error type.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct OwnErrors;
+
+/// Settings look at a request of type `Req`.
+#[derive(Debug)]
+pub struct Typed<Req>(PhantomData<fn(Req)>);
 
 /// No setting looks at the request. The default.
 #[derive(Debug)]
@@ -80,7 +97,6 @@ pub(crate) mod sealed {
     impl Mode for InCall {
         type Kept = ();
 
-        #[inline]
         fn readiness((): &mut ()) -> Option<&mut Readiness> {
             None
         }
@@ -89,7 +105,6 @@ pub(crate) mod sealed {
     impl Mode for Backpressure {
         type Kept = Readiness;
 
-        #[inline]
         fn readiness(kept: &mut Readiness) -> Option<&mut Readiness> {
             Some(kept)
         }
@@ -124,10 +139,11 @@ pub(crate) mod sealed {
 
     impl<Req> Dispose<Req> for Responses {}
     impl<Req> Dispose<Req> for Errors {}
+    impl<Req> Dispose<Req> for OwnErrors {}
 
-    impl<B: http_body::Body + Send + 'static> Dispose<Request<B>> for Draining {
+    impl<B: http_body::Body + Send + 'static> Dispose<Request<B>> for ReadBodies {
         fn dispose(req: Request<B>) {
-            crate::protocol::drain::drain(req);
+            crate::protocol::refused_body::read_and_discard(req);
         }
     }
 
@@ -135,28 +151,45 @@ pub(crate) mod sealed {
         message = "this layer looks at the request, so it needs an `http::Request`, not `{Req}`"
     )]
     pub trait Inspect<Req> {
-        fn head(req: &Req) -> Option<(&HeaderMap, &Extensions)>;
-        fn with_parts(req: Req, f: impl FnOnce(&mut Parts)) -> Req;
-    }
+        /// Shows `f` what the layer's hooks take.
+        fn inspect(req: Req, f: impl FnOnce(&dyn Any)) -> Req;
 
-    impl<Req> Inspect<Req> for AnyRequest {
         fn head(_: &Req) -> Option<(&HeaderMap, &Extensions)> {
             None
         }
 
-        fn with_parts(req: Req, _: impl FnOnce(&mut Parts)) -> Req {
+        /// Lets `f` change the head of an HTTP request.
+        fn edit(req: Req, _: impl FnOnce(&mut Parts)) -> Req {
+            req
+        }
+    }
+
+    impl<Req> Inspect<Req> for AnyRequest {
+        fn inspect(req: Req, f: impl FnOnce(&dyn Any)) -> Req {
+            f(&());
+            req
+        }
+    }
+
+    impl<Req: 'static> Inspect<Req> for Typed<Req> {
+        fn inspect(req: Req, f: impl FnOnce(&dyn Any)) -> Req {
+            f(&req);
             req
         }
     }
 
     impl<B> Inspect<Request<B>> for HttpRequest {
         #[inline]
+        fn inspect(req: Request<B>, f: impl FnOnce(&dyn Any)) -> Request<B> {
+            Self::edit(req, |parts| f(parts))
+        }
+
         fn head(req: &Request<B>) -> Option<(&HeaderMap, &Extensions)> {
             Some((req.headers(), req.extensions()))
         }
 
         #[inline]
-        fn with_parts(req: Request<B>, f: impl FnOnce(&mut Parts)) -> Request<B> {
+        fn edit(req: Request<B>, f: impl FnOnce(&mut Parts)) -> Request<B> {
             let (mut parts, body) = req.into_parts();
             f(&mut parts);
             Request::from_parts(parts, body)

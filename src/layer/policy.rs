@@ -1,300 +1,130 @@
-//! Everything that a layer was told, and what that makes of a request.
+//! Everything that a layer was told: its rules, and how it words a refusal.
 
+use std::any::Any;
+use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Duration;
 
 use bytes::Bytes;
-use http::{Extensions, HeaderMap, Response, request, response};
+use http::Response;
+use http::request::Parts;
 
-use super::yielding::{self, LayerId};
-use crate::engine::Miss;
-use crate::engine::bucket::Levels;
-use crate::limiter::{Demand, Hold, Intent, Limiter, Queue, Terms};
-use crate::protocol::headers::Styles;
-use crate::protocol::{ClientAddress, deadline, path};
-use crate::value::{Key, Outcome, Priority, Quota, Reason, Rejection};
+use super::attempt::Attempt;
+use super::rule::Rule;
+use super::settings::Setting;
+use crate::limiter::{self, Limit as _};
+use crate::value::Rejection;
 
-type Head<'a> = (&'a HeaderMap, &'a Extensions);
-type Hook<In, Out> = Option<Arc<dyn Fn(&In) -> Out + Send + Sync>>;
-type OnRefusal = dyn Fn(&Rejection, &request::Parts) -> Response<Bytes> + Send + Sync;
+pub(crate) type OnRefusal = Arc<dyn Fn(&Rejection, &Parts) -> Response<Bytes> + Send + Sync>;
+
+/// Chooses which rules apply to a request, and reads their demands. The limits file has one.
+pub(crate) trait Selector: Send + Sync {
+    /// Adds the rules in ascending order. An error refuses the request without asking any limit.
+    fn select(&self, req: &Parts, attempt: &mut Attempt) -> Result<(), Rejection>;
+}
 
 #[derive(Clone)]
 pub(crate) struct Policy {
-    pub(crate) limiter: Limiter,
-    queue: Arc<Queue>,
-    /// Only a bulkhead has one.
-    pub(super) id: Option<LayerId>,
-    /// In nanoseconds. The largest value is for ever.
-    pub(crate) max_wait: Live,
-    pub(crate) max_queue: Live,
-    pub(crate) shadow: Live,
-    pub(crate) wait: bool,
-    pub(super) backpressure: bool,
-    pub(super) errors: bool,
-    pub(super) drains: bool,
-    /// Whether any setting from `paths` to `tenant` is in use.
-    pub(super) has_hooks: bool,
-    /// Whether any setting from `handle` to `obey` is in use.
-    pub(super) follows_up: bool,
-    /// Whether none of either is.
-    pub(super) simple: bool,
-
-    pub(crate) address: Option<ClientAddress>,
-    pub(crate) paths: Option<Vec<String>>,
-    pub(super) cost: Hook<request::Parts, u64>,
-    pub(crate) key: Hook<request::Parts, Option<Key>>,
-    pub(super) plan: Hook<request::Parts, Option<Quota>>,
-    pub(super) priority: Hook<request::Parts, Priority>,
-    pub(super) tenant: Hook<request::Parts, Option<Key>>,
-
-    pub(crate) handle: bool,
-    pub(crate) headers: Styles,
-    pub(super) settle: Hook<response::Parts, Option<u64>>,
-    pub(super) outcome: Hook<response::Parts, Outcome>,
-    pub(crate) obey: Option<Duration>,
-
-    pub(super) on_refusal: Option<Arc<OnRefusal>>,
-}
-
-/// A number that can change under running services. A builder call replaces the cell, and so
-/// leaves earlier clones of the layer alone.
-#[derive(Clone)]
-pub(crate) struct Live(Arc<AtomicU64>);
-
-impl Live {
-    pub(super) fn new(value: u64) -> Self {
-        Self(Arc::new(AtomicU64::new(value)))
-    }
-
-    #[inline]
-    fn get(&self) -> u64 {
-        self.0.load(Relaxed)
-    }
-
-    pub(crate) fn set(&self, value: u64) {
-        self.0.store(value, Relaxed);
-    }
-}
-
-pub(crate) fn wait_nanos(max: Duration) -> u64 {
-    if max == Duration::MAX { u64::MAX } else { max.as_nanos().min((u64::MAX - 1).into()) as u64 }
-}
-
-/// What one request wants, as the hooks read it.
-#[derive(Clone, Copy)]
-pub(super) struct Reading {
-    pub(super) demand: Demand<'static>,
-    plan: Option<Quota>,
-}
-
-impl Reading {
-    pub(super) const PLAIN: Self = Self { demand: Demand::ONE, plan: None };
-
-    #[inline]
-    pub(super) fn demand(&self) -> Demand<'_> {
-        Demand { plan: self.plan.as_ref(), ..self.demand }
-    }
+    /// In the order in which they are asked.
+    pub(crate) rules: Vec<Rule>,
+    /// Without one, every rule applies and reads the request with its own hooks.
+    selector: Option<Arc<dyn Selector>>,
+    pub(crate) on_refusal: Option<OnRefusal>,
+    /// There is one rule, and it has no hooks. So the fast path can decide a request alone.
+    pub(super) is_plain: bool,
+    pub(super) reads_request: bool,
 }
 
 impl Policy {
-    pub(crate) const DEFAULT_MAX_QUEUE: u64 = 1024;
+    pub(crate) fn of(rule: Rule) -> Arc<Self> {
+        Arc::new(Self::new(vec![rule], None))
+    }
 
-    pub(crate) fn new(limiter: Limiter) -> Self {
-        Self {
-            id: limiter.holds_slots().then(LayerId::new),
-            limiter,
-            queue: Arc::default(),
-            max_wait: Live::new(0),
-            max_queue: Live::new(Self::DEFAULT_MAX_QUEUE),
-            shadow: Live::new(0),
-            wait: false,
-            backpressure: false,
-            errors: false,
-            drains: false,
-            has_hooks: false,
-            follows_up: false,
-            simple: true,
-            paths: None,
-            cost: None,
-            key: None,
-            address: None,
-            plan: None,
-            priority: None,
-            tenant: None,
-            handle: false,
-            headers: Styles::default(),
-            settle: None,
-            outcome: None,
-            obey: None,
-            on_refusal: None,
+    /// `rules` must be sorted by [`order`](Self::order).
+    pub(crate) fn new(rules: Vec<Rule>, selector: Option<Arc<dyn Selector>>) -> Self {
+        let mut policy =
+            Self { rules, selector, on_refusal: None, is_plain: false, reads_request: false };
+        policy.summarize();
+        policy
+    }
+
+    /// Where a rule comes among others.
+    ///
+    /// Tokens come before slots, so that nobody holds a slot while waiting for tokens. Local tokens
+    /// come before shared ones, and one client's limit before everyone's, so that a flood is refused
+    /// where that is cheapest. Bulkheads have one order in all layers, so they cannot deadlock.
+    pub(crate) fn order(rule: &Rule) -> impl Ord + use<> {
+        let is_for_all = !rule.is_keyed();
+        match rule.capabilities {
+            slots if slots.holds_slots => (2, is_for_all, rule.limit.common().serial),
+            tokens => (u8::from(tokens.shared), is_for_all, 0),
         }
     }
 
-    /// Works out what follows from the settings, and panics if two of them contradict each other.
+    fn summarize(&mut self) {
+        let is_plain = |rule: &Rule| !rule.request.any() && !rule.response.any();
+        self.is_plain =
+            self.selector.is_none() && matches!(&self.rules[..], [one] if is_plain(one));
+        self.reads_request = self.selector.is_some()
+            || self.rules.iter().any(|rule| rule.request.any() || rule.request.address.is_some());
+    }
+
+    /// Applies a builder call to every rule. Clones that were made earlier are left alone.
     #[track_caller]
-    pub(crate) fn seal(&mut self) {
-        let keys = [(self.key.is_some(), ".key"), (self.address.is_some(), ".key_by_address")];
-        let ranks = [(self.priority.is_some(), ".priority"), (self.tenant.is_some(), ".tenant")];
-        let others = [
-            (self.paths.is_some(), ".only"),
-            (self.cost.is_some(), ".cost"),
-            (self.plan.is_some(), ".plan"),
-        ];
-        let obey = [(self.obey.is_some(), ".obey_retry_after")];
-        let on_response = [
-            (self.headers.standard, ".rate_limit_headers"),
-            (self.headers.x, ".x_rate_limit_headers"),
-            (self.settle.is_some(), ".settle"),
-            (self.outcome.is_some(), ".outcome"),
-            obey[0],
-        ];
-        let on_request = [&keys[..], &ranks, &others].concat();
-        let backpressure = (self.backpressure, ".backpressure");
-        let errors = (self.errors, ".with_errors");
-        let redis = (!self.limiter.is_local(), "a Redis limiter");
-        let adaptive = self.limiter.is_adaptive();
-        let address_header =
-            self.address.as_ref().is_some_and(ClientAddress::names_a_header_in_vain);
-
-        exclude(backpressure, &on_request, "`poll_ready` cannot see a request; use `.wait`");
-        exclude(backpressure, &[(self.wait, ".wait")], "a request waits in one place");
-        exclude(errors, &on_response, "the response need not be HTTP");
-        exclude(
-            errors,
-            &[(self.on_refusal.is_some(), ".on_refusal"), (self.drains, ".drain_refused")],
-            "a refusal is an error or a response",
-        );
-        exclude(
-            (adaptive, "adaptive"),
-            &keys,
-            "the limit is found for a whole service; use `.tenant`",
-        );
-        exclude(redis, &ranks, "replicas do not share a queue");
-        exclude(redis, &obey, "a pause is not shared between replicas");
-        assert!(
-            !address_header,
-            "`.forwarded_header` is never believed without `.trusted_proxies`"
-        );
-
-        self.has_hooks = keys[0].0 || ranks.iter().chain(&others).any(|&(used, _)| used);
-        self.follows_up = self.handle || on_response.iter().any(|&(used, _)| used);
-        self.simple = !self.has_hooks && !self.follows_up;
-    }
-
-    /// [`Limiter::admit_at_once`] for a request that had to be read, or needs the bucket's
-    /// `levels`.
-    #[inline]
-    pub(super) fn admit_as_read(
-        &self,
-        reading: &Reading,
-        levels: &mut Levels,
-    ) -> Result<Hold, Miss> {
-        let Demand { cost, key, plan, tenant, priority } = reading.demand();
-        let plain =
-            cost > 0 && plan.is_none() && tenant.is_none() && priority != Priority::Essential;
-        // A simple request has had its one step.
-        if !plain || self.simple {
-            return Err(Miss::Undecided);
-        }
-        self.limiter.admit_at_once(cost, key, |bucket, now| {
-            if self.headers.any() {
-                levels.clear();
-                levels.push(bucket.level(now, cost));
+    pub(super) fn set(
+        mut self: Arc<Self>,
+        setting: impl Into<Option<Setting>>,
+        mut change: impl FnMut(&mut Rule),
+    ) -> Arc<Self> {
+        let (policy, setting) = (Arc::make_mut(&mut self), setting.into());
+        for rule in &mut policy.rules {
+            if let Some(setting) = setting {
+                rule.check(setting);
+                rule.settings = rule.settings.with(setting);
             }
-        })
+            change(rule);
+        }
+        policy.summarize();
+        self
     }
 
-    /// The refusal that follows from a miss, unless the request may wait or needs a full decision.
-    #[inline]
-    pub(super) fn rejection(&self, miss: Miss) -> Option<Rejection> {
-        miss.rejection().filter(|_| self.max_wait.get() == 0)
+    #[track_caller]
+    pub(super) fn set_on_refusal(self: Arc<Self>, hook: OnRefusal) -> Arc<Self> {
+        let mut policy = self.set(Setting::OnRefusal, |_| {});
+        Arc::make_mut(&mut policy).on_refusal = Some(hook);
+        policy
     }
 
-    #[inline]
-    pub(super) fn run_hooks(&self, req: &request::Parts, reading: &mut Reading) {
-        let demand = &mut reading.demand;
-        let chosen =
-            |paths: &Vec<String>| paths.iter().any(|prefix| path::is_under(req.uri.path(), prefix));
-        demand.cost = match &self.cost {
-            _ if !self.paths.as_ref().is_none_or(chosen) => 0,
-            Some(cost) => cost(req),
-            None => 1,
-        };
-        if demand.cost == 0 {
-            return;
-        }
-        if let Some(plan) = &self.plan {
-            reading.plan = plan(req);
-        }
-        if let Some(priority) = &self.priority {
-            demand.priority = priority(req);
-        }
-        if let Some(tenant) = &self.tenant {
-            demand.tenant = tenant(req);
-        }
-        if let Some(key) = &self.key {
-            demand.key = key(req);
-        }
+    pub(super) fn join(&self, other: &Self) -> Arc<Self> {
+        let mut rules = [&self.rules[..], &other.rules].concat();
+        rules.sort_by_key(Self::order);
+        let on_refusal = self.on_refusal.clone().or_else(|| other.on_refusal.clone());
+        Arc::new(Self { on_refusal, ..Self::new(rules, None) })
     }
 
+    /// Adds to `attempt` what `req` wants of each rule that applies to it.
     #[inline]
-    pub(super) fn address_key(&self, head: Option<Head<'_>>) -> Option<Key> {
-        let (headers, extensions) = head?;
-        self.address.as_ref()?.key_in(headers, extensions)
-    }
-
-    #[inline]
-    pub(super) fn read_address(
-        &self,
-        head: Option<Head<'_>>,
-        reading: &mut Reading,
-    ) -> Result<(), Rejection> {
-        if self.address.is_some() && reading.demand.cost > 0 {
-            let missing = || Rejection::by_capacity(Reason::NoAddress, false);
-            reading.demand.key = Some(self.address_key(head).ok_or_else(missing)?);
+    pub(super) fn read(&self, req: &dyn Any, attempt: &mut Attempt) -> Result<(), Rejection> {
+        if let Some(selector) = &self.selector
+            && let Some(req) = req.downcast_ref()
+        {
+            return selector.select(req, attempt);
+        }
+        for (index, rule) in self.rules.iter().enumerate() {
+            rule.request.read(req, attempt.add(index));
         }
         Ok(())
     }
 
-    #[inline]
-    pub(super) fn terms(&self, intent: Intent, headers: Option<&HeaderMap>) -> Terms<'_> {
-        let mut max_wait = match self.max_wait.get() {
-            0 => return Terms { intent, ..Terms::NOW },
-            u64::MAX => Duration::MAX,
-            nanos => Duration::from_nanos(nanos),
-        };
-        if let Some(timeout) = headers.and_then(deadline::grpc_timeout) {
-            // A local rate limit knows at once whether it will refuse, and needs no margin.
-            let unsure = self.limiter.holds_slots() || !self.limiter.is_local();
-            max_wait =
-                max_wait.min(if unsure { deadline::in_time_to_refuse(timeout) } else { timeout });
-        }
-        let max_queue = self.max_queue.get().try_into().unwrap_or(usize::MAX);
-        Terms { max_wait, queue: Some((&self.queue, max_queue)), intent }
-    }
-
-    #[inline]
-    pub(super) fn in_shadow(&self) -> bool {
-        self.shadow.get() != 0
-    }
-
-    /// Counts a refusal and names the limit in it.
-    #[inline(always)]
-    pub(super) fn refused(&self, mut rejection: Rejection) -> Rejection {
-        // Callers without a key are one client among the others, and not the whole service.
-        rejection.own_allowance |= self.key.is_some()
-            && !matches!(rejection.reason, Reason::StoreDown | Reason::TooManyKeys);
-        if !rejection.own_allowance {
-            yielding::on_refusal();
-        }
-        self.limiter.observer().refused(rejection)
+    pub(super) fn drain(&self) -> impl Future<Output = ()> + Send + Sync + use<> {
+        limiter::drain(self.rules.iter().map(|rule| rule.limit.inner.clone()).collect())
     }
 }
 
-#[track_caller]
-fn exclude((used, name): (bool, &str), others: &[(bool, &str)], because: &str) {
-    if let Some((_, other)) = others.iter().find(|&&(also_used, _)| used && also_used) {
-        panic!("`{name}` cannot be combined with `{other}`: {because}");
+impl fmt::Debug for Policy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.rules[..] {
+            [one] => one.limit.inner.fmt(f),
+            rules => f.debug_list().entries(rules.iter().map(|rule| &rule.limit.inner)).finish(),
+        }
     }
 }

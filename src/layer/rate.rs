@@ -1,13 +1,15 @@
 //! What only a rate layer can be told.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use http::{request, response};
 
 use super::LimitLayer;
 use super::marker::{AnyRequest, HttpRequest, InCall, Rate, Responses};
-use crate::limiter::{Limiter, RateLimiter};
+use super::rule;
+use super::settings::Setting;
+use crate::limiter::RateLimiter;
+use crate::protocol::response::{is_throttled, pushback};
 use crate::value::Quota;
 
 /// Limits how often requests start. A refusal is a 429, or gRPC's `RESOURCE_EXHAUSTED`.
@@ -39,23 +41,29 @@ impl RateLayer {
 
 impl From<RateLimiter> for RateLayer {
     fn from(limiter: RateLimiter) -> Self {
-        Self::over(Limiter::Rate(limiter))
-    }
-}
-
-#[cfg(feature = "redis")]
-impl From<crate::limiter::redis::RedisRateLimiter> for RateLayer {
-    fn from(limiter: crate::limiter::redis::RedisRateLimiter) -> Self {
-        Self::over(Limiter::RedisRate(limiter))
+        Self::over(limiter)
     }
 }
 
 impl<Q, M, R> RateLayer<Q, M, R> {
-    /// Lets the request choose its quota. `None` is the limiter's own, and [`Quota::UNLIMITED`]
-    /// exempts it.
+    /// The limiter behind this layer, so that a handler or a worker can share, inspect or reset it.
+    /// It is `None` if the limiter is in Redis.
     ///
-    /// A key whose plan changes keeps its balance, capped at the new burst. Requests without a key
-    /// share one bucket for each plan.
+    /// ```
+    /// use tower_weir::{Key, Quota, RateLayer};
+    ///
+    /// let layer = RateLayer::new(Quota::per_hour(5));
+    /// layer.limiter().unwrap().for_key(Key::new("ada")).reset();
+    /// ```
+    pub fn limiter(&self) -> Option<RateLimiter> {
+        self.limiter_as()
+    }
+
+    /// Lets the request choose its quota. `None` means the limiter's own quota, and
+    /// [`Quota::UNLIMITED`] exempts the request.
+    ///
+    /// When a key's plan changes, a bucket keeps its balance, capped at the new burst. A window keeps
+    /// the amount used. Requests without a key share one quota for each plan.
     ///
     /// ```
     /// use tower_weir::{Key, Quota, RateLayer};
@@ -72,7 +80,8 @@ impl<Q, M, R> RateLayer<Q, M, R> {
         self,
         hook: impl Fn(&request::Parts) -> Option<Quota> + Send + Sync + 'static,
     ) -> RateLayer<HttpRequest, M, R> {
-        self.set(|policy| policy.plan = Some(Arc::new(hook)))
+        let hook = rule::hook(hook);
+        self.set(Setting::Plan, |rule| rule.request.quota = hook.clone())
     }
 
     /// Reads a request's actual cost from its response, and refunds or charges the difference.
@@ -90,7 +99,32 @@ impl<Q, M, R> RateLayer<Q, M, R> {
         self,
         hook: impl Fn(&response::Parts) -> Option<u64> + Send + Sync + 'static,
     ) -> Self {
-        self.set(|policy| policy.settle = Some(Arc::new(hook)))
+        let hook = rule::hook(hook);
+        self.set(Setting::Settle, |rule| rule.response.settle = hook.clone())
+    }
+
+    /// Refuses a key for `length` once requests that kept their charge have used up its quota.
+    ///
+    /// Use it with [`settle`](Self::settle), so that only failures count. Every attempt is charged
+    /// before it runs, so attempts that are made in parallel cannot outrun the count.
+    ///
+    /// Refused requests do not lengthen a lock-out. When it ends, the quota applies as before.
+    /// [`reset`](crate::RateScope::reset) clears both.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tower_weir::{ClientAddress, RateLayer};
+    ///
+    /// // Five wrong passwords in ten minutes lock an address out for fifteen.
+    /// let login = RateLayer::new("5 in any 10min".parse()?)
+    ///     .key_by_address(ClientAddress::new())
+    ///     .settle(|res| (res.status != 401).then_some(0))
+    ///     .lock_out(Duration::from_secs(15 * 60));
+    /// # Ok::<(), tower_weir::ConfigError>(())
+    /// ```
+    #[track_caller]
+    pub fn lock_out(self, length: Duration) -> Self {
+        self.set(Setting::LockOut, |rule| rule.set_lock_out(length))
     }
 
     /// Adds `RateLimit` and `RateLimit-Policy` to responses, as in
@@ -106,18 +140,18 @@ impl<Q, M, R> RateLayer<Q, M, R> {
     /// ```
     #[track_caller]
     pub fn rate_limit_headers(self) -> Self {
-        self.set(|policy| policy.headers.standard = true)
+        self.set(Setting::Headers, |rule| rule.response.headers.standard = true)
     }
 
     /// Adds `X-RateLimit-Limit`, `-Remaining` and `-Reset` to responses. `Reset` is seconds from
     /// now.
     #[track_caller]
     pub fn x_rate_limit_headers(self) -> Self {
-        self.set(|policy| policy.headers.x = true)
+        self.set(Setting::XHeaders, |rule| rule.response.headers.x = true)
     }
 
-    /// For clients: when the far side asks for a pause, everyone who shares the limiter (and the
-    /// key) pauses that long, up to `cap`, and then resumes at the steady rate.
+    /// For clients: pauses when the far side asks for it, but for no longer than `cap`. The pause holds
+    /// for everyone who shares the limiter and the key. They then resume at the steady rate.
     ///
     /// It obeys `Retry-After` on a 429 or 503, and `grpc-retry-pushback-ms` on a call that failed
     /// before its first message. The refused call itself is not retried.
@@ -132,6 +166,31 @@ impl<Q, M, R> RateLayer<Q, M, R> {
     /// ```
     #[track_caller]
     pub fn obey_retry_after(self, cap: Duration) -> Self {
-        self.set(|policy| policy.obey = Some(cap))
+        self.set(Setting::ObeyRetryAfter, |rule| {
+            rule.response.pause = rule::pause_hook(cap, pushback)
+        })
+    }
+
+    /// For clients: finds the rate that a provider accepts, when it is not published or it changes.
+    ///
+    /// The quota is the ceiling. The layer slows down when the far side answers 429 or
+    /// `RESOURCE_EXHAUSTED`, and now and then speeds up to see whether it may. That costs about one
+    /// refused call in a hundred, and the layer does not retry it. Each key finds its own rate.
+    ///
+    /// Let calls [`wait`](Self::wait), or the layer itself refuses those that come too fast.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tower_weir::{Quota, RateLayer};
+    ///
+    /// let paced = RateLayer::new(Quota::per_second(1000))
+    ///     .wait(Duration::from_secs(30))
+    ///     .adapt_to_refusals();
+    /// ```
+    #[track_caller]
+    pub fn adapt_to_refusals(self) -> Self {
+        self.set(Setting::AdaptToRefusals, |rule| {
+            rule.response.throttled = rule::hook(is_throttled)
+        })
     }
 }

@@ -1,96 +1,117 @@
 //! Under `.backpressure`, what `poll_ready` has obtained for the next `call`.
 
-use std::task::{Context, Poll, ready};
+use std::mem::take;
+use std::task::{Context, Poll};
+use std::time::Duration;
 
+use super::attempt::{self, Attempt, Claim, Patience, Progress, Refusal, Stage};
 use super::policy::Policy;
-use crate::limiter::{Decision, Demand, Grant, Intent, Pending, Terms, Verdict};
-use crate::value::Rejection;
+use crate::limiter::Intent;
 
 #[derive(Default)]
-#[expect(missing_debug_implementations, reason = "public only as far as a sealed trait needs")]
-pub struct Readiness(State);
-
-#[derive(Default)]
-enum State {
-    #[default]
-    Unasked,
-    Waiting(Pending),
-    /// `late` until a caller has been told, if that was not in the poll that asked.
-    Decided {
-        verdict: Verdict,
-        late: bool,
-    },
-    /// The service turned ready in shadow mode, without asking.
-    Shadowed,
+#[expect(missing_debug_implementations, reason = "it is public only for a sealed trait")]
+pub struct Readiness {
+    attempt: Attempt<1>,
+    /// `None` until the limits have been asked.
+    progress: Option<Progress>,
+    /// The grants are older than the present poll, so the caller has not been told about them yet.
+    is_late: bool,
 }
 
 impl Readiness {
-    /// Waits for this limit and then for `inner`, so that a waiter holds nothing of the inner
-    /// service.
+    /// Waits for the limits and then for `inner`, so a waiter holds nothing of the inner service.
     pub(super) fn poll<E>(
         &mut self,
         policy: &Policy,
         cx: &mut Context<'_>,
         inner: impl FnOnce(&mut Context<'_>) -> Poll<Result<(), E>>,
     ) -> Poll<Result<(), E>> {
-        if let State::Unasked = &mut self.0 {
-            let decided =
-                |result| State::Decided { verdict: Verdict { result, levels: None }, late: false };
-            self.0 = match policy.in_shadow() {
-                true => State::Shadowed,
-                false => {
-                    match policy.limiter.ask(&Demand::ONE, &policy.terms(Intent::Hold, None)) {
-                        Decision::Admit(grant) => decided(Ok(grant)),
-                        Decision::Refuse(rejection) => decided(Err(rejection)),
-                        Decision::Wait(pending) => State::Waiting(pending),
-                    }
-                }
-            };
+        let patience = Patience { intent: Intent::Readiness, time_left: || None };
+        if self.progress.is_none() {
+            self.progress = Some(attempt::ask(self.claims(policy), policy, patience));
         }
-        if let State::Waiting(pending) = &mut self.0 {
-            self.0 = State::Decided { verdict: ready!(pending.as_mut().poll(cx)), late: true };
+        if let Some(progress @ Progress::Waiting) = &mut self.progress {
+            self.is_late = true;
+            *progress = attempt::poll(&mut self.attempt.0, policy, patience, cx);
+            if let Progress::Waiting = progress {
+                return Poll::Pending;
+            }
         }
         let poll = inner(cx);
-        match (&poll, &mut self.0) {
-            (Poll::Ready(Err(_)), _) => self.0 = State::Unasked,
-            (Poll::Pending, State::Decided { late, .. }) => *late = true,
-            (Poll::Ready(Ok(())), State::Decided { verdict, late }) => {
-                if let (true, Ok(Grant::Tokens(tokens))) =
-                    (std::mem::take(late), &mut verdict.result)
-                {
-                    tokens.offer();
+        match poll {
+            Poll::Pending => self.is_late = true,
+            Poll::Ready(Err(_)) => *self = Self::default(),
+            Poll::Ready(Ok(())) if take(&mut self.is_late) => {
+                for claim in &mut self.attempt.0 {
+                    if let Stage::Granted(grant) = &mut claim.stage {
+                        grant.offer();
+                    }
                 }
             }
-            _ => {}
+            Poll::Ready(Ok(())) => {}
         }
         poll
     }
 
-    /// The verdict for a call that is made now, or `None` in shadow mode. It never waits.
-    pub(super) fn redeem(&mut self, policy: &Policy) -> Option<Verdict> {
-        let earlier = match std::mem::take(&mut self.0) {
-            State::Shadowed => return None,
-            State::Decided { verdict, .. } if !policy.limiter.is_local() => return Some(verdict),
-            State::Decided { verdict, .. } => Some(verdict.result),
-            State::Unasked | State::Waiting(_) => None,
-        };
-        let result = match earlier {
-            Some(Ok(Grant::Tokens(mut tokens))) => tokens.confirm().map(|()| Grant::Tokens(tokens)),
-            Some(Ok(grant)) => Ok(grant),
-            _ if policy.in_shadow() => return None,
-            earlier => match policy.limiter.ask(&Demand::ONE, &Terms::NOW) {
-                Decision::Admit(grant) => Ok(grant),
-                Decision::Refuse(now) => {
-                    let reason = earlier
-                        .and_then(Result::err)
-                        .filter(|then| then.retry_after.is_some() && now.retry_after.is_some());
-                    Err(Rejection { reason: reason.map_or(now.reason, |then| then.reason), ..now })
-                }
-                Decision::Wait(_) => {
-                    panic!("a limit in Redis was called before `poll_ready` returned `Ready`")
-                }
-            },
-        };
-        Some(Verdict { result, levels: None })
+    /// No setting may read the request here, so the claims are the same for every call.
+    fn claims(&mut self, policy: &Policy) -> &mut [Claim] {
+        for rule in self.attempt.0.len()..policy.rules.len() {
+            self.attempt.add(rule);
+        }
+        &mut self.attempt.0
     }
+
+    /// Decides the call that is being made now. It never waits.
+    pub(super) fn redeem(&mut self, policy: &Policy) -> (Progress, &mut [Claim]) {
+        let earlier = self.progress.take();
+        let claims = self.claims(policy);
+        let needs_a_round_trip =
+            || policy.rules.iter().any(|rule| rule.capabilities.shared && !rule.limit.is_on());
+        let earlier = match earlier {
+            Some(Progress::Admitted) if confirm(claims) => return (Progress::Admitted, claims),
+            Some(refused @ Progress::Refused(_)) if needs_a_round_trip() => {
+                return (refused, claims);
+            }
+            Some(Progress::Refused(refusal)) => Some(refusal),
+            Some(Progress::Waiting) => {
+                attempt::withdraw(claims, policy);
+                None
+            }
+            _ => None,
+        };
+        claims.iter_mut().for_each(|claim| claim.levels.clear());
+        let patience = Patience { intent: Intent::Use, time_left: || Some(Duration::ZERO) };
+        let progress = match (attempt::ask(claims, policy, patience), earlier) {
+            (Progress::Waiting, _) => {
+                panic!("a limit in Redis was called before `poll_ready` returned `Ready`")
+            }
+            (Progress::Refused(now), Some(earlier)) => {
+                Progress::Refused(with_reason_of(now, earlier))
+            }
+            (progress, _) => progress,
+        };
+        (progress, claims)
+    }
+}
+
+/// Returns whether every grant still holds. One that does not is left to be asked for again.
+fn confirm(claims: &mut [Claim]) -> bool {
+    let mut all_hold = true;
+    for claim in claims {
+        if let Stage::Granted(grant) = &mut claim.stage
+            && grant.confirm().is_err()
+        {
+            (claim.stage, all_hold) = (Stage::Unasked, false);
+        }
+    }
+    all_hold
+}
+
+/// A request that has waited in vain has timed out, although asking again only finds the limit full.
+fn with_reason_of(mut now: Refusal, earlier: Refusal) -> Refusal {
+    let can_retry = |refusal: &Refusal| refusal.rejection.retry_after.is_some();
+    if now.rule == earlier.rule && can_retry(&now) && can_retry(&earlier) {
+        now.rejection.reason = earlier.rejection.reason;
+    }
+    now
 }

@@ -1,4 +1,4 @@
-//! The service that both layers make.
+//! The service that the layers make.
 
 use std::fmt;
 use std::marker::PhantomData;
@@ -10,11 +10,13 @@ use http::{Request, Response};
 use http_body::Body;
 use tower_service::Service;
 
+use super::admit::ServiceParts;
 use super::marker::sealed::{Inspect, LetGo, Mode};
-use super::marker::{AnyRequest, Draining, Errors, InCall, Responses};
+use super::marker::{AnyRequest, Errors, InCall, OwnErrors, ReadBodies, Responses, Typed};
 use super::policy::Policy;
-use super::{BoxError, ErrorFuture, ResponseFuture};
+use super::{BoxError, ErrorFuture, ResponseFuture, TypedFuture};
 use crate::protocol::ResponseBody;
+use crate::value::Rejection;
 
 /// A service behind a [`RateLayer`](crate::RateLayer) or a [`BulkheadLayer`](crate::BulkheadLayer).
 ///
@@ -25,11 +27,13 @@ use crate::protocol::ResponseBody;
 /// use tower_weir::{BulkheadLayer, LimitService};
 ///
 /// let service: LimitService<axum::Router> = BulkheadLayer::new(8).layer(axum::Router::new());
+/// assert!(!service.get_ref().has_routes());
+/// let router: axum::Router = service.into_inner();
 /// ```
 pub struct LimitService<S, Q = AnyRequest, M: Mode = InCall, R = Responses> {
-    pub(super) inner: S,
-    pub(super) policy: Arc<Policy>,
-    pub(super) kept: M::Kept,
+    inner: S,
+    policy: Arc<Policy>,
+    kept: M::Kept,
     markers: PhantomData<(Q, M, R)>,
 }
 
@@ -37,6 +41,27 @@ impl<S, Q, M: Mode, R> LimitService<S, Q, M, R> {
     #[inline]
     pub(super) fn new(inner: S, policy: Arc<Policy>) -> Self {
         Self { inner, policy, kept: M::Kept::default(), markers: PhantomData }
+    }
+
+    /// The inner service.
+    pub fn get_ref(&self) -> &S {
+        &self.inner
+    }
+
+    /// The inner service. Calls that you make on it directly are not limited.
+    pub fn get_mut(&mut self) -> &mut S {
+        &mut self.inner
+    }
+
+    /// Returns the inner service, and gives back anything that `poll_ready` has reserved.
+    pub fn into_inner(self) -> S {
+        self.inner
+    }
+
+    #[inline(always)]
+    fn parts(&mut self) -> ServiceParts<'_, S, M, R> {
+        let Self { inner, policy, kept, .. } = self;
+        ServiceParts { inner, policy, kept, refusal: PhantomData }
     }
 
     #[inline]
@@ -68,11 +93,11 @@ where
 
     #[inline(never)]
     fn call(&mut self, req: Request<ReqBody>) -> Self::Future {
-        self.admit(req)
+        self.parts().admit(req)
     }
 }
 
-impl<S, M, Q, ReqBody, ResBody> Service<Request<ReqBody>> for LimitService<S, Q, M, Draining>
+impl<S, M, Q, ReqBody, ResBody> Service<Request<ReqBody>> for LimitService<S, Q, M, ReadBodies>
 where
     S: Service<Request<ReqBody>, Response = Response<ResBody>>,
     ReqBody: Body + Send + 'static,
@@ -89,7 +114,7 @@ where
 
     #[inline(never)]
     fn call(&mut self, req: Request<ReqBody>) -> Self::Future {
-        self.admit(req)
+        self.parts().admit(req)
     }
 }
 
@@ -110,7 +135,25 @@ where
 
     #[inline(never)]
     fn call(&mut self, req: Req) -> Self::Future {
-        self.admit(req)
+        self.parts().admit(req)
+    }
+}
+
+impl<S, M, Req: 'static> Service<Req> for LimitService<S, Typed<Req>, M, OwnErrors>
+where
+    S: Service<Req, Response: 'static, Error: From<Rejection> + 'static>,
+    M: Mode + LetGo<S>,
+{
+    type Response = S::Response;
+    type Error = S::Error;
+    type Future = TypedFuture<S, Req>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        self.poll_room(cx)
+    }
+
+    fn call(&mut self, req: Req) -> Self::Future {
+        self.parts().admit(req)
     }
 }
 
@@ -125,7 +168,7 @@ impl<S: fmt::Debug, Q, M: Mode, R> fmt::Debug for LimitService<S, Q, M, R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("LimitService")
             .field("inner", &self.inner)
-            .field("limiter", &self.policy.limiter)
+            .field("limiter", &self.policy)
             .finish_non_exhaustive()
     }
 }

@@ -17,8 +17,8 @@ use std::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use std::task::{Context, Poll, Wake, Waker};
 
 use crate::engine::Time;
+use crate::engine::bulkhead::saturation::{LONG_POLL, Saturation};
 use crate::engine::sampler::Sampler;
-use crate::engine::saturation::{LONG_POLL, Saturation};
 use crate::limiter::clock::Clock;
 use crate::value::Priority;
 
@@ -53,7 +53,7 @@ pub(super) fn on_refusal() {
 
 /// One request's part in this. The default never yields.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Yielding {
+pub(crate) struct Yielding {
     layer: Option<LayerId>,
     essential: bool,
     /// The turn in which the handler is polled, where 1 is the next. 0 if it has none yet.
@@ -138,7 +138,7 @@ struct Worker {
     totals: Totals,
     /// A moving mean of how long a poll takes, for each [`LayerId`], in nanoseconds.
     poll_times: [u32; 256],
-    turns: Turns,
+    turns: TurnCounter,
     /// The first turn that no waiting request has been given.
     free_turn: u64,
     /// The same, counting only essential requests, which do not wait behind the others.
@@ -154,7 +154,7 @@ impl Worker {
             saturation: Saturation::default(),
             totals: Totals::default(),
             poll_times: [0; 256],
-            turns: Turns::default(),
+            turns: TurnCounter::default(),
             free_turn: 0,
             free_essential_turn: 0,
             last_long_poll: 0,
@@ -222,7 +222,7 @@ impl Worker {
 
 /// Counts the scheduler's turns, by leaving it a waker that it lets go of when a turn ends.
 #[derive(Default)]
-struct Turns {
+struct TurnCounter {
     count: u64,
     marker: Arc<Marker>,
 }
@@ -235,7 +235,7 @@ impl Wake for Marker {
     fn wake(self: Arc<Self>) {}
 }
 
-impl Turns {
+impl TurnCounter {
     fn current(&mut self) -> u64 {
         if Arc::strong_count(&self.marker) == 1 {
             self.count += 1;

@@ -1,113 +1,103 @@
-//! What an admitted request has: first a grant, and once it runs a hold.
+//! Permission to run one request.
 
-use std::sync::Arc;
+use tokio::sync::mpsc::UnboundedSender;
 
-use parking_lot::Mutex;
-
-use super::Permit;
+use super::observe::Observer;
 use super::rate::Tokens;
-use crate::value::Outcome;
+use super::{Adjustment, Demand, InFlightGuard, Limit, Permit};
+use crate::engine::Time;
+use crate::value::{Outcome, Reason, Rejection};
 
-/// Leave to start. Dropping it gives everything back.
-#[derive(Default)]
+/// Permission to run one request. Dropping it gives everything back, except for `Charged`.
 pub(crate) enum Grant {
-    /// Nothing to give back.
-    #[default]
-    Spent,
+    /// The request costs nothing.
+    Free,
+    /// Tokens were taken at this time. Only [`withdraw`](Self::withdraw) gives them back, which
+    /// spares the common case a receipt and a reference count.
+    Charged(Time),
     Tokens(Tokens),
     Permit(Permit),
-    /// Anything else that must live as long as the work, such as a lease.
-    #[cfg(feature = "redis")]
-    Guard(Box<dyn Send + Sync>),
+    /// The request passes only because of shadow mode.
+    WouldRefuse(Reason),
+    Other(Box<dyn BoxedGrant>),
+}
+
+/// A grant of a kind that this level does not know.
+pub(crate) trait BoxedGrant: Send + Sync {
+    fn start(self: Box<Self>, observer: &Observer) -> Started;
+}
+
+/// What a request that has started keeps.
+#[derive(Default)]
+pub(crate) struct Started {
+    pub(crate) guard: InFlightGuard,
+    /// `None` if no tokens were charged.
+    pub(crate) charge: Option<ChargeRecord>,
+}
+
+/// Lets a charge be adjusted later.
+pub(crate) enum ChargeRecord {
+    At(Time),
+    /// In shadow mode the request does not wait for the decision. The task that does wait is sent
+    /// each adjustment, with the cost at that point.
+    Undecided(UnboundedSender<(u64, Adjustment)>),
 }
 
 impl Grant {
-    /// The work starts. It counts as failed unless it gets as far as a report.
-    pub(crate) fn begin(self) -> Hold {
-        match self {
-            Self::Spent => Hold::default(),
-            Self::Tokens(mut tokens) => {
-                tokens.spend();
-                Hold::default()
+    /// Counts the request. Its work counts as `unless_told` if nobody reports how it ended.
+    pub(crate) fn start(self, observer: &Observer, unless_told: Outcome) -> Started {
+        let started = match self {
+            Self::Free => return Started::default(),
+            Self::WouldRefuse(reason) => {
+                observer.would_refuse(reason);
+                return Started::default();
             }
+            Self::Other(grant) => return grant.start(observer),
+            Self::Charged(at) => Started::charged(at),
+            Self::Tokens(tokens) => Started::charged(tokens.spend()),
             Self::Permit(permit) => {
-                permit.start(Outcome::Failure);
-                Hold::Permit(permit)
+                permit.start(unless_told);
+                Started { guard: InFlightGuard::Permit(permit), charge: None }
             }
-            #[cfg(feature = "redis")]
-            Self::Guard(guard) => Hold::Other(Some(Box::new(Rare::Guard { _guard: guard }))),
+        };
+        observer.admitted();
+        started
+    }
+
+    /// Gives the grant back, because another limit has refused the request or its caller has left.
+    pub(crate) fn withdraw(self, limit: &dyn Limit, demand: &Demand) {
+        if let Self::Charged(at) = self {
+            limit.adjust(demand, Some(at), Adjustment::Undo);
         }
-    }
-}
-
-impl From<Permit> for Grant {
-    fn from(permit: Permit) -> Self {
-        Self::Permit(permit)
-    }
-}
-
-impl From<Option<Tokens>> for Grant {
-    fn from(tokens: Option<Tokens>) -> Self {
-        tokens.map_or(Self::Spent, Self::Tokens)
-    }
-}
-
-/// What running work keeps until it ends. It rides in every future and body, so it is two words.
-pub(crate) enum Hold {
-    Permit(Permit),
-    Other(Option<Box<Rare>>),
-}
-
-pub(crate) enum Rare {
-    Shared(Arc<Mutex<Hold>>),
-    #[cfg(feature = "redis")]
-    Guard {
-        _guard: Box<dyn Send + Sync>,
-    },
-}
-
-impl Default for Hold {
-    #[inline]
-    fn default() -> Self {
-        Self::Other(None)
-    }
-}
-
-impl Hold {
-    #[inline]
-    pub(crate) fn is_empty(&self) -> bool {
-        matches!(self, Self::Other(None))
-    }
-
-    #[inline]
-    pub(crate) fn release(&mut self) {
-        drop(std::mem::take(self));
-    }
-
-    /// Makes a second owner.
-    pub(crate) fn share(&mut self) -> Arc<Mutex<Self>> {
-        let shared = Arc::new(Mutex::new(std::mem::take(self)));
-        *self = Self::Other(Some(Box::new(Rare::Shared(shared.clone()))));
-        shared
-    }
-
-    #[inline]
-    pub(crate) fn wants_report(&self) -> bool {
-        match self {
-            Self::Permit(permit) => permit.is_timed(),
-            Self::Other(rare) => rare.is_some(),
+        if let Self::Charged(_) | Self::Tokens(_) | Self::Permit(_) = self {
+            limit.common().observer.withdrawn();
         }
     }
 
-    /// The inner service has answered.
-    pub(crate) fn report(&mut self, outcome: Outcome, queued: u64) {
+    /// Notes that `poll_ready` has only now told its caller about this grant.
+    pub(crate) fn offer(&mut self) {
+        if let Self::Tokens(tokens) = self {
+            tokens.offer();
+        }
+    }
+
+    /// Checks that a grant from `poll_ready` still holds, now that `call` has come.
+    pub(crate) fn confirm(&mut self) -> Result<(), Rejection> {
+        if let Self::Tokens(tokens) = self { tokens.confirm() } else { Ok(()) }
+    }
+}
+
+impl Started {
+    pub(crate) fn charged(at: Time) -> Self {
+        Self { guard: InFlightGuard::default(), charge: Some(ChargeRecord::At(at)) }
+    }
+}
+
+impl ChargeRecord {
+    pub(crate) fn adjust(&self, limit: &dyn Limit, demand: &Demand, adjustment: Adjustment) {
         match self {
-            Self::Permit(permit) => permit.report_queued(outcome, queued),
-            Self::Other(rare) => {
-                if let Some(Rare::Shared(shared)) = rare.as_deref() {
-                    shared.lock().report(outcome, queued);
-                }
-            }
+            Self::At(at) => limit.adjust(demand, Some(*at), adjustment),
+            Self::Undecided(task) => _ = task.send((demand.cost, adjustment)),
         }
     }
 }

@@ -1,102 +1,28 @@
 //! Counts what a limiter decides, and passes it on to `metrics` and `tracing`.
+//!
+//! Recorders and subscribers are foreign code, so nothing here may be called under a lock.
 
 use std::fmt::Display;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use super::Snapshot;
 #[cfg(feature = "metrics")]
-use super::meters::Meters;
-use crate::value::{ConfigError, Reason, Rejection};
+use super::metrics::Metrics;
+use crate::sync::assert_unlocked;
+use crate::value::{Reason, Rejection, check_name};
 
-/// A limiter's state and counts at one moment, over all its keys.
-///
-/// The counts run from when the limiter was made. A Redis limiter reports this process's part.
-///
-/// ```
-/// let db = tower_weir::Bulkhead::new(1);
-/// let _permit = db.try_acquire(1)?;
-/// assert!(db.try_acquire(1).is_err());
-///
-/// let now = db.snapshot();
-/// assert_eq!((now.admitted(), now.refused(), now.in_flight()), (1, 1, 1));
-/// # Ok::<(), tower_weir::Rejection>(())
-/// ```
-#[derive(Clone, Debug, PartialEq)]
-pub struct Snapshot {
-    pub(super) admitted: u64,
-    pub(super) refused: u64,
-    pub(super) would_refuse: u64,
-    pub(super) store_failures: u64,
-    pub(super) limit: u64,
-    pub(super) in_flight: u64,
-    pub(super) queued: usize,
-    pub(super) keys: usize,
-}
-
-impl Snapshot {
-    /// Grants, including any given back unused. Requests of cost 0 are not counted.
-    pub fn admitted(&self) -> u64 {
-        self.admitted
-    }
-
-    /// Refusals.
-    pub fn refused(&self) -> u64 {
-        self.refused
-    }
-
-    /// Requests that passed only because their layer was in shadow mode.
-    pub fn would_refuse(&self) -> u64 {
-        self.would_refuse
-    }
-
-    /// Decisions that Redis should have made, and did not.
-    pub fn store_failures(&self) -> u64 {
-        self.store_failures
-    }
-
-    /// A bulkhead's limit, or a rate limit's smallest burst.
-    pub fn limit(&self) -> u64 {
-        self.limit
-    }
-
-    /// The weight that a bulkhead has in flight.
-    pub fn in_flight(&self) -> u64 {
-        self.in_flight
-    }
-
-    /// Waiters.
-    pub fn queued(&self) -> usize {
-        self.queued
-    }
-
-    /// Keys held in memory.
-    pub fn keys(&self) -> usize {
-        self.keys
-    }
-}
-
-/// Names go into headers, labels and Redis keys, where printable ASCII is all that is safe.
-pub(crate) fn check_name(name: &str) -> Result<(), ConfigError> {
-    if (1..=64).contains(&name.len()) && name.bytes().all(|byte| matches!(byte, b' '..=b'~')) {
-        return Ok(());
-    }
-    let name: String = name.chars().take(80).collect();
-    Err(ConfigError(format!(
-        r#"the name {name:?} is not 1 to 64 printable ASCII characters, such as "api""#
-    )))
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Kind {
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Kind {
     Rate,
     Bulkhead,
 }
 
-#[cfg(any(feature = "metrics", feature = "redis", feature = "tracing"))]
 impl Kind {
-    /// Redis keys hold this too, so it can never change.
-    pub(super) fn label(self) -> &'static str {
+    /// Stored keys contain this too, so it can never change.
+    #[allow(dead_code, reason = "only features use it")]
+    pub(crate) fn label(self) -> &'static str {
         match self {
             Self::Rate => "rate",
             Self::Bulkhead => "bulkhead",
@@ -106,11 +32,16 @@ impl Kind {
 
 /// A number that a limiter publishes as it changes.
 #[derive(Clone, Copy)]
-pub(super) enum Gauge {
-    Limit,
+pub(crate) enum Gauge {
     InFlight,
     Queued,
     Keys,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Enforcement {
+    Refused,
+    Shadowed,
 }
 
 #[cfg_attr(not(feature = "metrics"), allow(dead_code))]
@@ -119,11 +50,11 @@ pub(crate) struct Observer {
     name: OnceLock<Arc<str>>,
     refused: AtomicU64,
     would_refuse: AtomicU64,
+    withdrawn: AtomicU64,
     store_failures: AtomicU64,
-    /// The limit, kept until there are meters to show it on.
     limit: AtomicU64,
     #[cfg(feature = "metrics")]
-    meters: OnceLock<Meters>,
+    metrics: OnceLock<Box<Metrics>>,
     #[cfg(feature = "tracing")]
     last_warning: parking_lot::Mutex<Option<tokio::time::Instant>>,
 }
@@ -136,17 +67,18 @@ impl Observer {
             name: OnceLock::new(),
             refused: AtomicU64::new(0),
             would_refuse: AtomicU64::new(0),
+            withdrawn: AtomicU64::new(0),
             store_failures: AtomicU64::new(0),
             limit: AtomicU64::new(limit),
             #[cfg(feature = "metrics")]
-            meters: OnceLock::new(),
+            metrics: OnceLock::new(),
             #[cfg(feature = "tracing")]
             last_warning: parking_lot::Mutex::new(None),
         }
     }
 
     #[track_caller]
-    pub(super) fn set_name(&self, name: &str) {
+    pub(crate) fn set_name(&self, name: &str) {
         if let Err(error) = check_name(name) {
             panic!("{error}");
         }
@@ -158,60 +90,59 @@ impl Observer {
         self.name.get().map(|name| &**name)
     }
 
-    /// Registered on first use, so that a recorder installed after the layer was built is seen.
+    /// They are registered on first use, so the recorder may be installed after the layer is built.
     #[cfg(feature = "metrics")]
     #[inline]
-    fn meters(&self) -> Option<&Meters> {
+    fn metrics(&self) -> Option<&Metrics> {
         let name = self.name.get()?;
-        Some(self.meters.get_or_init(|| Meters::new(self.kind, name, self.limit.load(Relaxed))))
+        let new = || Box::new(Metrics::new(self.kind, name, self.limit.load(Relaxed)));
+        Some(self.metrics.get_or_init(new))
     }
 
-    #[inline]
-    pub(super) fn is_metered(&self) -> bool {
+    pub(super) fn has_metrics(&self) -> bool {
         cfg!(feature = "metrics") && self.name.get().is_some()
     }
 
-    /// The limiters keep the count itself, where they can do it for free.
+    /// The count for [`Snapshot`] is kept by each limiter, where it costs nothing.
     #[inline]
     pub(crate) fn admitted(&self) {
+        assert_unlocked();
         #[cfg(feature = "metrics")]
-        if let Some(meters) = self.meters() {
-            meters.admitted.increment(1);
+        if let Some(metrics) = self.metrics() {
+            metrics.admitted();
         }
     }
 
-    #[inline]
+    /// Takes back a grant that the limiter has counted.
+    pub(super) fn withdrawn(&self) {
+        self.withdrawn.fetch_add(1, Relaxed);
+    }
+
     pub(super) fn refusals(&self) -> u64 {
         self.refused.load(Relaxed)
     }
 
-    /// Counts a refusal, and signs it.
-    #[inline(always)]
+    /// Counts a refusal, and puts the limit's name into it.
+    #[inline]
     pub(crate) fn refused(&self, mut rejection: Rejection) -> Rejection {
-        self.report(rejection.reason, false);
+        self.report(rejection.reason, Enforcement::Refused);
         rejection.name = self.name.get().cloned();
         rejection
     }
 
-    #[inline]
-    pub(super) fn decided<T>(&self, result: Result<T, Rejection>) -> Result<T, Rejection> {
-        result.inspect(|_| self.admitted()).map_err(|rejection| self.refused(rejection))
-    }
-
-    pub(crate) fn shadowed<T>(&self, result: Result<T, Rejection>) -> Option<T> {
-        result
-            .inspect(|_| self.admitted())
-            .inspect_err(|rejection| self.report(rejection.reason, true))
-            .ok()
+    pub(super) fn would_refuse(&self, reason: Reason) {
+        self.report(reason, Enforcement::Shadowed);
     }
 
     #[inline]
-    fn report(&self, reason: Reason, shadow: bool) {
-        let total =
-            if shadow { &self.would_refuse } else { &self.refused }.fetch_add(1, Relaxed) + 1;
+    fn report(&self, reason: Reason, enforcement: Enforcement) {
+        assert_unlocked();
+        let shadow = enforcement == Enforcement::Shadowed;
+        let counter = if shadow { &self.would_refuse } else { &self.refused };
+        let total = counter.fetch_add(1, Relaxed) + 1;
         #[cfg(feature = "metrics")]
-        if let Some(meters) = self.meters() {
-            meters.refused(reason, shadow).increment(1);
+        if let Some(metrics) = self.metrics() {
+            metrics.refused(reason, enforcement);
         }
         #[cfg(feature = "tracing")]
         if tracing::enabled!(target: "tower_weir", tracing::Level::WARN) {
@@ -238,47 +169,44 @@ impl Observer {
         }
     }
 
-    pub(super) fn waited(&self, wait: Duration) {
+    pub(crate) fn warn(&self, message: impl Display) {
+        assert_unlocked();
+        #[cfg(feature = "tracing")]
+        tracing::warn!(target: "tower_weir", limit = self.name(), "{message}");
+    }
+
+    pub(crate) fn waited(&self, wait: Duration) {
+        assert_unlocked();
         #[cfg(feature = "metrics")]
-        if let Some(meters) = self.meters() {
-            meters.wait.record(wait);
+        if let Some(metrics) = self.metrics() {
+            metrics.waited(wait);
         }
     }
 
-    #[cfg(feature = "redis")]
-    pub(super) fn store_failed(&self) {
+    #[allow(dead_code, reason = "only a shared store needs it")]
+    pub(crate) fn store_failed(&self) {
+        assert_unlocked();
         self.store_failures.fetch_add(1, Relaxed);
         #[cfg(feature = "metrics")]
-        if let Some(meters) = self.meters() {
-            meters.store_failures.increment(1);
+        if let Some(metrics) = self.metrics() {
+            metrics.store_failed();
         }
     }
 
-    /// For a change that a request caused. Callers serialise their updates of one gauge.
-    #[inline]
-    pub(super) fn gauge(&self, gauge: Gauge, value: u64) {
+    /// Gauges are only ever added to, so racing callers and limiters that share a name add up.
+    pub(crate) fn add(&self, gauge: Gauge, amount: f64) {
+        assert_unlocked();
         #[cfg(feature = "metrics")]
-        if let Some(meters) = self.meters() {
-            meters.gauge(gauge).set(value as f64);
+        if amount != 0.0
+            && let Some(metrics) = self.metrics()
+        {
+            metrics.add(gauge, amount);
         }
     }
 
-    /// Like [`gauge`](Self::gauge), for callers that race each other.
-    #[inline]
-    pub(super) fn nudge(&self, gauge: Gauge, by: f64) {
-        #[cfg(feature = "metrics")]
-        if let Some(meters) = self.meters() {
-            meters.gauge(gauge).increment(by);
-        }
-    }
-
-    /// The user has set a limit. This may precede the recorder, so it registers nothing.
-    pub(super) fn configured(&self, limit: u64, setting: impl Display) {
-        self.limit.store(limit, Relaxed);
-        #[cfg(feature = "metrics")]
-        if let Some(meters) = self.meters.get() {
-            meters.gauge(Gauge::Limit).set(limit as f64);
-        }
+    /// The user has set a limit.
+    pub(crate) fn configured(&self, limit: u64, setting: impl Display) {
+        self.set_limit(limit);
         #[cfg(feature = "tracing")]
         tracing::info!(
             target: "tower_weir",
@@ -287,18 +215,28 @@ impl Observer {
     }
 
     pub(super) fn adapted(&self, to: u64) {
-        self.gauge(Gauge::Limit, to);
+        self.set_limit(to);
         #[cfg(feature = "tracing")]
         tracing::trace!(target: "tower_weir", limit = self.name(), to, "limit adapted");
     }
 
-    /// The counts that are kept here. A limiter fills in the rest.
-    pub(super) fn snapshot(&self) -> Snapshot {
+    /// This can happen before the recorder is installed, so it registers nothing.
+    fn set_limit(&self, limit: u64) {
+        assert_unlocked();
+        self.limit.store(limit, Relaxed);
+        #[cfg(feature = "metrics")]
+        if let Some(metrics) = self.metrics.get() {
+            metrics.set_limit(limit);
+        }
+    }
+
+    /// The counts that are kept here, with the limiter's count of grants. It fills in the rest.
+    pub(crate) fn snapshot(&self, granted: u64) -> Snapshot {
         Snapshot {
+            admitted: granted.saturating_sub(self.withdrawn.load(Relaxed)),
             refused: self.refused.load(Relaxed),
             would_refuse: self.would_refuse.load(Relaxed),
             store_failures: self.store_failures.load(Relaxed),
-            admitted: 0,
             limit: 0,
             in_flight: 0,
             queued: 0,

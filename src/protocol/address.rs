@@ -1,13 +1,13 @@
 //! Who is asking.
 
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 
 use http::request::Parts;
 use http::{Extensions, HeaderMap, HeaderName};
 use ipnet::{IpNet, Ipv4Net};
 
 use super::forwarded;
-use crate::value::{ConfigError, Key};
+use crate::value::{ConfigError, DEFAULT_IPV6_PREFIX, Key, excerpt};
 
 /// How [`key_by_address`](crate::LimitLayer::key_by_address) finds a request's client.
 ///
@@ -38,6 +38,7 @@ use crate::value::{ConfigError, Key};
 #[must_use]
 pub struct ClientAddress {
     trusted: Vec<IpNet>,
+    trusts_unix: bool,
     header: HeaderName,
     ipv6_prefix: u8,
 }
@@ -47,13 +48,15 @@ impl ClientAddress {
     pub fn new() -> Self {
         Self {
             trusted: Vec::new(),
+            trusts_unix: false,
             header: HeaderName::from_static("x-forwarded-for"),
-            ipv6_prefix: 56,
+            ipv6_prefix: DEFAULT_IPV6_PREFIX,
         }
     }
 
-    /// Believes the forwarding header from these proxies and no others, each a range or one
-    /// address.
+    /// Believes the forwarding header from these proxies and no others. Each is a range or one
+    /// address. The word `unix` trusts a peer that has no address, as on a Unix socket. The
+    /// [guide](crate::guide::keys#behind-a-proxy) has the settings for common proxies.
     ///
     /// The header is read from the right, and the first address that is not trusted is the client.
     /// If something unreadable comes first, the proxy that passed it on is the client.
@@ -65,8 +68,14 @@ impl ClientAddress {
         self,
         proxies: impl IntoIterator<Item: AsRef<str>>,
     ) -> Result<Self, ConfigError> {
-        let ranges = proxies.into_iter().map(|proxy| parse_range(proxy.as_ref()));
-        Ok(Self { trusted: ranges.collect::<Result<_, _>>()?, ..self })
+        let (mut trusted, mut trusts_unix) = (Vec::new(), false);
+        for proxy in proxies {
+            match proxy.as_ref() {
+                unix if unix.trim().eq_ignore_ascii_case("unix") => trusts_unix = true,
+                range => trusted.push(parse_range(range)?),
+            }
+        }
+        Ok(Self { trusted, trusts_unix, ..self })
     }
 
     /// Reads this header from trusted proxies, in place of `X-Forwarded-For`.
@@ -86,7 +95,8 @@ impl ClientAddress {
 
     /// Counts IPv6 addresses that share their first `bits` as one client.
     ///
-    /// A host picks freely within a /64, and a home is often given a /56.
+    /// A host picks freely within a /64, and a home is often given a /56. An IPv4 client that arrives
+    /// through NAT64, 6to4 or Teredo is known by its IPv4 address.
     ///
     /// # Panics
     ///
@@ -99,7 +109,7 @@ impl ClientAddress {
 
     /// The client's whole address, or `None` if the server supplied no peer.
     pub fn ip(&self, req: &Parts) -> Option<IpAddr> {
-        Some(self.client(peer(&req.extensions)?, &req.headers))
+        self.client(peer(&req.extensions), &req.headers)
     }
 
     /// The client's key, for your own hooks: its address, or its IPv6 prefix.
@@ -108,12 +118,12 @@ impl ClientAddress {
         self.key_in(&req.headers, &req.extensions)
     }
 
-    fn client(&self, peer: &SocketAddr, headers: &HeaderMap) -> IpAddr {
-        let mut client = peer.ip().to_canonical();
-        if self.trusts(client) {
+    fn client(&self, peer: Option<&SocketAddr>, headers: &HeaderMap) -> Option<IpAddr> {
+        let mut client = peer.map(|peer| peer.ip().to_canonical());
+        if client.map_or(self.trusts_unix, |peer| self.trusts(peer)) {
             for hop in forwarded::hops(headers, &self.header).map_while(|hop| hop) {
-                client = hop;
-                if !self.trusts(client) {
+                client = Some(hop);
+                if !self.trusts(hop) {
                     break;
                 }
             }
@@ -123,19 +133,32 @@ impl ClientAddress {
 
     #[inline]
     pub(crate) fn key_in(&self, headers: &HeaderMap, extensions: &Extensions) -> Option<Key> {
-        Some(match peer(extensions)? {
+        Some(match peer(extensions) {
             // The common case stays in registers.
-            SocketAddr::V4(peer) if self.trusted.is_empty() => Key::of_address((*peer.ip()).into()),
-            peer => self.key_of(self.client(peer, headers)),
+            Some(SocketAddr::V4(peer)) if self.trusted.is_empty() => {
+                self.key_of((*peer.ip()).into())
+            }
+            peer => self.key_of(self.client(peer, headers)?),
         })
     }
 
-    fn key_of(&self, client: IpAddr) -> Key {
-        let host = u128::MAX.checked_shr(self.ipv6_prefix.into()).unwrap_or(0);
-        Key::of_address(match client {
-            IpAddr::V6(v6) => Ipv6Addr::from_bits(v6.to_bits() & !host).into(),
-            v4 => v4,
-        })
+    #[inline]
+    pub(crate) fn key_of(&self, client: IpAddr) -> Key {
+        Key::of_address(client, self.ipv6_prefix)
+    }
+
+    /// The address, or the IPv6 prefix, that is the key of `client`.
+    #[cfg(feature = "config")]
+    pub(crate) fn describe(&self, client: IpAddr) -> String {
+        let IpAddr::V6(v6) = client else { return client.to_string() };
+        let prefix = IpNet::new(client, self.ipv6_prefix).map(|range| range.trunc());
+        match (crate::value::embedded_ipv4(v6), prefix) {
+            (Some(v4), _) => v4.to_string(),
+            (None, Ok(prefix)) if self.key_of(prefix.addr()) == self.key_of(client) => {
+                prefix.to_string()
+            }
+            _ => client.to_string(),
+        }
     }
 
     fn trusts(&self, address: IpAddr) -> bool {
@@ -144,7 +167,7 @@ impl ClientAddress {
 
     /// A header that no proxy is trusted to send would silently be ignored.
     pub(crate) fn names_a_header_in_vain(&self) -> bool {
-        self.trusted.is_empty() && self.header != Self::new().header
+        self.trusted.is_empty() && !self.trusts_unix && self.header != Self::new().header
     }
 }
 
@@ -154,7 +177,7 @@ impl Default for ClientAddress {
     }
 }
 
-fn parse_range(text: &str) -> Result<IpNet, ConfigError> {
+pub(crate) fn parse_range(text: &str) -> Result<IpNet, ConfigError> {
     let bare = text
         .split('/')
         .map(|part| part.trim().trim_matches(['[', ']']))
@@ -162,7 +185,8 @@ fn parse_range(text: &str) -> Result<IpNet, ConfigError> {
         .join("/");
     let range =
         bare.parse().or_else(|_| bare.parse::<IpAddr>().map(IpNet::from)).map_err(|_| {
-            ConfigError(format!(r#"{text:?} is not an address or a range, such as "10.0.0.0/8""#))
+            let text = excerpt(text);
+            ConfigError(format!(r#"{text} is not an address or a range, such as "10.0.0.0/8""#))
         })?;
     // Peers are unmapped before they are compared, so a mapped range must be too.
     let unmapped = match (range.addr(), range.addr().to_canonical()) {

@@ -8,7 +8,7 @@ use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
-use crate::limiter::Hold;
+use crate::limiter::InFlightGuard;
 
 pin_project! {
     /// The body of a limited service's response: the inner body, or a refusal.
@@ -42,15 +42,15 @@ pin_project! {
 pin_project! {
     #[project = KindProjection]
     enum Kind<B> {
-        Admitted { #[pin] body: B, hold: Hold },
+        Admitted { #[pin] body: B, guard: InFlightGuard },
         Refused { rest: Bytes },
     }
 }
 
 impl<B> ResponseBody<B> {
     #[inline]
-    pub(crate) fn admitted(body: B, hold: Hold) -> Self {
-        Self { kind: Kind::Admitted { body, hold } }
+    pub(crate) fn admitted(body: B, guard: InFlightGuard) -> Self {
+        Self { kind: Kind::Admitted { body, guard } }
     }
 
     pub(crate) fn refused(rest: Bytes) -> Self {
@@ -68,15 +68,20 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
         match self.project().kind.project() {
-            KindProjection::Admitted { body, hold } if hold.is_empty() => body.poll_frame(cx),
-            KindProjection::Admitted { mut body, hold } => {
+            KindProjection::Admitted { body, guard } if guard.is_empty() => body.poll_frame(cx),
+            KindProjection::Admitted { mut body, guard } => {
                 let poll = body.as_mut().poll_frame(cx);
                 let goes_on = match &poll {
                     Poll::Ready(Some(Ok(frame))) => frame.is_data() && !body.is_end_stream(),
                     other => other.is_pending(),
                 };
                 if !goes_on {
-                    hold.release();
+                    if let Poll::Ready(Some(Ok(frame))) = &poll
+                        && let Some(trailers) = frame.trailers_ref()
+                    {
+                        guard.on_trailers(trailers);
+                    }
+                    guard.release();
                 }
                 poll
             }
@@ -86,7 +91,6 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
         }
     }
 
-    #[inline]
     fn is_end_stream(&self) -> bool {
         match &self.kind {
             Kind::Admitted { body, .. } => body.is_end_stream(),
@@ -94,7 +98,6 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
         }
     }
 
-    #[inline]
     fn size_hint(&self) -> SizeHint {
         match &self.kind {
             Kind::Admitted { body, .. } => body.size_hint(),
@@ -105,7 +108,7 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
 
 impl<B: Default> Default for ResponseBody<B> {
     fn default() -> Self {
-        Self { kind: Kind::Admitted { body: B::default(), hold: Hold::default() } }
+        Self { kind: Kind::Admitted { body: B::default(), guard: InFlightGuard::default() } }
     }
 }
 

@@ -16,7 +16,13 @@ pub(super) fn hops<'a>(
     let rfc_7239 = name == FORWARDED;
     let lines = headers.get_all(name).into_iter().rev();
     let elements = lines.flat_map(|line| split_backwards(line.as_bytes(), b','));
-    elements.map(move |element| node(if rfc_7239 { for_value(element)? } else { element }))
+    // CloudFront always adds a port, and puts no brackets around an IPv6 address.
+    let ends_in_port = name == "cloudfront-viewer-address";
+    elements.map(move |element| match element.iter().rposition(|&byte| byte == b':') {
+        _ if rfc_7239 => node(for_value(element)?),
+        Some(colon) if ends_in_port => node(&element[..colon]),
+        _ => node(element),
+    })
 }
 
 /// The pieces between separators that are outside quotes, trimmed, without the empty ones.

@@ -3,11 +3,12 @@
 mod address;
 mod body;
 pub(crate) mod deadline;
-pub(crate) mod drain;
 mod forwarded;
 pub(crate) mod headers;
+pub(crate) mod host;
 pub(crate) mod path;
 pub(crate) mod refusal;
+pub(crate) mod refused_body;
 pub(crate) mod response;
 
 use std::sync::LazyLock;
@@ -15,10 +16,12 @@ use std::sync::LazyLock;
 use http::HeaderValue;
 
 pub use address::ClientAddress;
+#[cfg(feature = "config")]
+pub(crate) use address::parse_range;
 pub use body::ResponseBody;
 
 /// Reads ASCII digits, and nothing else. A number that is too large saturates.
-fn digits(text: &[u8]) -> Option<u64> {
+pub(crate) fn digits(text: &[u8]) -> Option<u64> {
     let digit = |byte: &u8| byte.is_ascii_digit().then(|| u64::from(byte - b'0'));
     text.first()?;
     text.iter()
@@ -26,7 +29,6 @@ fn digits(text: &[u8]) -> Option<u64> {
 }
 
 /// A number as a header value. One below 1,000, as most are, needs no allocation.
-#[inline]
 fn number(number: u64) -> HeaderValue {
     static SMALL: LazyLock<String> =
         LazyLock::new(|| (0..1000).map(|n| format!("{n:3}")).collect());
@@ -42,7 +44,6 @@ fn whole_seconds(wait: std::time::Duration) -> u64 {
 }
 
 /// Quotes printable ASCII. JSON and structured fields escape it the same way.
-#[inline]
 fn quote(text: &str, mut write: impl FnMut(&str)) {
     write("\"");
     let mut written = 0;

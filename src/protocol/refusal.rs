@@ -8,7 +8,7 @@ use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode};
 
 use super::deadline;
-use crate::engine::bucket::Level;
+use crate::engine::rate::Level;
 use crate::value::{Basis, Reason, Rejection};
 
 pub(crate) const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
@@ -18,16 +18,32 @@ pub(crate) const GRPC_PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry
 pub(crate) const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
 
 impl Rejection {
-    /// The HTTP status: 429 if the caller used up its own allowance, 503 if the service is full or
-    /// its store is down, and 500 for [`Reason::NoAddress`].
+    /// The HTTP status. It is 429 if the caller used up its own allowance, and 503 if the service is
+    /// full, draining or without its store. [`Reason::Blocked`] is 403 and [`Reason::NoAddress`] 500.
     pub fn status(&self) -> StatusCode {
         self.statuses().0
+    }
+
+    /// The response that a layer would send to `req`, in HTTP or gRPC.
+    ///
+    /// ```
+    /// use tower_weir::{Reason, Rejection};
+    ///
+    /// let (req, ()) = http::Request::new(()).into_parts();
+    /// let response = Rejection::new(Reason::Full, None).to_response(&req);
+    /// assert_eq!(response.status(), 503);
+    /// ```
+    pub fn to_response(&self, req: &Parts) -> Response<Bytes> {
+        let mut response = respond(self, req, &[]);
+        fit_to_method(&mut response, &req.method);
+        response
     }
 
     /// The one table of HTTP statuses and gRPC codes.
     pub(crate) fn statuses(&self) -> (StatusCode, u8) {
         match self.reason {
             Reason::NoAddress => (StatusCode::INTERNAL_SERVER_ERROR, 13),
+            Reason::Blocked => (StatusCode::FORBIDDEN, 7),
             _ if self.own_allowance => (StatusCode::TOO_MANY_REQUESTS, 8),
             _ => (StatusCode::SERVICE_UNAVAILABLE, 14),
         }
@@ -85,9 +101,11 @@ pub(crate) fn http(rejection: &Rejection, levels: &[Level]) -> Response<Bytes> {
 fn problem(rejection: &Rejection, levels: &[Level]) -> Bytes {
     let status = rejection.status();
     let title = status.canonical_reason().unwrap_or_default();
-    let head = [r#"{"title":""#, title, r#"","status":"#, status.as_str(), r#","detail":""#];
     let mut json = String::with_capacity(256);
-    json.extend(head.into_iter().chain([rejection.reason.message(), "\""]));
+    json.extend([r#"{"title":""#, title, r#"","status":"#, status.as_str()]);
+    if rejection.reason != Reason::Blocked {
+        json.extend([r#","detail":""#, rejection.reason.message(), "\""]);
+    }
     if let Some(name) = rejection.name().filter(|_| rejection.reason != Reason::NoAddress) {
         json.push_str(r#","type":"https://iana.org/assignments/http-problem-types#"#);
         json.push_str(if rejection.own_allowance {
@@ -135,12 +153,15 @@ fn grpc(
 }
 
 /// The content type to answer with, if the request is gRPC or gRPC-Web.
-fn grpc_content_type(headers: &HeaderMap) -> Option<HeaderValue> {
+pub(super) fn grpc_content_type(headers: &HeaderMap) -> Option<HeaderValue> {
     let value = headers.get(CONTENT_TYPE)?;
-    let media_type = value.as_bytes().split(|byte| b"+;".contains(byte)).next()?.trim_ascii();
-    let is = |name: &str| media_type.eq_ignore_ascii_case(name.as_bytes());
-    if is("application/grpc") {
+    let media_type = value.as_bytes().split(|&byte| byte == b';').next()?.trim_ascii();
+    let protocol = media_type.split(|&byte| byte == b'+').next()?;
+    let is = |text: &[u8], name: &str| text.eq_ignore_ascii_case(name.as_bytes());
+    if is(media_type, "application/grpc") || is(media_type, "application/grpc+proto") {
         return Some(HeaderValue::from_static("application/grpc"));
     }
-    (is("application/grpc-web") || is("application/grpc-web-text")).then(|| value.clone())
+    // Any other codec must be named again, or the client will not read the answer.
+    let protocols = ["application/grpc", "application/grpc-web", "application/grpc-web-text"];
+    protocols.iter().any(|name| is(protocol, name)).then(|| value.clone())
 }

@@ -5,9 +5,9 @@ use std::time::{Duration, SystemTime};
 
 use http::header::RETRY_AFTER;
 use http::response::Parts;
-use http::{Response, StatusCode};
+use http::{HeaderMap, Response, StatusCode};
 
-use super::refusal::{GRPC_PUSHBACK, GRPC_STATUS, RETRY_AFTER_MS};
+use super::refusal::{GRPC_PUSHBACK, GRPC_STATUS, RETRY_AFTER_MS, grpc_content_type};
 use crate::value::{Outcome, Rejection};
 
 /// Shows a hook the head of a response, whose body stays where it is.
@@ -35,10 +35,10 @@ pub(crate) fn outcome<B>(response: &Response<B>) -> Outcome {
 }
 
 /// How long the far side asks to be left alone. A refusal by a layer in this process asks nothing.
-pub(crate) fn pushback<B>(response: &Response<B>) -> Option<Duration> {
-    let headers = response.headers();
-    let wait = match response.status() {
-        _ if response.extensions().get::<Rejection>().is_some() => return None,
+pub(crate) fn pushback(response: &Parts) -> Option<Duration> {
+    let headers = &response.headers;
+    let wait = match response.status {
+        _ if response.extensions.get::<Rejection>().is_some() => return None,
         StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
             match headers.get(RETRY_AFTER_MS).and_then(|millis| super::digits(millis.as_bytes())) {
                 Some(millis) => Duration::from_millis(millis),
@@ -51,8 +51,47 @@ pub(crate) fn pushback<B>(response: &Response<B>) -> Option<Duration> {
     Some(wait).filter(|wait| !wait.is_zero())
 }
 
+/// Whether the far side refused the call for coming too fast. `None` if the call never got there.
+pub(crate) fn is_throttled(response: &Parts) -> Option<bool> {
+    const RESOURCE_EXHAUSTED: u64 = 8;
+    let is_throttled = response.status == StatusCode::TOO_MANY_REQUESTS
+        || grpc_status(&response.headers) == Some(RESOURCE_EXHAUSTED);
+    response.extensions.get::<Rejection>().is_none().then_some(is_throttled)
+}
+
+fn grpc_status(headers: &HeaderMap) -> Option<u64> {
+    super::digits(headers.get(GRPC_STATUS)?.as_bytes())
+}
+
+/// The standard allows whole seconds or a date, but some servers send a fraction.
 fn retry_after(text: &str) -> Option<Duration> {
-    let until_date =
-        || httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok();
-    super::digits(text.as_bytes()).map(Duration::from_secs).or_else(until_date)
+    if text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.') {
+        return Some(Duration::try_from_secs_f64(text.parse().ok()?).unwrap_or(Duration::MAX));
+    }
+    httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok()
+}
+
+/// The statuses with which a request keeps its charge.
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct Counted {
+    pub(crate) http: Vec<u16>,
+    pub(crate) grpc: Vec<u64>,
+}
+
+impl Counted {
+    /// `None` if that depends on a gRPC status which will come in the trailers.
+    pub(crate) fn includes<B>(&self, response: &Response<B>) -> Option<bool> {
+        let headers = response.headers();
+        if self.http.contains(&response.status().as_u16()) {
+            return Some(true);
+        }
+        let status_is_to_come = !self.grpc.is_empty()
+            && !headers.contains_key(GRPC_STATUS)
+            && grpc_content_type(headers).is_some();
+        (!status_is_to_come).then(|| self.includes_grpc_status(headers))
+    }
+
+    pub(crate) fn includes_grpc_status(&self, headers: &HeaderMap) -> bool {
+        grpc_status(headers).is_some_and(|code| self.grpc.contains(&code))
+    }
 }

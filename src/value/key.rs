@@ -1,22 +1,31 @@
 //! A client's identity, in a fixed size.
 
 use std::fmt;
-use std::hash::{BuildHasher, RandomState};
-use std::net::IpAddr;
+use std::hash::{BuildHasher, Hash, Hasher, RandomState};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::num::NonZeroU64;
 
-use siphasher::sip128::SipHasher24;
+use siphasher::sip128::{Hasher128, SipHasher13, SipHasher24};
+
+/// A host picks its addresses freely within a /64, and a home is often given a /56.
+pub(crate) const DEFAULT_IPV6_PREFIX: u8 = 56;
 
 /// Whom a request is counted against: a user, an API key, a tenant.
 ///
-/// A key is 16 bytes whatever it was made from, and never shows its contents.
+/// A key is 16 bytes whatever it was made from. Making one never allocates, and `Debug` never shows
+/// its contents.
 ///
 /// ```
+/// use std::net::IpAddr;
 /// use tower_weir::Key;
 ///
 /// assert_eq!(Key::new("user-42"), Key::new(b"user-42"));
-/// assert_ne!(Key::new(42_u64.to_le_bytes()), Key::new("42")); // a number goes in as its bytes
-/// assert_eq!(format!("{:?}", Key::new("secret")), "Key(..)");
+/// assert_ne!(Key::from(42), Key::new("42"));
+///
+/// let address: IpAddr = "192.0.2.7".parse()?;
+/// let login = Key::from_parts([Key::from(address), Key::new("ada")]);
+/// assert_eq!(format!("{login:?}"), "Key(..)");
+/// # Ok::<(), std::net::AddrParseError>(())
 /// ```
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Key([u64; 2]);
@@ -27,6 +36,8 @@ enum Origin {
     Text = 0x00,
     Address = 0x20,
     Plan = 0x40,
+    Number = 0x60,
+    Parts = 0x80,
 }
 
 impl Key {
@@ -36,26 +47,57 @@ impl Key {
         Self::pack(Origin::Text, bytes.as_ref())
     }
 
+    /// Makes one key from several, such as an address and a user name.
+    ///
+    /// The order matters, and so does where one part ends. `["ab", "c"]` and `["a", "bc"]` give
+    /// different keys.
+    pub fn from_parts(parts: impl IntoIterator<Item = Self>) -> Self {
+        let mut hasher = SipHasher13::new();
+        for Self(halves) in parts {
+            hasher.write(halves.map(u64::to_le_bytes).as_flattened());
+        }
+        Self::pack(Origin::Parts, &hasher.finish128().as_bytes()[..15])
+    }
+
+    /// The key of a client. IPv6 addresses that share their first `ipv6_prefix` bits are one client.
     #[inline(always)]
-    pub(crate) fn of_address(address: IpAddr) -> Self {
+    pub(crate) fn of_address(address: IpAddr, ipv6_prefix: u8) -> Self {
         match address {
             IpAddr::V4(v4) => Self::pack(Origin::Address, &v4.octets()),
-            IpAddr::V6(v6) => match v6.octets() {
-                // A masked address ends in zero, and needs no hashing.
-                [prefix @ .., 0] => Self::pack(Origin::Address, &prefix),
-                whole => Self::pack(Origin::Address, &whole),
-            },
+            IpAddr::V6(v6) => Self::of_ipv6(v6, ipv6_prefix),
         }
     }
 
-    /// The key that requests with a plan and no key of their own share.
-    pub(crate) fn of_plan(plan: &super::Quota) -> Self {
+    fn of_ipv6(address: Ipv6Addr, prefix: u8) -> Self {
+        if let Some(v4) = embedded_ipv4(address) {
+            return Self::pack(Origin::Address, &v4.octets());
+        }
+        // A site's own translator may put the IPv4 address anywhere after 64:ff9b:1::/48.
+        let prefix = if address.segments().starts_with(&[0x64, 0xff9b, 1]) { 128 } else { prefix };
+        let host = u128::MAX.checked_shr(prefix.into()).unwrap_or(0);
+        match (address.to_bits() & !host).to_be_bytes() {
+            // A masked address ends in zero, so it fits without being hashed.
+            [prefix @ .., 0] => Self::pack(Origin::Address, &prefix),
+            whole => Self::pack(Origin::Address, &whole),
+        }
+    }
+
+    /// The key that requests share in this process if they have this plan and no key of their own.
+    pub(crate) fn of_plan(plan: impl Hash) -> Self {
+        let mut hasher = SipHasher13::new();
+        plan.hash(&mut hasher);
+        Self::pack(Origin::Plan, &hasher.finish128().as_bytes()[..15])
+    }
+
+    /// Like [`of_plan`](Self::of_plan), but slower and the same in every process.
+    #[allow(dead_code, reason = "only a shared store needs it")]
+    pub(crate) fn of_plan_text(plan: impl fmt::Display) -> Self {
         Self::pack(Origin::Plan, plan.to_string().as_bytes())
     }
 
-    /// Up to 15 bytes are kept whole, and more are digested. The last byte says which.
+    /// Keeps up to 15 bytes as they are, and hashes anything longer. The last byte says which.
     ///
-    /// The names of Redis keys derive from this, so it can never change.
+    /// The names of stored Redis keys derive from the result, so it can never change.
     #[inline]
     fn pack(origin: Origin, bytes: &[u8]) -> Self {
         let mut packed = [0; 16];
@@ -70,11 +112,45 @@ impl Key {
     }
 
     /// A digest that is the same in every process.
-    #[cfg(feature = "redis")]
+    #[allow(dead_code, reason = "only a shared store needs it")]
     pub(crate) fn digest(self) -> u128 {
         let bytes = self.0.map(u64::to_le_bytes);
         u128::from_le_bytes(SipHasher24::new().hash(bytes.as_flattened()).as_bytes())
     }
+}
+
+/// Groups addresses as [`ClientAddress::new`](crate::ClientAddress::new) does, so one IPv6 /56 is
+/// one key.
+impl From<IpAddr> for Key {
+    fn from(address: IpAddr) -> Self {
+        Self::of_address(address, DEFAULT_IPV6_PREFIX)
+    }
+}
+
+macro_rules! from_number {
+    ($($type:ty),*) => {$(
+        /// Equal numbers give the same key, whatever their types are.
+        impl From<$type> for Key {
+            #[inline]
+            fn from(number: $type) -> Self {
+                Self::pack(Origin::Number, &i128::from(number).to_le_bytes()[..9])
+            }
+        }
+    )*};
+}
+
+from_number!(i32, i64, u32, u64);
+
+/// The IPv4 client that an IPv6 address stands for: a mapped address, NAT64, 6to4 or Teredo.
+pub(crate) fn embedded_ipv4(address: Ipv6Addr) -> Option<Ipv4Addr> {
+    let bits = address.to_bits();
+    match address.segments() {
+        [0, 0, 0, 0, 0, 0xffff, ..] | [0x64, 0xff9b, 0, 0, 0, 0, ..] => Some(bits as u32),
+        [0x2002, ..] => Some((bits >> 80) as u32),
+        [0x2001, 0, ..] => Some(!(bits as u32)),
+        _ => None,
+    }
+    .map(Ipv4Addr::from_bits)
 }
 
 impl fmt::Debug for Key {

@@ -4,6 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::check_name;
+
 /// A limit's refusal.
 ///
 /// ```
@@ -65,9 +67,48 @@ pub enum Reason {
     StoreDown,
     /// The limit is by client address, and the server did not supply one.
     NoAddress,
+    /// The service is [shutting down](crate::Bulkhead::drain). Another replica can take the request.
+    Draining,
+    /// The key used up its quota, and is [locked out](crate::RateLayer::lock_out) for a while.
+    LockedOut,
+    /// The limits file blocks this request.
+    Blocked,
 }
 
 impl Rejection {
+    /// Makes a refusal of your own, so that your own load shedder can answer as the layers do.
+    ///
+    /// `retry_after` is `None` if waiting cannot help. The reason decides the
+    /// [status](Self::status).
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tower_weir::{Reason, Rejection};
+    ///
+    /// let rejection = Rejection::new(Reason::Full, Some(Duration::from_secs(2))).named("memory");
+    /// assert_eq!(rejection.status(), 503);
+    /// assert_eq!(rejection.to_string(), "too many requests in flight (memory)");
+    /// ```
+    pub fn new(reason: Reason, retry_after: Option<Duration>) -> Self {
+        let own_allowance =
+            matches!(reason, Reason::RateLimited | Reason::TooCostly | Reason::LockedOut);
+        Self { own_allowance, ..Self::by_rate(reason, retry_after) }
+    }
+
+    /// Names the limit that refused. Clients see the name.
+    ///
+    /// # Panics
+    ///
+    /// If the name is not 1 to 64 printable ASCII characters.
+    #[must_use]
+    #[track_caller]
+    pub fn named(self, name: &str) -> Self {
+        if let Err(error) = check_name(name) {
+            panic!("{error}");
+        }
+        Self { name: Some(name.into()), ..self }
+    }
+
     /// A refusal by a rate limit.
     #[inline]
     pub(crate) fn by_rate(reason: Reason, retry_after: Option<Duration>) -> Self {
@@ -77,23 +118,32 @@ impl Rejection {
     /// A refusal for lack of capacity. Nobody knows when there will be room, so the wait is a hint.
     #[inline]
     pub(crate) fn by_capacity(reason: Reason, keyed: bool) -> Self {
-        let hopeless = matches!(reason, Reason::TooCostly | Reason::NoAddress);
+        let hopeless = matches!(reason, Reason::TooCostly | Reason::NoAddress | Reason::Blocked);
         let retry_after = (!hopeless).then_some(Duration::from_secs(1));
         Self {
             reason,
             retry_after,
             basis: if hopeless { Basis::Exact } else { Basis::Guess },
-            own_allowance: keyed && reason != Reason::TooManyKeys,
+            own_allowance: keyed && reason.can_be_one_clients_fault(),
             name: None,
         }
     }
 
     /// Replaces a guessed wait.
-    #[inline]
     pub(crate) fn with_estimate(self, wait: Option<Duration>) -> Self {
         match wait {
             Some(_) if self.basis == Basis::Guess => {
                 Self { retry_after: wait, basis: Basis::Estimate, ..self }
+            }
+            _ => self,
+        }
+    }
+
+    /// Lengthens the wait, because another limit is known to have no room before then.
+    pub(crate) fn no_sooner_than(self, wait: Duration) -> Self {
+        match self.retry_after {
+            Some(own) if own < wait => {
+                Self { retry_after: Some(wait), basis: Basis::Exact, ..self }
             }
             _ => self,
         }
@@ -120,6 +170,12 @@ impl Rejection {
 }
 
 impl Reason {
+    /// Whether a refusal for this reason is a 429 when the limit has a key for each client.
+    pub(crate) fn can_be_one_clients_fault(self) -> bool {
+        use Reason::*;
+        matches!(self, RateLimited | Full | QueueFull | TimedOut | TooCostly | LockedOut)
+    }
+
     pub(crate) fn message(self) -> &'static str {
         match self {
             Self::RateLimited => "rate limit exceeded",
@@ -129,11 +185,15 @@ impl Reason {
             Self::TooCostly => "the request costs more than the limit ever allows",
             Self::TooManyKeys => "too many clients in flight",
             Self::StoreDown => "the limit's store is unavailable",
+            Self::Draining => "the server is shutting down",
+            Self::LockedOut => "locked out after too many attempts",
+            Self::Blocked => "forbidden",
             Self::NoAddress => {
                 "the server supplied no client address: under axum, enable tower-weir's `axum` \
                  feature and serve with `into_make_service_with_connect_info::<SocketAddr>()`; \
                  under tonic, enable its `tonic` feature; under hyper, insert the peer's \
-                 `SocketAddr` into the request's extensions"
+                 `SocketAddr` into the request's extensions; on a Unix socket, add \
+                 `unix` to the trusted proxies"
             }
         }
     }

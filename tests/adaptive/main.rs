@@ -5,19 +5,19 @@
 //! `cargo test --release --test adaptive -- --include-ignored --nocapture`
 
 #[allow(dead_code)]
-#[path = "../../src/engine/adaptive.rs"]
+#[path = "../../src/engine/bulkhead/adaptive.rs"]
 mod adaptive;
 mod histories;
 mod model;
 mod outcomes;
-#[path = "../../src/engine/samples.rs"]
+#[path = "../../src/engine/bulkhead/samples.rs"]
 mod samples;
 
 // What the controller imports from its crate.
 type Time = u64;
-#[allow(dead_code)]
-#[path = "../../src/value/class.rs"]
-mod value;
+mod value {
+    pub use tower_weir::Outcome;
+}
 
 use model::{Report, Service, Shape};
 

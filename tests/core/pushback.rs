@@ -93,14 +93,14 @@ async fn pause(rate: &RateLimiter, uri: &str) {
 
 #[tokio::test(start_paused = true)]
 async fn a_pause_neither_yields_to_a_refund_nor_spends_a_quota_that_never_refills() {
-    for quota in [Quota::per_second(10), Quota::per_second(0).burst(10)] {
+    for (quota, afterwards) in [(Quota::per_second(10), 1), (Quota::per_second(0).burst(10), 10)] {
         let rate = RateLimiter::new(quota);
         pause(&rate, "/429").await;
         rate.settle(100, 0);
         advance(secs(1)).await;
         assert!(rate.try_acquire(1).is_err() && rate.available() == 0);
         advance(secs(4)).await;
-        assert_eq!(rate.available(), 10);
+        assert_eq!(rate.available(), afterwards);
     }
     let once = RateLimiter::new(Quota::per_second(0).burst(10));
     pause(&once, "/429").await;

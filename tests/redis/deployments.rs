@@ -2,7 +2,7 @@
 
 use futures::future::join_all;
 use tokio::time::timeout;
-use tower_weir::{Key, OnFailure, Quota, RedisBulkhead, RedisRateLimiter, RedisStore};
+use tower_weir::{Key, OnFailure, Quota, RedisBulkhead, RedisRateLimiter, RedisStore, StoreStatus};
 
 use crate::server::*;
 use crate::support::*;
@@ -64,20 +64,21 @@ async fn a_cluster_node_that_hangs_restarts_or_fails_over_is_outlived() {
     let (mut nodes, store) = cluster().await;
     let store = store.timeout(ms(300));
     let rate = RedisRateLimiter::new(&store, "api", Quota::per_second(1000)).unwrap();
-    let recovers = async || eventually("every key passes", async || sweep(&rate).await == 60).await;
-    recovers().await;
+    let recovers = async |after| eventually(after, async || sweep(&rate).await == 60).await;
+    recovers("the start").await;
 
     nodes[2].0.signal("STOP");
     assert!(sweep(&rate).await < 60);
     until_down(&store).await;
-    assert!(at_once(rate.try_acquire(1)).is_err());
+    assert!(matches!(*store.status().borrow(), StoreStatus::Down { partial: true, .. }));
+    assert!((25..55).contains(&sweep(&rate).await), "the other nodes go on deciding");
     nodes[2].0.signal("CONT");
-    recovers().await;
+    recovers("a hang").await;
 
     nodes[1].0.kill();
     assert!(sweep(&rate).await < 60);
     nodes[1].0.restart().await;
-    recovers().await;
+    recovers("a restart").await;
 
     until_healthy(&nodes).await;
     let ((replica, _), primary) =
@@ -90,7 +91,7 @@ async fn a_cluster_node_that_hangs_restarts_or_fails_over_is_outlived() {
         .await;
     nodes[0].0.kill();
     assert!(sweep(&rate).await < 60);
-    recovers().await;
+    recovers("a failover").await;
     assert!(replica.script_calls() > 0);
 }
 

@@ -1,6 +1,7 @@
 //! One server that stops, hangs, restarts or forgets.
 
 use futures::future::join_all;
+use tokio::task::unconstrained;
 use tokio::time::timeout;
 use tower::Layer;
 use tower_weir::{
@@ -24,7 +25,8 @@ fn a_server_starts_while_redis_is_down_and_joins_it_later() {
         assert!(until_down(&store).await.contains(&port.to_string()));
         let server = Server::with(port, "", &[]).await;
         until_up(&store).await;
-        assert_eq!((passing(&service, 9, |_| get("/")).await, server.keys().len()), (5, 1));
+        assert_eq!(passing(&service, 9, |_| get("/")).await, 0, "Redis is charged for the outage");
+        assert_eq!(server.keys().len(), 1);
     });
 }
 
@@ -91,8 +93,9 @@ async fn work_waiting_on_redis_is_bounded() {
     let rate = five_an_hour(&store);
     until_up(&store).await;
     server.signal("STOP");
-    let mut calls: Vec<_> = (0..9000).map(|_| Box::pin(rate.try_acquire(1))).collect();
-    assert_eq!(calls.iter_mut().map(poll_once).filter(|poll| poll.is_pending()).count(), 8192);
+    let mut calls: Vec<_> =
+        (0..70_000).map(|_| Box::pin(unconstrained(rate.try_acquire(1)))).collect();
+    assert_eq!(calls.iter_mut().map(poll_once).filter(|poll| poll.is_pending()).count(), 65_536);
 }
 
 #[tokio::test]

@@ -187,7 +187,7 @@ async fn what_redis_cannot_hold_is_an_error() {
     for (name, quota, cause) in [
         ("", "1/s", "name"),
         ("a", "0/s burst 1", "never refills"),
-        ("a", "1000003/day", "exactly"),
+        ("a", "9000000000000000/day", "exactly"),
     ] {
         assert!(
             RedisRateLimiter::new(&store, name, quota.parse().unwrap())

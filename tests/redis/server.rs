@@ -78,8 +78,10 @@ impl Server {
         redis::Cmd::new().arg(words).query(&mut connection).unwrap()
     }
 
+    /// The keys that hold state, without the short-lived records of calls.
     pub fn keys(&self) -> Vec<String> {
-        self.run("KEYS *")
+        let all: Vec<String> = self.run("KEYS *");
+        all.into_iter().filter(|key| !key.contains(":v1:call:")).collect()
     }
 
     pub fn script_calls(&self) -> u64 {

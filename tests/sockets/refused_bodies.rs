@@ -65,7 +65,7 @@ async fn read_body(body: Body) {
 }
 
 fn closed() -> Router {
-    Router::new().fallback(read_body).layer(BulkheadLayer::new(0).drain_refused())
+    Router::new().fallback(read_body).layer(BulkheadLayer::new(0).read_refused_bodies())
 }
 
 async fn status_line(socket: &mut TcpStream) -> String {
@@ -79,7 +79,7 @@ async fn status_line(socket: &mut TcpStream) -> String {
 async fn an_http1_client_that_uploads_first_can_read_its_refusal() {
     let busy = Bulkhead::new(1);
     let _permit = busy.try_acquire(1).unwrap();
-    let waits_first = BulkheadLayer::from(busy).wait(ms(20)).drain_refused();
+    let waits_first = BulkheadLayer::from(busy).wait(ms(20)).read_refused_bodies();
     for app in [closed(), Router::new().fallback(read_body).layer(waits_first)] {
         let mut socket = TcpStream::connect(serve(app, None).await).await.unwrap();
         let head = "POST / HTTP/1.1\r\nhost: x\r\ncontent-length: 65536\r\n\r\n";
@@ -102,7 +102,7 @@ async fn a_client_that_expects_100_continue_is_not_asked_for_its_body() {
 
 #[tokio::test]
 async fn thousands_of_refusals_do_not_end_an_admitted_call_on_their_connection() {
-    let app = Router::new().fallback(read_body).layer(BulkheadLayer::new(1).drain_refused());
+    let app = Router::new().fallback(read_body).layer(BulkheadLayer::new(1).read_refused_bodies());
     let client = connect(serve(app, None).await).await;
     let (finish, finished) = oneshot::channel::<()>();
     let held_open = Body::from_stream(futures::stream::once(async { finished.await.map(|()| "") }));

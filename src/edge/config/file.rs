@@ -10,14 +10,14 @@ use serde_path_to_error::Segment;
 use toml::de::{DeTable, DeValue};
 
 use super::schema::{File, example};
-use super::{Fault, check};
+use super::{Fault, check, warnings};
 use crate::value::ConfigError;
 
 const MAX_LEN: u64 = 1 << 20;
 
 /// The contents of a limits file, checked. [`Limits`](crate::Limits) makes layers from it.
 ///
-/// The [guide](crate::guide::operations#the-limits-file) lists the fields. It implements
+/// The [guide](crate::guide::limits_file) lists the fields. It implements
 /// `Deserialize`, so it can be part of your own configuration:
 ///
 /// ```
@@ -37,15 +37,15 @@ const MAX_LEN: u64 = 1 << 20;
 /// ```
 #[derive(Clone)]
 pub struct LimitsConfig {
-    pub(super) file: File,
-    source: Source,
+    pub(crate) file: File,
+    pub(super) source: Source,
 }
 
 /// Kept so that a fault found at reload can name its line too.
-#[derive(Clone, Default)]
-struct Source {
+#[derive(Clone, Default, PartialEq)]
+pub(super) struct Source {
     name: Option<String>,
-    text: String,
+    pub(super) text: String,
 }
 
 impl LimitsConfig {
@@ -55,17 +55,33 @@ impl LimitsConfig {
     ///
     /// Names the file, line and field of the first fault, and shows a right value.
     pub fn load(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
-        let (name, mut text) = (path.as_ref().display().to_string(), String::new());
-        match std::fs::File::open(path)
-            .and_then(|file| file.take(MAX_LEN + 1).read_to_string(&mut text))
-        {
-            Ok(_) => Source { name: Some(name), text }.parse(),
-            Err(error) => Err(ConfigError(format!("{name}: {error}"))),
-        }
+        Source::read(path.as_ref())?.parse()
     }
 
-    pub(super) fn error(&self, fault: &Fault) -> ConfigError {
-        self.source.error(fault, self.source.find(&fault.path))
+    /// What the file says but probably does not mean, such as a limit that can never apply. Each
+    /// warning names its line and field.
+    ///
+    /// ```
+    /// let config: tower_weir::LimitsConfig = r#"
+    ///     requests.exempt = { path = "/v1/{*rest}" }
+    ///     rate.chat = { match = { path = "/v1/chat" }, quota = "9/s" }
+    /// "#.parse()?;
+    /// assert!(config.warnings()[0].starts_with("line 3: rate.chat.match"));
+    /// # Ok::<(), tower_weir::ConfigError>(())
+    /// ```
+    pub fn warnings(&self) -> Vec<String> {
+        self.describe(&warnings::of(&self.file))
+    }
+
+    pub(crate) fn error(&self, fault: &Fault) -> ConfigError {
+        ConfigError(self.describe(std::slice::from_ref(fault)).concat())
+    }
+
+    /// Describes the first hundred, with their lines.
+    pub(super) fn describe(&self, faults: &[Fault]) -> Vec<String> {
+        let root = faults.first().and_then(|_| DeTable::parse(&self.source.text).ok());
+        let offset = |fault: &Fault| find(root.as_ref()?.get_ref(), &fault.path);
+        faults.iter().take(100).map(|fault| self.source.error(fault, offset(fault)).0).collect()
     }
 }
 
@@ -86,7 +102,16 @@ impl<'de> Deserialize<'de> for LimitsConfig {
 }
 
 impl Source {
-    fn parse(self) -> Result<LimitsConfig, ConfigError> {
+    pub(super) fn read(path: &Path) -> Result<Self, ConfigError> {
+        let (name, mut text) = (path.display().to_string(), String::new());
+        let file = std::fs::File::open(path);
+        match file.and_then(|file| file.take(MAX_LEN + 1).read_to_string(&mut text)) {
+            Ok(_) => Ok(Self { name: Some(name), text }),
+            Err(error) => Err(ConfigError(format!("{name}: {error}"))),
+        }
+    }
+
+    pub(super) fn parse(self) -> Result<LimitsConfig, ConfigError> {
         if self.text.len() as u64 > MAX_LEN {
             return Err(self.error(&Fault::new(&[], "a limits file is at most 1 MiB"), None));
         }
@@ -118,19 +143,6 @@ impl Source {
         Some(line.split_once('=')?.0.trim()).filter(|field| example(field).is_some())
     }
 
-    /// Where a field is, or else the nearest table around it.
-    fn find(&self, path: &[String]) -> Option<usize> {
-        let root = DeTable::parse(&self.text).ok()?;
-        let (mut table, mut offset) = (Some(root.get_ref()), None);
-        for name in path {
-            let found = table.and_then(|table| table.iter().find(|(key, _)| key.get_ref() == name));
-            let Some((key, value)) = found else { break };
-            offset = Some(key.span().start);
-            table = DeValue::as_table(value.get_ref());
-        }
-        offset
-    }
-
     fn error(&self, fault: &Fault, offset: Option<usize>) -> ConfigError {
         let line = offset
             .map(|offset| 1 + self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count());
@@ -141,6 +153,18 @@ impl Source {
             (None, None) => fault.to_string(),
         })
     }
+}
+
+/// Where a field is, or else the nearest table around it.
+fn find(root: &DeTable<'_>, path: &[String]) -> Option<usize> {
+    let (mut table, mut offset) = (Some(root), None);
+    for name in path {
+        let found = table.and_then(|table| table.iter().find(|(key, _)| key.get_ref() == name));
+        let Some((key, value)) = found else { break };
+        offset = Some(key.span().start);
+        table = DeValue::as_table(value.get_ref());
+    }
+    offset
 }
 
 fn with_example(fault: &Fault) -> Fault {

@@ -1,25 +1,29 @@
-//! Named layers that follow a limits file.
+//! The layers that follow a limits file.
 
-use std::collections::BTreeMap;
+use std::any::Any;
+use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use arc_swap::ArcSwap;
+use bytes::Bytes;
+use http::Response;
+use http::request::Parts;
+use parking_lot::{Mutex, MutexGuard};
 
-use super::schema::{File, Section};
-use super::values::{KeySource, Range, Size, Text};
-use super::{Fault, LimitsConfig, check};
+use super::entry::Builder;
+use super::registry::Registry;
+use super::{Fault, LimitsConfig, PolicyLayer, check};
 use crate::layer::marker::HttpRequest;
-use crate::layer::policy::{Policy, wait_nanos};
+use crate::layer::policy::Policy;
 use crate::layer::{BulkheadLayer, LimitLayer, RateLayer};
-#[cfg(feature = "redis")]
-use crate::limiter::redis::{RedisBulkhead, RedisRateLimiter, RedisStore};
-use crate::limiter::{Bulkhead, DEFAULT_MAX_KEYS, Limiter, RateLimiter};
-use crate::value::{ConfigError, Key};
+use crate::limiter::observe::Kind;
+use crate::limiter::{Bulkhead, RateLimiter};
+use crate::value::{ConfigError, Rejection};
 
-const CHECKED: &str = "the file was checked when it was read";
-
-/// The limits of a [`LimitsConfig`], by name. Clones share them.
+/// The running limits of a [`LimitsConfig`]. Clones share them.
+///
+/// [`layer`](Self::layer) applies every limit that has a `match`. The others are attached by name:
 ///
 /// ```
 /// use axum::{Router, routing::get};
@@ -41,179 +45,299 @@ const CHECKED: &str = "the file was checked when it was read";
 /// # Ok::<(), tower_weir::ConfigError>(())
 /// ```
 #[derive(Clone)]
-pub struct Limits(Arc<Mutex<State>>);
+pub struct Limits(Arc<Shared>);
 
-struct State {
-    file: File,
-    /// The limits that code has asked for, by kind and name. A reload is free to change the others.
-    in_use: BTreeMap<(&'static str, String), Arc<Policy>>,
-    #[cfg(feature = "redis")]
-    store: Option<RedisStore>,
+struct Shared {
+    /// Requests never take this lock.
+    registry: Mutex<Registry>,
+    /// Keeps two reloads from finishing in the wrong order. Nothing else waits for it.
+    reloading: Mutex<()>,
 }
 
 impl Limits {
     /// Takes up a configuration. It needs no runtime, and does not wait for Redis.
     pub fn new(config: LimitsConfig) -> Self {
-        Self(Arc::new(Mutex::new(State {
-            file: config.file,
-            in_use: BTreeMap::new(),
-            #[cfg(feature = "redis")]
-            store: None,
-        })))
+        Self(Arc::new(Shared {
+            registry: Registry::new(config).into(),
+            reloading: Mutex::default(),
+        }))
     }
 
-    /// The layer for `[rate.NAME]`. All layers of one name share one limit.
+    pub(crate) fn registry(&self) -> MutexGuard<'_, Registry> {
+        self.0.registry.lock()
+    }
+
+    /// Registers a value that the file can name as `app:NAME`, such as the user that your
+    /// authentication layer has found. Register values before you make layers.
     ///
-    /// Builder calls add hooks to it. `wait`, `max_queue` and `shadow` take that setting away from
-    /// the file. A key or `only` that is set in both places panics.
+    /// The closure may run several times for one request, so it should only look the value up.
+    ///
+    /// ```
+    /// use tower_weir::Limits;
+    ///
+    /// #[derive(Clone)]
+    /// struct Account { name: String, billing_day: u8 }
+    ///
+    /// let limits = Limits::new("rate.api = { match = 'all', key = 'app:user', quota = '9/s' }".parse()?)
+    ///     .app_text("user", |req| Some(req.extensions.get::<Account>()?.name.as_str().into()))
+    ///     .app_number("billing_day", |req| Some(req.extensions.get::<Account>()?.billing_day.into()));
+    /// let layer = limits.layer()?;
+    /// # Ok::<(), tower_weir::ConfigError>(())
+    /// ```
+    #[must_use]
+    pub fn app_text(
+        self,
+        name: &str,
+        read: impl for<'a> Fn(&'a Parts) -> Option<Cow<'a, str>> + Send + Sync + 'static,
+    ) -> Self {
+        self.registry().values.add_text(name, Arc::new(read));
+        self
+    }
+
+    /// Like [`app_text`](Self::app_text), for a number. The file can use either kind anywhere, and the
+    /// number 42 is the same key as the text `"42"`.
+    #[must_use]
+    pub fn app_number(
+        self,
+        name: &str,
+        read: impl Fn(&Parts) -> Option<u64> + Send + Sync + 'static,
+    ) -> Self {
+        self.registry().values.add_number(name, Arc::new(read));
+        self
+    }
+
+    /// [`LimitLayer::on_refusal`], for every layer that is made from now on. It words blocked requests
+    /// too.
+    #[must_use]
+    pub fn on_refusal(
+        self,
+        hook: impl Fn(&Rejection, &Parts) -> Response<Bytes> + Send + Sync + 'static,
+    ) -> Self {
+        let _replaced = self.registry().on_refusal.replace(Arc::new(hook));
+        self
+    }
+
+    /// One layer that applies `[requests]` and every limit that has a `match`. Put it after
+    /// authentication. See the [guide](crate::guide::policy).
     ///
     /// # Errors
     ///
-    /// Lists the known names, if this is not one of them.
+    /// If the file names an `app:` value that is not registered.
+    pub fn layer(&self) -> Result<PolicyLayer, ConfigError> {
+        let mut registry = self.registry();
+        let policy = registry.build_policy().map_err(|fault| registry.config.error(&fault))?;
+        let live =
+            registry.live_policy.get_or_insert_with(|| Arc::new(ArcSwap::new(policy.clone())));
+        live.store(policy);
+        Ok(PolicyLayer(live.clone()))
+    }
+
+    /// The layer for a `[rate.NAME]` that has no `match`. All layers of one name share one limit.
+    ///
+    /// To add settings in code, use [`rate_with`](Self::rate_with). A builder call on this layer panics
+    /// if it clashes with the file, and an operator's edit could then stop the program from starting.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such limit, it has a `match`, or it names a value that is not registered.
     pub fn rate(&self, name: &str) -> Result<RateLayer<HttpRequest>, ConfigError> {
-        self.0.lock().policy("rate", name).map(LimitLayer::with_policy)
+        self.rate_with(name, |layer| layer)
     }
 
-    /// The layer for `[bulkhead.NAME]`, as [`rate`](Self::rate) gives one for a rate limit.
+    /// The layer for a `[bulkhead.NAME]`, as [`rate`](Self::rate) gives one for a rate limit.
     ///
     /// # Errors
     ///
-    /// Lists the known names, if this is not one of them.
+    /// As for [`rate`](Self::rate).
     pub fn bulkhead(&self, name: &str) -> Result<BulkheadLayer<HttpRequest>, ConfigError> {
-        self.0.lock().policy("bulkhead", name).map(LimitLayer::with_policy)
+        self.bulkhead_with(name, |layer| layer)
     }
 
-    /// Applies all of a new configuration to the running layers. Balances, keys, permits and
-    /// waiters are kept.
+    /// Lets `build` add settings to the layer for `[rate.NAME]`. A clash with the file is an error and
+    /// not a panic.
+    ///
+    /// If code calls `wait`, `max_queue` or `shadow`, the file no longer controls that setting.
+    ///
+    /// ```
+    /// use tower_weir::{Key, Limits};
+    ///
+    /// let limits = Limits::new("rate.api = { quota = '9/s', key = 'ip' }".parse()?);
+    /// assert!(limits.rate_with("api", |layer| layer.cost(|_| 2)).is_ok());
+    /// assert!(limits.rate_with("api", |layer| layer.key(Key::from_host)).is_err());
+    /// # Ok::<(), tower_weir::ConfigError>(())
+    /// ```
     ///
     /// # Errors
     ///
-    /// Changes nothing, if it removes a limit in use or changes a field that needs a restart.
-    pub fn reload(&self, config: LimitsConfig) -> Result<(), ConfigError> {
-        let state = &mut *self.0.lock();
-        state.check_reload(&config.file).map_err(|fault| config.error(&fault))?;
-        for ((kind, name), policy) in &state.in_use {
-            let [old, new] =
-                [&state.file, &config.file].map(|file| section(file, kind, name).expect(CHECKED));
-            tune(policy, old, new);
-        }
-        state.file = config.file;
-        Ok(())
+    /// As for [`rate`](Self::rate), and if two settings cannot be combined.
+    pub fn rate_with<L>(
+        &self,
+        name: &str,
+        build: impl FnOnce(RateLayer<HttpRequest>) -> L,
+    ) -> Result<L, ConfigError> {
+        self.named(Kind::Rate, name, build)
     }
 
-    /// The store of the `[redis]` table, once a shared limit has been asked for.
-    #[cfg(feature = "redis")]
-    pub fn store(&self) -> Option<RedisStore> {
-        self.0.lock().store.clone()
-    }
-}
-
-fn section<'a>(file: &'a File, kind: &str, name: &str) -> Option<&'a Section> {
-    file.sections().find(|found| (found.0, found.1) == (kind, name)).map(|found| found.2)
-}
-
-impl State {
-    fn check_reload(&self, new: &File) -> Result<(), Fault> {
-        for (kind, name) in self.in_use.keys() {
-            let old = section(&self.file, kind, name).expect(CHECKED);
-            check::change(&[kind, name], old, section(new, kind, name))?;
-            if old.shared && self.file.redis != new.redis {
-                return Err(Fault::new(&["redis"], check::NOT_LIVE));
-            }
-        }
-        Ok(())
+    /// [`rate_with`](Self::rate_with), for `[bulkhead.NAME]`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`rate_with`](Self::rate_with).
+    pub fn bulkhead_with<L>(
+        &self,
+        name: &str,
+        build: impl FnOnce(BulkheadLayer<HttpRequest>) -> L,
+    ) -> Result<L, ConfigError> {
+        self.named(Kind::Bulkhead, name, build)
     }
 
-    fn policy(&mut self, kind: &'static str, name: &str) -> Result<Arc<Policy>, ConfigError> {
-        if let Some(policy) = self.in_use.get(&(kind, name.into())) {
-            return Ok(policy.clone());
+    fn named<K, L>(
+        &self,
+        kind: Kind,
+        name: &str,
+        build: impl FnOnce(LimitLayer<K, HttpRequest>) -> L,
+    ) -> Result<L, ConfigError> {
+        let mut registry = self.registry();
+        let (config, path, on_refusal) =
+            (registry.config.clone(), [kind.label(), name], registry.on_refusal.clone());
+        let entry = registry.entry(kind, name).map_err(|fault| config.error(&fault))?;
+        let section = config.file.section(kind, name).expect("it has an entry");
+        if section.matches.is_some() {
+            let cause =
+                "`limits.layer()` applies this limit, so code cannot also attach it by name";
+            return Err(config.error(&Fault::at(&path, "match", cause)));
         }
-        let section = section(&self.file, kind, name).cloned().ok_or_else(|| {
-            let known: Vec<_> =
-                self.file.sections().map(|(kind, name, _)| format!("[{kind}.{name}]")).collect();
-            let known = if known.is_empty() { "none".into() } else { known.join(", ") };
-            ConfigError(format!("there is no [{kind}.{name}]; the known limits are: {known}"))
-        })?;
-        let mut policy = Policy::new(self.limiter(name, &section)?);
-        if let Some(Text(KeySource::Header(header))) = section.key.clone() {
-            policy.key = Some(Arc::new(move |req| req.headers.get(&header).map(Key::new)));
+        let in_code = entry.in_code.get_or_insert_default().clone();
+        let builder = Arc::new(Builder { in_code, conflicts: Mutex::new(Some(Vec::new())) });
+        let mut policy = Policy::new(vec![entry.named_rule(kind, section, builder.clone())], None);
+        policy.on_refusal = on_refusal;
+        drop(registry);
+
+        let layer = build(LimitLayer::with_policy(Arc::new(policy)));
+        let conflicts = builder.conflicts.lock().take();
+        match conflicts.into_iter().flatten().next() {
+            Some(conflict) => Err(config.error(&check::clash_with_code(&path, section, conflict))),
+            None => Ok(layer),
         }
-        policy.address = section.address();
-        policy.paths =
-            section.only.as_ref().map(|list| list.0.iter().map(|path| path.0.0.clone()).collect());
-        (policy.headers.standard, policy.headers.x) = (section.headers, section.x_headers);
-        policy.obey = section.obey_retry_after.map(|cap| cap.0);
-        policy.handle = section.handle;
-        policy.seal();
-        tune(&policy, &Section::default(), &section);
-        Ok(self.in_use.entry((kind, name.into())).or_insert(Arc::new(policy)).clone())
     }
 
-    fn limiter(&mut self, name: &str, section: &Section) -> Result<Limiter, ConfigError> {
-        #[cfg(feature = "redis")]
-        if let Some(redis) = self.file.redis.as_ref().filter(|_| section.shared) {
-            let store = self.store.take().map_or_else(|| redis.store(), Ok)?;
-            let store = self.store.insert(store);
-            return Ok(match section.limit {
-                Some(Size::Fixed(limit)) => {
-                    Limiter::RedisBulkhead(RedisBulkhead::new(store, name, limit)?)
-                }
-                _ => Limiter::RedisRate(RedisRateLimiter::new(
-                    store,
-                    name,
-                    section.quota().expect(CHECKED),
-                )?),
-            });
+    /// The limiter behind a name, so that a handler or a worker can share, inspect or reset it.
+    ///
+    /// `T` is [`RateLimiter`] or [`Bulkhead`]. For a limit that is `shared`, it is `RedisRateLimiter` or
+    /// `RedisBulkhead`.
+    ///
+    /// ```
+    /// use tower_weir::{Bulkhead, Key, Limits, RateLimiter};
+    ///
+    /// let limits = Limits::new("rate.login.quota = '5/h'\nbulkhead.db.limit = 8".parse()?);
+    /// limits.limiter::<RateLimiter>("login")?.for_key(Key::new("ada")).reset();
+    /// assert_eq!(limits.limiter::<Bulkhead>("db")?.limit(), 8);
+    /// # Ok::<(), tower_weir::ConfigError>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If there is no such limit, or it is not a `T`.
+    pub fn limiter<T: Limiter>(&self, name: &str) -> Result<T, ConfigError> {
+        let mut registry = self.registry();
+        let (config, kind) =
+            (registry.config.clone(), if T::IS_RATE { Kind::Rate } else { Kind::Bulkhead });
+        let entry = registry.entry(kind, name).map_err(|fault| config.error(&fault))?;
+        // A limit with a `match` stays free to be removed by a reload.
+        if config.file.section(kind, name).is_some_and(|section| section.matches.is_none()) {
+            entry.in_code.get_or_insert_default();
         }
-        Ok(match (section.limit, section.quota()) {
-            (Some(Size::Fixed(limit)), _) => Limiter::Bulkhead(Bulkhead::new(limit).named(name)),
-            (Some(Size::Adaptive(Range { min, max })), _) => {
-                Limiter::Bulkhead(Bulkhead::adaptive(min..=max).named(name))
-            }
-            #[cfg(feature = "quanta")]
-            (None, Some(quota)) if section.fast_clock => {
-                Limiter::Rate(RateLimiter::with_fast_clock(quota).named(name))
-            }
-            (None, quota) => Limiter::Rate(RateLimiter::new(quota.expect(CHECKED)).named(name)),
+        T::from_any(&**entry.limit()).ok_or_else(|| {
+            let cause = "the code expects the other kind of limiter, local or in Redis";
+            config.error(&Fault::at(&[kind.label(), name], "shared", cause))
         })
     }
+
+    /// Applies all of a new configuration to the running layers, or none of it.
+    ///
+    /// A limit that keeps its name and key keeps its balances, its running work and its waiters. Limits
+    /// with a `match` can be added, changed and removed. Afterwards, look at [`warnings`](Self::warnings).
+    ///
+    /// # Errors
+    ///
+    /// If a change needs a restart, or the program would fail on this file at its next start.
+    pub fn reload(&self, config: LimitsConfig) -> Result<(), ConfigError> {
+        let (config, in_order) = (Arc::new(config), self.0.reloading.lock());
+        let reload = self.registry().reload(config.clone());
+        reload.map_err(|fault| config.error(&fault))?.finish();
+        drop(in_order);
+        #[cfg(feature = "tracing")]
+        for warning in self.warnings() {
+            tracing::warn!(target: "tower_weir", "{warning}");
+        }
+        Ok(())
+    }
+
+    /// What is probably a mistake in the present file: [`LimitsConfig::warnings`], and every limit that
+    /// no layer applies. Call it after you have made your layers.
+    ///
+    /// ```
+    /// let limits = tower_weir::Limits::new("rate.emergency.quota = '9/s'".parse()?);
+    /// assert!(limits.warnings()[0].contains("rate.emergency"));
+    /// # Ok::<(), tower_weir::ConfigError>(())
+    /// ```
+    pub fn warnings(&self) -> Vec<String> {
+        let registry = self.registry();
+        let (config, has_layer) = (registry.config.clone(), registry.live_policy.is_some());
+        let mut unused = Vec::new();
+        for (kind, name, section) in config.file.sections() {
+            let is_in_code =
+                || registry.entries.get(&(kind, name.into())).is_some_and(|e| e.in_code.is_some());
+            let cause = match section.matches {
+                Some(_) if !has_layer => {
+                    "this has no effect, because the code does not use `limits.layer()`"
+                }
+                None if !is_in_code() => {
+                    "this has no effect, because it has no `match` and no code asks for it"
+                }
+                _ => continue,
+            };
+            unused.push(Fault::new(&[kind.label(), name], cause));
+        }
+        drop(registry);
+        [config.warnings(), config.describe(&unused)].concat()
+    }
+
+    /// [`LimitLayer::drain`], for every limit that is in use.
+    pub fn drain(&self) -> impl Future<Output = ()> + Send + Sync + use<> {
+        let limits = self.registry().entries.values().map(|entry| entry.limit().clone()).collect();
+        crate::limiter::drain(limits)
+    }
 }
 
-/// Applies the fields that can change while running. Setting a limit to what it is does nothing.
-fn tune(policy: &Policy, old: &Section, new: &Section) {
-    match (&policy.limiter, new.limit) {
-        (Limiter::Rate(rate), _) => rate.set_quota(new.quota().expect(CHECKED)),
-        (Limiter::Bulkhead(bulkhead), Some(Size::Fixed(limit))) => {
-            bulkhead.resize(limit..=limit, false, Some(new.reserved))
-        }
-        (Limiter::Bulkhead(bulkhead), Some(Size::Adaptive(Range { min, max }))) => {
-            bulkhead.resize(min..=max, true, Some(new.reserved))
-        }
-        #[cfg(feature = "redis")]
-        (Limiter::RedisRate(rate), _) => {
-            rate.set_quota(new.quota().expect(CHECKED)).expect(CHECKED)
-        }
-        #[cfg(feature = "redis")]
-        (Limiter::RedisBulkhead(bulkhead), Some(Size::Fixed(limit))) => {
-            bulkhead.set_limit(limit).expect(CHECKED)
-        }
-        _ => unreachable!("{CHECKED}"),
+/// A limiter that [`Limits::limiter`] can return. Users can neither name nor implement this.
+pub trait Limiter: Sized {
+    #[doc(hidden)]
+    const IS_RATE: bool;
+
+    #[doc(hidden)]
+    fn from_any(limit: &dyn Any) -> Option<Self>;
+}
+
+impl Limiter for RateLimiter {
+    const IS_RATE: bool = true;
+
+    fn from_any(limit: &dyn Any) -> Option<Self> {
+        limit.downcast_ref().cloned()
     }
-    policy.max_wait.set(new.wait.map_or(0, |wait| wait_nanos(wait.0)));
-    policy.max_queue.set(new.max_queue.unwrap_or(Policy::DEFAULT_MAX_QUEUE));
-    // Code can set these two as well, and keeps its say until the file's value changes.
-    if old.shadow != new.shadow {
-        policy.shadow.set(new.shadow.into());
-    }
-    if old.max_keys != new.max_keys {
-        policy.limiter.set_max_keys(new.max_keys.unwrap_or(DEFAULT_MAX_KEYS));
+}
+
+impl Limiter for Bulkhead {
+    const IS_RATE: bool = false;
+
+    fn from_any(limit: &dyn Any) -> Option<Self> {
+        limit.downcast_ref().cloned()
     }
 }
 
 impl fmt::Debug for Limits {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Limits")
-            .field("in_use", &self.0.lock().in_use.keys())
-            .finish_non_exhaustive()
+        let config = self.registry().config.clone();
+        f.debug_struct("Limits").field("config", &config).finish_non_exhaustive()
     }
 }

@@ -1,31 +1,31 @@
 //! The limits file: reading it, checking it, and applying it to running layers.
+//!
+//! `schema`, `values` and `matches` say what a file may hold, and `check` what must hold between its
+//! fields. `registry` keeps an `entry` for each section, `reader` turns a request into its demand, and
+//! `policy` finds the limits that cover a request.
 
 mod check;
+pub(super) mod entry;
+mod fault;
 mod file;
+mod forms;
+#[cfg(test)]
+mod json_schema;
 mod limits;
-mod schema;
+mod matches;
+pub(super) mod policy;
+pub(super) mod reader;
+pub(super) mod registry;
+pub(super) mod schema;
+mod service;
+#[cfg_attr(not(feature = "redis"), path = "no_shared.rs")]
+mod shared;
+pub(super) mod top_keys;
 mod values;
+mod warnings;
+mod watch;
 
+use fault::Fault;
 pub use file::LimitsConfig;
 pub use limits::Limits;
-
-/// What is wrong, and at which field.
-struct Fault {
-    path: Vec<String>,
-    cause: String,
-}
-
-impl Fault {
-    fn new(path: &[&str], cause: impl ToString) -> Self {
-        Self { path: path.iter().map(|&part| part.to_owned()).collect(), cause: cause.to_string() }
-    }
-}
-
-impl std::fmt::Display for Fault {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        if !self.path.is_empty() {
-            write!(f, "{}: ", self.path.join(".").escape_debug())?;
-        }
-        f.write_str(&self.cause)
-    }
-}
+pub use service::{PolicyLayer, PolicyService};

@@ -1,34 +1,20 @@
 //! Single values, as people type them.
 
-use std::fmt;
-use std::marker::PhantomData;
 use std::time::Duration;
 
 use http::HeaderName;
-use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer, StrDeserializer};
-use serde::de::{Error, MapAccess, SeqAccess, Visitor};
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
 
+use super::forms::{Flexible, FromText};
+use crate::edge::matching::Source;
+use crate::limiter::Size;
+use crate::protocol::response::Counted;
 use crate::protocol::{ClientAddress, path};
-use crate::value::Quota;
-
-/// A value that is written as a string.
-pub(super) trait FromText: Sized {
-    fn from_text(text: &str) -> Result<Self, String>;
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) struct Text<T>(pub(super) T);
-
-impl<'de, T: FromText> Deserialize<'de> for Text<T> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        T::from_text(String::deserialize(deserializer)?.trim()).map(Self).map_err(Error::custom)
-    }
-}
+use crate::value::{ConfigError, Quota, excerpt, parse_duration};
 
 impl FromText for Quota {
     fn from_text(text: &str) -> Result<Self, String> {
-        text.parse().map_err(|error: crate::value::ConfigError| error.0)
+        text.parse().map_err(|error: ConfigError| error.0)
     }
 }
 
@@ -37,35 +23,23 @@ impl FromText for Duration {
         match text.to_lowercase().as_str() {
             "forever" => Ok(Self::MAX),
             _ if text.ends_with('M') => {
-                Err(format!(r#"{text:?} is ambiguous: write "min" or "ms""#))
+                Err(format!(r#"{} is ambiguous: write "min" or "ms""#, excerpt(text)))
             }
-            lower => humantime::parse_duration(lower)
-                .map_err(|_| format!("{text:?} is not a time with a unit")),
+            lower => parse_duration(lower)
+                .ok_or_else(|| format!("{} is not a time with a unit", excerpt(text))),
         }
     }
 }
 
 impl FromText for HeaderName {
     fn from_text(text: &str) -> Result<Self, String> {
-        text.parse().map_err(|_| format!("{text:?} is not a header's name"))
+        text.parse().map_err(|_| format!("{} is not a header's name", excerpt(text)))
     }
 }
 
-#[derive(Clone, PartialEq)]
-pub(super) enum KeySource {
-    Address,
-    Header(HeaderName),
-}
-
-impl FromText for KeySource {
+impl FromText for Source {
     fn from_text(text: &str) -> Result<Self, String> {
-        match text.split_once(':') {
-            None if text.eq_ignore_ascii_case("ip") => Ok(Self::Address),
-            Some((kind, name)) if kind.trim().eq_ignore_ascii_case("header") => {
-                HeaderName::from_text(name.trim()).map(Self::Header)
-            }
-            _ => Err(format!(r#"{text:?} is neither "ip" nor "header:NAME""#)),
-        }
+        Self::parse(text)
     }
 }
 
@@ -85,90 +59,163 @@ pub(super) struct Path(pub(super) String);
 
 impl FromText for Path {
     fn from_text(text: &str) -> Result<Self, String> {
-        path::check(text).map(|()| Self(text.into()))
+        path::check_prefix(text).map(|()| Self(text.into()))
     }
 }
 
-#[cfg(feature = "redis")]
-impl FromText for crate::limiter::redis::OnFailure {
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum OnFailure {
+    Local,
+    Allow,
+    Refuse,
+}
+
+impl FromText for OnFailure {
     fn from_text(text: &str) -> Result<Self, String> {
         match text.to_lowercase().as_str() {
             "local" => Ok(Self::Local),
             "allow" => Ok(Self::Allow),
             "refuse" => Ok(Self::Refuse),
-            _ => Err(format!(r#"{text:?} is not "local", "allow" or "refuse""#)),
+            _ => Err(format!(r#"{} is not "local", "allow" or "refuse""#, excerpt(text))),
         }
     }
 }
 
-/// A list, or one string in place of a list of one.
-#[derive(Clone, PartialEq)]
-pub(super) struct List<T>(pub(super) Vec<T>);
+type NoTable = serde::de::IgnoredAny;
 
-impl<'de, T: Deserialize<'de>> Deserialize<'de> for List<T> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct OneOrMany<T>(PhantomData<T>);
-
-        impl<'de, T: Deserialize<'de>> Visitor<'de> for OneOrMany<T> {
-            type Value = Vec<T>;
-
-            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("a string or a list of strings")
-            }
-
-            fn visit_str<E: Error>(self, text: &str) -> Result<Vec<T>, E> {
-                T::deserialize(StrDeserializer::new(text)).map(|one| vec![one])
-            }
-
-            fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<Vec<T>, A::Error> {
-                Vec::deserialize(SeqAccessDeserializer::new(list))
-            }
-        }
-
-        deserializer.deserialize_any(OneOrMany(PhantomData)).map(Self)
-    }
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Size {
-    Fixed(u64),
-    Adaptive(Range),
-}
-
-#[derive(Clone, Copy, PartialEq, Deserialize)]
+/// The range within which a bulkhead finds its own limit.
+#[derive(Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
 #[serde(deny_unknown_fields)]
 pub(super) struct Range {
-    pub(super) min: u64,
-    pub(super) max: u64,
+    min: u64,
+    max: u64,
 }
 
-impl<'de> Deserialize<'de> for Size {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct NumberOrRange;
+impl Flexible for Size {
+    const EXPECTED: &'static str = "a whole number, or a table with `min` and `max`";
+    type Table = Range;
 
-        impl<'de> Visitor<'de> for NumberOrRange {
-            type Value = Size;
+    fn from_number(limit: u64) -> Option<Result<Self, String>> {
+        Some(Ok(Self::Fixed(limit)))
+    }
 
-            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("a whole number, or a table with `min` and `max`")
-            }
+    fn from_table(Range { min, max }: Range) -> Option<Result<Self, String>> {
+        Some(Ok(Self::Adaptive(min..=max)))
+    }
+}
 
-            fn visit_u64<E: Error>(self, limit: u64) -> Result<Size, E> {
-                Ok(Size::Fixed(limit))
-            }
+#[derive(Clone, PartialEq)]
+pub(super) enum Cost {
+    Fixed(u64),
+    App(String),
+}
 
-            fn visit_i64<E: Error>(self, limit: i64) -> Result<Size, E> {
-                limit
-                    .try_into()
-                    .map(Size::Fixed)
-                    .map_err(|_| E::custom(format!("{limit} is negative")))
-            }
+impl Flexible for Cost {
+    const EXPECTED: &'static str = r#"a whole number or "app:NAME""#;
+    type Table = NoTable;
 
-            fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<Size, A::Error> {
-                Range::deserialize(MapAccessDeserializer::new(table)).map(Size::Adaptive)
-            }
+    fn from_text(text: &str) -> Option<Result<Self, String>> {
+        match Source::parse(text) {
+            Ok(Source::App(name)) => Some(Ok(Self::App(name))),
+            _ => text.parse().ok().and_then(Self::from_number),
         }
+    }
 
-        deserializer.deserialize_any(NumberOrRange)
+    fn from_number(cost: u64) -> Option<Result<Self, String>> {
+        Some(Ok(Self::Fixed(cost)))
+    }
+}
+
+/// What a plan or an override allows. Which kind it must be depends on its section.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Allowance {
+    Quota(Quota),
+    Slots(u64),
+}
+
+impl Flexible for Allowance {
+    const EXPECTED: &'static str = r#"a quota, a number of slots or "unlimited""#;
+    type Table = NoTable;
+
+    fn from_text(text: &str) -> Option<Result<Self, String>> {
+        Some(Quota::from_text(text).map(Self::Quota))
+    }
+
+    fn from_number(slots: u64) -> Option<Result<Self, String>> {
+        Some(Ok(Self::Slots(slots)))
+    }
+}
+
+/// In the order of their codes.
+const GRPC_CODES: &str = "OK CANCELLED UNKNOWN INVALID_ARGUMENT DEADLINE_EXCEEDED NOT_FOUND \
+    ALREADY_EXISTS PERMISSION_DENIED RESOURCE_EXHAUSTED FAILED_PRECONDITION ABORTED OUT_OF_RANGE \
+    UNIMPLEMENTED INTERNAL UNAVAILABLE DATA_LOSS UNAUTHENTICATED";
+
+impl Flexible for Counted {
+    const EXPECTED: &'static str = "an HTTP status or the name of a gRPC code";
+    type Table = NoTable;
+
+    fn from_text(text: &str) -> Option<Result<Self, String>> {
+        let letters = |name: &str| name.replace(['_', '-', ' '], "").to_uppercase();
+        if let Some(code) = GRPC_CODES.split(' ').position(|name| letters(name) == letters(text)) {
+            return Some(Ok(Self { grpc: vec![code as u64], http: Vec::new() }));
+        } else if let &[class @ b'1'..=b'5', b'X', b'X'] = letters(text).as_bytes() {
+            let first = u16::from(class - b'0') * 100;
+            return Some(Ok(Self { http: (first..first + 100).collect(), grpc: Vec::new() }));
+        }
+        let unknown = || Err(format!("{} is not {}", excerpt(text), Self::EXPECTED));
+        Some(text.parse().ok().and_then(Self::from_number).unwrap_or_else(unknown))
+    }
+
+    fn from_number(status: u64) -> Option<Result<Self, String>> {
+        Some(match status {
+            100..=599 => Ok(Self { http: vec![status as u16], grpc: Vec::new() }),
+            _ => Err(format!(
+                r#"{status} is not an HTTP status; write a gRPC code by name, as "NOT_FOUND""#
+            )),
+        })
+    }
+}
+
+/// A value to compare with, which may be written as a number.
+#[derive(Clone, PartialEq)]
+pub(super) struct Word(pub(super) String);
+
+impl Flexible for Word {
+    const EXPECTED: &'static str = "a string or a whole number";
+    type Table = NoTable;
+
+    fn from_text(text: &str) -> Option<Result<Self, String>> {
+        Some(Ok(Self(text.into())))
+    }
+
+    fn from_number(number: u64) -> Option<Result<Self, String>> {
+        Some(Ok(Self(number.to_string())))
+    }
+}
+
+#[derive(Clone, PartialEq)]
+pub(super) struct Url(pub(super) String);
+
+/// Takes the URL from an environment variable, which keeps its password out of the file.
+#[derive(Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields)]
+pub(super) struct FromEnv {
+    env: String,
+}
+
+impl Flexible for Url {
+    const EXPECTED: &'static str = "a URL, or a table with `env`";
+    type Table = FromEnv;
+
+    fn from_text(url: &str) -> Option<Result<Self, String>> {
+        Some(Ok(Self(url.into())))
+    }
+
+    fn from_table(FromEnv { env }: FromEnv) -> Option<Result<Self, String>> {
+        let unset = |_| format!("the environment variable {} is not set", excerpt(&env));
+        Some(std::env::var(env.trim()).map(Self).map_err(unset))
     }
 }

@@ -1,27 +1,27 @@
 //! How much work may run at once.
 
-mod gate;
+mod core;
+mod decide;
 mod permit;
 mod scope;
+mod waiter;
 
 use std::fmt;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-use gate::Gate;
 pub use permit::Permit;
-use permit::Waiter;
 pub use scope::BulkheadScope;
 
-use super::observe::Observer;
-use super::{Decision, Demand, Intent, Snapshot, Terms};
-use crate::engine::Miss;
-use crate::engine::adaptive::Controller;
-use crate::engine::slots::{Cap, Claim};
-use crate::value::{Key, Priority, Reason, Rejection};
+use self::core::BulkheadCore;
+use super::{Limit, Snapshot};
+use crate::engine::bulkhead::adaptive::Controller;
+use crate::engine::bulkhead::slots::Cap;
+use crate::value::{Key, Priority, Rejection};
 
-/// A cap on the weight of work in flight, and the same cap for each key. Clones share them.
+/// A limit on the work in flight that you call yourself. Clones share it, and
+/// [`BulkheadLayer::from`](crate::BulkheadLayer) makes a layer of it.
 ///
 /// Waiters are served in order, so a heavy one is not starved by lighter ones behind it.
 ///
@@ -44,13 +44,13 @@ use crate::value::{Key, Priority, Reason, Rejection};
 /// ```
 #[derive(Clone)]
 pub struct Bulkhead {
-    gate: Arc<Gate>,
+    core: Arc<BulkheadCore>,
 }
 
 impl Bulkhead {
     /// Makes a bulkhead with a fixed limit. A limit of 0 admits nothing.
     pub fn new(limit: u64) -> Self {
-        Self { gate: Arc::new(Gate::new(limit, None)) }
+        Self { core: Arc::new(BulkheadCore::new(limit, None)) }
     }
 
     /// Makes a bulkhead that finds its own limit within `range`, from how long permits are held.
@@ -70,7 +70,7 @@ impl Bulkhead {
     pub fn adaptive(range: RangeInclusive<u64>) -> Self {
         check_range(&range, 0);
         let controller = Controller::new(range);
-        Self { gate: Arc::new(Gate::new(controller.limit(), Some(controller))) }
+        Self { core: Arc::new(BulkheadCore::new(controller.limit(), Some(controller))) }
     }
 
     /// Names the bulkhead, for its rejections and logs. Only a named one reports metrics.
@@ -86,9 +86,9 @@ impl Bulkhead {
     #[must_use]
     #[track_caller]
     pub fn named(self, name: &str) -> Self {
-        self.observer().set_name(name);
-        // A visit closes the lane, which would hide admissions from the gauges.
-        self.gate.with(|_| ());
+        self.common().observer.set_name(name);
+        // Taking the lock closes the fast path, which would hide admissions from the gauges.
+        self.core.with(|_| ());
         self
     }
 
@@ -119,7 +119,7 @@ impl Bulkhead {
                 self.limit()
             ),
         }
-        self.gate.with(|state| {
+        self.core.with(|state| {
             state.slots.resize(Cap { reserved: slots, ..state.slots.cap() }, &mut state.wakeups)
         });
         self
@@ -135,7 +135,7 @@ impl Bulkhead {
         BulkheadScope::new(self).try_acquire(weight)
     }
 
-    /// Takes `weight` slots, waiting in line for at most `max_wait`.
+    /// Takes `weight` slots, waiting in a queue for at most `max_wait`.
     ///
     /// # Errors
     ///
@@ -152,64 +152,87 @@ impl Bulkhead {
         BulkheadScope::new(self).acquire(weight, max_wait)
     }
 
-    /// The same verbs, for one key's own slots.
+    /// The same methods, for one key's own slots.
     ///
-    /// The bulkhead's own slots serve callers that have no key. They are not an overall limit.
-    /// An adaptive limit learns only from those callers, and applies to every key.
+    /// Callers without a key have slots of their own, which are not a limit on the sum of all keys.
+    /// An adaptive limit learns only from those callers, but applies to every key.
     pub fn for_key(&self, key: Key) -> BulkheadScope<'_> {
         let mut scope = BulkheadScope::new(self);
         scope.demand.key = Some(key);
         scope
     }
 
-    /// The same verbs, in a class. See [`BulkheadScope::with_priority`].
+    /// The same methods, in a class. See [`BulkheadScope::with_priority`].
     pub fn with_priority(&self, priority: Priority) -> BulkheadScope<'_> {
         BulkheadScope::new(self).with_priority(priority)
     }
 
-    /// The same verbs, for a tenant that waits fairly. See [`BulkheadScope::with_tenant`].
+    /// The same methods, for a tenant that waits fairly. See [`BulkheadScope::with_tenant`].
     pub fn with_tenant(&self, tenant: Key) -> BulkheadScope<'_> {
         BulkheadScope::new(self).with_tenant(tenant)
     }
 
     /// The limit at this moment.
     pub fn limit(&self) -> u64 {
-        self.gate.with(|state| state.slots.limit())
+        self.core.with(|state| state.slots.limit())
     }
 
     /// The weight in flight, over all keys.
     pub fn in_flight(&self) -> u64 {
-        self.gate.with(|state| state.slots.held_by_all())
+        self.core.with(|state| state.slots.held_by_all())
     }
 
     /// The number of waiters, over all keys.
     pub fn queued(&self) -> usize {
-        self.gate.with(|state| state.slots.queued())
+        self.core.with(|state| state.slots.queued())
     }
 
     /// Fixes the limit, for every key. An adaptive bulkhead stops adapting.
     ///
     /// Running work is left to finish. Waiters that can no longer fit are refused.
     pub fn set_limit(&self, limit: u64) {
-        self.resize(limit..=limit, false, None);
+        self.resize(Size::Fixed(limit), None);
     }
 
     /// Sets how many keys can have work in flight. The default is 100,000.
     ///
-    /// Such a key is never forgotten, so at the cap new keys get [`Reason::TooManyKeys`].
+    /// Such a key is never forgotten, so at the cap new keys get [`TooManyKeys`](crate::Reason::TooManyKeys).
     pub fn set_max_keys(&self, max: usize) {
-        self.gate.with(|state| state.slots.max_keys = max);
+        self.core.with(|state| state.slots.max_keys = max);
+    }
+
+    /// Lets at most `max` callers of [`acquire`](Self::acquire) wait, over all keys. By default any
+    /// number may wait. A layer has [a bound of its own](crate::LimitLayer::max_queue).
+    pub fn set_max_queue(&self, max: usize) {
+        self.common().set_max_queue(max);
+    }
+
+    /// Refuses all waiters and newcomers from now on, with a 503 that a client can retry elsewhere.
+    /// The future ends when the last permit has been dropped. A drain cannot be undone.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() {
+    /// let jobs = tower_weir::Bulkhead::new(8);
+    /// let running = jobs.try_acquire(1).unwrap();
+    ///
+    /// let drained = jobs.drain();
+    /// assert_eq!(jobs.try_acquire(1).unwrap_err().status(), 503);
+    /// drop(running);
+    /// drained.await;
+    /// # }
+    /// ```
+    pub fn drain(&self) -> impl Future<Output = ()> + Send + Sync + use<> {
+        super::drain(vec![Arc::new(self.clone())])
     }
 
     /// The state and counts at this moment.
     pub fn snapshot(&self) -> Snapshot {
-        self.gate.with(|state| Snapshot {
-            admitted: state.admitted,
+        self.core.with(|state| Snapshot {
             limit: state.slots.limit(),
             in_flight: state.slots.held_by_all(),
             queued: state.slots.queued(),
             keys: state.slots.keys(),
-            ..self.observer().snapshot()
+            ..self.common().observer.snapshot(state.admitted)
         })
     }
 }
@@ -223,115 +246,57 @@ fn check_range(range: &RangeInclusive<u64>, reserved: u64) {
     );
 }
 
+/// A bulkhead's limit, as a user sets it.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Size {
+    Fixed(u64),
+    #[allow(dead_code, reason = "only the limits file changes a range")]
+    Adaptive(RangeInclusive<u64>),
+}
+
 impl Bulkhead {
-    #[inline]
-    pub(super) fn observer(&self) -> &Observer {
-        &self.gate.observer
+    fn range(&self) -> Option<RangeInclusive<u64>> {
+        self.core.with(|state| state.controller.as_ref().map(Controller::range))
     }
 
-    pub(super) fn range(&self) -> Option<RangeInclusive<u64>> {
-        self.gate.with(|state| state.controller.as_ref().map(Controller::range))
-    }
-
-    /// Sets the limit, or the range of an adaptive one, keeping what has been learnt. It changes
-    /// the reserve in the same step if `reserved` is given, so that no waiter is judged by half of
-    /// it.
-    pub(crate) fn resize(&self, range: RangeInclusive<u64>, adaptive: bool, reserved: Option<u64>) {
-        self.gate.with(|state| {
-            let fixed = state.slots.limit()..=state.slots.limit();
-            let changed = state.controller.as_ref().map_or(fixed, Controller::range) != range;
-            state.controller = adaptive.then(|| {
-                let mut controller = state.controller.take().unwrap_or_else(|| {
-                    Controller::new(range.clone()).starting_from(state.slots.limit())
-                });
-                controller.set_range(range.clone());
-                controller
-            });
-            let limit = state.controller.as_ref().map_or(*range.end(), Controller::limit);
-            let reserved = reserved.unwrap_or(state.slots.cap().reserved);
-            state.slots.resize(Cap { limit, max: *range.end(), reserved }, &mut state.wakeups);
-            match (changed, adaptive) {
-                (false, _) => {}
-                (true, false) => self.observer().configured(limit, limit),
-                (true, true) => self.observer().configured(limit, format_args!("{range:?}")),
-            }
+    /// Changes the size, and keeps what an adaptive limit has learnt. If `reserved` is given, it
+    /// changes in the same step, so that no waiter is judged by half of a new setting.
+    pub(crate) fn resize(&self, size: Size, reserved: Option<u64>) {
+        let (old_size, cap) = self.core.with(|state| {
+            let (old, controller) = (state.slots.limit(), state.controller.take());
+            let old_size =
+                controller.as_ref().map_or(Size::Fixed(old), |c| Size::Adaptive(c.range()));
+            let (limit, max) = match &size {
+                Size::Fixed(limit) => (*limit, *limit),
+                Size::Adaptive(range) => {
+                    let new = || Controller::new(range.clone()).starting_from(old);
+                    let controller = state.controller.insert(controller.unwrap_or_else(new));
+                    controller.set_range(range.clone());
+                    (controller.limit(), *range.end())
+                }
+            };
+            let cap = Cap { limit, max, reserved: reserved.unwrap_or(state.slots.cap().reserved) };
+            state.slots.resize(cap, &mut state.wakeups);
+            (old_size, cap)
         });
-    }
-
-    #[inline]
-    fn claim(&self, demand: &Demand<'_>) -> Claim {
-        let fingerprint = |key| self.gate.fingerprints.of(key);
-        Claim {
-            weight: demand.cost,
-            key: demand.key.map(fingerprint),
-            tenant: demand.tenant.map(fingerprint),
-            priority: demand.priority,
+        let (observer, Cap { limit, reserved, .. }) = (&self.common().observer, cap);
+        match &size {
+            _ if size == old_size => return,
+            Size::Fixed(_) => observer.configured(limit, limit),
+            Size::Adaptive(range) => observer.configured(limit, format_args!("{range:?}")),
         }
-    }
-
-    /// Takes slots for a [plain](Claim::is_plain) claim, if the lane can.
-    #[inline]
-    pub(super) fn take_at_once(&self, weight: u64) -> Result<Permit, Miss> {
-        self.gate.take_in_lane(weight).map(|()| Permit::plain(&self.gate, weight))
-    }
-
-    #[inline]
-    pub(super) fn ask(&self, demand: &Demand<'_>, terms: &Terms<'_>) -> Decision<Permit, Waiter> {
-        let claim = self.claim(demand);
-        // Nobody can know when a slot would have come, so shadow mode counts a wait as a refusal.
-        let waits = !terms.max_wait.is_zero() && terms.intent != Intent::Shadow;
-        match claim.is_plain().then(|| self.take_at_once(claim.weight)) {
-            Some(Ok(permit)) => Decision::Admit(permit),
-            Some(Err(miss)) if !waits => {
-                miss.rejection().map_or_else(|| self.ask_under_lock(claim, None), Decision::Refuse)
-            }
-            _ => self.ask_under_lock(claim, waits.then_some(terms)),
+        if reserved > 0 && reserved >= cap.max {
+            observer.warn(format_args!(
+                "{reserved} slots are reserved and the limit is {limit}, so only essential work runs"
+            ));
         }
-    }
-
-    /// Counts work that something else has admitted, even above the limit.
-    #[cfg(feature = "redis")]
-    pub(super) fn force(&self, demand: &Demand<'_>) -> Permit {
-        let claim = self.claim(demand);
-        self.gate.with(|state| {
-            state.slots.force(&claim);
-            Permit::granted(&self.gate, state, claim)
-        })
-    }
-
-    fn ask_under_lock(&self, claim: Claim, wait: Option<&Terms<'_>>) -> Decision<Permit, Waiter> {
-        self.gate.with(|state| {
-            let reason = match state.slots.try_take(&claim) {
-                Ok(()) => return Decision::Admit(Permit::granted(&self.gate, state, claim)),
-                Err(reason) => reason,
-            };
-            if let (Reason::Full, None, Some(controller)) =
-                (reason, claim.key, &mut state.controller)
-            {
-                controller.on_blocked();
-            }
-            let Some(terms) = wait.filter(|_| reason == Reason::Full) else {
-                return Decision::Refuse(self.gate.refusal(state, &claim, reason));
-            };
-            let room = terms.queue.map(|(queue, capacity)| (&queue.room, capacity));
-            match state.slots.join(claim, room, &mut state.wakeups) {
-                Ok(id) => Decision::Wait(Waiter::new(&self.gate, claim, id, terms.max_wait)),
-                Err(reason) => Decision::Refuse(self.gate.refusal(state, &claim, reason)),
-            }
-        })
-    }
-
-    /// When `demand` may find room, for a refusal that something else has made.
-    #[cfg(feature = "redis")]
-    pub(super) fn refusal(&self, demand: &Demand<'_>, reason: Reason) -> Rejection {
-        self.gate.with(|state| self.gate.refusal(state, &self.claim(demand), reason))
     }
 }
 
 impl fmt::Debug for Bulkhead {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Bulkhead")
-            .field("name", &self.observer().name())
+            .field("name", &self.common().observer.name())
             .field("limit", &self.limit())
             .field("in_flight", &self.in_flight())
             .finish_non_exhaustive()

@@ -1,19 +1,15 @@
-//! Claims on a bulkhead's slots: a place in line, and the slots themselves.
+//! Slots that have been granted.
 
 use std::fmt;
-use std::future::poll_fn;
+use std::mem::replace;
 use std::sync::Arc;
-use std::task::Poll;
-use std::time::Duration;
 
-use tokio::time::Instant;
-
-use super::gate::{Gate, State};
+use super::core::{BulkheadCore, Locked};
 use crate::engine::Time;
-use crate::engine::samples::Sample;
-use crate::engine::slots::Claim;
-use crate::limiter::clock;
-use crate::value::{Outcome, Reason, Rejection};
+use crate::engine::bulkhead::samples::Sample;
+use crate::engine::bulkhead::slots::Claim;
+use crate::limiter::InFlightGuard;
+use crate::value::Outcome;
 
 /// Slots in a [`Bulkhead`](crate::Bulkhead). Dropping it frees them.
 ///
@@ -28,7 +24,7 @@ use crate::value::{Outcome, Reason, Rejection};
 /// ```
 #[must_use = "the slots are freed when it is dropped, so keep it with `let _permit =`"]
 pub struct Permit {
-    gate: Arc<Gate>,
+    core: Arc<BulkheadCore>,
     /// The weight of a plain claim, or `RECORDED` and the index of a record. Two words move in
     /// registers, and a permit is moved many times on its way into a response body.
     ticket: u64,
@@ -43,6 +39,14 @@ pub(super) struct Record {
     stage: Stage,
     /// When it was granted, if it is one of the permits that the retry hint learns from.
     granted: Option<Time>,
+    /// The slots that the same request holds in other bulkheads.
+    carried: InFlightGuard,
+}
+
+impl Record {
+    fn new(claim: Claim, granted: Option<Time>) -> Self {
+        Self { claim, stage: Stage::Idle, granted, carried: InFlightGuard::default() }
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -54,26 +58,42 @@ enum Stage {
 }
 
 impl Permit {
-    /// For slots from the lane, or none.
+    /// For slots from the fast path, or for none.
     #[inline]
-    pub(super) fn plain(gate: &Arc<Gate>, weight: u64) -> Self {
-        Self { gate: gate.clone(), ticket: weight }
+    pub(super) fn plain(core: &Arc<BulkheadCore>, weight: u64) -> Self {
+        Self { core: core.clone(), ticket: weight }
     }
 
     /// For slots that were just taken under the lock.
-    pub(super) fn granted(gate: &Arc<Gate>, state: &mut State, claim: Claim) -> Self {
+    pub(super) fn granted(core: &Arc<BulkheadCore>, state: &mut Locked, claim: Claim) -> Self {
         state.admitted += 1;
         let timed = state.controller.is_some() && claim.key.is_none();
-        let granted = (state.untimed == 0).then(|| gate.clock.now());
+        let granted = (state.untimed == 0).then(|| core.clock.now());
         state.untimed = match granted {
             Some(now) => state.retry_hint.on_timed_grant(now, state.admitted),
             None => state.untimed - 1,
         };
         if claim.is_plain() && claim.weight < TIMED && !timed && granted.is_none() {
-            return Self::plain(gate, claim.weight);
+            return Self::plain(core, claim.weight);
         }
-        let index = state.records.insert(Record { claim, stage: Stage::Idle, granted }) as u64;
-        Self { gate: gate.clone(), ticket: RECORDED | if timed { TIMED } else { 0 } | index }
+        let index = state.records.insert(Record::new(claim, granted)) as u64;
+        Self { core: core.clone(), ticket: RECORDED | if timed { TIMED } else { 0 } | index }
+    }
+
+    /// Makes this permit keep `other` until it is dropped.
+    pub(crate) fn carrying(mut self, mut other: InFlightGuard) -> Self {
+        let index = self.index().unwrap_or_else(|| {
+            let record = Record::new(Claim::plain(self.ticket), None);
+            let index = self.core.with(|state| state.records.insert(record));
+            self.ticket = RECORDED | index as u64;
+            index
+        });
+        let swap =
+            |guard| self.core.with(|state| replace(&mut state.records[index].carried, guard));
+        // Joining two guards takes other bulkheads' locks, so it is done outside this one.
+        other.add(swap(InFlightGuard::default()));
+        swap(other);
+        self
     }
 
     fn index(&self) -> Option<usize> {
@@ -89,8 +109,8 @@ impl Permit {
     #[inline]
     pub(crate) fn start(&self, unless_told: Outcome) {
         if let Some(index) = self.index().filter(|_| self.is_timed()) {
-            let stage = Stage::Working(self.gate.clock.now(), unless_told);
-            self.gate.with(|state| state.records[index].stage = stage);
+            let stage = Stage::Working(self.core.clock.now(), unless_told);
+            self.core.with(|state| state.records[index].stage = stage);
         }
     }
 
@@ -106,12 +126,12 @@ impl Permit {
     pub(crate) fn report_queued(&mut self, outcome: Outcome, queued: Time) {
         let Some(index) = self.index().filter(|_| self.is_timed()) else { return };
         self.ticket &= !TIMED;
-        let (now, streaming) = (self.gate.clock.now(), outcome == Outcome::Success);
-        self.gate.with(|state| {
+        let (now, streaming) = (self.core.clock.now(), outcome == Outcome::Success);
+        self.core.with(|state| {
             let Record { claim: Claim { weight, .. }, stage, .. } = state.records[index];
             let Stage::Working(since, _) = stage else { return };
             state.records[index].stage = if streaming { Stage::Streaming } else { Stage::Idle };
-            self.gate.adapt(state, |controller| {
+            self.core.adapt(state, |controller| {
                 controller.on_done(now, Sample { started: since, queued, weight, outcome });
                 controller.on_stream_start(if streaming { weight } else { 0 });
             });
@@ -119,35 +139,35 @@ impl Permit {
     }
 
     fn release_under_lock(&self) {
-        self.gate.with(|state| {
-            let Record { claim, stage, granted } = match self.index() {
+        let carried = self.core.with(|state| {
+            let Record { claim, stage, granted, carried } = match self.index() {
                 Some(index) => state.records.remove(index),
-                None => {
-                    Record { claim: Claim::plain(self.ticket), stage: Stage::Idle, granted: None }
-                }
+                None => Record::new(Claim::plain(self.ticket), None),
             };
             if let Some(granted) = granted {
-                state.retry_hint.on_timed_release(self.gate.clock.now().saturating_sub(granted));
+                state.retry_hint.on_timed_release(self.core.clock.now().saturating_sub(granted));
             }
-            self.gate.adapt(state, |controller| match stage {
+            self.core.adapt(state, |controller| match stage {
                 Stage::Idle => {}
                 Stage::Working(since, outcome) => {
                     let outcome = if std::thread::panicking() { Outcome::Failure } else { outcome };
                     let sample =
                         Sample { started: since, queued: 0, weight: claim.weight, outcome };
-                    controller.on_done(self.gate.clock.now(), sample);
+                    controller.on_done(self.core.clock.now(), sample);
                 }
                 Stage::Streaming => controller.on_stream_end(claim.weight),
             });
             state.slots.release(&claim, &mut state.wakeups);
+            carried
         });
+        drop(carried);
     }
 }
 
 impl Drop for Permit {
     #[inline]
     fn drop(&mut self) {
-        if self.ticket >= RECORDED || (self.ticket > 0 && !self.gate.release_in_lane(self.ticket)) {
+        if self.ticket >= RECORDED || (self.ticket > 0 && !self.core.try_release(self.ticket)) {
             self.release_under_lock();
         }
     }
@@ -155,60 +175,9 @@ impl Drop for Permit {
 
 impl fmt::Debug for Permit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let recorded = |index| self.gate.with(|state| state.records[index].claim.weight);
+        let recorded = |index| self.core.with(|state| state.records[index].claim.weight);
         f.debug_struct("Permit")
             .field("weight", &self.index().map_or(self.ticket, recorded))
             .finish()
-    }
-}
-
-/// A place in line. Dropping it leaves the line, and frees any slots that came meanwhile.
-pub(crate) struct Waiter {
-    gate: Arc<Gate>,
-    claim: Claim,
-    id: Option<usize>,
-    joined: Instant,
-    deadline: Option<Instant>,
-}
-
-impl Waiter {
-    pub(super) fn new(gate: &Arc<Gate>, claim: Claim, id: usize, max_wait: Duration) -> Self {
-        let deadline = clock::deadline(max_wait);
-        Self { gate: gate.clone(), claim, id: Some(id), joined: Instant::now(), deadline }
-    }
-
-    pub(crate) async fn wait(mut self) -> Result<Permit, Rejection> {
-        let deadline = self.deadline;
-        let turn = poll_fn(|cx| {
-            self.end_if(|state, id| state.slots.poll(id, cx.waker()))
-                .map_or(Poll::Pending, Poll::Ready)
-        });
-        let result = clock::until(deadline, turn).await.or_else(|| self.leave());
-        self.gate.observer.waited(self.joined.elapsed());
-        let result = result.unwrap_or(Err(Reason::TimedOut));
-        result
-            .map_err(|reason| self.gate.with(|state| self.gate.refusal(state, &self.claim, reason)))
-    }
-
-    fn leave(&mut self) -> Option<Result<Permit, Reason>> {
-        self.end_if(|state, id| Some(state.slots.leave(id, &mut state.wakeups)))
-    }
-
-    fn end_if(
-        &mut self,
-        decided: impl FnOnce(&mut State, usize) -> Option<Result<(), Reason>>,
-    ) -> Option<Result<Permit, Reason>> {
-        let id = self.id?;
-        self.gate.with(|state| {
-            let result = decided(state, id)?;
-            self.id = None;
-            Some(result.map(|()| Permit::granted(&self.gate, state, self.claim)))
-        })
-    }
-}
-
-impl Drop for Waiter {
-    fn drop(&mut self) {
-        drop(self.leave());
     }
 }

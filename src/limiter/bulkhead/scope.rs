@@ -1,11 +1,12 @@
-//! A bulkhead's verbs, for one key, class or tenant.
+//! A bulkhead's methods, for one key, class or tenant.
 
 use std::fmt;
 use std::time::Duration;
 
 use super::{Bulkhead, Permit};
-use crate::limiter::{Decision, Demand, Terms};
-use crate::value::{Key, Outcome, Priority, Rejection};
+use crate::engine::Miss;
+use crate::limiter::{Demand, InFlightGuard, Limit, Started};
+use crate::value::{Key, Priority, Rejection};
 
 /// A [`Bulkhead`] as one key, class or tenant uses it.
 ///
@@ -26,7 +27,7 @@ use crate::value::{Key, Outcome, Priority, Rejection};
 #[must_use]
 pub struct BulkheadScope<'a> {
     bulkhead: &'a Bulkhead,
-    pub(super) demand: Demand<'static>,
+    pub(super) demand: Demand,
 }
 
 impl<'a> BulkheadScope<'a> {
@@ -35,13 +36,27 @@ impl<'a> BulkheadScope<'a> {
         Self { bulkhead, demand: Demand::ONE }
     }
 
-    /// Asks in a class. A higher class is served before any waiter of a lower one.
+    /// Uses `limit` in place of the bulkhead's own, so that each customer can have their own cap.
+    ///
+    /// ```
+    /// use tower_weir::{Bulkhead, Key};
+    ///
+    /// let streams = Bulkhead::new(1);
+    /// let _five = streams.for_key(Key::new("acme")).with_plan(5).try_acquire(5)?;
+    /// # Ok::<(), tower_weir::Rejection>(())
+    /// ```
+    pub fn with_plan(mut self, limit: u64) -> Self {
+        self.demand.limit = Some(limit);
+        self
+    }
+
+    /// Gives the work a class. A higher class is served before any waiter of a lower one.
     pub fn with_priority(mut self, priority: Priority) -> Self {
         self.demand.priority = priority;
         self
     }
 
-    /// Asks for a tenant. Tenants share the slots, and within a class a free slot goes to the
+    /// Says whose work it is. Tenants share the slots, and within a class a free slot goes to the
     /// waiting tenant that holds the fewest.
     pub fn with_tenant(mut self, tenant: Key) -> Self {
         self.demand.tenant = Some(tenant);
@@ -52,15 +67,16 @@ impl<'a> BulkheadScope<'a> {
     #[inline]
     pub fn try_acquire(&self, weight: u64) -> Result<Permit, Rejection> {
         let demand = Demand { cost: weight, ..self.demand };
-        if demand.is_free() {
-            return Ok(Permit::plain(&self.bulkhead.gate, 0));
+        if demand.is_plain() && demand.key.is_none() {
+            match self.bulkhead.try_take(weight).map_err(Miss::rejection) {
+                Ok(permit) => return Ok(permit),
+                Err(Some(rejection)) => {
+                    return Err(self.bulkhead.common().observer.refused(rejection));
+                }
+                Err(None) => {}
+            }
         }
-        let result = match self.bulkhead.ask(&demand, &Terms::NOW) {
-            Decision::Admit(permit) => Ok(permit),
-            Decision::Refuse(rejection) => Err(rejection),
-            Decision::Wait(_) => unreachable!("nothing waits for no time"),
-        };
-        hand_over(self.bulkhead, result)
+        self.bulkhead.try_acquire_directly(&demand).map(|started| permit(self.bulkhead, started))
     }
 
     /// [`Bulkhead::acquire`] in this scope.
@@ -70,31 +86,22 @@ impl<'a> BulkheadScope<'a> {
         max_wait: Duration,
     ) -> impl Future<Output = Result<Permit, Rejection>> + Send + Sync + use<> {
         let (bulkhead, demand) = (self.bulkhead.clone(), Demand { cost: weight, ..self.demand });
-        async move {
-            if demand.is_free() {
-                return Ok(Permit::plain(&bulkhead.gate, 0));
-            }
-            let result = match bulkhead.ask(&demand, &Terms::within(max_wait)) {
-                Decision::Admit(permit) => Ok(permit),
-                Decision::Refuse(rejection) => Err(rejection),
-                Decision::Wait(waiter) => waiter.wait().await,
-            };
-            hand_over(&bulkhead, result)
-        }
+        async move { Ok(permit(&bulkhead, bulkhead.acquire_directly(&demand, max_wait).await?)) }
     }
 
     /// The weight that this key has in flight, in all classes and tenants.
     pub fn in_flight(&self) -> u64 {
         let key = self.bulkhead.claim(&self.demand).key;
-        self.bulkhead.gate.with(|state| state.slots.held(key))
+        self.bulkhead.core.with(|state| state.slots.held(key))
     }
 }
 
-#[inline]
-fn hand_over(bulkhead: &Bulkhead, result: Result<Permit, Rejection>) -> Result<Permit, Rejection> {
-    let permit = bulkhead.observer().decided(result)?;
-    permit.start(Outcome::Success);
-    Ok(permit)
+/// Work of weight 0 gets a permit for no slots.
+fn permit(bulkhead: &Bulkhead, started: Started) -> Permit {
+    match started.guard {
+        InFlightGuard::Permit(permit) => permit,
+        InFlightGuard::Other(_) => Permit::plain(&bulkhead.core, 0),
+    }
 }
 
 impl fmt::Debug for BulkheadScope<'_> {

@@ -1,33 +1,32 @@
 //! How often work may start.
 
-mod lane;
-mod ledger;
+mod core;
+mod decide;
+mod fast_path;
+mod reservation;
 mod scope;
 mod tokens;
+mod waiter;
 
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ledger::{Address, Ledger, Visit};
+pub use reservation::Reservation;
 pub use scope::RateScope;
-pub use tokens::Reservation;
 pub(super) use tokens::Tokens;
-use tokens::{Owner, Waiter};
 
-use super::clock::{self, Clock};
-use super::observe::Observer;
-use super::{Decision, Demand, Intent, Snapshot, Terms};
-use crate::engine::account::{Account, Receipt};
-use crate::engine::bucket::{Bucket, Levels};
+use self::core::RateCore;
+use super::clock::Clock;
+use super::{Limit, Snapshot, Usage};
+use crate::engine::rate::Levels;
 use crate::engine::{Miss, Time};
-use crate::value::{Key, Quota, Reason, Rejection};
+use crate::value::{Key, Quota, Rejection};
 
-/// A token bucket, and one more for each key. Clones share them, and
-/// [`RateLayer::from`](crate::RateLayer) makes a layer of one.
+/// A rate limit that you call yourself. Clones share it, and [`RateLayer::from`](crate::RateLayer)
+/// makes a layer of it.
 ///
-/// A bucket starts with `burst` tokens and refills at the quota's rate. Over any span `t` it grants
-/// at most `burst + rate × t`, and a caller who keeps asking gets all of them.
+/// Each key has a [`Quota`] of its own. Callers that give no key share one more.
 ///
 /// | To | Call |
 /// |---|---|
@@ -55,13 +54,13 @@ use crate::value::{Key, Quota, Reason, Rejection};
 /// ```
 #[derive(Clone)]
 pub struct RateLimiter {
-    ledger: Arc<Ledger>,
+    core: Arc<RateCore>,
 }
 
 impl RateLimiter {
     /// Makes a limiter on tokio's clock, so it follows `tokio::time::pause`. It needs no runtime.
     pub fn new(quota: Quota) -> Self {
-        Self { ledger: Arc::new(Ledger::new(quota, Clock::tokio())) }
+        Self { core: Arc::new(RateCore::new(quota, Clock::tokio())) }
     }
 
     /// Makes a limiter on the processor's cycle counter, which is cheaper to read.
@@ -76,10 +75,32 @@ impl RateLimiter {
     /// ```
     #[cfg(feature = "quanta")]
     pub fn with_fast_clock(quota: Quota) -> Self {
-        Self { ledger: Arc::new(Ledger::new(quota, Clock::fast())) }
+        Self { core: Arc::new(RateCore::new(quota, Clock::fast())) }
     }
 
-    /// Names the limiter, for its rejections, headers and logs. Only a named one reports metrics.
+    /// Makes a limiter whose calendar says that it is now `start`. Use it with `tokio::time::pause`
+    /// to test the end of a day or a month.
+    ///
+    /// ```
+    /// use std::time::{Duration, UNIX_EPOCH};
+    /// use tower_weir::RateLimiter;
+    ///
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let new_years_eve = UNIX_EPOCH + Duration::from_secs(1_798_761_540); // 2026, at 23:59 UTC
+    /// let rate = RateLimiter::with_start_time("100 per calendar month".parse()?, new_years_eve);
+    /// rate.try_acquire(100)?;
+    ///
+    /// tokio::time::advance(Duration::from_secs(60)).await;
+    /// assert_eq!(rate.available(), 100);
+    /// # Ok(()) }
+    /// ```
+    #[cfg(feature = "calendar")]
+    pub fn with_start_time(quota: Quota, start: std::time::SystemTime) -> Self {
+        Self { core: Arc::new(RateCore::new(quota, Clock::starting_at(start))) }
+    }
+
+    /// Names the limiter in its rejections, headers and logs. Only a named limiter reports metrics.
     ///
     /// ```
     /// use tower_weir::{Quota, RateLimiter};
@@ -94,7 +115,7 @@ impl RateLimiter {
     #[must_use]
     #[track_caller]
     pub fn named(self, name: &str) -> Self {
-        self.observer().set_name(name);
+        self.common().observer.set_name(name);
         self
     }
 
@@ -108,7 +129,7 @@ impl RateLimiter {
         self.scope().try_acquire(cost)
     }
 
-    /// Takes `cost` tokens, waiting in line for at most `max_wait`.
+    /// Takes `cost` tokens, waiting in a queue for at most `max_wait`.
     ///
     /// # Errors
     ///
@@ -123,6 +144,38 @@ impl RateLimiter {
         max_wait: Duration,
     ) -> impl Future<Output = Result<(), Rejection>> + Send + Sync + use<> {
         self.scope().acquire(cost, max_wait)
+    }
+
+    /// Takes `cost` tokens even if that is more than the burst, by taking a burst at a time. A limit
+    /// in bytes a second needs this.
+    ///
+    /// Each part waits for at most `max_wait`. If the quota is lowered meanwhile, the remaining parts
+    /// get smaller and slower.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tower_weir::{Quota, RateLimiter};
+    ///
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() -> Result<(), tower_weir::Rejection> {
+    /// let bytes = RateLimiter::new(Quota::per_second(1_000_000).burst(64_000));
+    /// bytes.acquire_in_parts(5_064_000, Duration::MAX).await?; // takes 5 s
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Refuses if a part would come too late, or the quota admits nothing.
+    ///
+    /// # Cancel safety
+    ///
+    /// After an error or a drop, the parts that were already taken stay spent.
+    pub fn acquire_in_parts(
+        &self,
+        cost: u64,
+        max_wait: Duration,
+    ) -> impl Future<Output = Result<(), Rejection>> + Send + Sync + use<> {
+        self.scope().acquire_in_parts(cost, max_wait)
     }
 
     /// Books `cost` tokens, however far ahead.
@@ -144,9 +197,32 @@ impl RateLimiter {
         self.scope().available()
     }
 
-    /// The same verbs, for one key's bucket.
+    /// What callers without a key have left of each quota. See [`Usage`].
+    pub fn usage(&self) -> Vec<Usage> {
+        self.scope().usage()
+    }
+
+    /// Grants nothing to any key for `length`. Use it when a provider announces a reset in a header
+    /// of its own. [`RateScope::pause`] pauses one key.
     ///
-    /// The limiter's own bucket serves callers that have no key. It is not an overall limit.
+    /// Those who waited then resume at the steady rate, and not all at once. A pause never shortens
+    /// an earlier one.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tower_weir::{Quota, RateLimiter};
+    ///
+    /// let rate = RateLimiter::new(Quota::per_second(10));
+    /// rate.pause(Duration::from_secs(30));
+    /// assert!(rate.try_acquire(1).unwrap_err().retry_after() > Some(Duration::from_secs(29)));
+    /// ```
+    pub fn pause(&self, length: Duration) {
+        self.core.pause_all(length);
+    }
+
+    /// The same methods, for one key.
+    ///
+    /// Callers without a key have a quota of their own. It is not a limit on the sum of all keys.
     #[inline]
     pub fn for_key(&self, key: Key) -> RateScope<'_> {
         RateScope::new(self, Some(key))
@@ -159,154 +235,51 @@ impl RateLimiter {
 
     /// The default quota.
     pub fn quota(&self) -> Quota {
-        self.ledger.quota()
+        self.core.quota()
     }
 
     /// Changes the quota of every key that is not on a [plan](RateScope::with_plan).
     ///
-    /// Balances are kept, capped at the new burst. Waiters are timed afresh, and refused if their
-    /// tokens would now come too late. It visits every key, locking a small part at a time.
+    /// A bucket keeps its balance, capped at the new burst, and a window keeps the amount used.
+    /// Waiters get new times, and are refused if their tokens would now come too late. The call visits
+    /// every key, but locks only a small part of them at a time.
     pub fn set_quota(&self, quota: Quota) {
-        self.ledger.set_quota(quota);
+        self.core.set_quota(quota);
     }
 
     /// Sets how many keys are remembered. The default is 100,000.
     ///
-    /// At the cap the keys nearest to a full bucket are forgotten first.
+    /// When the table is full, the keys that have used the least of their quota are forgotten.
     pub fn set_max_keys(&self, max: usize) {
-        self.ledger.set_max_keys(max);
+        self.core.set_max_keys(max);
+    }
+
+    /// Lets at most `max` callers of [`acquire`](Self::acquire) wait, over all keys. By default any
+    /// number may wait. A layer has [a bound of its own](crate::LimitLayer::max_queue).
+    pub fn set_max_queue(&self, max: usize) {
+        self.common().set_max_queue(max);
     }
 
     /// The state and counts at this moment.
     pub fn snapshot(&self) -> Snapshot {
-        self.ledger.snapshot()
-    }
-}
-
-/// What a demand got, other than plain tokens.
-enum Claimed {
-    Held(Receipt),
-    Queued(usize, Time),
-}
-
-impl RateLimiter {
-    #[inline]
-    pub(super) fn observer(&self) -> &Observer {
-        &self.ledger.observer
+        self.core.snapshot()
     }
 
-    #[inline]
-    fn address<'a>(&self, demand: &Demand<'a>, switch: bool) -> Address<'a> {
-        let key = demand.account().map(|key| self.ledger.fingerprints.of(key));
-        Address { key, plan: demand.plan, switch }
-    }
-
-    fn owner(&self, at: Address<'_>) -> Owner {
-        Owner { ledger: self.ledger.clone(), key: at.key }
-    }
-
-    /// Takes tokens if one step can, and shows `seen` the bucket after it.
     #[inline(always)]
-    pub(super) fn take_at_once(
+    pub(super) fn try_take(
         &self,
         cost: u64,
         key: Option<Key>,
-        seen: impl FnMut(&Bucket, Time),
-    ) -> Result<(), Miss> {
-        self.ledger.try_take(cost, key, seen)
+        levels: Option<&mut Levels>,
+    ) -> Result<Time, Miss> {
+        self.core.try_take(cost, key, levels)
     }
-
-    #[inline]
-    pub(super) fn ask(
-        &self,
-        demand: &Demand<'_>,
-        terms: &Terms<'_>,
-    ) -> Decision<Option<Tokens>, Waiter> {
-        let at = self.address(demand, true);
-        match self.ledger.with(at, |account, visit| claim(account, visit, demand.cost, terms)) {
-            Ok(None) => Decision::Admit(None),
-            Ok(Some(Claimed::Held(receipt))) => {
-                Decision::Admit(Some(Tokens::new(self.owner(at), receipt)))
-            }
-            Ok(Some(Claimed::Queued(id, now))) => {
-                Decision::Wait(Waiter::new(self.owner(at), id, now))
-            }
-            Err(rejection) => Decision::Refuse(rejection),
-        }
-    }
-
-    pub(super) fn levels(&self, demand: &Demand<'_>) -> Levels {
-        self.ledger.with(self.address(demand, false), |account, visit| {
-            account.levels(visit.now, demand.cost, &mut visit.wakeups)
-        })
-    }
-
-    pub(super) fn correct(&self, demand: &Demand<'_>, actual: u64) {
-        self.ledger.with(self.address(demand, false), |account, visit| {
-            account.settle(visit.now, demand.cost, actual, &mut visit.wakeups);
-        });
-    }
-
-    pub(super) fn pause(&self, demand: &Demand<'_>, wait: Duration) {
-        self.ledger.with(self.address(demand, false), |account, visit| {
-            account.pause(visit.now, clock::after(visit.now, wait), &mut visit.wakeups);
-        });
-    }
-}
-
-#[inline]
-fn claim(
-    account: &mut Account,
-    visit: &mut Visit,
-    cost: u64,
-    terms: &Terms<'_>,
-) -> Result<Option<Claimed>, Rejection> {
-    let now = visit.now;
-    let deadline = clock::after(now, terms.max_wait);
-    let due = account
-        .due(now, cost, deadline, &mut visit.wakeups)
-        .map_err(|refusal| refusal.rejection(now))?;
-    if due > now {
-        return queue(account, visit, cost, terms, due, deadline);
-    }
-    visit.admitted = true;
-    if terms.intent == Intent::Hold {
-        return Ok(Some(Claimed::Held(account.take_with_receipt(now, now, cost))));
-    }
-    account.take(now, cost);
-    Ok(None)
-}
-
-fn queue(
-    account: &mut Account,
-    visit: &mut Visit,
-    cost: u64,
-    terms: &Terms<'_>,
-    due: Time,
-    deadline: Time,
-) -> Result<Option<Claimed>, Rejection> {
-    let now = visit.now;
-    let full = || Rejection::by_rate(Reason::QueueFull, Some(Duration::from_nanos(due - now)));
-    if terms.intent == Intent::Shadow {
-        // Booking charges the bucket just as the wait would have.
-        if terms.queue.is_some_and(|(queue, capacity)| !queue.seat_shadow(capacity, now, due)) {
-            return Err(full());
-        }
-        account.book(now, cost, due);
-        visit.admitted = true;
-        return Ok(None);
-    }
-    let seat = terms
-        .queue
-        .map(|(queue, capacity)| queue.room.seat(capacity).ok_or_else(full))
-        .transpose()?;
-    Ok(Some(Claimed::Queued(account.join(now, cost, due, deadline, seat), now)))
 }
 
 impl fmt::Debug for RateLimiter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("RateLimiter")
-            .field("name", &self.observer().name())
+            .field("name", &self.common().observer.name())
             .field("quota", &self.quota())
             .finish_non_exhaustive()
     }

@@ -1,16 +1,18 @@
-//! A rate limiter's verbs, for one key.
+//! A rate limiter's methods, for one key.
 
 use std::time::Duration;
 
+use super::core::OnOtherPlan;
+use super::tokens::Owner;
 use super::{RateLimiter, Reservation};
 use crate::engine::{END_OF_TIME, Miss};
-use crate::limiter::{Decision, Demand, Terms};
+use crate::limiter::{Adjustment, Demand, Limit, Usage};
 use crate::value::{Key, Quota, Rejection};
 
 /// One key of a [`RateLimiter`], from [`for_key`](RateLimiter::for_key).
 ///
-/// Counting failed logins: charge before the password is checked, so that guesses made at the same
-/// time cannot all slip through, and refund on success.
+/// To count failed logins, charge before you check the password and refund on success. Guesses that
+/// are made at the same time then cannot all slip through.
 ///
 /// ```
 /// use tower_weir::{Key, Quota, RateLimiter};
@@ -44,15 +46,14 @@ impl<'a> RateScope<'a> {
         Self { limiter, key, plan: None }
     }
 
-    #[inline]
-    fn demand(&self, cost: u64) -> Demand<'_> {
-        Demand { cost, key: self.key, plan: self.plan.as_ref(), ..Demand::ONE }
+    fn demand(&self, cost: u64) -> Demand {
+        Demand { cost, key: self.key, quota: self.plan, ..Demand::ONE }
     }
 
     /// Uses `plan` in place of the limiter's quota. [`Quota::UNLIMITED`] exempts the key.
     ///
-    /// A key that asks under another plan than last time keeps its balance, capped at the new
-    /// burst.
+    /// When a key's plan changes, a bucket keeps its balance, capped at the new burst. A window
+    /// keeps the amount used, so an upgrade makes room at once.
     ///
     /// ```
     /// use tower_weir::{Key, Quota, RateLimiter};
@@ -70,26 +71,26 @@ impl<'a> RateScope<'a> {
     pub fn try_acquire(&self, cost: u64) -> Result<(), Rejection> {
         let mut miss = Miss::Undecided;
         if cost > 0 && self.plan.is_none() {
-            let Err(missed) = self.limiter.take_at_once(cost, self.key, |_, _| ()) else {
-                self.limiter.observer().admitted();
+            let Err(missed) = self.limiter.try_take(cost, self.key, None) else {
+                self.limiter.common().observer.admitted();
                 return Ok(());
             };
             miss = missed;
         }
-        Self::decide_now(self.limiter, self.demand(cost), miss)
+        Self::after_miss(self.limiter, miss, (cost, self.key, self.plan.as_ref()))
     }
 
-    fn decide_now(limiter: &RateLimiter, demand: Demand<'_>, miss: Miss) -> Result<(), Rejection> {
+    /// It takes the fields and not `self`, so that the fast path need not build a scope in memory.
+    fn after_miss(
+        limiter: &RateLimiter,
+        miss: Miss,
+        (cost, key, plan): (u64, Option<Key>, Option<&Quota>),
+    ) -> Result<(), Rejection> {
         if let Some(rejection) = miss.rejection() {
-            return Err(limiter.observer().refused(rejection));
-        } else if demand.is_free() {
-            return Ok(());
+            return Err(limiter.common().observer.refused(rejection));
         }
-        limiter.observer().decided(match limiter.ask(&demand, &Terms::NOW) {
-            Decision::Admit(_) => Ok(()),
-            Decision::Refuse(rejection) => Err(rejection),
-            Decision::Wait(_) => unreachable!("nothing waits for no time"),
-        })
+        limiter.try_acquire_directly(&Demand { cost, key, quota: plan.copied(), ..Demand::ONE })?;
+        Ok(())
     }
 
     /// [`RateLimiter::acquire`] for this key.
@@ -98,58 +99,70 @@ impl<'a> RateScope<'a> {
         cost: u64,
         max_wait: Duration,
     ) -> impl Future<Output = Result<(), Rejection>> + Send + Sync + use<> {
-        let (limiter, key, plan) = (self.limiter.clone(), self.key, self.plan);
-        async move {
-            let demand = Demand { cost, key, plan: plan.as_ref(), ..Demand::ONE };
-            if demand.is_free() {
-                return Ok(());
-            }
-            limiter.observer().decided(match limiter.ask(&demand, &Terms::within(max_wait)) {
-                Decision::Admit(_) => Ok(()),
-                Decision::Refuse(rejection) => Err(rejection),
-                Decision::Wait(waiter) => waiter.wait().await.map(|mut tokens| tokens.spend()),
-            })
-        }
+        let (limiter, demand) = (self.limiter.clone(), self.demand(cost));
+        async move { limiter.acquire_directly(&demand, max_wait).await.map(drop) }
+    }
+
+    /// [`RateLimiter::acquire_in_parts`] for this key.
+    pub fn acquire_in_parts(
+        &self,
+        cost: u64,
+        max_wait: Duration,
+    ) -> impl Future<Output = Result<(), Rejection>> + Send + Sync + use<> {
+        let (limiter, demand) = (self.limiter.clone(), self.demand(cost));
+        async move { limiter.acquire_parts_directly(demand, max_wait, || limiter.quota()).await }
     }
 
     /// [`RateLimiter::reserve`] for this key.
     pub fn reserve(&self, cost: u64) -> Result<Reservation, Rejection> {
-        let demand = self.demand(cost);
+        let (core, demand) = (&self.limiter.core, self.demand(cost));
         if demand.is_free() {
             return Ok(Reservation(None));
         }
-        let at = self.limiter.address(&demand, true);
-        let booking = self.limiter.ledger.with(at, |account, visit| {
-            let due = account.due(visit.now, cost, END_OF_TIME, &mut visit.wakeups);
-            visit.admitted = due.is_ok();
-            due.map(|due| account.book(visit.now, cost, due))
-                .map_err(|refusal| refusal.rejection(visit.now))
+        let lookup = core.lookup(&demand, OnOtherPlan::Switch);
+        let booking = core.with(lookup, |state, access| {
+            let due = state.due(access, cost, END_OF_TIME).map_err(|s| s.rejection(access.now))?;
+            *access.admitted += 1;
+            Ok(state.book(access, cost, due))
         });
-        let booking = self.limiter.observer().decided(booking)?;
-        Ok(Reservation(Some((self.limiter.owner(at), booking))))
+        let booking = booking.map_err(|rejection| core.common.observer.refused(rejection))?;
+        core.common.observer.admitted();
+        Ok(Reservation(Some((Owner { core: core.clone(), key: lookup.key }, booking))))
     }
 
     /// Corrects a charge, now that the `actual` cost is known.
     ///
-    /// A refund stops at a full bucket. A further charge always succeeds, and can leave a debt that
+    /// A refund stops at a full quota. A further charge always succeeds, and can leave a debt that
     /// later requests wait out.
+    ///
+    /// This call does not know when the charge was made, so a window takes it for the latest one
+    /// that is large enough. A layer does know, and refunds only to the period that it charged.
     pub fn settle(&self, charged: u64, actual: u64) {
         if self.plan != Some(Quota::UNLIMITED) {
-            self.limiter.correct(&self.demand(charged), actual);
+            self.limiter.adjust(&self.demand(charged), None, Adjustment::Settle(actual));
         }
     }
 
     /// [`RateLimiter::available`] for this key. It spends nothing, and changes no plan.
     pub fn available(&self) -> u64 {
-        self.limiter.ledger.with(self.limiter.address(&self.demand(0), false), |account, visit| {
-            account.available(visit.now, self.plan.as_ref(), &mut visit.wakeups)
+        let (core, demand) = (&self.limiter.core, self.demand(0));
+        core.with(core.lookup(&demand, OnOtherPlan::Stay), |state, access| {
+            state.available(access, self.plan.as_ref())
         })
     }
 
-    /// Fills this key's bucket.
+    /// What this key has left of each quota. It spends nothing, and changes no plan.
+    pub fn usage(&self) -> Vec<Usage> {
+        self.limiter.levels(&self.demand(0)).iter().map(Usage::new).collect()
+    }
+
+    /// [`RateLimiter::pause`] for this key alone.
+    pub fn pause(&self, length: Duration) {
+        self.limiter.adjust(&self.demand(0), None, Adjustment::Pause(length));
+    }
+
+    /// Gives this key its whole quota again, and ends any pause or lock-out.
     pub fn reset(&self) {
-        self.limiter.ledger.with(self.limiter.address(&self.demand(0), false), |account, visit| {
-            account.reset(visit.now, &mut visit.wakeups);
-        });
+        self.limiter.adjust(&self.demand(0), None, Adjustment::Reset);
     }
 }

@@ -1,0 +1,294 @@
+//! Tells an operator who is being limited and why, and lets them put it right.
+
+mod routes;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use http::StatusCode;
+use http::request::Parts;
+
+use super::config::Limits;
+use super::config::entry::Entry;
+use super::config::policy::Verdict;
+use super::config::reader::{Reader, key_of_texts};
+use super::matching::{Facts, Source};
+use crate::layer::settings::Setting;
+use crate::limiter::observe::Kind;
+use crate::limiter::{Demand, Limit, Snapshot, Usage};
+use crate::protocol::ClientAddress;
+use crate::value::{Key, Reason, Rejection};
+
+/// The admin routes of a [`Limits`]. **They have no authentication, so serve them only on a private
+/// port.** Anyone who can reach them can reset any customer's quota.
+///
+/// This is a tower service, and the [guide](crate::guide::operations#the-admin-routes) lists its routes.
+/// Its methods give the same answers to your own code.
+///
+/// ```
+/// use tower_weir::Limits;
+///
+/// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let limits = Limits::new("rate.api = { match = 'all', key = 'host', quota = '600/min' }".parse()?);
+/// let private: axum::Router = axum::Router::new().fallback_service(limits.admin());
+///
+/// let usage = limits.admin().key("api", ["example.com"])?.usage().await?;
+/// assert_eq!(usage[0].remaining(), 600);
+/// assert_eq!(limits.admin().snapshots()[0].0, "rate.api");
+/// # Ok(()) }
+/// ```
+#[derive(Clone, Debug)]
+pub struct Admin(Limits);
+
+impl Limits {
+    /// The admin routes. They have no authentication, so serve them only on a private port.
+    pub fn admin(&self) -> Admin {
+        Admin(self.clone())
+    }
+}
+
+/// Why an [`Admin`] call failed.
+///
+/// ```
+/// let limits = tower_weir::Limits::new("rate.api.quota = '9/s'".parse()?);
+/// assert_eq!(limits.admin().key("apy", ["acme"]).unwrap_err().status(), 404);
+/// # Ok::<(), tower_weir::ConfigError>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct AdminError {
+    status: StatusCode,
+    message: String,
+}
+
+impl AdminError {
+    fn new(status: StatusCode, message: impl ToString) -> Self {
+        Self { status, message: message.to_string() }
+    }
+
+    fn bad_query(message: impl ToString) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, message)
+    }
+
+    /// 404 for an unknown limit, 400 for a bad key or query, and 503 if Redis does not answer.
+    pub fn status(&self) -> StatusCode {
+        self.status
+    }
+}
+
+impl From<Rejection> for AdminError {
+    fn from(rejection: Rejection) -> Self {
+        Self::new(rejection.status(), rejection)
+    }
+}
+
+impl fmt::Display for AdminError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for AdminError {}
+
+/// One key of one rate limit, from [`Admin::key`].
+///
+/// ```
+/// use tower_weir::{AdminError, Limits, Usage};
+///
+/// async fn usage_page(limits: &Limits, user: &str, plan: &str) -> Result<Vec<Usage>, AdminError> {
+///     limits.admin().key("monthly", [user])?.plan(plan).billing_day(17).usage().await
+/// }
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct AdminKey {
+    limit: Arc<dyn Limit>,
+    reader: Arc<Reader>,
+    key: Option<Key>,
+    plan: Option<String>,
+    billing_day: Option<u8>,
+}
+
+impl AdminKey {
+    /// Says which plan the key is on. As in a request, a plan that the file does not list gets the
+    /// default quota, and an override wins over both.
+    pub fn plan(self, name: &str) -> Self {
+        Self { plan: Some(name.into()), ..self }
+    }
+
+    /// Says on which day the key's calendar months start.
+    pub fn billing_day(self, day: u8) -> Self {
+        Self { billing_day: Some(day), ..self }
+    }
+
+    fn demand(&self) -> Demand {
+        let mut demand = Demand { cost: 0, key: self.key, ..Demand::ONE };
+        let plan = self.plan.as_deref().and_then(|name| self.reader.plan_named(name));
+        self.reader.apply_plan(plan, self.billing_day.map(u64::from), &mut demand);
+        demand
+    }
+
+    /// What the key has left of each quota. It charges nothing, and is empty for an unlimited plan.
+    ///
+    /// # Errors
+    ///
+    /// If the limit is shared and Redis does not answer.
+    pub async fn usage(&self) -> Result<Vec<Usage>, AdminError> {
+        Ok(self.limit.current_levels(&self.demand()).await?.iter().map(Usage::new).collect())
+    }
+
+    /// Gives the key its whole quota again, and ends any lock-out. If the limit is shared, every replica
+    /// follows within a second.
+    ///
+    /// # Errors
+    ///
+    /// If the limit is shared and Redis does not answer.
+    pub async fn reset(&self) -> Result<(), AdminError> {
+        Ok(self.limit.reset(&self.demand()).await?)
+    }
+}
+
+impl fmt::Debug for AdminKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("AdminKey").field("limit", &self.limit).finish_non_exhaustive()
+    }
+}
+
+/// What [`Limits::layer`] would do with a request, from [`Admin::explain`].
+///
+/// ```
+/// use tower_weir::{Explanation, Limits};
+///
+/// let limits = Limits::new("rate.login = { match = { path = '/login' }, quota = '5/h' }".parse()?);
+/// let (req, ()) = http::Request::post("//login/").body(())?.into_parts();
+/// assert_eq!(limits.admin().explain(&req)?, Explanation::Limited(vec!["rate.login".into()]));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Explanation {
+    /// It gets a 403.
+    Blocked,
+    /// No limit applies, because of `exempt`.
+    Exempt,
+    /// It is charged to these limits, which may be none.
+    Limited(Vec<String>),
+}
+
+impl Admin {
+    fn entry(&self, kind: Kind, name: &str) -> Result<(Entry, Vec<Source>), AdminError> {
+        let mut registry = self.0.registry();
+        let sources =
+            registry.config.file.section(kind, name).map(|s| s.key_sources().cloned().collect());
+        let status = if sources.is_some() {
+            StatusCode::INTERNAL_SERVER_ERROR
+        } else {
+            StatusCode::NOT_FOUND
+        };
+        let entry = registry.entry(kind, name).map_err(|fault| AdminError::new(status, fault))?;
+        Ok((entry.clone(), sources.unwrap_or_default()))
+    }
+
+    /// Every limit of the file, by a name such as `rate.api`, with this replica's counts.
+    pub fn snapshots(&self) -> Vec<(String, Snapshot)> {
+        let config = self.0.registry().config.clone();
+        let snapshot = |(kind, name, _)| {
+            let (entry, _) = self.entry(kind, name).ok()?;
+            Some((format!("{}.{name}", kind.label()), entry.limit().snapshot()))
+        };
+        config.file.sections().filter_map(snapshot).collect()
+    }
+
+    /// One key of `[rate.NAME]`. `parts` has a value for each source of the limit's `key`, in order.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such limit, or the parts do not fit its key.
+    pub fn key(
+        &self,
+        name: &str,
+        parts: impl IntoIterator<Item: AsRef<str>>,
+    ) -> Result<AdminKey, AdminError> {
+        let (entry, mut sources) = self.entry(Kind::Rate, name)?;
+        let (reader, in_code) =
+            (entry.reader.load_full(), entry.in_code.as_ref().map(|set| set.lock().clone()));
+        let mut client = reader.client.clone();
+        for setting in in_code.into_iter().flatten() {
+            match setting {
+                Setting::Key => sources = vec![Source::App(String::new())],
+                Setting::KeyByAddress => {
+                    (sources, client) = (vec![Source::Address], ClientAddress::new())
+                }
+                _ => {}
+            }
+        }
+        let parts: Vec<_> = parts.into_iter().collect();
+        let parts: Vec<_> = parts.iter().map(AsRef::as_ref).collect();
+        let key = key_of_texts(sources.iter(), &parts, &client);
+        let key = key.map_err(|cause| AdminError::bad_query(format_args!("`key`: {cause}")))?;
+        Ok(AdminKey { limit: entry.limit().clone(), reader, key, plan: None, billing_day: None })
+    }
+
+    /// The keys that this replica has refused most, each with its parts and its count of refusals.
+    /// `limit` is a name such as `rate.api`.
+    ///
+    /// A key's text is cut to 96 bytes, and the counts halve every ten minutes. They are exact until
+    /// more than 160 keys have been refused.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such limit, or it does not have `show_keys = true`.
+    pub fn most_refused(&self, limit: &str) -> Result<Vec<(Vec<String>, u64)>, AdminError> {
+        let not_found = |message| AdminError::new(StatusCode::NOT_FOUND, message);
+        let (entry, _) = match limit.split_once('.') {
+            Some(("rate", name)) => self.entry(Kind::Rate, name)?,
+            Some(("bulkhead", name)) => self.entry(Kind::Bulkhead, name)?,
+            _ => return Err(not_found("a limit's name starts with `rate.` or `bulkhead.`")),
+        };
+        let top_keys = entry
+            .top_keys
+            .ok_or_else(|| not_found("this limit does not have `show_keys = true`"))?;
+        Ok(top_keys.lock().list())
+    }
+
+    /// Says which limits a request would meet. It charges nothing.
+    ///
+    /// # Errors
+    ///
+    /// If that depends on the client's address and the request has none.
+    pub fn explain(&self, req: &Parts) -> Result<Explanation, AdminError> {
+        self.explain_with(req, None)
+    }
+
+    fn explain_with(
+        &self,
+        req: &Parts,
+        suppose: Option<&Supposition>,
+    ) -> Result<Explanation, AdminError> {
+        let matcher = self.0.registry().matcher();
+        let matcher =
+            matcher.map_err(|fault| AdminError::new(StatusCode::INTERNAL_SERVER_ERROR, fault))?;
+        let mut facts = Facts::new(req, &matcher.client);
+        if let Some(Supposition { address, app_values }) = suppose {
+            facts = facts.supposing(*address, app_values);
+        }
+        let name = |index: usize| {
+            format!("{}.{}", matcher.limits[index].kind.label(), matcher.limits[index].name)
+        };
+        match matcher.judge(&facts).map_err(|_| Rejection::new(Reason::NoAddress, None))? {
+            Verdict::Blocked => Ok(Explanation::Blocked),
+            Verdict::Exempt => Ok(Explanation::Exempt),
+            Verdict::Limited(limits) => {
+                Ok(Explanation::Limited(limits.into_iter().map(name).collect()))
+            }
+        }
+    }
+}
+
+/// What a query says about a request, in place of the server and the application.
+#[derive(Default)]
+struct Supposition {
+    address: Option<IpAddr>,
+    app_values: BTreeMap<String, String>,
+}

@@ -1,0 +1,106 @@
+//! Finds the limits of a file that cover a request.
+
+use std::sync::Arc;
+
+use http::request::Parts;
+use smallvec::SmallVec;
+
+use super::Fault;
+use super::matches::clauses;
+use super::reader::Reader;
+use super::schema::File;
+use crate::edge::matching::{AppValues, Facts, MatchSet, Strictness, UnknownAddress};
+use crate::layer::attempt::Attempt;
+use crate::layer::policy::Selector;
+use crate::limiter::observe::Kind;
+use crate::protocol::ClientAddress;
+use crate::value::{Reason, Rejection};
+
+pub(crate) struct Matcher {
+    pub(crate) client: ClientAddress,
+    block: MatchSet,
+    exempt: MatchSet,
+    /// Each clause is tagged with its limit's index.
+    matches: MatchSet,
+    /// In the order of the policy's rules.
+    pub(crate) limits: Vec<MatchedLimit>,
+}
+
+pub(crate) struct MatchedLimit {
+    pub(crate) kind: Kind,
+    pub(crate) name: String,
+    pub(super) reader: Arc<Reader>,
+}
+
+pub(crate) enum Verdict {
+    Blocked,
+    Exempt,
+    /// The indexes of the limits that apply, in ascending order.
+    Limited(SmallVec<[usize; 8]>),
+}
+
+impl Matcher {
+    pub(super) fn new(
+        file: &File,
+        limits: Vec<MatchedLimit>,
+        values: &AppValues,
+    ) -> Result<Self, Fault> {
+        let list = |field, strictness, matches| {
+            let set = MatchSet::new(strictness, clauses(matches).zip(0..), values);
+            set.map_err(|(cause, _)| Fault::at(&["requests"], field, cause))
+        };
+        let tagged = limits.iter().enumerate().flat_map(|(index, limit)| {
+            let section = file.section(limit.kind, &limit.name);
+            section
+                .into_iter()
+                .flat_map(|section| clauses(&section.matches))
+                .map(move |c| (c, index))
+        });
+        let matches =
+            MatchSet::new(Strictness::AnyReading, tagged, values).map_err(|(cause, index)| {
+                Fault::at(&[limits[index].kind.label(), &limits[index].name], "match", cause)
+            })?;
+        Ok(Self {
+            client: file.requests.client(),
+            block: list("block", Strictness::AnyReading, &file.requests.block)?,
+            exempt: list("exempt", Strictness::EveryReading, &file.requests.exempt)?,
+            matches,
+            limits,
+        })
+    }
+
+    #[inline]
+    pub(crate) fn judge(&self, facts: &Facts<'_>) -> Result<Verdict, UnknownAddress> {
+        if self.block.holds(facts)? {
+            return Ok(Verdict::Blocked);
+        } else if self.exempt.holds(facts)? {
+            return Ok(Verdict::Exempt);
+        }
+        let (mut limits, mut outcome) = (self.matches.tags(facts)?, Ok(()));
+        limits.retain(|&mut index| match self.limits[index].reader.except.holds(facts) {
+            Ok(is_excepted) => !is_excepted,
+            Err(unknown) => {
+                outcome = Err(unknown);
+                false
+            }
+        });
+        outcome.map(|()| Verdict::Limited(limits))
+    }
+}
+
+impl Selector for Matcher {
+    fn select(&self, req: &Parts, attempt: &mut Attempt) -> Result<(), Rejection> {
+        let facts = Facts::new(req, &self.client);
+        match self.judge(&facts) {
+            Ok(Verdict::Limited(limits)) => {
+                for &index in &limits {
+                    self.limits[index].reader.read(&facts, attempt.add(index));
+                }
+                Ok(())
+            }
+            Ok(Verdict::Exempt) => Ok(()),
+            Ok(Verdict::Blocked) => Err(Rejection::by_capacity(Reason::Blocked, false)),
+            Err(UnknownAddress) => Err(Rejection::by_capacity(Reason::NoAddress, false)),
+        }
+    }
+}

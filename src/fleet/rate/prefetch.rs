@@ -1,0 +1,241 @@
+//! Buys tokens from the store before they are needed, so that most requests need no round trip.
+//!
+//! A replica keeps a *stock* for each busy key, and a task tops it up when it runs low. The stock and
+//! the tokens on order are together never more than one batch. The store has granted all of them, so
+//! the fleet never goes over its quota. It only spends some tokens later than the store thinks.
+//!
+//! When the quota is used up, an order is a booking for a later time. The replicas then take turns.
+
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use tokio::sync::Notify;
+
+use super::known::Known;
+use super::{RateVerb, SharedRate};
+use crate::engine::Time;
+use crate::limiter::clock;
+use crate::value::{Key, NANOS_PER_SECOND, Part, Quota};
+
+/// A batch for fewer requests than this would save too little to be worth being less exact.
+const SMALLEST_BATCH: u64 = 8;
+const LONGEST_BOOKING: Duration = Duration::from_secs(10);
+
+/// How many tokens a key has been asking this replica for.
+#[derive(Default)]
+pub(super) struct DemandRate {
+    since: Time,
+    tokens: u64,
+    per_nano: f64,
+}
+
+impl DemandRate {
+    fn record(&mut self, now: Time, cost: u64, horizon: Time) {
+        let elapsed = now.saturating_sub(self.since);
+        if elapsed >= horizon {
+            let latest = self.tokens as f64 / elapsed as f64;
+            let weight = (elapsed as f64 / (2 * horizon) as f64).min(1.0);
+            self.per_nano += (latest - self.per_nano) * weight;
+            (self.since, self.tokens) = (now, 0);
+        }
+        self.tokens = self.tokens.saturating_add(cost);
+    }
+
+    /// The tokens that will be wanted in `span`. A sudden rise counts at once.
+    fn expected(&self, span: Time) -> u64 {
+        ((self.per_nano * span as f64) as u64).max(self.tokens)
+    }
+}
+
+pub(super) struct Stock {
+    quota: Quota,
+    tokens: u64,
+    /// Tokens that the store has granted for a later time, and that time.
+    booked: (u64, Time),
+    /// How long the last order had to wait.
+    last_wait: Time,
+    /// The stock is topped up when it falls to this. `None` while an order is under way.
+    low_water: Option<u64>,
+    running_low: Arc<Notify>,
+}
+
+/// What the stock did for a request.
+pub(super) struct Lookup {
+    pub(super) outcome: Outcome,
+    /// It must be carried out once the lock is released.
+    pub(super) errand: Option<Errand>,
+}
+
+pub(super) enum Outcome {
+    Granted,
+    /// The stock is empty until then.
+    EmptyUntil(Time),
+    AskTheStore,
+}
+
+pub(super) enum Errand {
+    Start(Arc<Notify>),
+    TopUp(Arc<Notify>),
+}
+
+/// The most that one replica may hold: what the quota earns in `horizon`, and a quarter of its burst.
+fn largest_batch(quota: &Quota, horizon: Time) -> u64 {
+    let of_part = |part: &Part| match part {
+        Part::Bucket(rate) => {
+            let earned = rate.count as f64 * horizon as f64 / rate.period as f64;
+            (earned as u64).min(rate.burst / 4)
+        }
+        Part::Window(_) => 0,
+    };
+    quota.parts().iter().map(of_part).min().unwrap_or(0)
+}
+
+impl Known {
+    #[inline]
+    pub(super) fn take_from_stock(
+        &mut self,
+        now: Time,
+        quota: &Quota,
+        cost: u64,
+        horizon: Time,
+    ) -> Lookup {
+        self.demand.record(now, cost, horizon);
+        let Some(stock) = self.stock.as_mut().filter(|stock| stock.quota.parts() == quota.parts())
+        else {
+            return Lookup {
+                outcome: Outcome::AskTheStore,
+                errand: self.start_stock(now, quota, cost, horizon),
+            };
+        };
+        if stock.booked.0 > 0 && stock.booked.1 <= now {
+            stock.tokens += std::mem::take(&mut stock.booked.0);
+        }
+        let outcome = if stock.tokens >= cost {
+            stock.tokens -= cost;
+            Outcome::Granted
+        } else if stock.booked.0 >= cost && now < self.heard_at + NANOS_PER_SECOND {
+            Outcome::EmptyUntil(stock.booked.1)
+        } else {
+            Outcome::AskTheStore
+        };
+        let is_low = |low: &mut u64| stock.booked.0 == 0 && stock.tokens <= *low;
+        let errand =
+            stock.low_water.take_if(is_low).map(|_| Errand::TopUp(stock.running_low.clone()));
+        Lookup { outcome, errand }
+    }
+
+    /// A quiet key needs a stock too once it is being refused. Otherwise the bookings of busier
+    /// replicas would leave it nothing.
+    #[cold]
+    fn start_stock(
+        &mut self,
+        now: Time,
+        quota: &Quota,
+        cost: u64,
+        horizon: Time,
+    ) -> Option<Errand> {
+        let smallest = cost.saturating_mul(SMALLEST_BATCH);
+        let was_refused = now < self.refusal.holds_until + NANOS_PER_SECOND;
+        let is_wanted = was_refused || self.demand.expected(horizon) >= smallest;
+        if self.stock.is_some() || !is_wanted || largest_batch(quota, horizon) < smallest {
+            return None;
+        }
+        let running_low = Arc::new(Notify::new());
+        self.stock = Some(Box::new(Stock {
+            quota: *quota,
+            tokens: 0,
+            booked: (0, 0),
+            last_wait: self.refusal.due.saturating_sub(self.heard_at).min(NANOS_PER_SECOND),
+            low_water: None,
+            running_low: running_low.clone(),
+        }));
+        Some(Errand::Start(running_low))
+    }
+
+    /// Returns false if there is no stock to put them into.
+    pub(super) fn put_back_in_stock(&mut self, quota: &Quota, tokens: u64) -> bool {
+        let stock = self.stock.as_mut().filter(|stock| stock.quota == *quota);
+        stock.map(|stock| stock.tokens += tokens).is_some()
+    }
+
+    /// Ends the stock, and returns what must go back to the store.
+    pub(super) fn close_stock(&mut self) -> Option<(Quota, u64)> {
+        self.stock.take().map(|stock| (stock.quota, stock.tokens + stock.booked.0))
+    }
+}
+
+impl SharedRate {
+    pub(super) fn run_errand(self: &Arc<Self>, key: Option<Key>, errand: Errand) {
+        match errand {
+            Errand::TopUp(running_low) => running_low.notify_one(),
+            Errand::Start(running_low) => {
+                self.store.runtime().spawn(keep_stocked(Arc::downgrade(self), key, running_low));
+            }
+        }
+    }
+
+    /// Runs `f` on the key, unless its stock is no longer the one that belongs to `running_low`.
+    fn with_stock<T>(
+        &self,
+        key: Option<Key>,
+        running_low: &Arc<Notify>,
+        f: impl FnOnce(&mut Stock, &DemandRate) -> T,
+    ) -> Option<T> {
+        self.known.get(&self.replica.common, key, |known| {
+            let stock = known.stock.as_mut().filter(|s| Arc::ptr_eq(&s.running_low, running_low));
+            Some(f(stock?, &known.demand))
+        })?
+    }
+
+    /// Orders a batch. Returns when whatever is left goes back, or `None` if the stock has been closed.
+    async fn top_up(self: &Arc<Self>, key: Option<Key>, running_low: &Arc<Notify>) -> Option<Time> {
+        let horizon = self.prefetch_horizon();
+        let (quota, batch, held) = self.with_stock(key, running_low, |stock, demand| {
+            let wanted = demand.expected(horizon + stock.last_wait);
+            (stock.quota, wanted.min(largest_batch(&stock.quota, horizon)), stock.tokens)
+        })?;
+        let order = batch.saturating_sub(held);
+        let taken = match order {
+            0 => None,
+            _ => self.take(key, &quota, order, LONGEST_BOOKING).await.ok().and_then(Result::ok),
+        };
+        let now = self.clock.now();
+        let due = taken.as_ref().map_or(now, |tokens| tokens.due);
+        let expires = self.with_stock(key, running_low, |stock, _| {
+            stock.last_wait = due.saturating_sub(now);
+            // After an order that failed, the next one waits until the stock has expired.
+            stock.low_water = (order == 0 || taken.is_some()).then_some(batch / 4);
+            stock.booked = (if taken.is_some() { order } else { 0 }, due);
+            due + 4 * horizon + 2 * stock.last_wait
+        })?;
+        if let Some(tokens) = taken {
+            tokens.spend();
+        }
+        Some(expires)
+    }
+
+    pub(super) fn return_stock(&self, key: Option<Key>, (quota, tokens): (Quota, u64)) {
+        if tokens > 0 {
+            self.owe(key, &quota, RateVerb::Settle { at: None, charged: tokens, actual: 0 });
+        }
+    }
+}
+
+/// It holds the limit weakly while it sleeps, so that it does not keep the limit alive.
+async fn keep_stocked(limit: Weak<SharedRate>, key: Option<Key>, running_low: Arc<Notify>) {
+    loop {
+        let Some(shared) = limit.upgrade() else { return };
+        let Some(expires) = shared.top_up(key, &running_low).await else { return };
+        let time_left = Duration::from_nanos(expires.saturating_sub(shared.clock.now()));
+        drop(shared);
+        if clock::Deadline::after(time_left).limit(running_low.notified()).await.is_none() {
+            break;
+        }
+    }
+    if let Some(shared) = limit.upgrade()
+        && shared.with_stock(key, &running_low, |_, _| ()).is_some()
+        && let Some(Some(left)) = shared.known.get(&shared.replica.common, key, Known::close_stock)
+    {
+        shared.return_stock(key, left);
+    }
+}

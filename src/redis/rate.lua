@@ -1,0 +1,236 @@
+-- Rate limits. The last key remembers this call. ARGV[1] is little-endian doubles. It starts with the
+-- call's serial number, how many milliseconds to remember it for, and a flag to repeat in the answer.
+-- Then come the operations. Each is:
+--   the number of its key, the number of the key with its windows or 0, repeats, verb, cost, argument,
+--   n, m, n times (period, unit, rate, burst), m times the seven numbers of a window,
+--   and unless it is a TAKE, four more arguments.
+-- A token is `unit` units, and a microsecond earns `rate` of them.
+-- Nothing is written until every operation has been decided.
+
+local TAKE, SETTLE, UNDO, CHARGE, KEEP, PEEK, RESET = 0, 1, 2, 3, 4, 5, 6
+local MOST = 2 ^ 53
+-- Formats, by the number of buckets.
+local ANSWER = { [0] = '<ddddd', '<dddddd', '<ddddddd', '<dddddddd', '<ddddddddd' }
+local STORED = { '<dddc0', '<ddddc0', '<dddddc0', '<ddddddc0' }
+
+local ops, values = ARGV[1], call('MGET', unpack(KEYS))
+local serial, memory, flag, at = unpack_at('<ddd', ops)
+local record = values[#KEYS]
+if record and #record >= 24 and unpack_at('<d', record) >= serial then return record end
+
+local parsed = {}
+local function rates_of(quota)
+  local rates = parsed[quota]
+  if not rates then
+    rates = {}
+    for i = 1, #quota / 32 do
+      local period, unit, rate, burst = unpack_at('<dddd', quota, i * 32 - 31)
+      rates[i] = { period = period, unit = unit, rate = rate, burst = burst }
+      rates.unusable = rates.unusable or not (unit >= 1 and rate > 0 and burst >= 0 and unit + rate + burst < 1 / 0)
+    end
+    parsed[quota] = rates
+  end
+  return rates
+end
+
+-- A balance holds, for each rate, the units that it is short of full. An absent key is full.
+local function read(stored, quota)
+  local n = stored and (#stored - 16) / 40 or 0
+  if n < 1 or n > 4 or n % 1 ~= 0 or rates_of(sub(stored, 17 + 8 * n)).unusable then
+    local rates = rates_of(quota)
+    local balance = { nil, nil, quota = quota, rates = rates, keep = 0, changed = false }
+    for i = 1, #rates do balance[i] = 0 end
+    return balance
+  end
+  local written, keep, owed = unpack_at('<ddd', stored)
+  quota = sub(stored, 17 + 8 * n)
+  -- After a backward step the refill goes on from the new time, so the step earns nothing.
+  local rates, elapsed = rates_of(quota), now > written and now - written or 0
+  keep = keep > elapsed and keep - elapsed or 0
+  local balance = { 0, nil, quota = quota, rates = rates, keep = keep, changed = now < written }
+  for i = 1, n do
+    owed = (i == 1 and owed or unpack_at('<d', stored, 9 + 8 * i)) - elapsed * rates[i].rate
+    balance[i] = owed > 0 and owed or 0
+  end
+  return balance
+end
+
+-- Whether it is no different from an absent key. After a change of quota that waits until the old
+-- bucket would have refilled, or going back and forth between two bursts would mint the difference.
+local function is_idle(balance)
+  if balance.keep > 0 then return false end
+  for _, owed in ipairs(balance) do
+    if owed > 0 then return false end
+  end
+  return true
+end
+
+-- The same balances under another quota, capped at its bursts. Rates with the same period pair
+-- up, then the others in order. An idle balance, or a rate that is left over, starts full.
+local function converted(balance, quota)
+  local old, new, idle = balance.rates, rates_of(quota), is_idle(balance)
+  local result, heirs, taken = { quota = quota, rates = new, keep = balance.keep }, {}, {}
+  for j = 1, idle and 0 or #old do
+    result.keep = max(result.keep, ceil(old[j].burst * old[j].unit / old[j].rate))
+  end
+  for pass = 1, idle and 0 or 2 do
+    for i = 1, #new do
+      for j = 1, #old do
+        if not heirs[i] and not taken[j] and (pass == 2 or new[i].period == old[j].period) then
+          heirs[i], taken[j] = j, true
+        end
+      end
+    end
+  end
+  for i, r in ipairs(new) do
+    local was = old[heirs[i] or 0]
+    result[i] = 0
+    if was then
+      local units = balance[heirs[i]]
+      if was.unit ~= r.unit then units = ceil(units * r.unit / was.unit) end
+      result[i] = min(MOST, max(0, units + (r.burst - was.burst) * r.unit))
+    end
+  end
+  result.changed = balance.changed or not idle
+  return result
+end
+
+local W
+
+local function answer(balance, windows, times, granted, wait, cost)
+  local n, report, locked_for = #balance.rates, '', 0
+  if windows then report, locked_for = W.report(windows, cost), W.locked_for(windows) end
+  return pack(ANSWER[n], times, 3 + n + #report / 8, granted, wait, locked_for, unpack(balance)) .. report
+end
+
+-- Decides as many of `repeats` equal requests as get the same answer. Returns it, and how many.
+local function take(balance, windows, cost, max_wait, repeats)
+  local rates, wait, times = balance.rates, 0, repeats
+  for i = 1, #rates do
+    local r = rates[i]
+    local room, units = r.burst * r.unit - balance[i], cost * r.unit
+    if room < units then
+      wait, times = max(wait, ceil((units - room) / r.rate)), 1
+    elseif room < units * times then
+      times = floor(room / units)
+    end
+  end
+  local locked_for = 0
+  if windows then
+    wait, times = W.check(windows, cost, wait, times)
+    locked_for = W.locked_for(windows)
+  end
+  if wait > max_wait or locked_for > 0 then
+    return answer(balance, windows, repeats, 0, min(MOST, max(wait, locked_for)), cost), repeats
+  end
+  for i = 1, #rates do
+    local r, owed = rates[i], balance[i]
+    if wait > 0 then owed = max(owed, (wait - 1) * r.rate) end
+    owed = owed + times * cost * r.unit
+    balance[i], balance.changed = owed < MOST and owed or MOST, true
+  end
+  if windows then W.add(windows, now + wait, nil, function() return times * cost end) end
+  return answer(balance, windows, times, 1, wait, cost), times
+end
+
+-- Charges each bucket what `tokens_for` says, or refunds it.
+local function add(balance, tokens_for)
+  for i, r in ipairs(balance.rates) do
+    balance[i], balance.changed = min(MOST, max(0, balance[i] + ceil(tokens_for(i, r) * r.unit))), true
+  end
+end
+
+-- Everything but a TAKE. `as_planned` gives the balance under the operation's own quota.
+local function adjust(verb, balance, windows, as_planned, cost, argument, more)
+  local n = #as_planned().rates
+  if verb == SETTLE then
+    add(balance, function() return cost end)
+    if windows then W.add(windows, cost > 0 and 0 or argument, more[1], function() return cost end) end
+  elseif verb == UNDO then
+    -- What would have overflowed the bucket since stays spent, and so does what later bookings need.
+    add(balance, function(i, r)
+      local overflow = max(0, now - argument - (more[i] or 0))
+      local booked = max(0, (balance[i] - r.burst * r.unit) / r.rate - max(0, argument - now) - 1)
+      return -max(0, cost - (overflow + booked) * r.rate / r.unit)
+    end)
+    if windows then W.add(windows, argument, cost, function() return -cost end) end
+  elseif verb == CHARGE then
+    add(balance, function(i) return more[min(i, n)] or 0 end)
+    if windows then W.add(windows, 0, nil, function(i) return more[n + i] end) end
+  elseif verb == KEEP and windows then
+    W.keep(windows, as_planned().rates, argument, cost, more[1])
+  elseif verb == RESET then
+    add(balance, function() return -MOST end)
+    balance.keep = 0
+    W.reset(windows.extras)
+  elseif verb == PEEK then
+    local shown, least = argument == 1 and as_planned() or balance, MOST
+    for i, r in ipairs(shown.rates) do least = min(least, max(0, r.burst - ceil(shown[i] / r.unit))) end
+    return answer(as_planned(), windows, 1, 0, W.available(windows, least), 0)
+  end
+  return answer(as_planned(), windows, 1, 0, 0, 0)
+end
+
+local balances, extras, answers = {}, {}, { pack('<ddd', serial, flag, now) }
+while at <= #ops do
+  local k, w, repeats, verb, cost, argument, n, m, rest = unpack_at('<dddddddd', ops, at)
+  at = rest + 32 * n
+  local quota, windows = sub(ops, rest, at - 1), nil
+  if w > 0 then
+    W = W or load_windows()
+    extras[w] = extras[w] or W.read(values[w])
+    windows = W.open(extras[w], W.rules(ops, at, m), verb == PEEK)
+    at = at + 56 * m
+  end
+  local balance = balances[k] or read(values[k], quota)
+  balances[k] = balance
+  if n == 0 and verb ~= RESET then
+    -- The buckets of an earlier plan are left as they are.
+    balance = read(nil, quota)
+  elseif n > 0 and balance.quota ~= quota and (verb == TAKE or is_idle(balance)) then
+    balance = converted(balance, quota)
+    balances[k] = balance
+  end
+  if verb == TAKE then
+    while repeats > 0 do
+      local taken, times = take(balance, windows, cost, argument, repeats)
+      answers[#answers + 1], repeats = taken, repeats - times
+    end
+  else
+    local more = { unpack_at('<dddd', ops, at) }
+    at = table.remove(more)
+    local function as_planned() return balance.quota == quota and balance or converted(balance, quota) end
+    for _ = 1, repeats do
+      answers[#answers + 1] = adjust(verb, balance, windows, as_planned, cost, argument, more)
+    end
+  end
+end
+
+-- This write comes first, so a server that takes no writes fails the call before it changes anything.
+record = table.concat(answers)
+call('SET', KEYS[#KEYS], record, 'PX', memory)
+
+local function store(key, value, micros)
+  if micros > 0 then
+    -- Expiry counts from a clock in whole milliseconds, which can be almost one behind.
+    call('SET', key, value, 'PX', format('%d', min(micros, MOST) / 1000 + 2))
+  else
+    call('DEL', key)
+  end
+end
+
+for k, balance in pairs(balances) do
+  if balance.changed then
+    local rates, until_full = balance.rates, balance.keep
+    for i = 1, #rates do
+      local time = balance[i] / rates[i].rate
+      if time > until_full then until_full = time end
+    end
+    balance[#rates + 1] = balance.quota
+    store(KEYS[k], #rates > 0 and pack(STORED[#rates], now, balance.keep, unpack(balance)), until_full)
+  end
+end
+for w, value in pairs(extras) do
+  if value.changed then store(KEYS[w], W.write(value)) end
+end
+return record

@@ -1,0 +1,276 @@
+//! Where shared limits live, and what to do when that place does not answer.
+
+use std::fmt;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use redis::cluster::ClusterClient;
+use redis::sentinel::SentinelClient;
+use redis::{ConnectionInfo, IntoConnectionInfo};
+use tokio::sync::watch;
+
+use super::batch::escape;
+use super::connector::Connector;
+use super::target::Target;
+use crate::fleet::{Flush, OnFailure, Replica, StoreStatus, store_down};
+use crate::limiter::observe::Kind;
+use crate::value::{ConfigError, Rejection};
+
+/// A Redis or Valkey deployment that limits can be kept in. Clones share its connections,
+/// which run on one background thread.
+///
+/// Making one never waits for Redis, so a server can start while it is down. See the
+/// [guide](crate::guide::redis) for what is promised during an outage.
+///
+/// ```
+/// use std::time::Duration;
+/// use tower_weir::{OnFailure, RedisStore};
+///
+/// let store = RedisStore::new("redis://127.0.0.1:6379")?
+///     .timeout(Duration::from_millis(20))
+///     .on_failure(OnFailure::Local)
+///     .replicas(12)
+///     .prefix("shop")
+///     .lease(Duration::from_secs(5));
+///
+/// let cluster = RedisStore::cluster(["redis://127.0.0.1:7000", "redis://127.0.0.1:7001"])?;
+/// let watched = RedisStore::sentinel(["redis://127.0.0.1:26379"], "mymaster")?;
+///
+/// // For certificates and all else that the `redis` crate offers, bring your own client.
+/// let custom = RedisStore::from(redis::Client::open("redis://127.0.0.1")?);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone)]
+#[must_use]
+pub struct RedisStore {
+    pub(super) connector: Arc<Connector>,
+    pub(super) timeout: Duration,
+    pub(super) on_failure: OnFailure,
+    pub(super) replicas: u32,
+    /// Escaped.
+    pub(super) prefix: String,
+    pub(super) lease: Duration,
+}
+
+/// The `redis` crate's messages never hold the URL, and so never its password.
+fn unusable(error: redis::RedisError) -> ConfigError {
+    ConfigError(format!(r#"{error}; a Redis URL looks like "redis://:password@host:6379""#))
+}
+
+/// There is at least one.
+fn parse(urls: impl IntoIterator<Item: AsRef<str>>) -> Result<Vec<ConnectionInfo>, ConfigError> {
+    let infos = urls.into_iter().map(|url| url.as_ref().trim().into_connection_info());
+    let infos = infos.map(|info| info.map(without_delay).map_err(unusable));
+    let infos = infos.collect::<Result<Vec<_>, _>>()?;
+    if infos.is_empty() {
+        Err(ConfigError("the list of Redis URLs is empty".into()))
+    } else {
+        Ok(infos)
+    }
+}
+
+/// Calls are small, and would otherwise wait for Nagle's algorithm.
+fn without_delay(info: ConnectionInfo) -> ConnectionInfo {
+    let tcp = info.tcp_settings().clone().set_nodelay(true);
+    info.set_tcp_settings(tcp)
+}
+
+fn server(info: ConnectionInfo) -> (Target, String) {
+    let host = info.addr().to_string();
+    (Target::Server(info), host)
+}
+
+impl RedisStore {
+    /// Uses one server, or the one endpoint of a sharded service. For `rediss://`, enable a TLS
+    /// feature of the `redis` crate.
+    ///
+    /// # Errors
+    ///
+    /// If the URL cannot be read.
+    pub fn new(url: &str) -> Result<Self, ConfigError> {
+        Ok(Self::over(Connector::new(parse([url])?.into_iter().map(server).collect(), false)))
+    }
+
+    /// Uses a Redis Cluster, given some of its nodes. If a node is down, only its keys are affected.
+    ///
+    /// # Errors
+    ///
+    /// If there is no URL, one cannot be read, or their passwords differ.
+    pub fn cluster(urls: impl IntoIterator<Item: AsRef<str>>) -> Result<Self, ConfigError> {
+        let infos = parse(urls)?;
+        // The `redis` crate's own checks, although its client is not used.
+        ClusterClient::new(infos.clone()).map_err(unusable)?;
+        Ok(Self::over(Connector::new(infos.into_iter().map(server).collect(), true)))
+    }
+
+    /// Uses the primary that these sentinels know as `name`.
+    ///
+    /// The primary gets the user, password and database number of the first URL. The sentinels may
+    /// have that password too, or none. For other set-ups, convert a `SentinelClient`.
+    ///
+    /// # Errors
+    ///
+    /// If there is no URL, or one cannot be read.
+    pub fn sentinel(
+        urls: impl IntoIterator<Item: AsRef<str>>,
+        name: &str,
+    ) -> Result<Self, ConfigError> {
+        let infos = parse(urls)?;
+        let hosts = infos.iter().map(|info| info.addr().to_string()).collect::<Vec<_>>().join(", ");
+        Ok(Self::over(Connector::new(
+            vec![(Target::Sentinels(infos, name.into(), 0.into()), hosts)],
+            false,
+        )))
+    }
+
+    fn over(connector: Arc<Connector>) -> Self {
+        Self {
+            connector,
+            timeout: Duration::from_millis(50),
+            on_failure: OnFailure::Local,
+            replicas: 1,
+            prefix: "weir".into(),
+            lease: Duration::from_secs(10),
+        }
+    }
+
+    /// Sets how long Redis may be silent before it counts as down. The default is 50 ms.
+    ///
+    /// # Panics
+    ///
+    /// If it is zero, or over a minute.
+    #[track_caller]
+    pub fn timeout(self, timeout: Duration) -> Self {
+        assert!(
+            Self::TIMEOUTS.contains(&timeout),
+            "a Redis `timeout` is above zero and at most a minute"
+        );
+        Self { timeout, ..self }
+    }
+
+    /// Chooses what happens while Redis does not answer. The default is [`OnFailure::Local`].
+    pub fn on_failure(self, on_failure: OnFailure) -> Self {
+        Self { on_failure, ..self }
+    }
+
+    /// Says how many replicas there are, so that under [`OnFailure::Local`] each takes only its share
+    /// of a limit. The default is 1, which lets every replica use all that is left.
+    pub fn replicas(self, replicas: u32) -> Self {
+        Self { replicas: replicas.max(1), ..self }
+    }
+
+    /// Sets the start of every Redis key. The default is `weir`.
+    pub fn prefix(self, prefix: &str) -> Self {
+        Self { prefix: escape(prefix, &[]), ..self }
+    }
+
+    /// Sets how long a dead process keeps its bulkhead slots. The default is 10 s, and a live one
+    /// renews them three times as often.
+    ///
+    /// # Panics
+    ///
+    /// If it is under 100 ms, or over a day.
+    #[track_caller]
+    pub fn lease(self, lease: Duration) -> Self {
+        assert!(Self::LEASES.contains(&lease), "a `lease` lasts from 100 ms to a day");
+        Self { lease, ..self }
+    }
+
+    /// Follows whether Redis is deciding.
+    pub fn status(&self) -> watch::Receiver<StoreStatus> {
+        self.connector.prepare(&self.prefix, self.timeout, &[]);
+        self.connector.status.subscribe()
+    }
+
+    /// Sends everything that this process still owes Redis. Await it just before the process exits.
+    ///
+    /// It sends pending settlements and the charges from an outage, gives back prefetched tokens, and
+    /// frees every slot that is still held. It covers all the limits of this store and its clones.
+    ///
+    /// ```no_run
+    /// # async fn serve() {}
+    /// # async fn run(store: tower_weir::RedisStore) {
+    /// serve().await;
+    /// if let Err(error) = store.flush().await {
+    ///     eprintln!("some charges were lost: {error}");
+    /// }
+    /// # }
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If Redis has not taken it all within two seconds, or within twice the timeout if that is longer.
+    pub async fn flush(&self) -> Result<(), Rejection> {
+        let connector = self.connector.clone();
+        let flushing = async move {
+            // An answer in the first round can lead to a refund, which the second round waits for.
+            for _ in 0..2 {
+                let limits: Vec<_> =
+                    connector.limits.lock().iter().filter_map(Weak::upgrade).collect();
+                limits.iter().for_each(|limit| limit.send_everything());
+                connector.unfinished.wait().await;
+            }
+        };
+        let bound = (2 * self.timeout).max(Duration::from_secs(2));
+        let task = self
+            .connector
+            .runtime()
+            .spawn(async move { tokio::time::timeout(bound, flushing).await });
+        task.await.ok().and_then(Result::ok).ok_or_else(store_down)
+    }
+
+    pub(super) fn replica(
+        &self,
+        kind: Kind,
+        name: &str,
+        limit: u64,
+    ) -> Result<Replica, ConfigError> {
+        let replica = Replica::new(kind, name, limit, self.replicas)?;
+        replica.set_on_failure(self.on_failure);
+        Ok(replica)
+    }
+
+    pub(super) fn include_in_flush(&self, limit: Weak<impl Flush + 'static>) {
+        let mut limits = self.connector.limits.lock();
+        limits.retain(|limit| limit.strong_count() > 0);
+        limits.push(limit);
+    }
+
+    pub(crate) const TIMEOUTS: std::ops::RangeInclusive<Duration> =
+        Duration::from_nanos(1)..=Duration::from_secs(60);
+    pub(crate) const LEASES: std::ops::RangeInclusive<Duration> =
+        Duration::from_millis(100)..=Duration::from_secs(86_400);
+}
+
+impl From<redis::Client> for RedisStore {
+    fn from(client: redis::Client) -> Self {
+        let info = without_delay(client.get_connection_info().clone());
+        Self::over(Connector::new(vec![server(info)], false))
+    }
+}
+
+/// Build the client with `TCP_NODELAY`, or calls can stall for tens of milliseconds. The client hides
+/// its nodes, so one that is down takes the whole store down. Prefer [`RedisStore::cluster`].
+impl From<ClusterClient> for RedisStore {
+    fn from(client: ClusterClient) -> Self {
+        Self::over(Connector::new(vec![(Target::ClusterClient(client), "a cluster".into())], true))
+    }
+}
+
+/// Build the client with `TCP_NODELAY`, as for a cluster.
+impl From<SentinelClient> for RedisStore {
+    fn from(client: SentinelClient) -> Self {
+        let target = (Target::SentinelClient(client.into()), "the sentinels' primary".into());
+        Self::over(Connector::new(vec![target], false))
+    }
+}
+
+impl fmt::Debug for RedisStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RedisStore")
+            .field("hosts", &self.connector.hosts)
+            .field("timeout", &self.timeout)
+            .field("on_failure", &self.on_failure)
+            .finish_non_exhaustive()
+    }
+}
