@@ -43,7 +43,10 @@ async fn run() -> Result<(), shop::Error> {
         &listen,
         "\nEvery replica counts down the same quota:\n  curl -i 'URL/search?ms=50'\n",
     )
-    .await
+    .await?;
+    // Otherwise slots that are still held would stay taken until their leases run out.
+    store.flush().await.unwrap_or_else(|error| eprintln!("warning: {error}"));
+    Ok(())
 }
 
 #[tokio::main]

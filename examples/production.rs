@@ -31,10 +31,12 @@ async fn run() -> Result<(), shop::Error> {
     });
 
     let limits = Limits::new(LimitsConfig::load(&path)?);
+    let search = limits.bulkhead_with("search", |layer| layer.read_refused_bodies())?;
+    let api = limits.rate_with("api", |layer| layer.read_refused_bodies())?;
     let app = Router::new()
-        .route("/search", get(shop::work).layer(limits.bulkhead("search")?.read_refused_bodies()))
+        .route("/search", get(shop::work).layer(search))
         .route("/checkout", get(shop::work))
-        .route_layer(limits.rate("api")?.read_refused_bodies())
+        .route_layer(api)
         .route("/metrics", get(async move || metrics.render()));
 
     let hints = format!(
@@ -43,6 +45,7 @@ async fn run() -> Result<(), shop::Error> {
     );
     #[cfg(unix)]
     {
+        let limits = limits.clone();
         let mut hangups = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::hangup())?;
         tokio::spawn(async move {
             while hangups.recv().await.is_some() {
@@ -53,7 +56,12 @@ async fn run() -> Result<(), shop::Error> {
             }
         });
     }
-    shop::serve(app, &listen, &hints).await
+    shop::serve(app, &listen, &hints).await?;
+    #[cfg(feature = "redis")]
+    if let Some(store) = limits.store() {
+        store.flush().await.unwrap_or_else(|error| eprintln!("warning: {error}"));
+    }
+    Ok(())
 }
 
 #[tokio::main]

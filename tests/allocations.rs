@@ -64,6 +64,22 @@ fn admitting_allocates_nothing_and_moves_little() {
     );
     assert_free(BulkheadLayer::adaptive(1..=8).layer(inner));
 
+    let user = |_: &_| Some(Key::from_parts([Key::from(7), Key::new("ada")]));
+    assert_free(rate().plan(|_| Some(Quota::per_hour(1000))).layer(inner));
+    assert_free(RateLayer::new(Quota::sliding(20, secs(60))).key(user).layer(inner));
+    assert_free(rate().key(user).and(rate().wait(FOREVER)).and(slots().key(user)).layer(inner));
+    assert_free(rate().and(slots()).and(slots().key(user)).layer(inner));
+
+    let (windows, region) =
+        (RateLimiter::new(Quota::sliding(1 << 40, secs(60))), Region::new(ALLOCATOR));
+    let fill = |keys: std::ops::Range<u64>| {
+        keys.flat_map(|key| [key; 40])
+            .for_each(|key| windows.for_key(key.into()).try_acquire(1).unwrap());
+        region.change().bytes_allocated - region.change().bytes_deallocated
+    };
+    let [few, many] = [0..1, 1..2501].map(fill);
+    assert!((many - few) / 2500 < 600, "{} bytes for each key of a window", (many - few) / 2500);
+
     let future = slots().layer(inner).call(Request::new(()));
     let added = [
         size_of_val(&future) - size_of::<Answer>(),

@@ -56,6 +56,15 @@ pub fn run() {
             .run();
     }
 
+    let keyed = |quota: Quota| {
+        let rate = RateLimiter::new(quota);
+        checks(1, move |n| rate.for_key(Key::from(n % 1000)).try_acquire(1).is_ok())
+    };
+    let ours = keyed(Quota::sliding(1_000_000_000, Duration::from_secs(60)));
+    let peer = keyed(Quota::per_minute(1).burst(1_000_000_000));
+    let name = "keyed check of a sliding window, against a bucket";
+    Case { name, target: "0.5", ours, peer, floor: None, bare: None }.run();
+
     // So slow a refill that every key stays in memory, in both limiters.
     let (period, burst) = (Duration::from_secs(60), 100_000_000);
     for (clock, new) in [("fast clock", fast), ("default clock", default)] {
@@ -77,7 +86,7 @@ pub fn run() {
             assert!((0..keys).all(|n| ours(n) && peer(n)));
             Case {
                 name,
-                target: "1.2",
+                target: "1.1",
                 ours: checks(1, ours),
                 peer: checks(1, peer),
                 floor: None,

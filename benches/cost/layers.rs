@@ -27,14 +27,14 @@ fn plain() -> Request<Body> {
 }
 
 /// Without the `axum` feature this crate reads the bare address, so every contender gets both.
-fn from_peer() -> Request<Body> {
+pub fn from_peer() -> Request<Body> {
     let (mut req, peer) = (plain(), SocketAddr::from(([192, 0, 2, 1], 4711)));
     req.extensions_mut().insert(ConnectInfo(peer));
     req.extensions_mut().insert(peer);
     req
 }
 
-fn calls<'a, S, B>(
+pub fn calls<'a, S, B>(
     runtime: &'a Runtime,
     service: S,
     req: fn() -> Request<Body>,
@@ -168,7 +168,7 @@ pub fn run() {
         (GovernorLayer::<_, _, Body>::new(theirs), GovernorLayer::<_, _, Body>::new(with_headers));
     case!(
         "by address, against tower_governor",
-        "1.3",
+        "1.1",
         from_peer,
         by_address(rate()).layer(inner),
         theirs.layer(inner),

@@ -1,4 +1,4 @@
-//! What a request costs, beside the peers: `cargo bench --bench cost [-- WORD]`
+//! What a request costs, beside the peers: `cargo bench --all-features --bench cost [-- WORD]`
 //!
 //! The contenders of a case take short turns, so that all see the same machine. A round is the
 //! median of nine turns. Times are in nanoseconds, and a ratio is the peer's time over ours.
@@ -8,6 +8,7 @@ mod common;
 mod direct;
 mod floor;
 mod layers;
+mod policy;
 mod waiting;
 
 use common::{ratios, spread};
@@ -85,6 +86,7 @@ fn main() {
         "| Case | Ours | Peer | Ratio (range) | Target | Floor, and its ratio |\n|---|---|---|---|---|---|"
     );
     layers::run();
+    policy::run();
     direct::run();
     waiting::run();
 }

@@ -3,23 +3,34 @@
 mod address;
 mod bulkhead;
 mod bulkhead_model;
+#[cfg(feature = "calendar")]
+mod calendar;
 mod chains;
+mod clients;
 mod go_traces;
 mod headers;
+mod joined;
 mod keys;
 mod layers;
+mod lock_outs;
 mod overload;
 mod pairs;
 mod plans;
 mod pushback;
+mod queues;
 mod quota;
 mod rate;
 mod rate_line;
 mod rate_model;
 mod rate_runs;
 mod readiness;
+mod refunds;
 mod refusals;
+mod requests;
 mod retry_hints;
+mod runtimes;
 mod shadow;
 #[path = "../support/mod.rs"]
 mod support;
+mod typed;
+mod windows;

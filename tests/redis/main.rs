@@ -4,9 +4,14 @@
 
 mod bulkhead;
 mod deployments;
+mod exactness;
 mod faults;
 mod fleet;
+mod histories;
+mod prefetch;
+mod proxy;
 mod rate;
 mod server;
 #[path = "../support/mod.rs"]
 mod support;
+mod windows;

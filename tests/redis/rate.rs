@@ -275,7 +275,9 @@ async fn waiters_that_leave_give_their_tokens_back() {
     let rate = limiter(&server, "1/h");
     rate.try_acquire(1).await.unwrap();
     assert!(timeout(ms(300), join_all((0..5).map(|_| rate.acquire(1, FOREVER)))).await.is_err());
-    assert!(rate.try_acquire(1).await.unwrap_err().retry_after() <= Some(secs(3600)));
+    // Another replica has no refusal to repeat, so Redis itself answers.
+    let wait = async || limiter(&server, "1/h").try_acquire(1).await.unwrap_err().retry_after();
+    eventually("the tokens are back", async || wait().await <= Some(secs(3600))).await;
     assert_eq!(rate.snapshot().queued(), 0);
 }
 

@@ -20,7 +20,11 @@ impl Example {
     /// Builds the example first, with the features of this test, so that it is never stale.
     pub fn command(name: &str, args: &[&str]) -> tokio::process::Command {
         let features = [
+            (cfg!(feature = "admin"), "admin"),
             (cfg!(feature = "axum"), "axum"),
+            (cfg!(feature = "calendar"), "calendar"),
+            (cfg!(feature = "load"), "load"),
+            (cfg!(feature = "serde"), "serde"),
             (cfg!(feature = "config"), "config"),
             (cfg!(feature = "metrics"), "metrics"),
             (cfg!(feature = "quanta"), "quanta"),

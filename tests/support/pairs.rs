@@ -108,9 +108,19 @@ pub async fn check(
         }
         assert_eq!(builders.is_empty(), documented(a, b) == "–", "{on:?}");
         for builder in builders {
-            let Ok(service) = catch_unwind(AssertUnwindSafe(builder)) else {
-                assert_eq!(documented(a, b), "panics", "{on:?}");
-                continue;
+            let service = match catch_unwind(AssertUnwindSafe(builder)) {
+                Ok(service) => service,
+                Err(panic) => {
+                    assert_eq!(documented(a, b), "panics", "{on:?}");
+                    let message = panic.downcast::<String>().unwrap();
+                    let names =
+                        |feature: &Feature| message.contains(&feature[..feature.len().min(4) - 1]);
+                    assert!(
+                        message.contains("cannot be combined") && on.iter().all(names),
+                        "{message}"
+                    );
+                    continue;
+                }
             };
             assert_eq!(documented(a, b), "yes", "{on:?}");
             let results = futures::future::join_all(

@@ -30,12 +30,12 @@ pub(super) fn file(file: &File) -> Result<(), Fault> {
         let path = [kind.label(), name];
         check_name(name).map_err(|error| Fault::new(&path, error))?;
         if kind == Kind::Rate { rate(&path, section) } else { bulkhead(&path, section) }?;
-        either(&path, section, file.redis.is_some())?;
         if section.matches.is_some() { matched(&path, section) } else { named(&path, section) }?;
         section
             .settings()
             .and(Settings::default())
             .map_err(|conflict| contradiction(&path, conflict))?;
+        either(&path, section, file.redis.is_some())?;
         plans(&path, kind, section)?;
         if section.shared {
             shared::check_limit(&path, section)?;

@@ -77,6 +77,11 @@ impl LimitsConfig {
         ConfigError(self.describe(std::slice::from_ref(fault)).concat())
     }
 
+    /// For a mistake in what code asks for. It is in the file only if it has a field.
+    pub(super) fn request_error(&self, fault: &Fault) -> ConfigError {
+        if fault.path.is_empty() { ConfigError(fault.to_string()) } else { self.error(fault) }
+    }
+
     /// Describes the first hundred, with their lines.
     pub(super) fn describe(&self, faults: &[Fault]) -> Vec<String> {
         let root = faults.first().and_then(|_| DeTable::parse(&self.source.text).ok());

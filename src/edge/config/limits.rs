@@ -200,7 +200,7 @@ impl Limits {
         let mut registry = self.registry();
         let (config, path, on_refusal) =
             (registry.config.clone(), [kind.label(), name], registry.on_refusal.clone());
-        let entry = registry.entry(kind, name).map_err(|fault| config.error(&fault))?;
+        let entry = registry.entry(kind, name).map_err(|fault| config.request_error(&fault))?;
         let section = config.file.section(kind, name).expect("it has an entry");
         if section.matches.is_some() {
             let cause =
@@ -242,7 +242,7 @@ impl Limits {
         let mut registry = self.registry();
         let (config, kind) =
             (registry.config.clone(), if T::IS_RATE { Kind::Rate } else { Kind::Bulkhead });
-        let entry = registry.entry(kind, name).map_err(|fault| config.error(&fault))?;
+        let entry = registry.entry(kind, name).map_err(|fault| config.request_error(&fault))?;
         // A limit with a `match` stays free to be removed by a reload.
         if config.file.section(kind, name).is_some_and(|section| section.matches.is_none()) {
             entry.in_code.get_or_insert_default();

@@ -1,0 +1,78 @@
+//! Calendar windows, in virtual time.
+
+use std::time::UNIX_EPOCH;
+
+use tokio::time::advance;
+use tower::Layer;
+use tower_weir::{Key, Quota, RateLayer, RateLimiter};
+
+use crate::support::*;
+
+/// 2027-01-31 at 23:59 UTC.
+const END_OF_JANUARY: u64 = 1_801_439_940;
+
+fn starting_at(quota: &str, unix: u64) -> RateLimiter {
+    RateLimiter::with_start_time(quota.parse().unwrap(), UNIX_EPOCH + secs(unix))
+}
+
+#[tokio::test(start_paused = true)]
+async fn periods_start_when_pythons_zoneinfo_says() {
+    let lines = include_str!("../data/calendar_starts.txt").lines();
+    assert_eq!(lines.clone().count(), 54);
+    for (period, starts) in lines.map(|line| line.split_once(": ").unwrap()) {
+        let starts: Vec<u64> = starts.split(' ').map(|start| start.parse().unwrap()).collect();
+        for pair in starts.windows(2) {
+            for now in [pair[0], pair[0] + 3599, pair[0].midpoint(pair[1]), pair[1] - 1] {
+                let rate = starting_at(&format!("1 per calendar {period}"), now);
+                rate.try_acquire(1).unwrap();
+                let wait = rate.try_acquire(1).unwrap_err().retry_after();
+                assert_eq!(wait, Some(secs(pair[1] - now)), "{period} at {now}");
+            }
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_hour_follows_a_zone_that_is_off_the_hour() {
+    let rate = starting_at("1 per calendar hour in Asia/Kathmandu", END_OF_JANUARY);
+    assert_eq!(rate.usage()[0].resets_in(), Some(secs(16 * 60)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refund_returns_only_to_the_period_that_was_charged() {
+    let rate = starting_at("100 per calendar month", END_OF_JANUARY);
+    let service =
+        RateLayer::from(rate.clone()).cost(|_| 50).settle(|_| Some(0)).layer(taking(secs(120)));
+    let in_january = tokio::spawn(status(&service, get("/")));
+    tokio::time::sleep(secs(90)).await;
+    rate.try_acquire(70).unwrap();
+    in_january.await.unwrap();
+    assert_eq!(rate.available(), 30);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_changed_billing_day_applies_from_the_next_period() {
+    let (rate, day) = (starting_at("9 per calendar month", END_OF_JANUARY), 86_400);
+    let from = |first| rate.for_key(Key::new("acme")).with_plan(rate.quota().billing_day(first));
+    from(10).try_acquire(9).unwrap();
+    assert_eq!(from(3).try_acquire(1).unwrap_err().retry_after(), Some(secs(9 * day + 60)));
+    advance(secs(9 * day + 60)).await;
+    from(3).try_acquire(9).unwrap();
+    assert_eq!(from(3).usage()[0].resets_in(), Some(secs(21 * day)));
+}
+
+#[test]
+fn the_text_round_trips_and_mistakes_are_named() {
+    let text = "4999 per calendar month from day 17 in Europe/Berlin and 10/s";
+    assert_eq!(text.to_uppercase().parse::<Quota>().unwrap().to_string(), text);
+    assert_eq!("9/calendar day in UTC".parse::<Quota>().unwrap().to_string(), "9 per calendar day");
+    let rows = [
+        ("1 per calendar day in Mars/Olympus", "time zone"),
+        ("1 per calendar week from day 3", "only a calendar month"),
+        ("1 per calendar month from day 32", "1 to 31"),
+        ("1 per calendar fortnight", "minute, hour"),
+    ];
+    for (text, cause) in rows {
+        assert!(text.parse::<Quota>().unwrap_err().to_string().contains(cause), "{text}");
+    }
+}

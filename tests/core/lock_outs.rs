@@ -1,0 +1,66 @@
+//! Keys that are refused for a while once their failures have used up a quota.
+
+use axum::body::Body;
+use http::Request;
+use tokio::time::advance;
+use tower::Layer;
+use tower_weir::marker::HttpRequest;
+use tower_weir::{Key, RateLayer};
+
+use crate::support::*;
+
+fn login(quota: &str) -> RateLayer<HttpRequest> {
+    RateLayer::new(quota.parse().unwrap())
+        .key(|req| req.uri.query().map(Key::new))
+        .settle(|res| res.status.is_success().then_some(0))
+        .lock_out(secs(900))
+}
+
+fn slow_echo() -> Handler {
+    handler(async |req: Request<Body>| {
+        tokio::time::sleep(ms(10)).await;
+        send(&echo_status(), req).await
+    })
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lock_outlasts_the_window_is_not_lengthened_and_ends() {
+    for quota in ["5 in any 10min", "5/10min"] {
+        let service = login(quota).layer(slow_echo());
+        let guesses =
+            futures::future::join_all((0..50).map(|_| status(&service, get("/401?ada")))).await;
+        assert_eq!(guesses.iter().filter(|&&status| status == 401).count(), 5);
+        for left in ["900", "600", "300"] {
+            assert_eq!(header(&send(&service, get("/200?ada")).await, "retry-after"), Some(left));
+            advance(secs(300)).await;
+        }
+        assert_eq!(status(&service, get("/200?ada")).await, 200);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn successes_never_lead_to_a_lock_even_beside_a_failure() {
+    let service = login("5 in any 10min").layer(slow_echo());
+    assert_eq!(
+        passing(&service, 5, |i| get(if i == 0 { "/401?ada" } else { "/200?ada" })).await,
+        4
+    );
+    assert_eq!(passing(&service, 9, |_| get("/200?ada")).await, 4);
+    assert_eq!(status(&service, get("/200?ada")).await, 200);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_flood_does_not_push_a_locked_key_out_and_a_reset_frees_it() {
+    let layer = login("2 in any 1s").max_keys(50);
+    let service = layer.layer(echo_status());
+    for _ in 0..2 {
+        send(&service, get("/401?ada")).await;
+    }
+    advance(secs(2)).await;
+    for n in 0..2000 {
+        send(&service, get(&format!("/401?{n}"))).await;
+    }
+    assert_eq!(status(&service, get("/200?ada")).await, 429);
+    layer.limiter().unwrap().for_key(Key::new("ada")).reset();
+    assert_eq!(status(&service, get("/200?ada")).await, 200);
+}

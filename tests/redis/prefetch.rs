@@ -1,0 +1,59 @@
+//! Replicas that buy tokens ahead. `benches/fleet.rs` measures how well that works.
+
+use tokio::time::{Instant, sleep};
+use tower_weir::{Quota, RedisRateLimiter, RedisStore};
+
+use crate::server::*;
+use crate::support::*;
+
+fn prefetching(store: &RedisStore, quota: &str) -> RedisRateLimiter {
+    RedisRateLimiter::new(store, "api", quota.parse().unwrap()).unwrap().prefetch(ms(50)).unwrap()
+}
+
+#[tokio::test]
+async fn a_busy_fleet_needs_few_calls_and_never_gets_more_than_redis_granted() {
+    let server = Server::start().await;
+    let replicas = [(); 3].map(|()| prefetching(&server.store(), "2000/s burst 400"));
+    let (start, mut admitted) = (Instant::now(), 0);
+    while start.elapsed() < secs(3) {
+        for replica in replicas.iter().cycle().take(30) {
+            admitted += u64::from(replica.try_acquire(1).await.is_ok());
+        }
+        sleep(ms(1)).await;
+    }
+    assert!(admitted <= 400 + 2 * start.elapsed().as_millis() as u64, "{admitted}");
+    assert!(admitted > 8 * server.script_calls(), "{admitted} in {} calls", server.script_calls());
+}
+
+#[tokio::test]
+async fn each_token_is_counted_once_and_those_left_over_go_back() {
+    let server = Server::start().await;
+    // A slow refill keeps the count exact, and a long horizon still makes batches of ten.
+    let (store, quota) = (server.store(), Quota::per_second(1).burst(10_000));
+    let rate = RedisRateLimiter::new(&store, "api", quota).unwrap().prefetch(secs(10)).unwrap();
+    let start = Instant::now();
+    for _ in 0..500 {
+        rate.try_acquire(1).await.unwrap();
+    }
+    store.flush().await.unwrap();
+    assert!(server.script_calls() < 400);
+    let left = rate.available().await.unwrap();
+    assert!((9500..=9500 + start.elapsed().as_secs()).contains(&left), "{left}");
+}
+
+#[tokio::test]
+async fn a_small_quota_stays_exact_and_a_window_is_an_error() {
+    let server = Server::start().await;
+    let replicas = [(); 2].map(|()| prefetching(&server.store(), "20/h"));
+    for replica in replicas.iter().cycle().take(20) {
+        replica.try_acquire(1).await.unwrap();
+    }
+    assert!(replicas[0].try_acquire(1).await.is_err());
+    assert!(
+        replicas[0]
+            .set_quota(Quota::sliding(9, secs(1)))
+            .unwrap_err()
+            .to_string()
+            .contains("prefetch")
+    );
+}
