@@ -3,11 +3,21 @@
 #[doc = include_str!("../docs/recipes.md")]
 pub mod recipes {}
 
+#[cfg_attr(feature = "calendar", doc = include_str!("../docs/quotas.md"))]
+#[cfg_attr(
+    not(feature = "calendar"),
+    doc = "Token buckets, windows and lock-outs. This page needs the `calendar` feature."
+)]
+pub mod quotas {}
+
 #[doc = include_str!("../docs/keys.md")]
 pub mod keys {}
 
 #[doc = include_str!("../docs/overload.md")]
 pub mod overload {}
+
+#[doc = include_str!("../docs/clients.md")]
+pub mod clients {}
 
 #[cfg_attr(feature = "redis", doc = include_str!("../docs/redis.md"))]
 #[cfg_attr(
@@ -16,10 +26,23 @@ pub mod overload {}
 )]
 pub mod redis {}
 
-#[cfg_attr(feature = "config", doc = include_str!("../docs/operations.md"))]
+#[doc = include_str!("../docs/redis-reference.md")]
+pub mod redis_reference {}
+
+#[cfg_attr(feature = "config", doc = include_str!("../docs/policy.md"))]
 #[cfg_attr(
     not(feature = "config"),
-    doc = "The limits file, metrics and logs. This page needs the `config` feature."
+    doc = "A whole policy in one file. This page needs the `config` feature."
+)]
+pub mod policy {}
+
+#[doc = include_str!("../docs/limits-file.md")]
+pub mod limits_file {}
+
+#[cfg_attr(feature = "admin", doc = include_str!("../docs/operations.md"))]
+#[cfg_attr(
+    not(feature = "admin"),
+    doc = "Admin routes, metrics and logs. This page needs the `admin` feature."
 )]
 pub mod operations {}
 
