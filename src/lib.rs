@@ -17,64 +17,88 @@
 //!     .layer(RateLayer::new(Quota::per_second(100).burst(10)));
 //! ```
 //!
-//! The same layers go on hyper and tonic, servers and clients. Their settings are the methods of
-//! [`LimitLayer`]. [`RateLimiter`] and [`Bulkhead`] are the same limits without tower. The
-//! [`guide`] has recipes, and a page each on keys, overload, Redis and operations.
+//! The same layers go on hyper and tonic, on servers and on clients. Their settings are the methods
+//! of [`LimitLayer`]. [`RateLimiter`] and [`Bulkhead`] are the same limits without tower.
+//!
+//! # The manual
+//!
+//! | Page | Read it to |
+//! |---|---|
+//! | [Recipes](guide::recipes) | order and size your layers, or move from another limiter |
+//! | [Quotas](guide::quotas) | choose between a bucket, a sliding window and a calendar period |
+//! | [Keys](guide::keys) | give each client a limit of its own |
+//! | [Overload](guide::overload) | decide who is served when the service is full |
+//! | [Clients](guide::clients) | stay within somebody else's limit |
+//! | [Redis](guide::redis) | share a limit between replicas |
+//! | [Policy](guide::policy) | put all your limits in one file |
+//! | [Operations](guide::operations) | watch limits in production, and roll out new ones |
+//!
+//! There are also references for the [limits file](guide::limits_file), for the
+//! [Redis server](guide::redis_reference), and for [which settings go together](guide::combinations).
 //!
 //! # Refusals
 //!
 //! | Refused by | HTTP | gRPC |
 //! |---|---|---|
-//! | a rate limit, or one key's own concurrency cap | 429 | `RESOURCE_EXHAUSTED` |
-//! | a full bulkhead, or a store that is down | 503 | `UNAVAILABLE` |
+//! | a rate limit, a lock-out, or one key's own concurrency cap | 429 | `RESOURCE_EXHAUSTED` |
+//! | a full bulkhead, a drain, or a store that is down | 503 | `UNAVAILABLE` |
+//! | the `block` list of a limits file | 403 | `PERMISSION_DENIED` |
 //! | a limit by address, on a server that supplies none | 500 | `INTERNAL` |
 //!
-//! An HTTP refusal has an `application/problem+json` body and `Retry-After`, which is rounded up,
-//! never 0, and absent when waiting cannot help. A gRPC request, known by its content type, gets a
-//! trailers-only reply with `grpc-retry-pushback-ms`, which is negative when waiting cannot help. A
-//! named limit's name is in both, and so reaches clients. Both are `Ok(response)`, with the
-//! [`Rejection`] in their extensions, so the inner error type is unchanged.
+//! An HTTP refusal has an `application/problem+json` body and a `Retry-After` header. The header is
+//! rounded up, is never 0, and is left out when waiting cannot help.
+//!
+//! A layer recognises a gRPC request by its content type, and sends a trailers-only reply. Its
+//! `grpc-retry-pushback-ms` is negative when waiting cannot help. A pushback replaces the client's
+//! own backoff, so a bulkhead sends one only if it has an estimate that leaves time for a retry.
+//!
+//! Both kinds of refusal are `Ok(response)`, so the inner error type is unchanged. The response has
+//! the [`Rejection`] in its extensions. If you name a limit, clients see that name in its refusals.
 //!
 //! # Guarantees
 //!
 //! 1. **Shared.** Every clone, route and connection under one layer value counts against one limit.
-//! 2. **Rate.** Over any span `t`, at most `burst + rate × t` tokens are granted, and a caller who
-//!    keeps asking gets them all, if the burst covers the gaps between its calls. Timers tick in
-//!    milliseconds, so one serial caller needs a burst worth about 10 ms of its rate. The
-//!    arithmetic is exact, and no input or backward clock step mints or loses a token.
+//! 2. **Rate.** Over any span `t`, a bucket grants at most `burst + rate × t` tokens, and a window
+//!    never grants more than its count. A caller who keeps asking gets all of a bucket's tokens, if
+//!    the burst covers the gaps between its calls. Timers tick in milliseconds, so one serial caller
+//!    needs a burst worth about 10 ms of its rate. The arithmetic is exact, and no input or backward
+//!    step of the clock creates or loses a token.
 //! 3. **Cap.** A grant never takes the weight in flight above the limit. A slot is freed once: at
 //!    the end of the response body, or on error, panic or drop.
-//! 4. **Bounded waiting.** Every wait has a deadline, and every layer's queue a length. A request
-//!    that can never fit, or whose tokens would come too late, is refused at once and costs
-//!    nothing.
+//! 4. **Bounded waiting.** Every wait has a deadline, and every layer's queue has a maximum length.
+//!    A request that can never fit, or whose tokens would come too late, is refused at once and
+//!    costs nothing.
 //! 5. **Order.** Waiters of one class and tenant are served in order, and sleep until their turn. A
 //!    request is refused only for lack of room, never because the runtime yielded.
 //! 6. **Cancel-safe.** A dropped waiter gives everything back, and those behind it move up. Only a
-//!    [`Reservation`] keeps its time.
+//!    [`Reservation`] keeps the time that it was given.
 //! 7. **Tower's contract.** `call` goes only to the inner instance that was polled ready, and a
-//!    waiting request holds nothing of the inner service. Readiness that is left unused for over
-//!    50 ms is decided again in `call`, without waiting.
-//! 8. **Live change.** A new quota keeps the balance, capped at the new burst. A lower limit lets
-//!    running work finish. Waiters are timed afresh, and refused if they can no longer fit.
-//! 9. **Bounded memory**, whatever keys arrive and however many.
-//! 10. **Testable.** The default clock is tokio's, so `tokio::time::pause` works. Building a layer,
-//!     and calls that do not wait, need no runtime.
+//!    waiting request holds nothing of the inner service. If a caller leaves readiness unused for
+//!    over 50 ms, `call` decides again, without waiting.
+//! 8. **Live change.** Under a new quota, a bucket keeps its balance, capped at the new burst, and a
+//!    window keeps the amount used. A lower limit lets running work finish. Waiters get new times,
+//!    and are refused if they can no longer fit.
+//! 9. **Bounded memory.** Memory stays under a cap, whatever keys arrive and however many.
+//! 10. **Testable.** The default clock is tokio's, so `tokio::time::pause` works. You need no
+//!     runtime to build a layer, or for calls that do not wait.
 //!
 //! Limits in [Redis](guide::redis) promise a little less.
 //!
 //! # Not promised
 //!
-//! - Layers do not refund each other. A rate layer's tokens are spent even if a bulkhead then
-//!   refuses. A rate layer that waits goes outside the bulkhead, or its waiters hold slots.
+//! - Stacked layers do not refund each other, so a rate layer's tokens stay spent if a bulkhead then
+//!   refuses. Join the layers with [`and`](LimitLayer::and) to charge all of them or none.
+//! - If you stack a rate layer that waits inside a bulkhead, its waiters hold slots. Put it outside.
 //! - Guarantee 2 counts grants. After an inner service stalls, granted calls reach it together, so
 //!   a rate layer that must pace calls goes innermost.
-//! - Under `.backpressure` a ready service holds its slot until it is called or dropped, as in an
-//!   idle `Balance`, and an outer timeout does not see the wait.
-//! - A bulkhead met twice on a request's way is charged twice, and with `Duration::MAX` can
-//!   deadlock.
-//! - A slow reader of a streamed body holds its slot. A body that is one buffer frees it as soon as
-//!   the server has taken that buffer.
-//! - axum cannot infer `get(h).layer(a).layer(b)`, so two layers on one route go in a tuple.
+//! - Under `.backpressure`, a ready service holds its slot until it is called or dropped, as happens
+//!   in an idle `Balance`. An outer timeout does not see the wait.
+//! - A request that passes the same bulkhead twice is charged twice. With a wait of `Duration::MAX`,
+//!   that can deadlock.
+//! - A client that reads a streamed body slowly holds its slot meanwhile. A body that is one buffer
+//!   frees the slot as soon as the server has taken that buffer.
+//! - axum cannot infer the types of `get(h).layer(a).layer(b)`. Join two layers on one route with
+//!   `and`, or put them in a tuple.
 //!
 //! # Features
 //!
@@ -85,9 +109,13 @@
 //! | `axum` | `?` on a [`Rejection`] in handlers, and the client address from `ConnectInfo` |
 //! | `tonic` | `add_service` for a limited service, an interceptor, `Status` from a rejection, and the client address |
 //! | `redis` | limits that a whole fleet shares |
-//! | `config` | a limits file that can be reloaded |
+//! | `calendar` | quotas for a calendar period, such as a billing month, in any time zone |
+//! | `config` | a limits file that can be reloaded, and one layer that applies it; turns on `serde` |
+//! | `admin` | routes that show and reset a client's usage; turns on `config` |
 //! | `metrics` | metrics for named limits, through `metrics` 0.25 |
 //! | `tracing` | events for refusals, changes and outages |
+//! | `serde` | `Serialize` and `Deserialize` for [`Quota`] |
+//! | `load` | tower's `Load` for a limited service, so that it can go in a `Balance` |
 //! | `quanta` | a faster clock, for limiters that ask for it |
 //!
 //! `axum` is for axum 0.8, `tonic` for tonic 0.14, and `redis` for redis 1. They keep those
