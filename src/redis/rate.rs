@@ -95,7 +95,7 @@ impl RedisRateLimiter {
         Ok(self)
     }
 
-    /// [`RateLimiter::try_acquire`](crate::RateLimiter::try_acquire), in one round trip.
+    /// [`RateLimiter::try_acquire`](crate::RateLimiter::try_acquire), in at most one round trip.
     pub async fn try_acquire(&self, cost: u64) -> Result<(), Rejection> {
         self.scope(None).try_acquire(cost).await
     }

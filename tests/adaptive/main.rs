@@ -16,7 +16,13 @@ mod samples;
 // What the controller imports from its crate.
 type Time = u64;
 mod value {
-    pub use tower_weir::Outcome;
+    /// A copy, because only its own crate can match the real one without a wildcard.
+    #[derive(Clone, Copy, Debug, PartialEq)]
+    pub enum Outcome {
+        Success,
+        Failure,
+        Overload,
+    }
 }
 
 use model::{Report, Service, Shape};

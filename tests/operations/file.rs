@@ -143,7 +143,8 @@ fn an_error_names_the_file_the_line_the_field_and_a_right_value() {
         ("[redis]\nurl = 'redis://host'\non_failure = 'open'".into(), 3, &["allow"]),
         #[cfg(feature = "redis")]
         (
-            "redis.url = 'redis://host'\n[rate.a]\nshared = true\nquota = '1000003/day'".into(),
+            "redis.url = 'redis://host'\n[rate.a]\nshared = true\nquota = '9000000000000000/day'"
+                .into(),
             4,
             &["exactly"],
         ),

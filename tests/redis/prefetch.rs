@@ -1,4 +1,4 @@
-//! Replicas that buy tokens ahead. `benches/fleet.rs` measures how well that works.
+//! Replicas that buy tokens ahead.
 
 use tokio::time::{Instant, sleep};
 use tower_weir::{Quota, RedisRateLimiter, RedisStore};

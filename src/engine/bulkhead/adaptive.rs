@@ -354,6 +354,8 @@ impl Controller {
             self.capacity = carried;
             return self.start_probe(now, DIP, QUICK_PROBE);
         }
+        // Only whole slots were in use. Counting the fraction would let a small limit creep up.
+        let carried = carried * self.limit.round() / self.limit;
         let changed = !(0.7..1.4).contains(&(carried / self.capacity));
         self.capacity += (carried - self.capacity) * if changed { 0.7 } else { 0.25 };
         if self.pressure < 2.0 || slowdown <= noise {

@@ -162,9 +162,12 @@ impl Meters {
     /// Takes tokens that have been awaited from `since` until `due`.
     pub(super) fn take_when_due(&mut self, since: Time, due: Time, cost: u64) {
         for meter in &mut self.each {
+            let just_before = due.saturating_sub(1).max(since);
             match meter {
-                // `due` was rounded up. Charging just before it keeps what that nanosecond earned.
-                Meter::Bucket(bucket) => bucket.take(due.saturating_sub(1).max(since), cost),
+                // This bucket rounded `due` up. An earlier charge keeps what that nanosecond earned.
+                Meter::Bucket(bucket) if !bucket.fits(just_before, cost) => {
+                    bucket.take(just_before, cost);
+                }
                 other => other.take(due, cost),
             }
         }

@@ -1,10 +1,11 @@
 //! Finds the rate that a provider accepts, from nothing but its refusals.
 //!
 //! When a call is accepted just after a refusal, the provider's allowance is known to be nearly
-//! empty. Between two such moments it accepted exactly what its rate allowed. That gives the rate.
-//! The client then goes a little slower than that. After about a hundred calls it speeds up, gently
-//! at first, until it is refused again. So it pays about one refusal in a hundred calls to notice
-//! when the provider's rate has gone up.
+//! empty. Between two such moments it accepted what its rate allowed, unless the allowance filled
+//! up and overflowed in between. So the client keeps its pace until it is refused a second time, and
+//! takes the rate from that short span, or from the whole span since the last measurement if that
+//! gives more. It then goes a little slower. After about a hundred calls it speeds up, gently at
+//! first, until it is refused again. Those refusals are the price of noticing a higher rate.
 
 use crate::engine::{END_OF_TIME, Time};
 use crate::value::{NANOS_PER_SECOND, Quota};
@@ -15,7 +16,7 @@ const MARGIN: f64 = 0.96;
 /// Speeding up is timed in ticks. A tick is one accepted call, but lasts at least this long.
 const SHORTEST_TICK: f64 = 0.1;
 /// After this many ticks the rate has grown by 5%, and that growth doubles every 12 ticks.
-const PLATEAU: f64 = 100.0;
+const PLATEAU: f64 = 115.0;
 /// One call in ten minutes.
 const SLOWEST: f64 = 1.0 / 600.0;
 /// After this long without an answer, or without a refusal at the ceiling, the rate is forgotten.
@@ -63,14 +64,26 @@ pub(crate) struct Answer {
     pub(crate) refused: bool,
 }
 
+/// The tokens that were accepted since a time at which the provider's allowance was empty.
+#[derive(Clone, Copy)]
+struct Span {
+    start: Time,
+    accepted: f64,
+}
+
+impl Span {
+    fn rate(self, end: Time) -> f64 {
+        self.accepted * SECOND / end.saturating_sub(self.start).max(1) as f64
+    }
+}
+
 pub(super) struct PaceFinder {
     /// The rate at the last change, in tokens a second.
     base: f64,
     changed_at: Time,
     ticks: f64,
-    /// When the allowance was last known to be empty, and the tokens accepted since.
-    empty_at: Option<Time>,
-    accepted: f64,
+    since_measured: Option<Span>,
+    since_first_refusal: Option<Span>,
     refusals_in_a_row: u32,
     last_refusal: Time,
     last_answer: Time,
@@ -88,8 +101,8 @@ impl PaceFinder {
             base: ceiling,
             changed_at: 0,
             ticks: 0.0,
-            empty_at: None,
-            accepted: 0.0,
+            since_measured: None,
+            since_first_refusal: None,
             refusals_in_a_row: 0,
             last_refusal: 0,
             last_answer: 0,
@@ -108,6 +121,18 @@ impl PaceFinder {
         (self.base, self.changed_at, self.ticks) = (rate.max(SLOWEST), now, 0.0);
     }
 
+    /// Notes that the allowance is empty `at` that time. Returns the rate, once it is known.
+    fn measure(&mut self, at: Time) -> Option<f64> {
+        let new = Span { start: at, accepted: 0.0 };
+        let short = *self.since_first_refusal.get_or_insert(new);
+        if (at.saturating_sub(short.start) as f64) < SHORTEST_TICK * SECOND {
+            return None;
+        }
+        self.since_first_refusal = None;
+        let long = self.since_measured.replace(new);
+        Some(short.rate(at).max(long.map_or(0.0, |long| long.rate(at))))
+    }
+
     /// Returns the rate to go on at, or `None` once the quota alone will do.
     pub(super) fn on_answer(&mut self, now: Time, answer: Answer, ceiling: f64) -> Option<f64> {
         let rate = self.rate().min(ceiling);
@@ -119,17 +144,19 @@ impl PaceFinder {
             if is_news {
                 self.refusals_in_a_row += 1;
                 if self.refusals_in_a_row > 1 {
+                    // Half is only a guess, so speeding up starts at once.
                     self.change(now, rate / 2.0);
+                    (self.ticks, self.since_first_refusal) = (PLATEAU, None);
                 }
             }
         } else {
-            self.accepted += answer.cost as f64;
-            if std::mem::take(&mut self.refusals_in_a_row) > 0 {
-                let measured = self.empty_at.replace(answer.sent).map(|since| {
-                    self.accepted * SECOND / answer.sent.saturating_sub(since).max(1) as f64
-                });
-                self.accepted = 0.0;
-                self.change(now, MARGIN * measured.unwrap_or(rate).max(rate / 16.0).min(ceiling));
+            for span in self.since_measured.iter_mut().chain(&mut self.since_first_refusal) {
+                span.accepted += answer.cost as f64;
+            }
+            if std::mem::take(&mut self.refusals_in_a_row) == 1
+                && let Some(measured) = self.measure(answer.sent)
+            {
+                self.change(now, MARGIN * measured.max(rate / 16.0).min(ceiling));
             } else if rate < ceiling {
                 self.ticks += (answer.cost as f64 / rate / SHORTEST_TICK).min(1.0);
             }

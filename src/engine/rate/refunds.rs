@@ -111,7 +111,8 @@ impl RefundLog {
     /// Records that a grant has been given back, unless no later receipt can exist.
     pub(super) fn record_refund(&mut self, key: Option<Fingerprint>, receipt: &Receipt) {
         let is_latest = match receipt.serial {
-            0 => self.last_grant < Some(receipt.at),
+            // Such a grant is undone at once, so a receipt of the same instant came before it.
+            0 => self.last_grant <= Some(receipt.at),
             serial => serial == self.last_serial,
         };
         if !is_latest {
