@@ -38,8 +38,8 @@ fn hook(req: &Parts, place: usize) -> u8 {
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]
 async fn the_limits_hold_and_nothing_is_left_behind() {
     let requests = std::env::var("STRESS_REQUESTS").map_or(300, |count| count.parse().unwrap());
-    let (db, keyed_db, meter, start) =
-        (Bulkhead::new(MOST_SLOTS).reserved(2), Bulkhead::new(3), Meter::default(), Instant::now());
+    let (db, keyed_db, meter) =
+        (Bulkhead::new(MOST_SLOTS).reserved(2), Bulkhead::new(3), Meter::default());
     let [rate, keyed_rate] =
         [(); 2].map(|()| RateLimiter::new(Quota::per_second(MOST_RATE).burst(MOST_BURST)));
 
@@ -120,12 +120,31 @@ async fn the_limits_hold_and_nothing_is_left_behind() {
     });
     futures::future::try_join_all(callers).await.unwrap();
 
-    let most_tokens = MOST_BURST + MOST_RATE * (start.elapsed().as_millis() as u64 + 1) / 1000;
-    assert!(meter.peak() <= MOST_SLOTS && (100..=most_tokens).contains(&meter.total()));
+    assert!(meter.peak() <= MOST_SLOTS && meter.total() >= 100);
     for left in [db.snapshot(), keyed_db.snapshot(), rate.snapshot(), keyed_rate.snapshot()] {
         assert_eq!((left.in_flight(), left.queued()), (0, 0), "{left:?}");
     }
     assert_eq!(keyed_db.snapshot().keys(), 0);
     db.set_limit(MOST_SLOTS);
     assert!(db.with_priority(Priority::Essential).try_acquire(MOST_SLOTS).is_ok());
+}
+
+/// The rate is so low that the demand exceeds the bound on any machine.
+#[test]
+fn threads_that_take_book_and_cancel_get_no_more_than_the_quota() {
+    let (start, rate) = (Instant::now(), RateLimiter::new(Quota::per_second(10).burst(500)));
+    let take = || {
+        let taken = (0..20_000).filter(|n| {
+            if n % 3 == 0 {
+                rate.reserve(2).unwrap().cancel();
+            }
+            rate.try_acquire(1).is_ok()
+        });
+        taken.count() as u64
+    };
+    let taken: u64 = std::thread::scope(|scope| {
+        [(); 4].map(|()| scope.spawn(take)).into_iter().map(|thread| thread.join().unwrap()).sum()
+    });
+    let most = 500 + start.elapsed().as_millis() as u64 / 100;
+    assert!((100..=most).contains(&taken), "{taken} of at most {most}");
 }

@@ -230,7 +230,7 @@ struct TurnCounter {
 #[derive(Default)]
 struct Marker;
 
-#[expect(clippy::manual_noop_waker, reason = "its reference count is the signal")]
+#[allow(unknown_lints, clippy::manual_noop_waker, reason = "its reference count is the signal")]
 impl Wake for Marker {
     fn wake(self: Arc<Self>) {}
 }

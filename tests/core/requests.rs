@@ -17,7 +17,8 @@ fn lines<B>(response: &Response<B>, name: &str) -> Vec<String> {
 #[test]
 fn each_documented_proxy_yields_the_client() {
     const XFF: &str = "x-forwarded-for";
-    let rows: [(&[&str], &str, Option<&str>, &[&str]); 8] = [
+    type Row<'a> = (&'a [&'a str], &'a str, Option<&'a str>, &'a [&'a str]);
+    let rows: [Row<'_>; 8] = [
         (&["10.0.0.0/8"], XFF, Some("10.0.0.1"), &["192.0.2.66, 203.0.113.7"]),
         (&["10.0.0.0/8"], XFF, Some("10.0.0.1"), &["192.0.2.66", "203.0.113.7"]),
         (&["172.31.0.0/16"], XFF, Some("172.31.4.2"), &["192.0.2.66, 203.0.113.7:4711"]),

@@ -14,9 +14,9 @@ async fn a_hundred_reloads_lose_no_request_and_grant_no_extra_burst() {
         );
         let kept = format!(
             "rate.kept = {{ match = 'all', key = 'ip', quota = '100/s burst 10', headers = {} }}",
-            n % 2 == 0
+            n.is_multiple_of(2)
         );
-        format!("{kept}\n{}", if n % 3 == 0 { "" } else { &extra })
+        format!("{kept}\n{}", if n.is_multiple_of(3) { "" } else { &extra })
     };
     let limits = load(&file(0));
     let (service, start, mut calls) =

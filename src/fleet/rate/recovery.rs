@@ -14,6 +14,7 @@ use crate::limiter::clock::{self, Deadline};
 use crate::value::{Key, Part, Quota};
 
 /// What the replica does with a request by itself.
+#[expect(clippy::large_enum_variant, reason = "it is returned once and never stored")]
 pub(super) enum Fallback {
     Granted(SharedTokens),
     Short(Shortage),
