@@ -51,8 +51,15 @@ pub(crate) enum LeaseVerb {
 /// ```
 #[must_use = "the slots are freed when it is dropped, so keep it with `let _lease =`"]
 pub struct Lease {
-    pub(crate) _guard: InFlightGuard,
+    pub(crate) guard: InFlightGuard,
     pub(crate) weight: u64,
+}
+
+// The released API lists this impl, so it stays although the guard would free the slots by itself.
+impl Drop for Lease {
+    fn drop(&mut self) {
+        drop(std::mem::take(&mut self.guard));
+    }
 }
 
 impl fmt::Debug for Lease {

@@ -120,20 +120,25 @@ impl<S: Service<Req>, Req, I: Inspect<Req>, T: Answer<Req>> Admission<S, Req, I,
 
     #[inline(always)]
     pub(super) fn refuse(
-        mut req: Req,
+        req: Req,
         policy: &Policy,
         mut refusal: Refusal,
         claims: &mut [Claim],
         dispose: fn(Req),
     ) -> Self {
-        if let Some(rule) = refusal.rule.map(|index| &policy.rules[index]) {
+        let rule = refusal.rule.map(|index| &policy.rules[index]);
+        if let Some(rule) = rule {
             refusal.rejection = rule.refused(refusal.rejection);
-            if let Some(hook) = &rule.on_refused {
-                req = I::inspect(req, |req| hook(req));
-            }
         }
         claims.iter_mut().for_each(|claim| claim.look_up_levels(&policy.rules[claim.rule]));
-        Self::Refused { answer: Some(T::new(refusal, req, policy, claims, dispose)) }
+        // Each arm passes the request on by itself, so it is copied only if a hook looks at it.
+        let answer = match rule.and_then(|rule| rule.on_refused.as_ref()) {
+            Some(hook) => {
+                T::new(refusal, I::inspect(req, |req| hook(req)), policy, claims, dispose)
+            }
+            None => T::new(refusal, req, policy, claims, dispose),
+        };
+        Self::Refused { answer: Some(answer) }
     }
 
     /// Runs the machine to its end. `observe` is shown the result if anything needs to see it. Then

@@ -159,7 +159,7 @@ impl RedisBulkheadScope<'_> {
     pub async fn acquire(self, weight: u64, max_wait: Duration) -> Result<Lease, Rejection> {
         let demand = Demand { cost: weight, key: self.key, limit: self.plan, ..Demand::ONE };
         let started = self.bulkhead.0.acquire_directly(&demand, max_wait).await?;
-        Ok(Lease { _guard: started.guard, weight })
+        Ok(Lease { guard: started.guard, weight })
     }
 
     /// [`RedisBulkhead::in_flight`] for this key.

@@ -123,3 +123,9 @@ async fn bulkheads_keep_the_fast_route_up_when_queries_are_slow() {
     assert!(matches!(row("slow route: 200")[..], [_, 12..=160]));
     assert!(matches!(row("slow route: failed")[..], [1..=160, 0]));
 }
+
+#[tokio::test]
+async fn the_crawler_fetches_every_page_of_a_site_that_pushes_back() {
+    let output = Example::run("crawler", &[]).await;
+    assert!(output.contains("fetched 20 pages"), "{output}");
+}
