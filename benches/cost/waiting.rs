@@ -1,5 +1,6 @@
 //! What waiting costs.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -65,22 +66,30 @@ fn queues() {
             },
         )
     };
-    let rate = |len| {
-        let rate = RateLimiter::new(Quota::new(1, Duration::from_secs(1000)));
-        rate.try_acquire(1).unwrap();
-        let refunded = rate.clone();
+    let slow = Quota::new(1, Duration::from_secs(1000));
+    // The waiters take the keys in turn, two at a time: one that is served and one that leaves.
+    let rate = |len, quota, keys: u64| {
+        let rate = RateLimiter::new(quota);
+        (0..keys).for_each(|key| rate.for_key(key.into()).try_acquire(1).unwrap());
+        let (refunded, joined, mut served) = (rate.clone(), Cell::new(0), 0);
+        let next_key = move || (joined.replace(joined.get() + 1) / 2 % keys).into();
         churn(
             len,
-            move || rate.acquire(1, long),
+            move || rate.for_key(next_key()).acquire(1, long),
             move |waiter| {
-                refunded.settle(1, 0);
+                refunded.for_key((served % keys).into()).settle(1, 0);
+                served += 1;
                 assert!(matches!(poll(waiter), Poll::Ready(Ok(()))));
             },
         )
     };
-    for (kind, line) in
-        [("bulkhead", &bulkhead as &dyn Fn(usize) -> Contender<'static>), ("rate", &rate)]
-    {
+    let lines: [(_, &dyn Fn(usize) -> Contender<'static>); 4] = [
+        ("bulkhead", &bulkhead),
+        ("rate", &|len| rate(len, slow, 1)),
+        ("two-quota rate", &|len| rate(len, slow.and(Quota::new(2, Duration::from_secs(999))), 1)),
+        ("many-key rate", &|len| rate(len, slow, len as u64 / 10)),
+    ];
+    for (kind, line) in lines {
         let name = &format!("queue, grant and cancel: 100,000 {kind} waiters, against 100");
         if is_chosen(name) {
             Case {

@@ -326,7 +326,8 @@ impl<K, Q, M, R> LimitLayer<K, Q, M, R> {
     }
 
     /// Makes the limiter refuse all waiters and newcomers from now on, with a 503 that a client can
-    /// retry on another replica. A drain cannot be undone.
+    /// retry on another replica. A drain cannot be undone. Requests that the layer does not limit still
+    /// pass, such as those outside [`only`](Self::only) or under shadow mode.
     ///
     /// The future ends when a bulkhead has no work in flight. A rate limit does not know what is
     /// running, so its future ends at once.

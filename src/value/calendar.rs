@@ -125,9 +125,9 @@ impl Calendar {
         self.unit == Unit::Month
     }
 
-    /// The same calendar with months that start on `day`.
-    pub(crate) fn with_first_day(self, day: u8) -> Self {
-        Self { first_day: if self.is_monthly() { day.clamp(1, 31) } else { 1 }, ..self }
+    /// Makes its months start on `day`.
+    pub(crate) fn set_first_day(&mut self, day: u8) {
+        self.first_day = if self.is_monthly() { day.clamp(1, 31) } else { 1 };
     }
 
     /// In nanoseconds. It identifies the unit, whatever the zone and the first day are.

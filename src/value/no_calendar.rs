@@ -20,8 +20,8 @@ impl Calendar {
         match self {}
     }
 
-    pub(crate) fn with_first_day(self, _: u8) -> Self {
-        match self {}
+    pub(crate) fn set_first_day(&mut self, _: u8) {
+        match *self {}
     }
 
     pub(crate) fn usual_length(self) -> u64 {

@@ -204,7 +204,7 @@ impl Quota {
     pub(crate) fn with_billing_day(mut self, day: u8) -> Self {
         for part in &mut self.parts {
             if let Part::Window(WindowRule { span: Span::Calendar(calendar), .. }) = part {
-                *calendar = calendar.with_first_day(day);
+                calendar.set_first_day(day);
             }
         }
         self

@@ -56,7 +56,7 @@ async fn a_quota_that_overflows_while_another_holds_the_line_is_not_credited() {
     rate.set_quota(fast.and(Quota::per_minute(60).burst(2)));
     let _stays = queued(rate.acquire(2, FOREVER));
     drop(queued(rate.acquire(1, FOREVER)));
-    assert_eq!(next(&rate), ms(4200) - Duration::from_nanos(1));
+    assert_eq!(next(&rate), ms(4200));
 }
 
 #[tokio::test(start_paused = true)]
