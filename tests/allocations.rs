@@ -45,6 +45,8 @@ fn assert_free<S: Service<Request<()>, Error: std::fmt::Debug> + Clone>(service:
 
 #[test]
 fn admitting_allocates_nothing_and_moves_little() {
+    // The test harness allocates on its own thread just after it has started this one.
+    std::thread::sleep(ms(300));
     let (rate, slots, inner) =
         (|| RateLayer::new(Quota::per_hour(100)), || BulkheadLayer::new(8), service_fn(answer));
     assert_free((rate(), slots()).layer(inner));
