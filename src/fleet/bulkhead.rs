@@ -85,7 +85,7 @@ impl SharedBulkhead {
 
     pub(crate) async fn in_flight(&self, key: Option<Key>) -> Result<u64, Rejection> {
         let op = LeaseOp { verb: LeaseVerb::Peek, serial: 0, weight: 0, limit: 0 };
-        self.store.call(key, op, |weight| weight).await.map_err(|_| store_down())
+        self.store.call(key, op, |weight, _| weight).await.map_err(|_| store_down())
     }
 
     pub(super) fn on_release(&self, key: Option<Key>) {

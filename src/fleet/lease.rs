@@ -117,7 +117,7 @@ impl Holder {
         shared.resend_after_reconnecting();
         self.entry.is_sent = true;
         let op = LeaseOp { limit, ..self.entry.op(verb, self.serial) };
-        let granted = shared.store.call(key, op, |answer| answer == 1).await?;
+        let granted = shared.store.call(key, op, |answer, _| answer == 1).await?;
         self.entry.is_sent = was_sent || granted || verb == LeaseVerb::Wait;
         Ok(granted)
     }

@@ -11,7 +11,7 @@ mod store;
 
 pub use lease::Lease;
 pub(crate) use lease::{LeaseOp, LeaseVerb};
-pub(crate) use store::{Delivery, Failure, Flush, Replica, Store, store_down};
+pub(crate) use store::{Arrival, Delivery, Failure, Flush, Replica, Store, store_down};
 pub use store::{OnFailure, StoreStatus};
 
 /// Runs its closure when it is dropped, unless that has been taken out.

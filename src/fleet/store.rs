@@ -55,12 +55,19 @@ pub(crate) enum Failure {
     Backlog,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Arrival {
+    InTime,
+    /// The caller has already been told of an outage, and has decided without the answer.
+    Late,
+}
+
 struct Call<T, F> {
     caller: Option<oneshot::Sender<Result<T, Failure>>>,
     convert: F,
 }
 
-impl<Answer, T: Send, F: FnOnce(Answer) -> T + Send> Reply<Answer> for Call<T, F> {
+impl<Answer, T: Send, F: FnOnce(Answer, Arrival) -> T + Send> Reply<Answer> for Call<T, F> {
     fn is_wanted(&self) -> bool {
         self.caller.as_ref().is_some_and(|caller| !caller.is_closed())
     }
@@ -72,7 +79,8 @@ impl<Answer, T: Send, F: FnOnce(Answer) -> T + Send> Reply<Answer> for Call<T, F
     }
 
     fn answer(self: Box<Self>, answer: Answer) {
-        let converted = (self.convert)(answer);
+        let arrival = if self.caller.is_some() { Arrival::InTime } else { Arrival::Late };
+        let converted = (self.convert)(answer, arrival);
         if let Some(caller) = self.caller {
             _ = caller.send(Ok(converted));
         }
@@ -82,7 +90,7 @@ impl<Answer, T: Send, F: FnOnce(Answer) -> T + Send> Reply<Answer> for Call<T, F
 impl<Op, Answer> dyn Store<Op, Answer> {
     /// Sends an operation now. `convert` runs even if the caller has gone by the time of the answer,
     /// so a result that gives itself back when it is dropped can never be lost.
-    pub(super) fn call<T: Send + 'static, F: FnOnce(Answer) -> T + Send + 'static>(
+    pub(super) fn call<T: Send + 'static, F: FnOnce(Answer, Arrival) -> T + Send + 'static>(
         &self,
         key: Option<Key>,
         op: Op,

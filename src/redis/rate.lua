@@ -7,7 +7,7 @@
 -- A token is `unit` units, and a microsecond earns `rate` of them.
 -- Nothing is written until every operation has been decided.
 
-local TAKE, SETTLE, UNDO, CHARGE, KEEP, PEEK, RESET = 0, 1, 2, 3, 4, 5, 6
+local TAKE, SETTLE, UNDO, CHARGE, KEEP, PEEK, RESET, UNDO_LATE = 0, 1, 2, 3, 4, 5, 6, 7
 local MOST = 2 ^ 53
 -- Formats, by the number of buckets.
 local ANSWER = { [0] = '<ddddd', '<dddddd', '<ddddddd', '<dddddddd', '<ddddddddd' }
@@ -146,11 +146,12 @@ local function adjust(verb, balance, windows, as_planned, cost, argument, more)
   if verb == SETTLE then
     add(balance, function() return cost end)
     if windows then W.add(windows, cost > 0 and 0 or argument, more[1], function() return cost end) end
-  elseif verb == UNDO then
+  elseif verb == UNDO or verb == UNDO_LATE then
     -- What would have overflowed the bucket since stays spent, and so does what later bookings need.
     add(balance, function(i, r)
       local overflow = max(0, now - argument - (more[i] or 0))
       local booked = max(0, (balance[i] - r.burst * r.unit) / r.rate - max(0, argument - now) - 1)
+      if verb == UNDO_LATE then booked = 0 end
       return -max(0, cost - (overflow + booked) * r.rate / r.unit)
     end)
     if windows then W.add(windows, argument, cost, function() return -cost end) end

@@ -10,6 +10,7 @@ use super::connector::Connector;
 use super::rate_units::{MOST, Units};
 use super::script::{CallHeader, MAX_DOUBT, Run, Script, numbers, push};
 use crate::engine::Time;
+use crate::fleet::Arrival;
 use crate::fleet::rate::{RateAnswer, RateOp, RateVerb, Receipt, Used};
 use crate::limiter::observe::Kind;
 use crate::value::{Part, Quota, Span, WindowRule};
@@ -171,8 +172,8 @@ impl Script for RateScript {
                         Some([charged as f64; Quota::MAX_PARTS]),
                     )
                 }
-                RateVerb::Undo { cost, receipt: Receipt { at, until_full } } => (
-                    2,
+                RateVerb::Undo { cost, receipt: Receipt { at, until_full }, arrival } => (
+                    if arrival == Arrival::Late { 7 } else { 2 },
                     cost as f64,
                     micros(at),
                     Some(in_script_order(quota, until_full.map(micros))),

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::{RateVerb, Receipt, SharedRate};
 use crate::engine::Time;
+use crate::fleet::Arrival;
 use crate::limiter::observe::Observer;
 use crate::limiter::{BoxedGrant, Grant, Started};
 use crate::value::{Key, Quota};
@@ -51,7 +52,7 @@ impl Drop for SharedTokens {
             (Some(limit), None) => limit.undo_local_grant(key, &quota, cost),
             (Some(limit), Some(receipt)) => {
                 limit.note_settlement(key, cost, 0);
-                limit.owe(key, &quota, RateVerb::Undo { cost, receipt });
+                limit.owe(key, &quota, RateVerb::Undo { cost, receipt, arrival: Arrival::InTime });
             }
         }
     }

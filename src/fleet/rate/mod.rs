@@ -21,7 +21,7 @@ use self::known::{KnownKeys, Refusal};
 pub(crate) use self::ops::{RateAnswer, RateOp, RateVerb, Receipt, Used};
 use self::waiting::Backlog;
 use super::queue::Queues;
-use super::{Delivery, Failure, Flush, Replica, Store, store_down};
+use super::{Arrival, Delivery, Failure, Flush, Replica, Store, store_down};
 use crate::engine::Time;
 use crate::engine::rate::{Levels, Meters, Shortage};
 use crate::limiter::Demand;
@@ -117,7 +117,16 @@ impl SharedRate {
     ) -> impl Future<Output = Result<Result<SharedTokens, Shortage>, Failure>> + use<> {
         self.pay_debt(key);
         let (limit, quota, asked) = (self.clone(), *quota, self.clock.now());
-        self.store.call(key, self.op(&quota, RateVerb::Take { cost, max_wait }), move |answer| {
+        let op = self.op(&quota, RateVerb::Take { cost, max_wait });
+        self.store.call(key, op, move |answer, arrival| {
+            // A late answer does not know what the outage granted, so its balance is not remembered.
+            if arrival == Arrival::Late {
+                if answer.granted {
+                    let receipt = answer.receipt;
+                    limit.owe(key, &quota, RateVerb::Undo { cost, receipt, arrival });
+                }
+                return Err(Shortage::TooLate(None));
+            }
             let now = limit.clock.now();
             let due = clock::after(now, answer.wait);
             // Counting from before the question errs towards asking again early, and wastes no token.
@@ -180,7 +189,8 @@ impl SharedRate {
         }
         self.pay_debt(key);
         let op = self.op(&quota, RateVerb::Peek { as_plan: demand.quota.is_some() });
-        let answer = self.store.call(key, op, |answer| answer).await.map_err(|_| store_down())?;
+        let answer =
+            self.store.call(key, op, |answer, _| answer).await.map_err(|_| store_down())?;
         let now = self.clock.now();
         let mut levels = answer.meters(&quota, now).levels(now, 0);
         if !answer.locked_for.is_zero() {
@@ -193,7 +203,7 @@ impl SharedRate {
         let (key, quota) = self.resolve(demand);
         self.pay_debt(key);
         let op = self.op(&quota, RateVerb::Reset);
-        self.store.call(key, op, drop).await.map_err(|_| store_down())?;
+        self.store.call(key, op, |_, _| ()).await.map_err(|_| store_down())?;
         self.known.get(&self.replica.common, key, |known| {
             (known.refusal, known.locked_until) = Default::default();
             (known.meters, known.allowance) = (Some(Meters::full(&quota)), None);

@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 
 use crate::engine::Time;
 use crate::engine::rate::{Bucket, Meter, Meters, Window};
+use crate::fleet::Arrival;
 use crate::limiter::clock;
 use crate::value::{Part, Quota};
 
@@ -34,6 +35,9 @@ pub(crate) enum RateVerb {
     Undo {
         cost: u64,
         receipt: Receipt,
+        /// After a late grant, a debt is taken to be the charge for the outage. Otherwise it is
+        /// taken to be later bookings, which depend on these tokens staying spent.
+        arrival: Arrival,
     },
     /// Charges each part of the quota this many tokens. A negative number is a refund.
     Charge([f64; Quota::MAX_PARTS]),
