@@ -116,7 +116,7 @@
 //! | `tracing` | events for refusals, changes and outages |
 //! | `serde` | `Serialize` and `Deserialize` for [`Quota`] |
 //! | `load` | tower's `Load` for a limited service, so that it can go in a `Balance` |
-//! | `quanta` | a faster clock, for limiters that ask for it |
+//! | `quanta` | a faster clock for rate limits; tests that can pause time keep tokio's |
 //!
 //! `axum` is for axum 0.8, `tonic` for tonic 0.14, and `redis` for redis 1. They keep those
 //! meanings, as `metrics` does. A later major version of one of these crates will get a feature of

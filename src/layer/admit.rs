@@ -44,7 +44,7 @@ impl<S, M: Mode + LetGo<S>, R> ServiceParts<'_, S, M, R> {
         }
     }
 
-    #[inline(never)]
+    #[inline(always)]
     fn try_by_address<Req, F: Form<S, Req>>(self, req: Req) -> F
     where
         S: Service<Req>,

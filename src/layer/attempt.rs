@@ -63,12 +63,13 @@ impl<const N: usize> Attempt<N> {
     #[inline]
     pub(crate) fn add(&mut self, rule: usize) -> &mut Demand {
         let index = self.0.len();
-        self.0.push(Claim {
+        // A claim is large, and `push` would build it on the stack and copy it twice.
+        self.0.extend(std::iter::once_with(|| Claim {
             rule,
             demand: Demand::ONE,
             stage: Stage::Unasked,
             levels: Levels::new(),
-        });
+        }));
         &mut self.0[index].demand
     }
 }

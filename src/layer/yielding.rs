@@ -24,8 +24,8 @@ use crate::value::Priority;
 
 /// Every waiting request is polled in every turn, and this bounds what that costs.
 const MAX_TURNS: u64 = 24;
-/// After a long poll, every poll is timed for this long.
-const ALERT: Time = 1_000_000_000;
+/// After a long poll, every poll is timed until this many in a row have been quick.
+const POLLS_TO_TIME: u32 = 4096;
 
 thread_local! {
     static POLLS_TO_SKIP: Cell<u32> = const { Cell::new(0) };
@@ -143,7 +143,7 @@ struct Worker {
     free_turn: u64,
     /// The same, counting only essential requests, which do not wait behind the others.
     free_essential_turn: u64,
-    last_long_poll: Time,
+    polls_to_time: u32,
     sampler: Sampler<1_000_000, 36>,
 }
 
@@ -157,7 +157,7 @@ impl Worker {
             turns: TurnCounter::default(),
             free_turn: 0,
             free_essential_turn: 0,
-            last_long_poll: 0,
+            polls_to_time: 0,
             sampler: Sampler::default(),
         }
     }
@@ -181,7 +181,8 @@ impl Worker {
             return Poll::Pending;
         }
         // Reading the clock would be most of what a bulkhead costs, so most quick polls skip it.
-        if now.abs_diff(self.last_long_poll) > ALERT {
+        self.polls_to_time = self.polls_to_time.saturating_sub(1);
+        if self.polls_to_time == 0 {
             POLLS_TO_SKIP.set(self.sampler.sampled(now) as u32);
         }
         Poll::Ready(TimedPoll { start: now, before: self.totals })
@@ -213,7 +214,7 @@ impl Worker {
 
         self.saturation.on_poll(took, served);
         if took >= LONG_POLL {
-            self.last_long_poll = now;
+            self.polls_to_time = POLLS_TO_TIME;
             POLLS_TO_SKIP.set(0);
             self.saturation.on_long_poll(now, took, self.turns.current(), task);
         }

@@ -10,6 +10,8 @@ use pin_project_lite::pin_project;
 use tokio::runtime::{Handle, Id};
 use tokio::time::Sleep;
 
+#[cfg(feature = "quanta")]
+use super::fast_clock::{FastClock, TIME_CAN_PAUSE};
 use crate::engine::{END_OF_TIME, Time};
 use crate::sync::Instant;
 use crate::value::{NANOS_PER_SECOND, Part, Quota};
@@ -31,10 +33,19 @@ pub(crate) struct Clock {
 enum Source {
     Tokio(Instant),
     #[cfg(feature = "quanta")]
-    Fast(quanta::Clock, u64),
+    Fast(&'static FastClock),
 }
 
 impl Clock {
+    /// The cheapest clock to read that keeps tokio's time.
+    pub(crate) fn cheapest() -> Self {
+        #[cfg(feature = "quanta")]
+        if !TIME_CAN_PAUSE {
+            return Self::fast();
+        }
+        Self::tokio()
+    }
+
     pub(crate) fn tokio() -> Self {
         let now = Instant::now();
         Self::new(Source::Tokio(now.checked_sub(HEAD_START).unwrap_or(now)), None)
@@ -48,9 +59,7 @@ impl Clock {
 
     #[cfg(feature = "quanta")]
     pub(super) fn fast() -> Self {
-        let clock = quanta::Clock::new();
-        let start = clock.raw();
-        Self::new(Source::Fast(clock, start), None)
+        Self::new(Source::Fast(FastClock::get()), None)
     }
 
     fn new(source: Source, start: Option<SystemTime>) -> Self {
@@ -97,7 +106,7 @@ impl Source {
         match self {
             Self::Tokio(start) => nanos(Instant::now().saturating_duration_since(*start)),
             #[cfg(feature = "quanta")]
-            Self::Fast(clock, start) => clock.delta_as_nanos(*start, clock.raw()),
+            Self::Fast(clock) => clock.elapsed(),
         }
     }
 }

@@ -7,6 +7,8 @@
 mod bulkhead;
 pub(crate) mod clock;
 mod decision;
+#[cfg(feature = "quanta")]
+mod fast_clock;
 mod grant;
 mod guard;
 mod limit;

@@ -57,7 +57,7 @@ impl SharedRate {
         Arc::new(Self {
             replica,
             store: Box::new(store),
-            clock: Clock::tokio(),
+            clock: Clock::cheapest(),
             quota: RwLock::new(quota),
             quota_changed: Notify::new(),
             known: KnownKeys::new(),

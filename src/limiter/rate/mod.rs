@@ -58,15 +58,17 @@ pub struct RateLimiter {
 }
 
 impl RateLimiter {
-    /// Makes a limiter on tokio's clock, so it follows `tokio::time::pause`. It needs no runtime.
+    /// Makes a limiter. It needs no runtime, and in tests it follows `tokio::time::pause`.
     pub fn new(quota: Quota) -> Self {
-        Self { core: Arc::new(RateCore::new(quota, Clock::tokio())) }
+        Self { core: Arc::new(RateCore::new(quota, Clock::cheapest())) }
     }
 
-    /// Makes a limiter on the processor's cycle counter, which is cheaper to read.
+    /// Makes a limiter that always reads the processor's cycle counter, and so ignores
+    /// `tokio::time::pause`.
     ///
-    /// It ignores `tokio::time::pause`. The first one in a process calibrates the counter, which
-    /// blocks for up to 200 ms.
+    /// With the `quanta` feature, [`new`](Self::new) does the same unless tokio's `test-util` feature
+    /// is on. So you need this only in such a build, for example in a benchmark. The first limiter
+    /// in a process calibrates the counter, which blocks for up to 200 ms.
     ///
     /// ```
     /// use tower_weir::{Quota, RateLayer, RateLimiter};
