@@ -7,6 +7,8 @@ mod limits;
 mod matching;
 mod mistakes;
 mod reload;
+#[cfg(all(target_os = "linux", feature = "redis"))]
+mod soak;
 #[path = "../support/mod.rs"]
 mod support;
 
