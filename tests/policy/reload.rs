@@ -69,3 +69,30 @@ async fn a_watched_file_is_applied_once_it_is_stable_and_never_when_empty() {
         assert_eq!(status(&service, get("/")).await, 403);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_reload_does_not_undo_a_drain() {
+    let limits = load("bulkhead.old = { match = 'all', limit = 1 }");
+    let service = limits.layer().unwrap().layer(hello());
+    limits.drain().await;
+    for file in [
+        "bulkhead.new = { match = 'all', limit = 1 }",
+        "rate.new = { match = 'all', quota = '9/s' }",
+    ] {
+        limits.reload(file.parse().unwrap()).unwrap();
+        assert_eq!(status(&service, get("/")).await, 503, "{file}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_drain_refuses_those_who_wait_for_a_limit_that_a_reload_has_removed() {
+    let limits = load("rate.old = { match = 'all', quota = '1/h', wait = '2h' }");
+    let service = limits.layer().unwrap().layer(hello());
+    assert_eq!(status(&service, get("/")).await, 200);
+    let waiting = queued(status(&service, get("/")));
+    for _ in 0..2 {
+        limits.reload("rate.new = { match = 'all', quota = '1/h' }".parse().unwrap()).unwrap();
+    }
+    limits.drain().await;
+    assert_eq!(at_once(waiting), 503);
+}

@@ -303,9 +303,9 @@ impl Limits {
         [config.warnings(), config.describe(&unused)].concat()
     }
 
-    /// [`LimitLayer::drain`], for every limit that is in use.
+    /// [`LimitLayer::drain`], for every limit that is in use, and any that a later reload adds.
     pub fn drain(&self) -> impl Future<Output = ()> + Send + Sync + use<> {
-        let limits = self.registry().entries.values().map(|entry| entry.limit().clone()).collect();
+        let limits = self.registry().start_draining();
         crate::limiter::drain(limits)
     }
 }

@@ -4,7 +4,7 @@
 //! Only then does it touch the limiters that the two share.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use arc_swap::ArcSwap;
 
@@ -15,6 +15,7 @@ use super::{Fault, LimitsConfig, check, shared};
 use crate::edge::matching::AppValues;
 use crate::layer::policy::{OnRefusal, Policy};
 use crate::limiter::observe::Kind;
+use crate::limiter::{self, Limit};
 
 pub(crate) struct Registry {
     pub(crate) config: Arc<LimitsConfig>,
@@ -26,6 +27,9 @@ pub(crate) struct Registry {
     /// What the layers from `limits.layer()` follow, once there is one.
     pub(super) live_policy: Option<Arc<ArcSwap<Policy>>>,
     matcher: Option<Arc<Matcher>>,
+    /// Limits that reloads have removed. Requests that still wait for one keep it alive.
+    retired: Vec<Weak<dyn Limit>>,
+    is_draining: bool,
 }
 
 /// A reload that can no longer fail.
@@ -39,8 +43,17 @@ pub(super) struct Reload {
 
 impl Registry {
     pub(super) fn new(config: LimitsConfig) -> Self {
-        let (entries, values, on_refusal, store, live_policy, matcher) = Default::default();
-        Self { config: Arc::new(config), entries, values, on_refusal, store, live_policy, matcher }
+        Self {
+            config: Arc::new(config),
+            entries: BTreeMap::new(),
+            values: AppValues::default(),
+            on_refusal: None,
+            store: shared::Store::default(),
+            live_policy: None,
+            matcher: None,
+            retired: Vec::new(),
+            is_draining: false,
+        }
     }
 
     pub(crate) fn entry(&mut self, kind: Kind, name: &str) -> Result<&mut Entry, Fault> {
@@ -48,10 +61,21 @@ impl Registry {
         if !self.entries.contains_key(&id) {
             let section = file.section(kind, name).ok_or_else(|| self.unknown(kind, name))?;
             let reader = Reader::new(file, kind, name, &self.values)?;
-            self.entries
-                .insert(id.clone(), Entry::new((file, &mut self.store), name, section, reader)?);
+            let entry = Entry::new((file, &mut self.store), name, section, reader)?;
+            if self.is_draining {
+                // Nothing is in flight in a new limit, so there is nothing to await.
+                drop(limiter::drain(vec![entry.limit().clone()]));
+            }
+            self.entries.insert(id.clone(), entry);
         }
         Ok(self.entries.get_mut(&id).expect("it has just been made"))
+    }
+
+    /// Makes every later limit start drained, and returns those that the caller must drain.
+    pub(super) fn start_draining(&mut self) -> Vec<Arc<dyn Limit>> {
+        self.is_draining = true;
+        let current = self.entries.values().map(|entry| entry.limit().clone());
+        current.chain(self.retired.iter().filter_map(Weak::upgrade)).collect()
     }
 
     fn unknown(&self, kind: Kind, name: &str) -> Fault {
@@ -141,6 +165,9 @@ impl Registry {
             entries.insert(id.clone(), entry.clone());
             kept.push((id.clone(), entry, reader));
         }
+        let removed = self.entries.iter().filter(|(id, _)| !entries.contains_key(id));
+        let mut retired: Vec<_> = removed.map(|(_, entry)| Arc::downgrade(entry.limit())).collect();
+        retired.extend(self.retired.iter().filter(|limit| limit.strong_count() > 0).cloned());
         let mut next = Self {
             config: config.clone(),
             entries,
@@ -149,6 +176,8 @@ impl Registry {
             store: self.store.clone(),
             live_policy: self.live_policy.clone(),
             matcher: None,
+            retired,
+            is_draining: self.is_draining,
         };
         let policy = match self.live_policy {
             Some(_) => Some(next.build_policy()?),
