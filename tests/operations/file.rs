@@ -160,6 +160,7 @@ fn an_error_names_the_file_the_line_the_field_and_a_right_value() {
 #[test]
 fn a_file_that_cannot_be_read_says_why() {
     assert!(load("#".repeat(2 << 20)).unwrap_err().contains("1 MiB"));
+    assert!(load("é".repeat(1 << 20)).unwrap_err().contains("1 MiB"));
     assert!(load(b"\xff\xfe[\0").unwrap_err().contains("UTF-8"));
     assert!(
         LimitsConfig::load("missing.toml").unwrap_err().to_string().starts_with("missing.toml: ")

@@ -14,6 +14,7 @@ use super::{Fault, check, warnings};
 use crate::value::ConfigError;
 
 const MAX_LEN: u64 = 1 << 20;
+const TOO_LONG: &str = "a limits file is at most 1 MiB";
 
 /// The contents of a limits file, checked. [`Limits`](crate::Limits) makes layers from it.
 ///
@@ -108,17 +109,22 @@ impl<'de> Deserialize<'de> for LimitsConfig {
 
 impl Source {
     pub(super) fn read(path: &Path) -> Result<Self, ConfigError> {
-        let (name, mut text) = (path.display().to_string(), String::new());
-        let file = std::fs::File::open(path);
-        match file.and_then(|file| file.take(MAX_LEN + 1).read_to_string(&mut text)) {
-            Ok(_) => Ok(Self { name: Some(name), text }),
-            Err(error) => Err(ConfigError(format!("{name}: {error}"))),
+        let (name, mut bytes) = (path.display().to_string(), Vec::new());
+        let error = |cause: &dyn fmt::Display| ConfigError(format!("{name}: {cause}"));
+        let read =
+            std::fs::File::open(path).and_then(|f| f.take(MAX_LEN + 1).read_to_end(&mut bytes));
+        // The length comes first, because the cut can fall inside a character.
+        if read.map_err(|cause| error(&cause))? as u64 > MAX_LEN {
+            return Err(error(&TOO_LONG));
         }
+        let text =
+            String::from_utf8(bytes).map_err(|_| error(&"a limits file must be in UTF-8"))?;
+        Ok(Self { name: Some(name), text })
     }
 
     pub(super) fn parse(self) -> Result<LimitsConfig, ConfigError> {
         if self.text.len() as u64 > MAX_LEN {
-            return Err(self.error(&Fault::new(&[], "a limits file is at most 1 MiB"), None));
+            return Err(self.error(&Fault::new(&[], TOO_LONG), None));
         }
         // Only the message is used: toml's own rendering quotes the line, which may hold a
         // password.
