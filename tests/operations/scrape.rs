@@ -1,6 +1,6 @@
 use metrics_exporter_prometheus::PrometheusBuilder;
 use tower::Layer;
-use tower_weir::{Bulkhead, BulkheadLayer, Key, Quota, RateLayer, RateLimiter};
+use tower_weir::{Bulkhead, BulkheadLayer, Key, Limits, Quota, RateLayer, RateLimiter};
 
 use crate::support::*;
 
@@ -80,4 +80,23 @@ async fn layers_built_before_the_recorder_report_every_metric() {
 
     rate.set_max_keys(1);
     assert_eq!(total(&recorder.handle().render(), "weir_keys", &[api]), 1.0);
+}
+
+#[tokio::test]
+async fn requests_that_the_policy_refuses_before_any_limit_are_counted() {
+    let file = "requests.block = [{ path = '/secret' }, { path = '/lan', address = '10.0.0.0/8' }]";
+    let service = Limits::new(file.parse().unwrap()).layer().unwrap().layer(hello());
+    let recorder = PrometheusBuilder::new().build_recorder();
+    let _installed = metrics::set_default_local_recorder(&recorder);
+    let counts = || {
+        let (page, series) = (recorder.handle().render(), r#"limit="requests",kind="policy""#);
+        ["blocked", "no_address"]
+            .map(|reason| total(&page, "weir_refused_total", &[series, reason]))
+    };
+    assert_eq!(status(&service, get("/")).await, 200);
+    assert_eq!(counts(), [0.0, 0.0]);
+    for (path, expected) in [("/secret", 403), ("/secret", 403), ("/lan", 500)] {
+        assert_eq!(status(&service, get(path)).await, expected);
+    }
+    assert_eq!(counts(), [2.0, 1.0]);
 }

@@ -13,6 +13,8 @@ mod forms;
 mod json_schema;
 mod limits;
 mod matches;
+#[cfg(feature = "metrics")]
+mod metrics;
 pub(super) mod policy;
 pub(super) mod reader;
 pub(super) mod registry;

@@ -7,6 +7,8 @@ use smallvec::SmallVec;
 
 use super::Fault;
 use super::matches::clauses;
+#[cfg(feature = "metrics")]
+use super::metrics::EarlyRefusals;
 use super::reader::Reader;
 use super::schema::File;
 use crate::edge::matching::{AppValues, Facts, MatchSet, Strictness, UnknownAddress};
@@ -24,6 +26,8 @@ pub(crate) struct Matcher {
     matches: MatchSet,
     /// In the order of the policy's rules.
     pub(crate) limits: Vec<MatchedLimit>,
+    #[cfg(feature = "metrics")]
+    refusals: EarlyRefusals,
 }
 
 pub(crate) struct MatchedLimit {
@@ -66,6 +70,8 @@ impl Matcher {
             exempt: list("exempt", Strictness::EveryReading, &file.requests.exempt)?,
             matches,
             limits,
+            #[cfg(feature = "metrics")]
+            refusals: EarlyRefusals::new(),
         })
     }
 
@@ -90,17 +96,22 @@ impl Matcher {
 
 impl Selector for Matcher {
     fn select(&self, req: &Parts, attempt: &mut Attempt) -> Result<(), Rejection> {
+        #[cfg(feature = "metrics")]
+        self.refusals.on_request();
         let facts = Facts::new(req, &self.client);
-        match self.judge(&facts) {
+        let reason = match self.judge(&facts) {
             Ok(Verdict::Limited(limits)) => {
                 for &index in &limits {
                     self.limits[index].reader.read(&facts, attempt.add(index));
                 }
-                Ok(())
+                return Ok(());
             }
-            Ok(Verdict::Exempt) => Ok(()),
-            Ok(Verdict::Blocked) => Err(Rejection::by_capacity(Reason::Blocked, false)),
-            Err(UnknownAddress) => Err(Rejection::by_capacity(Reason::NoAddress, false)),
-        }
+            Ok(Verdict::Exempt) => return Ok(()),
+            Ok(Verdict::Blocked) => Reason::Blocked,
+            Err(UnknownAddress) => Reason::NoAddress,
+        };
+        #[cfg(feature = "metrics")]
+        self.refusals.on_refusal(reason);
+        Err(Rejection::by_capacity(reason, false))
     }
 }
