@@ -163,6 +163,27 @@ async fn an_outage_grants_a_share_of_what_is_known_to_be_left_and_is_charged_aft
 }
 
 #[tokio::test]
+async fn a_refund_during_an_outage_reaches_redis_in_full() {
+    for quota in ["1000/month", "1000 in any 1h"] {
+        let (_server, proxy, store) = behind_proxy(20_000).await;
+        let rate = limiter(&store.clone().replicas(10), quota);
+        rate.try_acquire(500).await.unwrap();
+        proxy.set(Fault::Cut);
+        rate.try_acquire(20).await.unwrap();
+        // This is far more than the replica's share has room for.
+        rate.settle(500, 100);
+        rate.settle(20, 5);
+        proxy.set(Fault::None);
+        until_up(&store).await;
+        assert_eq!(
+            (rate.available().await, rate.snapshot().store_failures()),
+            (Ok(895), 1),
+            "{quota}"
+        );
+    }
+}
+
+#[tokio::test]
 async fn waiters_keep_their_order_through_an_outage_and_return_to_redis() {
     let (_server, proxy, store) = behind_proxy(1000).await;
     let (store, order) = (store.replicas(1000), std::sync::Mutex::new(Vec::new()));

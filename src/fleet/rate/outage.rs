@@ -16,6 +16,8 @@ pub(super) struct Allowance {
     /// The same without the grants that the store has yet to be charged for. `None` if there are none.
     /// The difference is what to charge. It shrinks as a bucket refills, just as it would have there.
     without_grants: Option<Meters>,
+    /// The tokens in those grants, after settling.
+    granted: u64,
 }
 
 impl Allowance {
@@ -31,6 +33,7 @@ impl Allowance {
             quota: *quota,
             meters: quota.parts().iter().map(share).collect(),
             without_grants: None,
+            granted: 0,
         }
     }
 
@@ -43,8 +46,30 @@ impl Allowance {
         self.quota = *quota;
     }
 
+    pub(super) fn take(&mut self, at: Time, cost: u64) {
+        self.granted = self.granted.saturating_add(cost);
+        self.charge().take(at, cost);
+    }
+
+    /// Takes back as much of a refund as it has granted itself, and returns the rest. The store
+    /// granted that, and a share may have no room for it.
+    pub(super) fn put_back(
+        &mut self,
+        now: Time,
+        at: Option<Time>,
+        charged: u64,
+        refund: u64,
+    ) -> u64 {
+        let (charged, own) = (charged.min(self.granted), refund.min(self.granted));
+        if own > 0 {
+            self.granted -= own;
+            self.charge().settle(now, at, charged, charged - own);
+        }
+        refund - own
+    }
+
     /// The meters, for a change that the store must be told about.
-    pub(super) fn charge(&mut self) -> &mut Meters {
+    fn charge(&mut self) -> &mut Meters {
         self.without_grants.get_or_insert_with(|| self.meters.clone());
         &mut self.meters
     }
@@ -56,6 +81,7 @@ impl Allowance {
     /// Returns how many tokens of each part the store must be charged, and forgets them.
     pub(super) fn take_debt(&mut self, now: Time) -> Option<[f64; Quota::MAX_PARTS]> {
         let (before, mut debt) = (self.without_grants.take()?, [0.0; Quota::MAX_PARTS]);
+        self.granted = 0;
         for ((debt, with), without) in debt.iter_mut().zip(self.meters.iter()).zip(before.iter()) {
             *debt = used(with, now) - used(without, now);
         }

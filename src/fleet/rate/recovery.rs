@@ -53,7 +53,7 @@ impl SharedRate {
                 _ if locked_until > now => return Err(Shortage::LockedUntil(locked_until)),
                 _ => Shortage::check(&allowance.meters, now, cost, clock::after(now, max_wait))?,
             };
-            allowance.charge().take(due, cost);
+            allowance.take(due, cost);
             Ok(due)
         });
         match due {
@@ -83,17 +83,32 @@ impl SharedRate {
         charged: u64,
         actual: u64,
     ) {
-        if self.store.is_up(key) {
+        let (charged, actual) = if self.store.is_up(key) {
             self.pay_debt(key);
-            self.note_settlement(key, charged, actual);
-            return self.owe(key, quota, RateVerb::Settle { at, charged, actual });
-        }
-        let now = self.clock.now();
-        self.known.update(&self.replica.common, (key, now), |known| {
-            let at = at.map(|at| at.min(now));
-            self.allowance(known, quota, now).charge().settle(now, at, charged, actual);
-        });
-        self.recover_later();
+            (charged, actual)
+        } else if let Some(refund) = charged.checked_sub(actual) {
+            let now = self.clock.now();
+            let put_back = |known: &mut Known| {
+                Some(known.allowance.as_mut()?.put_back(
+                    now,
+                    at.map(|at| at.min(now)),
+                    charged,
+                    refund,
+                ))
+            };
+            match self.known.get(&self.replica.common, key, put_back).flatten().unwrap_or(refund) {
+                0 => return,
+                rest => (rest, 0),
+            }
+        } else {
+            let now = self.clock.now();
+            self.known.update(&self.replica.common, (key, now), |known| {
+                self.allowance(known, quota, now).take(now, actual - charged);
+            });
+            return self.recover_later();
+        };
+        self.note_settlement(key, charged, actual);
+        self.owe(key, quota, RateVerb::Settle { at, charged, actual });
     }
 
     /// Gives back tokens that came from the stock or the allowance.
