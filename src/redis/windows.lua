@@ -85,21 +85,35 @@ local function load_windows()
     end
   end
 
+  -- Takes as much of `refund` out of entry `i` as it holds, and returns the rest.
+  local function drain(entries, i, refund)
+    local returned = min(refund, entries[i + 1])
+    entries[i + 1] = entries[i + 1] - returned
+    if entries[i + 1] == 0 then
+      table.remove(entries, i)
+      table.remove(entries, i)
+    end
+    return refund - returned
+  end
+
   -- `at` is 0 if the caller does not know when `charged` was taken.
   local function put_back(entries, rule, at, charged, refund)
     local first
-    for i = #entries - 1, 1, -2 do
-      if at == 0 and not first and entries[i + 1] >= charged then first = i end
-      if at > 0 and expiry_of(rule, at) > now and entries[i] >= expiry_of(rule, at) then first = i end
-    end
-    if at == 0 and not first and charged <= used(entries) then first = 1 end
-    while first and refund > 0 and first < #entries do
-      local returned = min(refund, entries[first + 1])
-      entries[first + 1], refund = entries[first + 1] - returned, refund - returned
-      if entries[first + 1] == 0 then
-        table.remove(entries, first)
-        table.remove(entries, first)
+    if at > 0 then
+      local expiry = expiry_of(rule, at)
+      if expiry <= now then return end
+      first = #entries + 1
+      while first > 1 and entries[first - 2] >= expiry do first = first - 2 end
+    else
+      for i = #entries - 1, 1, -2 do
+        if not first and entries[i + 1] >= charged then first = i end
       end
+      if not first and charged > used(entries) then return end
+      first = first or 1
+    end
+    -- A refund without a time may have emptied this charge's entry in place of its own, older one.
+    while refund > 0 and #entries > 0 do
+      refund = drain(entries, min(first, #entries - 1), refund)
     end
   end
 

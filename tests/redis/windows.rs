@@ -45,6 +45,19 @@ async fn a_window_stays_small_and_keeps_what_is_used_through_plans_and_settlemen
     assert_eq!(server.keys(), [""; 0]);
 }
 
+#[tokio::test]
+async fn refunds_that_cross_in_a_window_both_count() {
+    let server = Server::start().await;
+    let rate = replica(&server, "100 in any 1h");
+    rate.try_acquire(5).await.unwrap();
+    rate.try_acquire(2).await.unwrap();
+    let abandoned = queued(rate.try_acquire(5));
+    eventually("Redis has granted it", async || rate.available().await == Ok(88)).await;
+    rate.settle(5, 0);
+    drop(abandoned);
+    assert_eq!(rate.available().await, Ok(98));
+}
+
 #[cfg(feature = "calendar")]
 #[tokio::test]
 async fn a_calendar_period_ends_when_the_local_one_does() {
