@@ -218,7 +218,7 @@ impl Admin {
             match setting {
                 Setting::Key => sources = vec![Source::App(String::new())],
                 Setting::KeyByAddress => {
-                    (sources, client) = (vec![Source::Address], ClientAddress::new())
+                    (sources, client) = (vec![Source::Address], Arc::new(ClientAddress::new()))
                 }
                 _ => {}
             }

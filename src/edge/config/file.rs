@@ -4,6 +4,7 @@ use std::fmt::{self, Write};
 use std::io::Read;
 use std::path::Path;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer};
 use serde_path_to_error::Segment;
@@ -11,6 +12,7 @@ use toml::de::{DeTable, DeValue};
 
 use super::schema::{File, example};
 use super::{Fault, check, warnings};
+use crate::protocol::ClientAddress;
 use crate::value::ConfigError;
 
 const MAX_LEN: u64 = 1 << 20;
@@ -40,6 +42,8 @@ const TOO_LONG: &str = "a limits file is at most 1 MiB";
 pub struct LimitsConfig {
     pub(crate) file: File,
     pub(super) source: Source,
+    /// What `[requests]` says. Its list of proxies can be long, so all limits share one copy.
+    pub(super) client: Arc<ClientAddress>,
 }
 
 /// Kept so that a fault found at reload can name its line too.
@@ -50,6 +54,11 @@ pub(super) struct Source {
 }
 
 impl LimitsConfig {
+    /// `file` must have been checked.
+    fn new(file: File, source: Source) -> Self {
+        Self { client: Arc::new(file.requests.client()), file, source }
+    }
+
     /// Reads a TOML file, in UTF-8 and of at most 1 MiB.
     ///
     /// # Errors
@@ -75,7 +84,7 @@ impl LimitsConfig {
     }
 
     pub(crate) fn error(&self, fault: &Fault) -> ConfigError {
-        ConfigError(self.describe(std::slice::from_ref(fault)).concat())
+        self.source.locate(fault)
     }
 
     /// For a mistake in what code asks for. It is in the file only if it has a field.
@@ -83,11 +92,8 @@ impl LimitsConfig {
         if fault.path.is_empty() { ConfigError(fault.to_string()) } else { self.error(fault) }
     }
 
-    /// Describes the first hundred, with their lines.
     pub(super) fn describe(&self, faults: &[Fault]) -> Vec<String> {
-        let root = faults.first().and_then(|_| DeTable::parse(&self.source.text).ok());
-        let offset = |fault: &Fault| find(root.as_ref()?.get_ref(), &fault.path);
-        faults.iter().take(100).map(|fault| self.source.error(fault, offset(fault)).0).collect()
+        self.source.describe(faults)
     }
 }
 
@@ -103,7 +109,7 @@ impl<'de> Deserialize<'de> for LimitsConfig {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let file = File::deserialize(deserializer)?;
         check::file(&file).map_err(|fault| serde::de::Error::custom(with_example(&fault)))?;
-        Ok(Self { file, source: Source::default() })
+        Ok(Self::new(file, Source::default()))
     }
 }
 
@@ -143,9 +149,19 @@ impl Source {
             });
             located(&keys.collect::<Vec<_>>(), error.inner())
         })?;
-        let config = LimitsConfig { file, source: self };
-        check::file(&config.file).map_err(|fault| config.error(&with_example(&fault)))?;
-        Ok(config)
+        check::file(&file).map_err(|fault| self.locate(&with_example(&fault)))?;
+        Ok(LimitsConfig::new(file, self))
+    }
+
+    /// Describes the first hundred, with their lines.
+    fn describe(&self, faults: &[Fault]) -> Vec<String> {
+        let root = faults.first().and_then(|_| DeTable::parse(&self.text).ok());
+        let offset = |fault: &Fault| find(root.as_ref()?.get_ref(), &fault.path);
+        faults.iter().take(100).map(|fault| self.error(fault, offset(fault)).0).collect()
+    }
+
+    fn locate(&self, fault: &Fault) -> ConfigError {
+        ConfigError(self.describe(std::slice::from_ref(fault)).concat())
     }
 
     /// The known field that a line with a syntax error sets, as in `wait = 50ms`.

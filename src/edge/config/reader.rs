@@ -1,15 +1,16 @@
 //! Reads what a request wants of one limit, as its section of the file says.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use http::HeaderName;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::Fault;
 use super::matches::{Matches, clauses};
-use super::schema::{File, Section};
+use super::schema::Section;
 use super::values::{Allowance, Cost};
+use super::{Fault, LimitsConfig};
 use crate::edge::matching::{
     AppValue, AppValues, Facts, MatchSet, Pattern, Source, Strictness, UnknownAddress,
 };
@@ -19,7 +20,7 @@ use crate::protocol::{ClientAddress, digits, host, parse_range};
 use crate::value::{Key, Priority, Quota};
 
 pub(crate) struct Reader {
-    pub(crate) client: ClientAddress,
+    pub(crate) client: Arc<ClientAddress>,
     key: Vec<Value>,
     fixed_cost: u64,
     /// If a request lacks it, the fixed cost applies.
@@ -113,13 +114,14 @@ fn one_client(text: &str, client: &ClientAddress) -> Result<IpAddr, String> {
 
 impl Reader {
     pub(super) fn new(
-        file: &File,
+        config: &LimitsConfig,
         kind: Kind,
         name: &str,
         values: &AppValues,
     ) -> Result<Self, Fault> {
-        let (section, client) = match file.section(kind, name) {
-            Some(section) => (section, file.client_for(section)),
+        let (section, client) = match config.file.section(kind, name) {
+            Some(section) if section.matches.is_some() => (section, config.client.clone()),
+            Some(section) => (section, Arc::new(section.client())),
             None => return Err(Fault::new(&[kind.label(), name], "there is no such limit")),
         };
         let fault = |field: &str, cause: String| Fault::at(&[kind.label(), name], field, cause);

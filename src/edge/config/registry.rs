@@ -60,7 +60,7 @@ impl Registry {
         let (file, id) = (&self.config.file, (kind, name.to_owned()));
         if !self.entries.contains_key(&id) {
             let section = file.section(kind, name).ok_or_else(|| self.unknown(kind, name))?;
-            let reader = Reader::new(file, kind, name, &self.values)?;
+            let reader = Reader::new(&self.config, kind, name, &self.values)?;
             let entry = Entry::new((file, &mut self.store), name, section, reader)?;
             if self.is_draining {
                 // Nothing is in flight in a new limit, so there is nothing to await.
@@ -94,7 +94,7 @@ impl Registry {
     fn check_values(&self) -> Result<(), Fault> {
         let (file, mut matched) = (&self.config.file, Vec::new());
         for (kind, name, _) in file.sections() {
-            let reader = Arc::new(Reader::new(file, kind, name, &self.values)?);
+            let reader = Arc::new(Reader::new(&self.config, kind, name, &self.values)?);
             matched.push(MatchedLimit { kind, name: name.into(), reader });
         }
         Matcher::new(file, matched, &self.values).map(drop)
@@ -105,7 +105,7 @@ impl Registry {
         let (config, mut limits) = (self.config.clone(), Vec::new());
         for (kind, name, section) in config.file.sections() {
             if section.matches.is_none() {
-                Reader::new(&config.file, kind, name, &self.values)?;
+                Reader::new(&config, kind, name, &self.values)?;
                 continue;
             }
             let entry = self.entry(kind, name)?;
@@ -157,7 +157,7 @@ impl Registry {
             } else if old.shared != new.shared || old.key != new.key {
                 continue;
             }
-            let mut reader = Some(Reader::new(file, *kind, name, &self.values)?);
+            let mut reader = Some(Reader::new(&config, *kind, name, &self.values)?);
             if let Some(reader) = reader.take_if(|_| entry.in_code.is_none()) {
                 entry.reader = Arc::new(ArcSwap::from_pointee(reader));
                 entry.follow_show_keys(new);

@@ -192,11 +192,6 @@ impl File {
     pub(crate) fn section(&self, kind: Kind, name: &str) -> Option<&Section> {
         if kind == Kind::Rate { &self.rate } else { &self.bulkhead }.get(name)
     }
-
-    /// How the limit of `section` finds the client's address.
-    pub(super) fn client_for(&self, section: &Section) -> ClientAddress {
-        if section.matches.is_some() { self.requests.client() } else { section.client() }
-    }
 }
 
 fn client(

@@ -27,7 +27,7 @@ enum Segment {
 }
 
 /// The text around a parameter, as in `v{version}`.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 struct Affixes(Vec<u8>, Vec<u8>);
 
 impl Affixes {
@@ -192,7 +192,7 @@ impl Pattern {
 pub(super) struct PathTree {
     /// Only the operator chooses what is stored here, so a quick hash is safe.
     literals: FxHashMap<Vec<u8>, Self>,
-    params: Vec<(Affixes, Self)>,
+    params: FxHashMap<Affixes, Self>,
     ending_here: Vec<usize>,
     ending_in_rest: Vec<usize>,
 }
@@ -201,16 +201,7 @@ impl PathTree {
     pub(super) fn insert(&mut self, pattern: &Pattern, id: usize) {
         let node = pattern.segments.iter().fold(self, |node, segment| match segment {
             Segment::Literal(text) => node.literals.entry(text.clone()).or_default(),
-            Segment::Param { affixes, .. } => {
-                let index =
-                    node.params.iter().position(|(known, _)| known == affixes).unwrap_or_else(
-                        || {
-                            node.params.push((affixes.clone(), Self::default()));
-                            node.params.len() - 1
-                        },
-                    );
-                &mut node.params[index].1
-            }
+            Segment::Param { affixes, .. } => node.params.entry(affixes.clone()).or_default(),
         });
         if pattern.rest.is_some() { &mut node.ending_in_rest } else { &mut node.ending_here }
             .push(id);
