@@ -41,10 +41,11 @@ async fn replicas_share_weighted_slots_and_leave_nothing_behind() {
 #[tokio::test]
 async fn a_lease_is_renewed_while_the_body_lasts() {
     let server = Server::start().await;
-    let db = RedisBulkhead::new(&server.store().lease(ms(900)), "db", 1).unwrap();
+    let db = RedisBulkhead::new(&server.store().lease(secs(3)), "db", 1).unwrap();
     let service = BulkheadLayer::from(db.clone()).layer(hello());
     let unread = send(&service, get("/")).await;
-    sleep(ms(2500)).await;
+    // Longer than one renewal would make it last.
+    sleep(ms(4500)).await;
     assert_eq!((status(&service, get("/")).await, db.snapshot().in_flight()), (503, 1));
     drop(unread);
     assert_eq!(status(&service, get("/")).await, 200);

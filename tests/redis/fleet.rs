@@ -4,9 +4,10 @@ use std::process::Stdio;
 use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use futures::future::join_all;
+use redis::TypedCommands;
 use tokio::process::{Child, Command};
 use tokio::time::sleep;
-use tower_weir::{Key, OnFailure, Quota, RedisBulkhead, RedisRateLimiter, RedisStore};
+use tower_weir::{OnFailure, Quota, RedisBulkhead, RedisRateLimiter, RedisStore};
 
 use crate::server::*;
 use crate::support::*;
@@ -44,14 +45,13 @@ async fn results_of_three(test: &str, server: &Server) -> Vec<Vec<f64>> {
 #[tokio::test]
 async fn three_processes_get_the_quota_between_them() {
     let now = || UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
+    // It takes a minute to fill, so no token overflows while a process is held up.
+    let quota = Quota::per_second(100).burst(6000);
     if let Some(store) = as_replica() {
-        let rate = RedisRateLimiter::new(&store, "api", Quota::per_second(500)).unwrap();
-        until_up(&store).await;
-        let (start, rate) = (now(), rate.for_key(Key::new("hot")));
-        let mut passed = u32::from(rate.try_acquire(1).await.is_ok());
-        let (first_answer, mut last_refused) = (now(), 0.0);
+        let rate = RedisRateLimiter::new(&store, "api", quota).unwrap();
+        let (start, mut passed, mut last_refused) = (now(), 0, 0.0);
         // It ends on a refusal, so that the bucket is known to be empty.
-        while last_refused < start + 5.0 {
+        while last_refused < start + 4.0 {
             let asked = now();
             if rate.try_acquire(1).await.is_ok() {
                 passed += 1;
@@ -60,22 +60,22 @@ async fn three_processes_get_the_quota_between_them() {
                 sleep(ms(1)).await;
             }
         }
-        return println!("result {passed} {start} {} {first_answer} {last_refused}", now());
+        return println!("result {passed} {last_refused} {}", now());
     }
     let server = Server::start().await;
+    let (rate, asked) = (RedisRateLimiter::new(&server.store(), "api", quota).unwrap(), now());
+    rate.try_acquire(6000).await.unwrap();
+    let emptied = now();
     let results = results_of_three("three_processes_get_the_quota_between_them", &server).await;
     let column = |i: usize| results.iter().map(move |result| result[i]);
-    let quota = |from, to| {
-        500.0 * (1.0 + column(to).fold(0.0, f64::max) - column(from).fold(f64::MAX, f64::min))
-    };
+    let earned = |from, to| 100.0 * (column(to).fold(0.0, f64::max) - from);
     // Redis decides somewhere between a question and its answer, which gives two spans.
-    let (passed, most, least) = (column(0).sum::<f64>(), quota(1, 2), quota(3, 4));
-    println!("{passed} tokens, of between {least:.0} and {most:.0}");
-    assert!((least * 0.99..=most).contains(&passed), "{passed} of {least} to {most}");
+    let (passed, least, most) = (column(0).sum::<f64>(), earned(emptied, 1), earned(asked, 2));
+    assert!((least - 1.0..=most).contains(&passed), "{passed} of {least} to {most}");
 }
 
 /// Keeps eight callers busy. Redis counts what runs, apart from the bulkhead. Returns the peak.
-async fn churn(db: &RedisBulkhead, url: &str, span: Duration) -> (u64, u64) {
+async fn churn(db: &RedisBulkhead, url: &str, span: Duration) -> u64 {
     let connection = redis::Client::open(url).unwrap();
     let config =
         redis::AsyncConnectionConfig::new().set_response_timeout(None).set_connection_timeout(None);
@@ -92,34 +92,38 @@ async fn churn(db: &RedisBulkhead, url: &str, span: Duration) -> (u64, u64) {
             .unwrap()
     };
     let callers = join_all((0..8).map(async |caller| {
-        let (weight, mut peak, mut done) = (caller % 3 + 1, 0, 0);
+        let (weight, mut peak) = (caller % 3 + 1, 0);
         while start.elapsed() < span {
             let _lease = db.acquire(weight as u64, secs(20)).await.unwrap();
             peak = count(weight).await.max(peak);
             sleep(ms(20)).await;
             count(-weight).await;
-            done += 1;
         }
-        (peak, done)
+        peak
     }));
-    callers.await.into_iter().fold((0, 0), |all, one| (all.0.max(one.0), all.1 + one.1))
+    callers.await.into_iter().max().unwrap()
 }
 
 #[tokio::test]
 async fn three_processes_never_pass_a_shared_bulkhead() {
     if let Some(store) = as_replica() {
-        let (peak, done) = churn(
-            &RedisBulkhead::new(&store, "db", 20).unwrap(),
-            &std::env::var(URL).unwrap(),
-            secs(3),
-        )
-        .await;
-        return println!("result {peak} {done}");
+        let (db, url) =
+            (RedisBulkhead::new(&store, "db", 20).unwrap(), std::env::var(URL).unwrap());
+        let mut redis = redis::Client::open(&*url).unwrap();
+        let mut peak = 0;
+        // No process can fill it alone, so each goes on until the fleet has done that a few times.
+        for _ in 0..60 {
+            let highest = churn(&db, &url, secs(1)).await;
+            peak = highest.max(peak);
+            if redis.incr("fillings", u8::from(highest >= 20)).unwrap() >= 6 {
+                break;
+            }
+        }
+        return println!("result {peak}");
     }
     let results =
         results_of_three("three_processes_never_pass_a_shared_bulkhead", &Server::start().await)
             .await;
-    println!("peak and requests of each: {results:?}");
     assert_eq!(results.iter().map(|result| result[0]).fold(0.0, f64::max), 20.0);
 }
 
