@@ -19,13 +19,16 @@ fn host(req: &Request) -> Option<Key> {
 }
 
 fn retry_after(result: &Result<Response, BoxError>) -> Option<Duration> {
-    let text = result.as_ref().ok()?.headers().get("retry-after")?.to_str().ok()?;
+    let refusal = result.as_ref().ok().filter(|res| matches!(res.status().as_u16(), 429 | 503))?;
+    let text = refusal.headers().get("retry-after")?.to_str().ok()?;
     let until_date =
         || httpdate::parse_http_date(text).ok()?.duration_since(std::time::SystemTime::now()).ok();
     text.parse().ok().map(Duration::from_secs).or_else(until_date)
 }
 
-fn polite(client: Client) -> impl Service<Request, Response = Response, Error = BoxError> + Clone {
+fn polite(
+    client: Client,
+) -> impl Service<Request, Response = Response, Error = BoxError, Future: Send> + Clone {
     let patience = Duration::from_secs(60);
     let rate = RateLayer::new(Quota::per_second(20).burst(2))
         .wait(patience)

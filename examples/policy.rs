@@ -79,7 +79,7 @@ async fn work(Query(work): Query<Work>, req: Request) -> (StatusCode, &'static s
         tokio::time::sleep(Duration::from_millis(ms)).await;
     }
     if let (Some(charge), Some(used)) = (charge, work.used) {
-        charge.named("tokens").settle(used);
+        charge.for_limit("tokens").settle(used);
     }
     (StatusCode::from_u16(status).unwrap_or_default(), "done\n")
 }

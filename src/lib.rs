@@ -114,7 +114,7 @@
 //! | `admin` | routes that show and reset a client's usage; turns on `config` |
 //! | `metrics` | metrics for named limits, through `metrics` 0.25 |
 //! | `tracing` | events for refusals, changes and outages |
-//! | `serde` | `Serialize` and `Deserialize` for [`Quota`] |
+//! | `serde` | `Serialize` and `Deserialize` for [`Quota`], and `Serialize` for [`Usage`] |
 //! | `load` | tower's `Load` for a limited service, so that it can go in a `Balance` |
 //! | `quanta` | a faster clock for rate limits; tests that can pause time keep tokio's |
 //!
@@ -140,12 +140,12 @@ mod sync;
 mod value;
 
 #[cfg(feature = "admin")]
-pub use edge::admin::{Admin, AdminError, AdminKey, Explanation};
+pub use edge::admin::{Admin, AdminError, AdminScope, Explanation};
 #[cfg(feature = "config")]
 pub use edge::config::{Limits, LimitsConfig, PolicyLayer, PolicyService};
 pub use layer::{
     BulkheadLayer, Charge, ErrorFuture, JoinedLayer, LimitLayer, LimitService, RateLayer,
-    ResponseFuture, Slot, TypedFuture, TypedLayer, marker,
+    ResponseFuture, Slot, TypedFuture, TypedLayer, TypedService, marker,
 };
 pub use limiter::{
     Bulkhead, BulkheadScope, Permit, RateLimiter, RateScope, Reservation, Snapshot, Usage,

@@ -66,7 +66,7 @@ fn admitting_allocates_nothing_and_moves_little() {
     );
     assert_free(BulkheadLayer::adaptive(1..=8).layer(inner));
 
-    let user = |_: &_| Some(Key::from_parts([Key::from(7), Key::new("ada")]));
+    let user = |_: &_| Some(Key::join([Key::from(7), Key::new("ada")]));
     assert_free(rate().plan(|_| Some(Quota::per_hour(1000))).layer(inner));
     assert_free(RateLayer::new(Quota::sliding(20, secs(60))).key(user).layer(inner));
     assert_free(rate().key(user).and(rate().wait(FOREVER)).and(slots().key(user)).layer(inner));

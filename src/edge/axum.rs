@@ -23,3 +23,21 @@ impl IntoResponse for Rejection {
         refusal::http(&self, &[]).map(Body::from)
     }
 }
+
+/// The response that the admin routes would send, so that a usage page can use `?`.
+///
+/// ```
+/// use axum::{Json, extract::State};
+/// use tower_weir::{AdminError, Limits, Usage};
+///
+/// async fn usage(State(limits): State<Limits>) -> Result<Json<Vec<Usage>>, AdminError> {
+///     Ok(Json(limits.admin().for_key("monthly", ["acme"])?.usage().await?))
+/// }
+/// # let _: axum::Router<Limits> = axum::Router::new().fallback(usage);
+/// ```
+#[cfg(feature = "admin")]
+impl IntoResponse for super::admin::AdminError {
+    fn into_response(self) -> Response {
+        self.to_response().map(Body::from)
+    }
+}

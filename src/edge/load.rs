@@ -1,9 +1,10 @@
 //! Lets a limited service be an endpoint of tower's `Balance`.
 
 use tower::load::Load;
+use tower_service::Service;
 
-use crate::layer::LimitService;
 use crate::layer::marker::sealed::Mode;
+use crate::layer::{LimitService, TypedService};
 
 /// A limited service has the load of its inner service, as with tower's own limits.
 ///
@@ -28,6 +29,14 @@ use crate::layer::marker::sealed::Mode;
 /// # Ok(()) }
 /// ```
 impl<S: Load, Q, M: Mode, R> Load for LimitService<S, Q, M, R> {
+    type Metric = S::Metric;
+
+    fn load(&self) -> S::Metric {
+        self.get_ref().load()
+    }
+}
+
+impl<S: Service<Req> + Load, Req, M: Mode> Load for TypedService<S, Req, M> {
     type Metric = S::Metric;
 
     fn load(&self) -> S::Metric {

@@ -1,4 +1,4 @@
-//! The futures around the admission state machine, one for each form of refusal.
+//! The futures around the admission state machine, for refusals as responses and as boxed errors.
 
 use std::fmt;
 use std::pin::Pin;
@@ -14,7 +14,7 @@ use super::BoxError;
 use super::admission::{Admission, Answer, Ending, Form};
 use super::attempt::{Claim, Refusal};
 use super::marker::sealed::Inspect;
-use super::marker::{AnyRequest, HttpRequest, Typed};
+use super::marker::{AnyRequest, HttpRequest};
 use super::policy::Policy;
 use crate::protocol::headers::Role;
 use crate::protocol::{ResponseBody, refusal, response};
@@ -173,74 +173,6 @@ where
             },
             |rejection| Err(rejection as BoxError),
         )
-    }
-}
-
-pin_project! {
-    /// The future of a service under a [`TypedLayer`](crate::TypedLayer).
-    ///
-    /// ```
-    /// use tower::{BoxError, Layer, Service, service_fn};
-    /// use tower_weir::{BulkheadLayer, TypedFuture};
-    ///
-    /// let echo = service_fn(async |n: u32| Ok::<_, BoxError>(n));
-    /// let future: TypedFuture<_, u32> = BulkheadLayer::new(8).typed().layer(echo).call(1);
-    /// ```
-    #[must_use = "futures do nothing unless polled"]
-    pub struct TypedFuture<S, Req>
-    where
-        S: Service<Req>,
-    {
-        #[pin]
-        admission: Admission<S, Req, Typed<Req>, Rejection>,
-    }
-}
-
-impl<S: Service<Req>, Req: 'static> Form<S, Req> for TypedFuture<S, Req> {
-    type Inspect = Typed<Req>;
-    type Answer = Rejection;
-
-    #[inline]
-    fn new(admission: Admission<S, Req, Typed<Req>, Rejection>) -> Self {
-        Self { admission }
-    }
-}
-
-impl<Req> Answer<Req> for Rejection {
-    fn new(refusal: Refusal, _: Req, _: &Policy, _: &[Claim], _: fn(Req)) -> Self {
-        refusal.rejection
-    }
-}
-
-impl<S, Req: 'static> Future for TypedFuture<S, Req>
-where
-    S: Service<Req, Response: 'static, Error: From<Rejection> + 'static>,
-{
-    type Output = Result<S::Response, S::Error>;
-
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        self.project().admission.poll(
-            cx,
-            |result, Ending { guard, follow_up, queued }| {
-                if let Some(follow_up) = follow_up {
-                    follow_up.run_hooks(result, guard, queued);
-                }
-                if result.is_ok() {
-                    guard.report(Outcome::Success, queued);
-                }
-            },
-            |result, guard| {
-                guard.release();
-                result
-            },
-            |rejection| Err(rejection.into()),
-        )
-    }
-}
-
-impl<S: Service<Req>, Req> fmt::Debug for TypedFuture<S, Req> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("TypedFuture").finish_non_exhaustive()
     }
 }
 

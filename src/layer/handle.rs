@@ -45,7 +45,8 @@ impl Slot {
 /// Lets a handler say what its request really cost, even after the response has started.
 ///
 /// [`with_handle`](crate::LimitLayer::with_handle) puts it in the request's extensions. It covers
-/// every rate limit on the request's way that has that setting, and [`named`](Self::named) picks one.
+/// every rate limit on the request's way that has that setting, and [`for_limit`](Self::for_limit)
+/// picks one.
 ///
 /// ```
 /// use axum::{Extension, Router, routing::post};
@@ -78,11 +79,11 @@ impl Charge {
     /// use tower_weir::Charge;
     ///
     /// async fn complete(Extension(charge): Extension<Charge>) {
-    ///     charge.named("tokens").settle(412); // a limit on requests still counts 1
+    ///     charge.for_limit("tokens").settle(412); // a limit on requests still counts 1
     /// }
     /// ```
     #[must_use]
-    pub fn named(&self, name: &str) -> Self {
+    pub fn for_limit(&self, name: &str) -> Self {
         Self(self.0.iter().filter(|bill| bill.rule().name() == Some(name)).cloned().collect())
     }
 

@@ -18,7 +18,6 @@
 //! ```
 
 use std::any::Any;
-use std::marker::PhantomData;
 
 use http::request::Parts;
 use http::{Extensions, HeaderMap, Request};
@@ -63,14 +62,8 @@ pub struct ReadBodies;
 #[non_exhaustive]
 pub struct Errors;
 
-/// A refusal is converted into the inner service's own error type.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct OwnErrors;
-
-/// Settings look at a request of type `Req`.
-#[derive(Debug)]
-pub struct Typed<Req>(PhantomData<fn(Req)>);
+/// Settings look at a request of the service's own type.
+pub(crate) struct Typed;
 
 /// No setting looks at the request. The default.
 #[derive(Debug)]
@@ -139,7 +132,6 @@ pub(crate) mod sealed {
 
     impl<Req> Dispose<Req> for Responses {}
     impl<Req> Dispose<Req> for Errors {}
-    impl<Req> Dispose<Req> for OwnErrors {}
 
     impl<B: http_body::Body + Send + 'static> Dispose<Request<B>> for ReadBodies {
         fn dispose(req: Request<B>) {
@@ -171,7 +163,7 @@ pub(crate) mod sealed {
         }
     }
 
-    impl<Req: 'static> Inspect<Req> for Typed<Req> {
+    impl<Req: 'static> Inspect<Req> for Typed {
         fn inspect(req: Req, f: impl FnOnce(&dyn Any)) -> Req {
             f(&req);
             req

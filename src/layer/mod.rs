@@ -21,15 +21,17 @@ pub(crate) mod rule;
 mod service;
 pub(crate) mod settings;
 mod typed;
+mod typed_service;
 mod yielding;
 
 pub use builder::LimitLayer;
 pub use bulkhead::BulkheadLayer;
-pub use future::{ErrorFuture, ResponseFuture, TypedFuture};
+pub use future::{ErrorFuture, ResponseFuture};
 pub use handle::{Charge, Slot};
 pub use joined::JoinedLayer;
 pub use rate::RateLayer;
 pub use service::LimitService;
 pub use typed::TypedLayer;
+pub use typed_service::{TypedFuture, TypedService};
 
 type BoxError = Box<dyn std::error::Error + Send + Sync>;

@@ -12,11 +12,10 @@ use tower_service::Service;
 
 use super::admit::ServiceParts;
 use super::marker::sealed::{Inspect, LetGo, Mode};
-use super::marker::{AnyRequest, Errors, InCall, OwnErrors, ReadBodies, Responses, Typed};
+use super::marker::{AnyRequest, Errors, InCall, ReadBodies, Responses};
 use super::policy::Policy;
-use super::{BoxError, ErrorFuture, ResponseFuture, TypedFuture};
+use super::{BoxError, ErrorFuture, ResponseFuture};
 use crate::protocol::ResponseBody;
-use crate::value::Rejection;
 
 /// A service behind a [`RateLayer`](crate::RateLayer) or a [`BulkheadLayer`](crate::BulkheadLayer).
 ///
@@ -59,13 +58,13 @@ impl<S, Q, M: Mode, R> LimitService<S, Q, M, R> {
     }
 
     #[inline(always)]
-    fn parts(&mut self) -> ServiceParts<'_, S, M, R> {
+    pub(super) fn parts(&mut self) -> ServiceParts<'_, S, M, R> {
         let Self { inner, policy, kept, .. } = self;
         ServiceParts { inner, policy, kept, refusal: PhantomData }
     }
 
     #[inline]
-    fn poll_room<Req>(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>>
+    pub(super) fn poll_room<Req>(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>>
     where
         S: Service<Req>,
     {
@@ -134,24 +133,6 @@ where
     }
 
     #[inline(never)]
-    fn call(&mut self, req: Req) -> Self::Future {
-        self.parts().admit(req)
-    }
-}
-
-impl<S, M, Req: 'static> Service<Req> for LimitService<S, Typed<Req>, M, OwnErrors>
-where
-    S: Service<Req, Response: 'static, Error: From<Rejection> + 'static>,
-    M: Mode + LetGo<S>,
-{
-    type Response = S::Response;
-    type Error = S::Error;
-    type Future = TypedFuture<S, Req>;
-
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
-        self.poll_room(cx)
-    }
-
     fn call(&mut self, req: Req) -> Self::Future {
         self.parts().admit(req)
     }

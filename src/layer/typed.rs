@@ -9,12 +9,12 @@ use tower_layer::Layer;
 use tower_service::Service;
 
 use super::marker::sealed::Mode;
-use super::marker::{AnyRequest, Concurrency, InCall, Joined, OwnErrors, Rate, Typed};
+use super::marker::{AnyRequest, Concurrency, InCall, Joined, Rate};
 use super::policy::Policy;
 use super::rule::{self, Rule};
 use super::settings::Setting;
-use super::{LimitLayer, LimitService};
-use crate::value::{Key, Outcome, Priority, Quota};
+use super::{LimitLayer, TypedService};
+use crate::value::{Key, Outcome, Priority, Quota, Rejection};
 
 /// A limit for a service that has its own request, response and error types.
 /// [`LimitLayer::typed`] makes one.
@@ -186,11 +186,13 @@ impl<Req: 'static, Res: 'static, Err: 'static, M> TypedLayer<Concurrency, Req, R
 impl<S, K, Req, Res, Err, M: Mode> Layer<S> for TypedLayer<K, Req, Res, Err, M>
 where
     S: Service<Req, Response = Res, Error = Err>,
+    Res: 'static,
+    Err: From<Rejection> + 'static,
 {
-    type Service = LimitService<S, Typed<Req>, M, OwnErrors>;
+    type Service = TypedService<S, Req, M>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        LimitService::new(inner, self.policy.clone())
+        TypedService::new(inner, self.policy.clone())
     }
 }
 

@@ -99,8 +99,8 @@ pub(crate) trait Limit: Any + Debug + Send + Sync {
         common.hand_over(result)
     }
 
-    /// Takes a cost in parts that each fit the quota, which may change meanwhile.
-    async fn acquire_parts_directly(
+    /// Takes a cost in chunks that each fit the quota, which may change meanwhile.
+    async fn acquire_chunks_directly(
         &self,
         mut demand: Demand,
         max_wait: Duration,

@@ -12,18 +12,18 @@ use crate::value::Reason;
 static METADATA: Metadata<'_> = Metadata::new("tower_weir", Level::INFO, Some("tower_weir"));
 
 /// In the order of `Reason`, each with the kinds of limit for which it starts at 0.
-const REASONS: [(&str, &[Kind]); Reason::Blocked as usize + 1] = [
-    ("rate_limited", &[Kind::Rate]),
-    ("full", &[Kind::Bulkhead]),
-    ("queue_full", &[Kind::Rate, Kind::Bulkhead]),
-    ("timed_out", &[Kind::Bulkhead]),
-    ("too_costly", &[Kind::Rate, Kind::Bulkhead]),
-    ("too_many_keys", &[Kind::Bulkhead]),
-    ("store_down", &[Kind::Rate, Kind::Bulkhead]),
-    ("no_address", &[Kind::Rate, Kind::Bulkhead]),
-    ("draining", &[Kind::Rate, Kind::Bulkhead]),
-    ("locked_out", &[Kind::Rate]),
-    ("blocked", &[]),
+const REASONS: [(Reason, &[Kind]); Reason::Blocked as usize + 1] = [
+    (Reason::RateLimited, &[Kind::Rate]),
+    (Reason::Full, &[Kind::Bulkhead]),
+    (Reason::QueueFull, &[Kind::Rate, Kind::Bulkhead]),
+    (Reason::TimedOut, &[Kind::Bulkhead]),
+    (Reason::TooCostly, &[Kind::Rate, Kind::Bulkhead]),
+    (Reason::TooManyKeys, &[Kind::Bulkhead]),
+    (Reason::StoreDown, &[Kind::Rate, Kind::Bulkhead]),
+    (Reason::NoAddress, &[Kind::Rate, Kind::Bulkhead]),
+    (Reason::Draining, &[Kind::Rate, Kind::Bulkhead]),
+    (Reason::LockedOut, &[Kind::Rate]),
+    (Reason::Blocked, &[]),
 ];
 
 /// In the order of `Gauge`.
@@ -66,7 +66,7 @@ impl Metrics {
             metrics::describe_counter!(name, help);
             REASONS.map(|(reason, kinds)| {
                 let mut labels = labels();
-                labels.push(Label::new("reason", reason));
+                labels.push(Label::new("reason", reason.as_str()));
                 let key = Key::from_parts(name, labels);
                 if kinds.contains(&kind) {
                     count(&key, 0);

@@ -58,3 +58,27 @@ impl Usage {
         self.resets_in
     }
 }
+
+/// A map of `quota`, `limit`, `remaining` and `resets_in`, which is in seconds and rounded up to a
+/// millisecond.
+///
+/// ```
+/// let rate = tower_weir::RateLimiter::new("9/s".parse()?);
+/// let json = serde_json::to_string(&rate.usage()[0])?;
+/// assert_eq!(json, r#"{"quota":"9/s","limit":9,"remaining":9,"resets_in":0.0}"#);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[cfg(feature = "serde")]
+impl serde::Serialize for Usage {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        use serde::ser::SerializeStruct;
+
+        let seconds = |time: Duration| time.as_nanos().div_ceil(1_000_000) as f64 / 1000.0;
+        let mut usage = serializer.serialize_struct("Usage", 4)?;
+        usage.serialize_field("quota", &self.quota)?;
+        usage.serialize_field("limit", &self.limit())?;
+        usage.serialize_field("remaining", &self.remaining)?;
+        usage.serialize_field("resets_in", &self.resets_in.map(seconds))?;
+        usage.end()
+    }
+}

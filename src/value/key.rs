@@ -23,7 +23,7 @@ pub(crate) const DEFAULT_IPV6_PREFIX: u8 = 56;
 /// assert_ne!(Key::from(42), Key::new("42"));
 ///
 /// let address: IpAddr = "192.0.2.7".parse()?;
-/// let login = Key::from_parts([Key::from(address), Key::new("ada")]);
+/// let login = Key::join([Key::from(address), Key::new("ada")]);
 /// assert_eq!(format!("{login:?}"), "Key(..)");
 /// # Ok::<(), std::net::AddrParseError>(())
 /// ```
@@ -51,7 +51,7 @@ impl Key {
     ///
     /// The order matters, and so does where one part ends. `["ab", "c"]` and `["a", "bc"]` give
     /// different keys.
-    pub fn from_parts(parts: impl IntoIterator<Item = Self>) -> Self {
+    pub fn join(parts: impl IntoIterator<Item = Self>) -> Self {
         let mut hasher = SipHasher13::new();
         for Self(halves) in parts {
             hasher.write(halves.map(u64::to_le_bytes).as_flattened());

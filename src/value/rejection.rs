@@ -170,6 +170,28 @@ impl Rejection {
 }
 
 impl Reason {
+    /// A name that never changes, for your own logs and responses. The metrics use it as their
+    /// `reason` label.
+    ///
+    /// ```
+    /// assert_eq!(tower_weir::Reason::LockedOut.as_str(), "locked_out");
+    /// ```
+    pub const fn as_str(self) -> &'static str {
+        match self {
+            Self::RateLimited => "rate_limited",
+            Self::Full => "full",
+            Self::QueueFull => "queue_full",
+            Self::TimedOut => "timed_out",
+            Self::TooCostly => "too_costly",
+            Self::TooManyKeys => "too_many_keys",
+            Self::StoreDown => "store_down",
+            Self::NoAddress => "no_address",
+            Self::Draining => "draining",
+            Self::LockedOut => "locked_out",
+            Self::Blocked => "blocked",
+        }
+    }
+
     /// Whether a refusal for this reason is a 429 when the limit has a key for each client.
     pub(crate) fn can_be_one_clients_fault(self) -> bool {
         use Reason::*;

@@ -134,7 +134,7 @@ async fn a_retry_after_with_a_fraction_is_obeyed() {
 #[tokio::test(start_paused = true)]
 async fn lowering_the_rate_slows_a_transfer_and_does_not_fail_it() {
     let (bytes, start) = (RateLimiter::new(Quota::per_second(1000)), Instant::now());
-    let transfer = tokio::spawn(bytes.acquire_in_parts(5000, FOREVER));
+    let transfer = tokio::spawn(bytes.acquire_in_chunks(5000, FOREVER));
     sleep(ms(2500)).await;
     bytes.set_quota(Quota::per_second(100));
     assert_eq!(transfer.await.unwrap(), Ok(()));

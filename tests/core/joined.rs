@@ -65,7 +65,7 @@ async fn a_refusal_has_the_longest_wait_and_the_headers_of_every_limit() {
 async fn a_handler_settles_one_named_limit() {
     let (requests, tokens, _) = limiters();
     let chat = handler(async |req| {
-        req.extensions().get::<Charge>().unwrap().named("tokens").settle(400);
+        req.extensions().get::<Charge>().unwrap().for_limit("tokens").settle(400);
         Default::default()
     });
     let layer = RateLayer::from(requests.clone())

@@ -73,7 +73,7 @@ fn keys_from_addresses_numbers_and_parts_are_alike_only_if_their_sources_are() {
     assert_eq!(key("2001:db8:0:1::1"), key("2001:db8:0:2::9"));
     assert_eq!(Key::from(7_u32), Key::from(7_i64));
     assert_ne!(Key::from(-1), Key::from(u64::MAX));
-    let parts = |parts: &[&str]| Key::from_parts(parts.iter().map(Key::new));
+    let parts = |parts: &[&str]| Key::join(parts.iter().map(Key::new));
     let lists: [&[&str]; 6] = [&[], &[""], &["", ""], &["ab", "c"], &["a", "bc"], &["c", "ab"]];
     assert_eq!(
         lists.map(parts).iter().collect::<std::collections::HashSet<_>>().len(),

@@ -1,6 +1,6 @@
 //! Services whose requests, responses and errors are their own.
 
-use tower::{Layer, ServiceExt, service_fn};
+use tower::{BoxError, Layer, ServiceExt, service_fn};
 use tower_weir::{Bulkhead, BulkheadLayer, Key, Priority, Quota, RateLayer, Reason, Rejection};
 
 struct Job {
@@ -48,4 +48,17 @@ async fn a_priority_comes_from_the_request() {
     let run = |owner| layer.layer(service_fn(half)).oneshot(Job { owner, rows: 2 });
     assert_eq!(run(1).await, Err(Refused(Reason::Full)));
     assert_eq!(run(0).await, Ok(1));
+}
+
+#[tokio::test]
+async fn a_spawned_task_can_await_a_service_whose_error_is_a_box() {
+    let service = BulkheadLayer::new(1)
+        .typed()
+        .cost(|rows: &u64| *rows)
+        .layer(service_fn(async |rows: u64| Ok::<_, BoxError>(rows)));
+    let task = tokio::spawn(async move {
+        let fits = service.clone().oneshot(1).await.is_ok();
+        (fits, service.oneshot(2).await.is_err_and(|error| error.is::<Rejection>()))
+    });
+    assert_eq!(task.await.unwrap(), (true, true));
 }

@@ -131,3 +131,14 @@ async fn the_top_keys_are_found_among_a_million_and_fade() {
     send(&service, get(&format!("/?k={}", "%C3%A9".repeat(500)))).await;
     assert_eq!(limits.admin().most_refused("bulkhead.b").unwrap(), [(vec!["é".repeat(48)], 1)]);
 }
+
+#[tokio::test]
+async fn the_calls_take_a_rate_limits_name_with_or_without_its_kind() {
+    let admin = load(FILE).admin();
+    for name in ["tokens", "rate.tokens"] {
+        assert_eq!(admin.for_key(name, ["acme"]).unwrap().usage().await.unwrap()[0].limit(), 1);
+        assert_eq!(admin.most_refused(name).unwrap(), []);
+    }
+    let error = admin.for_key("bulkhead.db", ["acme"]).unwrap_err();
+    assert_eq!(axum::response::IntoResponse::into_response(error).status(), 404);
+}

@@ -34,7 +34,7 @@ use crate::value::{Key, Reason, Rejection};
 /// let limits = Limits::new("rate.api = { match = 'all', key = 'host', quota = '600/min' }".parse()?);
 /// let private: axum::Router = axum::Router::new().fallback_service(limits.admin());
 ///
-/// let usage = limits.admin().key("api", ["example.com"])?.usage().await?;
+/// let usage = limits.admin().for_key("api", ["example.com"])?.usage().await?;
 /// assert_eq!(usage[0].remaining(), 600);
 /// assert_eq!(limits.admin().snapshots()[0].0, "rate.api");
 /// # Ok(()) }
@@ -53,7 +53,7 @@ impl Limits {
 ///
 /// ```
 /// let limits = tower_weir::Limits::new("rate.api.quota = '9/s'".parse()?);
-/// assert_eq!(limits.admin().key("apy", ["acme"]).unwrap_err().status(), 404);
+/// assert_eq!(limits.admin().for_key("apy", ["acme"]).unwrap_err().status(), 404);
 /// # Ok::<(), tower_weir::ConfigError>(())
 /// ```
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -91,18 +91,18 @@ impl fmt::Display for AdminError {
 
 impl std::error::Error for AdminError {}
 
-/// One key of one rate limit, from [`Admin::key`].
+/// One key of one rate limit, from [`Admin::for_key`].
 ///
 /// ```
 /// use tower_weir::{AdminError, Limits, Usage};
 ///
 /// async fn usage_page(limits: &Limits, user: &str, plan: &str) -> Result<Vec<Usage>, AdminError> {
-///     limits.admin().key("monthly", [user])?.plan(plan).billing_day(17).usage().await
+///     limits.admin().for_key("monthly", [user])?.with_plan(plan).with_billing_day(17).usage().await
 /// }
 /// ```
 #[derive(Clone)]
 #[must_use]
-pub struct AdminKey {
+pub struct AdminScope {
     limit: Arc<dyn Limit>,
     reader: Arc<Reader>,
     key: Option<Key>,
@@ -110,15 +110,15 @@ pub struct AdminKey {
     billing_day: Option<u8>,
 }
 
-impl AdminKey {
+impl AdminScope {
     /// Says which plan the key is on. As in a request, a plan that the file does not list gets the
     /// default quota, and an override wins over both.
-    pub fn plan(self, name: &str) -> Self {
+    pub fn with_plan(self, name: &str) -> Self {
         Self { plan: Some(name.into()), ..self }
     }
 
     /// Says on which day the key's calendar months start.
-    pub fn billing_day(self, day: u8) -> Self {
+    pub fn with_billing_day(self, day: u8) -> Self {
         Self { billing_day: Some(day), ..self }
     }
 
@@ -149,9 +149,9 @@ impl AdminKey {
     }
 }
 
-impl fmt::Debug for AdminKey {
+impl fmt::Debug for AdminScope {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("AdminKey").field("limit", &self.limit).finish_non_exhaustive()
+        f.debug_struct("AdminScope").field("limit", &self.limit).finish_non_exhaustive()
     }
 }
 
@@ -200,16 +200,20 @@ impl Admin {
         config.file.sections().filter_map(snapshot).collect()
     }
 
-    /// One key of `[rate.NAME]`. `parts` has a value for each source of the limit's `key`, in order.
+    /// One key of a rate limit. `parts` has a value for each source of the limit's `key`, in order.
+    /// `limit` is a name such as `rate.api`, or just `api`.
     ///
     /// # Errors
     ///
     /// If there is no such limit, or the parts do not fit its key.
-    pub fn key(
+    pub fn for_key(
         &self,
-        name: &str,
+        limit: &str,
         parts: impl IntoIterator<Item: AsRef<str>>,
-    ) -> Result<AdminKey, AdminError> {
+    ) -> Result<AdminScope, AdminError> {
+        let (Kind::Rate, name) = kind_and_name(limit) else {
+            return Err(AdminError::new(StatusCode::NOT_FOUND, "a bulkhead has no usage to show"));
+        };
         let (entry, mut sources) = self.entry(Kind::Rate, name)?;
         let (reader, in_code) =
             (entry.reader.load_full(), entry.in_code.as_ref().map(|set| set.lock().clone()));
@@ -227,11 +231,11 @@ impl Admin {
         let parts: Vec<_> = parts.iter().map(AsRef::as_ref).collect();
         let key = key_of_texts(sources.iter(), &parts, &client);
         let key = key.map_err(|cause| AdminError::bad_query(format_args!("`key`: {cause}")))?;
-        Ok(AdminKey { limit: entry.limit().clone(), reader, key, plan: None, billing_day: None })
+        Ok(AdminScope { limit: entry.limit().clone(), reader, key, plan: None, billing_day: None })
     }
 
     /// The keys that this replica has refused most, each with its parts and its count of refusals.
-    /// `limit` is a name such as `rate.api`.
+    /// `limit` is a name such as `bulkhead.db` or `rate.api`, or just `api` for a rate limit.
     ///
     /// A key's text is cut to 96 bytes, and the counts halve every ten minutes. They are exact until
     /// more than 160 keys have been refused.
@@ -240,15 +244,10 @@ impl Admin {
     ///
     /// If there is no such limit, or it does not have `show_keys = true`.
     pub fn most_refused(&self, limit: &str) -> Result<Vec<(Vec<String>, u64)>, AdminError> {
-        let not_found = |message| AdminError::new(StatusCode::NOT_FOUND, message);
-        let (entry, _) = match limit.split_once('.') {
-            Some(("rate", name)) => self.entry(Kind::Rate, name)?,
-            Some(("bulkhead", name)) => self.entry(Kind::Bulkhead, name)?,
-            _ => return Err(not_found("a limit's name starts with `rate.` or `bulkhead.`")),
-        };
-        let top_keys = entry
-            .top_keys
-            .ok_or_else(|| not_found("this limit does not have `show_keys = true`"))?;
+        let (kind, name) = kind_and_name(limit);
+        let top_keys = self.entry(kind, name)?.0.top_keys.ok_or_else(|| {
+            AdminError::new(StatusCode::NOT_FOUND, "this limit does not have `show_keys = true`")
+        })?;
         Ok(top_keys.lock().list())
     }
 
@@ -283,6 +282,14 @@ impl Admin {
                 Ok(Explanation::Limited(limits.into_iter().map(name).collect()))
             }
         }
+    }
+}
+
+fn kind_and_name(limit: &str) -> (Kind, &str) {
+    match limit.split_once('.') {
+        Some(("bulkhead", name)) => (Kind::Bulkhead, name),
+        Some(("rate", name)) => (Kind::Rate, name),
+        _ => (Kind::Rate, limit),
     }
 }
 

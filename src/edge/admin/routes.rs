@@ -9,8 +9,8 @@ use http::{HeaderName, HeaderValue, Method, Request, Response, StatusCode, Uri};
 use serde_json::{Value, json};
 use tower_service::Service;
 
-use super::{Admin, AdminError, AdminKey, Explanation, Supposition};
-use crate::limiter::{Snapshot, Usage};
+use super::{Admin, AdminError, AdminScope, Explanation, Supposition};
+use crate::limiter::Snapshot;
 use crate::protocol::path;
 use crate::value::excerpt;
 
@@ -28,24 +28,36 @@ impl<B> Service<Request<B>> for Admin {
     fn call(&mut self, req: Request<B>) -> Self::Future {
         let (admin, method, uri) = (self.clone(), req.method().clone(), req.uri().clone());
         Box::pin(async move {
-            let (status, body) = match admin.route(&method, &uri).await {
-                Ok(Some(answer)) => (StatusCode::OK, format!("{answer}\n")),
-                Ok(None) => (StatusCode::NO_CONTENT, String::new()),
-                Err(error) => (error.status, format!("{}\n", json!({ "error": error.message }))),
+            let mut response = match admin.route(&method, &uri).await {
+                Ok(Some(answer)) => respond(StatusCode::OK, format!("{answer}\n")),
+                Ok(None) => respond(StatusCode::NO_CONTENT, String::new()),
+                Err(error) => error.to_response(),
             };
-            let mut response =
-                Response::new(if method == Method::HEAD { String::new() } else { body });
-            *response.status_mut() = status;
-            let headers = response.headers_mut();
-            headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-            headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
-            if status == StatusCode::METHOD_NOT_ALLOWED {
+            if method == Method::HEAD {
+                response.body_mut().clear();
+            }
+            if response.status() == StatusCode::METHOD_NOT_ALLOWED {
                 let allowed =
                     if uri.path().contains("/usage") { "GET, HEAD, DELETE" } else { "GET, HEAD" };
-                headers.insert(ALLOW, HeaderValue::from_static(allowed));
+                response.headers_mut().insert(ALLOW, HeaderValue::from_static(allowed));
             }
             Ok(response)
         })
+    }
+}
+
+fn respond(status: StatusCode, json: String) -> Response<String> {
+    let mut response = Response::new(json);
+    *response.status_mut() = status;
+    let headers = response.headers_mut();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    response
+}
+
+impl AdminError {
+    pub(crate) fn to_response(&self) -> Response<String> {
+        respond(self.status, format!("{}\n", json!({ "error": self.message })))
     }
 }
 
@@ -76,7 +88,7 @@ impl Admin {
                 no_query().map(|()| self.snapshots().iter().map(limit_json).collect())?
             }
             ["rate", name, "usage"] if reads => {
-                self.key_in(name, &query)?.usage().await?.iter().map(usage_json).collect()
+                json!(self.key_in(name, &query)?.usage().await?)
             }
             ["rate", name, "usage"] if method == Method::DELETE => {
                 return self.key_in(name, &query)?.reset().await.map(|()| None);
@@ -104,17 +116,20 @@ impl Admin {
         }))
     }
 
-    fn key_in(&self, name: &str, query: &Query) -> Result<AdminKey, AdminError> {
+    fn key_in(&self, name: &str, query: &Query) -> Result<AdminScope, AdminError> {
         let parts = query.iter().filter(|(name, _)| name == "key").map(|(_, part)| part);
-        query.iter().try_fold(self.key(name, parts)?, |key, (name, value)| match name.as_str() {
-            "key" => Ok(key),
-            "plan" => Ok(key.plan(value.trim())),
-            "billing_day" => match value.trim().parse() {
-                Ok(day @ 1..=31) => Ok(key.billing_day(day)),
-                _ => Err(bad_value(name, value, "a day from 1 to 31")),
+        query.iter().try_fold(
+            self.for_key(&format!("rate.{name}"), parts)?,
+            |key, (name, value)| match name.as_str() {
+                "key" => Ok(key),
+                "plan" => Ok(key.with_plan(value.trim())),
+                "billing_day" => match value.trim().parse() {
+                    Ok(day @ 1..=31) => Ok(key.with_billing_day(day)),
+                    _ => Err(bad_value(name, value, "a day from 1 to 31")),
+                },
+                _ => Err(unknown_parameter(name, "`key`, `plan` and `billing_day`")),
             },
-            _ => Err(unknown_parameter(name, "`key`, `plan` and `billing_day`")),
-        })
+        )
     }
 
     fn explain_query(&self, query: &Query) -> Result<Explanation, AdminError> {
@@ -179,15 +194,6 @@ fn limit_json((name, snapshot): &(String, Snapshot)) -> Value {
         "in_flight": snapshot.in_flight(),
         "queued": snapshot.queued(),
         "keys": snapshot.keys(),
-    })
-}
-
-fn usage_json(usage: &Usage) -> Value {
-    json!({
-        "quota": usage.quota(),
-        "limit": usage.limit(),
-        "remaining": usage.remaining(),
-        "resets_in": usage.resets_in().map(|time| time.as_nanos().div_ceil(1_000_000) as f64 / 1000.0),
     })
 }
 

@@ -8,8 +8,8 @@ pub(super) struct EarlyRefusals {
     registered: Once,
 }
 
-fn count(reason: &'static str, amount: u64) {
-    let labels = [("limit", "requests"), ("kind", "policy"), ("reason", reason)];
+fn count(reason: Reason, amount: u64) {
+    let labels = [("limit", "requests"), ("kind", "policy"), ("reason", reason.as_str())];
     metrics::counter!(target: "tower_weir", "weir_refused_total", &labels).increment(amount);
 }
 
@@ -23,12 +23,12 @@ impl EarlyRefusals {
     pub(super) fn on_request(&self) {
         self.registered.call_once_force(|_| {
             metrics::describe_counter!("weir_refused_total", "Requests refused");
-            count("blocked", 0);
-            count("no_address", 0);
+            count(Reason::Blocked, 0);
+            count(Reason::NoAddress, 0);
         });
     }
 
     pub(super) fn on_refusal(&self, reason: Reason) {
-        count(if reason == Reason::Blocked { "blocked" } else { "no_address" }, 1);
+        count(reason, 1);
     }
 }

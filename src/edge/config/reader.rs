@@ -75,9 +75,7 @@ fn join(parts: &[Option<Key>]) -> Option<Key> {
     match parts {
         [only] => *only,
         _ if parts.iter().all(Option::is_none) => None,
-        _ => Some(Key::from_parts(
-            parts.iter().map(|part| part.unwrap_or_else(|| Key::from_parts([]))),
-        )),
+        _ => Some(Key::join(parts.iter().map(|part| part.unwrap_or_else(|| Key::join([]))))),
     }
 }
 

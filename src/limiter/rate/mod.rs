@@ -151,7 +151,7 @@ impl RateLimiter {
     /// Takes `cost` tokens even if that is more than the burst, by taking a burst at a time. A limit
     /// in bytes a second needs this.
     ///
-    /// Each part waits for at most `max_wait`. If the quota is lowered meanwhile, the remaining parts
+    /// Each chunk waits for at most `max_wait`. If the quota is lowered meanwhile, the remaining chunks
     /// get smaller and slower.
     ///
     /// ```
@@ -161,23 +161,23 @@ impl RateLimiter {
     /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
     /// # async fn main() -> Result<(), tower_weir::Rejection> {
     /// let bytes = RateLimiter::new(Quota::per_second(1_000_000).burst(64_000));
-    /// bytes.acquire_in_parts(5_064_000, Duration::MAX).await?; // takes 5 s
+    /// bytes.acquire_in_chunks(5_064_000, Duration::MAX).await?; // takes 5 s
     /// # Ok(()) }
     /// ```
     ///
     /// # Errors
     ///
-    /// Refuses if a part would come too late, or the quota admits nothing.
+    /// Refuses if a chunk would come too late, or the quota admits nothing.
     ///
     /// # Cancel safety
     ///
-    /// After an error or a drop, the parts that were already taken stay spent.
-    pub fn acquire_in_parts(
+    /// After an error or a drop, the chunks that were already taken stay spent.
+    pub fn acquire_in_chunks(
         &self,
         cost: u64,
         max_wait: Duration,
     ) -> impl Future<Output = Result<(), Rejection>> + Send + Sync + use<> {
-        self.scope().acquire_in_parts(cost, max_wait)
+        self.scope().acquire_in_chunks(cost, max_wait)
     }
 
     /// Books `cost` tokens, however far ahead.

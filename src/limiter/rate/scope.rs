@@ -103,14 +103,14 @@ impl<'a> RateScope<'a> {
         async move { limiter.acquire_directly(&demand, max_wait).await.map(drop) }
     }
 
-    /// [`RateLimiter::acquire_in_parts`] for this key.
-    pub fn acquire_in_parts(
+    /// [`RateLimiter::acquire_in_chunks`] for this key.
+    pub fn acquire_in_chunks(
         &self,
         cost: u64,
         max_wait: Duration,
     ) -> impl Future<Output = Result<(), Rejection>> + Send + Sync + use<> {
         let (limiter, demand) = (self.limiter.clone(), self.demand(cost));
-        async move { limiter.acquire_parts_directly(demand, max_wait, || limiter.quota()).await }
+        async move { limiter.acquire_chunks_directly(demand, max_wait, || limiter.quota()).await }
     }
 
     /// [`RateLimiter::reserve`] for this key.
