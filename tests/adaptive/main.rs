@@ -5,7 +5,7 @@
 //! `cargo test --release --test adaptive -- --include-ignored --nocapture`
 
 #[allow(dead_code)]
-#[path = "../../src/engine/bulkhead/adaptive.rs"]
+#[path = "../../src/engine/bulkhead/adaptive/mod.rs"]
 mod adaptive;
 mod histories;
 mod model;

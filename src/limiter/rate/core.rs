@@ -8,20 +8,14 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use super::fast_path::{AtomicBucket, Opening};
+use super::shard::{KeyShard, OwnCacheLine, SHARDS, Shard, shard_of, shards_for};
 use crate::engine::rate::{Access, KeyState, Levels, Meters, RefundLog, Table};
-use crate::engine::{END_OF_TIME, Miss, Time, Wakeups};
+use crate::engine::{Miss, Time, Wakeups};
 use crate::limiter::clock::{self, Clock};
 use crate::limiter::observe::{Gauge, Kind};
 use crate::limiter::{Common, DEFAULT_MAX_KEYS, Demand, Snapshot};
 use crate::sync::{Mutex, MutexGuard};
 use crate::value::{Fingerprint, Key, Quota};
-
-/// With many small tables, cores rarely meet and no table takes long to grow or to search. A table's
-/// size is a power of two, and with this many they are three quarters full at a million keys.
-const SHARDS: usize = 320;
-
-/// Eviction compares only the keys of one shard, so each shard must have enough to choose from.
-const KEYS_PER_SHARD: usize = 1000;
 
 pub(super) struct RateCore {
     pub(super) common: Common,
@@ -37,20 +31,6 @@ pub(super) struct RateCore {
     max_keys: AtomicUsize,
     has_reached_max_keys: AtomicBool,
     keys: OwnCacheLine<AtomicUsize>,
-}
-
-type KeyShard = OwnCacheLine<Mutex<Shard<Table>>>;
-
-#[repr(align(64))]
-struct OwnCacheLine<T>(T);
-
-/// The contents of one lock.
-struct Shard<T> {
-    /// Threads race from the clock to the lock, so the time that never goes back is kept here.
-    now: Time,
-    admitted: u64,
-    state: T,
-    refunds: RefundLog,
 }
 
 /// Which key's state to open.
@@ -79,39 +59,6 @@ impl Lookup<'_> {
     pub(super) fn not_before(self, time: Time) -> Self {
         Self { not_before: time, ..self }
     }
-}
-
-impl<T> Shard<T> {
-    fn new(state: T) -> Self {
-        Self { now: 0, admitted: 0, state, refunds: RefundLog::default() }
-    }
-
-    #[inline]
-    fn advance(&mut self, now: Time) -> Time {
-        self.now = self.now.max(now).min(END_OF_TIME);
-        self.now
-    }
-
-    fn access<'a>(
-        &'a mut self,
-        now: Time,
-        key: Option<Fingerprint>,
-        wakeups: &'a mut Wakeups,
-    ) -> (&'a mut T, Access<'a>) {
-        let now = self.advance(now);
-        let Self { admitted, state, refunds, .. } = self;
-        (state, Access { now, key, wakeups, refunds, admitted })
-    }
-}
-
-fn shards_for(max_keys: usize) -> usize {
-    (max_keys / KEYS_PER_SHARD).clamp(1, SHARDS)
-}
-
-/// Uses the middle bits, because hashbrown uses the highest and the lowest.
-#[inline]
-fn shard_of(key: Fingerprint, shards: usize) -> usize {
-    ((u64::from((key.get() >> 24) as u32) * shards as u64) >> 32) as usize
 }
 
 fn wake(wakeups: Wakeups) {

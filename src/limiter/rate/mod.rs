@@ -5,6 +5,7 @@ mod decide;
 mod fast_path;
 mod reservation;
 mod scope;
+mod shard;
 mod tokens;
 mod waiter;
 

@@ -8,8 +8,11 @@
 //! climb together. So only a *probe* can raise it much: a short dip of the limit to below the
 //! capacity, where nothing queues.
 
+mod probe;
+
 use std::ops::RangeInclusive;
 
+use self::probe::{DEEP_DIP, DIP, PROBE_SPACING, Probe, QUICK_PROBE, ROUTINE_PROBE};
 use super::Time;
 use super::samples::{Estimate, Sample, Window};
 use crate::value::Outcome;
@@ -18,21 +21,12 @@ use crate::value::Outcome;
 const FIRST_LIMIT: f64 = 8.0;
 /// The limit over the capacity. Enough to keep the service busy when the estimate is off.
 const HEADROOM: f64 = 1.4;
-/// A probe's limit over the capacity.
-const DIP: f64 = 0.75;
-/// The same, when the baseline may include a queue and the capacity would then be too high.
-const DEEP_DIP: f64 = 0.5;
 /// The most by which one step multiplies or divides the limit.
 const LARGEST_STEP: f64 = 4.0;
-/// Time between probes over the time that one takes, which sets what they cost in goodput.
-const PROBE_SPACING: u64 = 25;
 /// The standard error of a window's mean latency, as a share of it.
 const PRECISION: f64 = 0.08;
-/// How many latencies a window may last if it has not reached that precision. A probe that follows
-/// a change is kept short, because the service may be healthy and is being throttled meanwhile.
+/// How many latencies a window may last if it has not reached that precision.
 const LONGEST_WINDOW: f64 = 15.0;
-const ROUTINE_PROBE: f64 = 30.0;
-const QUICK_PROBE: f64 = 10.0;
 /// Outlasts a timer tick or a short stall of the runtime.
 const SHORTEST_WINDOW: Time = 20_000_000;
 
@@ -68,15 +62,6 @@ enum Phase {
     Steady,
     /// Dips below the capacity to measure the baseline.
     Probe(Probe),
-}
-
-#[derive(Clone, Copy)]
-struct Probe {
-    since: Time,
-    /// The limit before the dip.
-    from: f64,
-    /// The most latencies that one of its windows may last.
-    longest: f64,
 }
 
 /// The limit during a window, and the mean latency that it led to.
@@ -388,50 +373,5 @@ impl Controller {
             now.saturating_add((ROUTINE_PROBE * PROBE_SPACING as f64 * latency.mean) as Time);
         // A slot is refilled only after the scheduler has read the sockets, which takes a turn.
         self.with_headroom(self.capacity) + 2.0
-    }
-
-    fn start_probe(&mut self, now: Time, dip: f64, longest: f64) -> f64 {
-        self.phase = Phase::Probe(Probe { since: now, from: self.limit, longest });
-        // Rounding up could leave a queue in front of a service with very few workers.
-        (self.capacity * dip + 0.2).floor()
-    }
-
-    fn end_probe(&mut self, now: Time, probe: Probe, latency: Estimate, blocked: f64) -> f64 {
-        let (before, noise) = (self.baseline.mean, self.noise(latency));
-        let surprising = self.is_surprising(latency);
-        let doubtful = !self.confirmed || latency.ratio_to(before) > noise;
-        let memory = match (surprising, doubtful) {
-            (true, _) => 0.0,
-            (false, true) => 0.5,
-            (false, false) => 3.0,
-        };
-        self.baseline.absorb(latency, memory);
-        self.capacity = (self.capacity * self.baseline.mean / before).min(probe.from);
-        if surprising {
-            let (loaded, slower) = (self.previous, latency.mean > before);
-            let speedup = loaded.latency / latency.mean;
-            if slower
-                && loaded.latency > before * noise
-                && (1.0 / noise..noise.min(1.4)).contains(&speedup)
-            {
-                // Less load made it no faster, so the service itself has slowed down.
-                (self.phase, self.confirmed, self.pressure) = (Phase::Search, false, 0.0);
-                return probe.from;
-            }
-            let as_busy = speedup * self.limit / loaded.limit > 0.7;
-            if (slower || as_busy) && blocked > 0.05 && self.limit > *self.range.start() as f64 {
-                // The new baseline may hold a queue. It does not, if half the load shows the same.
-                self.phase = Phase::Probe(Probe { longest: QUICK_PROBE, ..probe });
-                return (self.limit / 2.0).floor();
-            }
-        }
-        // A doubtful baseline gets a second opinion soon.
-        let spacing = if doubtful { PROBE_SPACING / 5 } else { PROBE_SPACING };
-        self.next_probe =
-            now.saturating_add(now.saturating_sub(probe.since).saturating_mul(spacing));
-        self.capacity = self.capacity.max(self.carried(latency));
-        self.phase = if surprising { Phase::Search } else { Phase::Steady };
-        (self.confirmed, self.pressure, self.probed_capacity) = (true, 0.0, self.capacity);
-        self.with_headroom(self.capacity)
     }
 }
