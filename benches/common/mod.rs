@@ -46,6 +46,14 @@ pub fn usual_stack(period: Duration, burst: u32, slots: usize) -> UsualStack {
     )
 }
 
+/// Whether the command line has no word, or one that is part of `name`.
+pub fn is_chosen(name: &str) -> bool {
+    std::env::args()
+        .skip(1)
+        .find(|arg| !arg.starts_with('-'))
+        .is_none_or(|word| name.contains(&word))
+}
+
 /// The lowest, the median and the highest.
 pub fn spread(values: impl IntoIterator<Item = f64>) -> [f64; 3] {
     let mut values: Vec<_> = values.into_iter().collect();

@@ -5,10 +5,10 @@ use std::sync::Barrier;
 use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
-use tower_weir::{Key, Quota, RateLimiter};
+use tower_weir::{Key, Quota};
 
 use crate::common::{PLENTY, plenty_for_governor};
-use crate::{Case, Contender, floor, is_chosen};
+use crate::{Case, Contender, floor, is_chosen, limiter};
 
 const CHECKS: u64 = 50_000;
 
@@ -33,31 +33,23 @@ fn checks<'a>(threads: usize, check: impl Fn(u64) -> bool + Sync + 'a) -> Conten
 }
 
 pub fn run() {
-    let (fast, default) = (
-        RateLimiter::with_fast_clock as fn(Quota) -> RateLimiter,
-        RateLimiter::new as fn(Quota) -> RateLimiter,
-    );
-    let counter = quanta::Clock::new();
-    let rows = [
-        ("direct check, fast clock", "1.1", fast, 1),
-        ("direct check, fast clock, two threads", "1.1", fast, 2),
-        ("direct check", "", default, 1),
-    ];
-    for (name, target, new, threads) in rows {
-        let (ours, peer, word) =
-            (new(PLENTY), governor::RateLimiter::direct(plenty_for_governor()), AtomicU64::new(0));
-        let least =
-            checks(threads, |_| floor::check(&word, counter.delta_as_nanos(0, counter.raw())));
-        let (ours, peer) = (
-            checks(threads, |_| ours.try_acquire(1).is_ok()),
-            checks(threads, |_| peer.check().is_ok()),
-        );
-        Case { name, target, ours, peer, floor: (!target.is_empty()).then_some(least), bare: None }
-            .run();
+    let clock = floor::clock();
+    for (name, threads) in [("direct check", 1), ("direct check, two threads", 2)] {
+        let (ours, word) = (limiter(PLENTY), AtomicU64::new(0));
+        let peer = governor::RateLimiter::direct(plenty_for_governor());
+        Case {
+            name,
+            target: "1.1",
+            ours: checks(threads, |_| ours.try_acquire(1).is_ok()),
+            peer: checks(threads, |_| peer.check().is_ok()),
+            floor: Some(checks(threads, |_| floor::check(&word, clock()))),
+            bare: None,
+        }
+        .run();
     }
 
     let keyed = |quota: Quota| {
-        let rate = RateLimiter::new(quota);
+        let rate = limiter(quota);
         checks(1, move |n| rate.for_key(Key::from(n % 1000)).try_acquire(1).is_ok())
     };
     let ours = keyed(Quota::sliding(1_000_000_000, Duration::from_secs(60)));
@@ -67,32 +59,28 @@ pub fn run() {
 
     // So slow a refill that every key stays in memory, in both limiters.
     let (period, burst) = (Duration::from_secs(60), 100_000_000);
-    for (clock, new) in [("fast clock", fast), ("default clock", default)] {
-        for keys in [1, 10_000, 1_000_000] {
-            let name = &format!("keyed check, {clock}, {keys} keys");
-            if !is_chosen(name) {
-                continue;
-            }
-            let ours = new(Quota::new(1, period).burst(burst.into()));
-            ours.set_max_keys(1_000_000);
-            let peer = governor::RateLimiter::keyed(
-                governor::Quota::with_period(period)
-                    .unwrap()
-                    .allow_burst(burst.try_into().unwrap()),
-            );
-            let key = move |n: u64| n.wrapping_mul(2_654_435_761) % keys;
-            let ours = |n| ours.for_key(Key::new(key(n).to_le_bytes())).try_acquire(1).is_ok();
-            let peer = |n| peer.check_key(&key(n)).is_ok();
-            assert!((0..keys).all(|n| ours(n) && peer(n)));
-            Case {
-                name,
-                target: "1.1",
-                ours: checks(1, ours),
-                peer: checks(1, peer),
-                floor: None,
-                bare: None,
-            }
-            .run();
+    for keys in [1, 10_000, 1_000_000] {
+        let name = &format!("keyed check, {keys} keys");
+        if !is_chosen(name) {
+            continue;
         }
+        let ours = limiter(Quota::new(1, period).burst(burst.into()));
+        ours.set_max_keys(1_000_000);
+        let peer = governor::RateLimiter::keyed(
+            governor::Quota::with_period(period).unwrap().allow_burst(burst.try_into().unwrap()),
+        );
+        let key = move |n: u64| n.wrapping_mul(2_654_435_761) % keys;
+        let ours = |n| ours.for_key(Key::new(key(n).to_le_bytes())).try_acquire(1).is_ok();
+        let peer = |n| peer.check_key(&key(n)).is_ok();
+        assert!((0..keys).all(|n| ours(n) && peer(n)));
+        Case {
+            name,
+            target: "1.1",
+            ours: checks(1, ours),
+            peer: checks(1, peer),
+            floor: None,
+            bare: None,
+        }
+        .run();
     }
 }

@@ -73,3 +73,17 @@ impl<B: Body> Body for Holding<B> {
         self.project().inner.poll_frame(cx)
     }
 }
+
+/// The bare clock that the limiters read.
+pub fn clock() -> impl Fn() -> u64 + Copy + Sync {
+    #[cfg(feature = "quanta")]
+    {
+        let counter: &_ = Box::leak(Box::new(quanta::Clock::new()));
+        move || counter.delta_as_nanos(0, counter.raw())
+    }
+    #[cfg(not(feature = "quanta"))]
+    {
+        let start = tokio::time::Instant::now();
+        move || start.elapsed().as_nanos() as u64
+    }
+}

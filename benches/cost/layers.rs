@@ -14,11 +14,11 @@ use tokio::runtime::Runtime;
 use tower::{Layer, Service, ServiceBuilder, ServiceExt, service_fn};
 use tower_governor::GovernorLayer;
 use tower_governor::governor::GovernorConfigBuilder;
-use tower_weir::{Bulkhead, BulkheadLayer, ClientAddress, RateLayer, RateLimiter};
+use tower_weir::{Bulkhead, BulkheadLayer, ClientAddress, RateLayer};
 
 use crate::common::{PLENTY, usual_stack};
-use crate::floor::floor;
-use crate::{Case, Contender};
+use crate::floor::{clock, floor};
+use crate::{Case, Contender, limiter};
 
 const REQUESTS: u32 = 5_000;
 
@@ -86,30 +86,17 @@ pub fn run() {
         };
     }
 
-    let (start, counter) = (tokio::time::Instant::now(), &quanta::Clock::new());
-    let default_floor = floor(inner, move || start.elapsed().as_nanos() as u64);
-    let fast_floor = floor(inner, || counter.delta_as_nanos(0, counter.raw()));
-    let (rate, fast_rate) =
-        (|| RateLayer::new(PLENTY), || RateLayer::from(RateLimiter::with_fast_clock(PLENTY)));
+    let rate = || RateLayer::from(limiter(PLENTY));
     let (slots, usual) =
         (|| BulkheadLayer::new(64), || usual_stack(Duration::from_nanos(1), 1_000_000_000, 64));
     let shed = |limit| ServiceBuilder::new().load_shed().concurrency_limit(limit).service(inner);
 
-    let floor_of_both = Some(calls(runtime, default_floor, plain, true));
+    let floor_of_both = Some(calls(runtime, floor(inner, clock()), plain, true));
     case!(
         "both layers, against the usual stack",
         "1.8",
         plain,
         (rate(), slots()).layer(inner),
-        usual().layer(inner),
-        floor_of_both
-    );
-    let floor_of_both = Some(calls(runtime, fast_floor, plain, true));
-    case!(
-        "both layers, fast clock",
-        "2.2",
-        plain,
-        (fast_rate(), slots()).layer(inner),
         usual().layer(inner),
         floor_of_both
     );
@@ -174,26 +161,18 @@ pub fn run() {
         theirs.layer(inner),
         None
     );
+    let x_headers = by_address(rate()).x_rate_limit_headers().layer(inner);
     case!(
-        "by address, fast clock",
-        "1.3",
-        from_peer,
-        by_address(fast_rate()).layer(inner),
-        theirs.layer(inner),
-        None
-    );
-    let x_headers = by_address(fast_rate()).x_rate_limit_headers().layer(inner);
-    case!(
-        "by address, fast clock, X-RateLimit headers",
+        "by address, X-RateLimit headers",
         "1.3",
         from_peer,
         x_headers,
         with_headers.layer(inner),
         None
     );
-    let draft = by_address(fast_rate()).rate_limit_headers().layer(inner);
+    let draft = by_address(rate()).rate_limit_headers().layer(inner);
     case!(
-        "by address, fast clock, RateLimit headers",
+        "by address, RateLimit headers",
         "1.3",
         from_peer,
         draft,

@@ -1,4 +1,7 @@
-//! What a request costs, beside the peers: `cargo bench --all-features --bench cost [-- WORD]`
+//! What a request costs, beside the peers: `cargo bench --features config --bench cost [-- WORD]`
+//!
+//! Add the `quanta` feature for the fast clock. `benches/standalone` builds the same program without
+//! tokio's `test-util`.
 //!
 //! The contenders of a case take short turns, so that all see the same machine. A round is the
 //! median of nine turns. Times are in nanoseconds, and a ratio is the peer's time over ours.
@@ -11,13 +14,22 @@ mod layers;
 mod policy;
 mod waiting;
 
-use common::{ratios, spread};
+use common::{is_chosen, ratios, spread};
+use tower_weir::{Quota, RateLimiter};
 
 const ROUNDS: usize = 21;
 const TURNS: usize = 9;
 
 /// Runs one turn, and returns nanoseconds for each operation.
 type Contender<'a> = Box<dyn FnMut() -> f64 + 'a>;
+
+/// The limiter that a user's build has, whether or not this one has `test-util`.
+fn limiter(quota: Quota) -> RateLimiter {
+    #[cfg(feature = "quanta")]
+    return RateLimiter::with_fast_clock(quota);
+    #[cfg(not(feature = "quanta"))]
+    RateLimiter::new(quota)
+}
 
 struct Case<'a> {
     name: &'a str,
@@ -28,13 +40,6 @@ struct Case<'a> {
     floor: Option<Contender<'a>>,
     /// The same without any limit, which is subtracted from the others.
     bare: Option<Contender<'a>>,
-}
-
-fn is_chosen(name: &str) -> bool {
-    std::env::args()
-        .skip(1)
-        .find(|arg| !arg.starts_with('-'))
-        .is_none_or(|word| name.contains(&word))
 }
 
 /// Runs `f` further down the stack. Where a request happens to lie can change its cost by 20 ns.
