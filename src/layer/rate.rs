@@ -153,8 +153,9 @@ impl<Q, M, R> RateLayer<Q, M, R> {
     /// For clients: pauses when the far side asks for it, but for no longer than `cap`. The pause holds
     /// for everyone who shares the limiter and the key. They then resume at the steady rate.
     ///
-    /// It obeys `Retry-After` on a 429 or 503, and `grpc-retry-pushback-ms` on a call that failed
-    /// before its first message. The refused call itself is not retried.
+    /// On a 429 or 503 it obeys `retry-after-ms` if it is there, or else `Retry-After`. It obeys
+    /// `grpc-retry-pushback-ms` on a call that failed before its first message. The refused call
+    /// itself is not retried.
     ///
     /// ```
     /// use std::time::Duration;

@@ -1,7 +1,9 @@
 //! Clients of a provider whose rate is unknown, or who asks for a pause.
 //!
-//! `cargo test --test core clients -- --nocapture` prints the table of `docs/performance.md`.
+//! `cargo test --test core clients -- --nocapture` prints the tables of `docs/performance.md`.
 
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -21,22 +23,117 @@ enum Client {
     Backoff,
 }
 
-/// Runs callers that always have work, against a bucket whose rate halves and then triples. For each
-/// rate it gives the share that was used and the share of calls that were refused, once 20 s or 200
-/// calls have passed.
-async fn run(client: Client, first_rate: u64, burst_seconds: f64) -> [[f64; 2]; 3] {
-    let quota = |rate: f64| {
-        Quota::new((rate * 1000.0) as u64, secs(1000)).burst(((rate * burst_seconds) as u64).max(2))
-    };
-    let provider = RateLimiter::new(quota(first_rate as f64));
-    let counts = Arc::new(Mutex::new([0.0; 2]));
-    let (bucket, tally) = (provider.clone(), counts.clone());
+/// How a provider counts.
+#[derive(Clone, Copy, Debug)]
+enum Provider {
+    /// With a burst of this many seconds.
+    Bucket(f64),
+    /// In windows of this many seconds.
+    Fixed(f64),
+    Sliding(f64),
+}
+
+/// What a refusal says about when to come back.
+#[derive(Clone, Copy, Debug)]
+enum Hint {
+    Bare,
+    Seconds,
+    Millis,
+}
+
+#[derive(Clone, Copy)]
+struct Setup {
+    provider: Provider,
+    first_rate: u64,
+    hint: Hint,
+    callers: u64,
+    /// In milliseconds, a call takes up to `jitter` to reach the provider, and the answer `latency`.
+    jitter: u64,
+    latency: u64,
+}
+
+impl Setup {
+    fn bucket(first_rate: u64, burst_seconds: f64) -> Self {
+        let (provider, callers) = (Provider::Bucket(burst_seconds), 4 + first_rate / 12);
+        Self { provider, first_rate, hint: Hint::Bare, callers, jitter: 0, latency: 30 }
+    }
+}
+
+struct Server {
+    provider: Provider,
+    rate: f64,
+    bucket: RateLimiter,
+    start: Instant,
+    /// The seconds at which the accepted calls stop counting against a window.
+    expiries: VecDeque<f64>,
+    /// Calls accepted and refused.
+    counts: [f64; 2],
+}
+
+impl Server {
+    fn new(provider: Provider, rate: f64) -> Self {
+        let (bucket, start) = (RateLimiter::new(Self::quota(provider, rate)), Instant::now());
+        Self { provider, rate, bucket, start, expiries: VecDeque::new(), counts: [0.0; 2] }
+    }
+
+    fn quota(provider: Provider, rate: f64) -> Quota {
+        let Provider::Bucket(burst) = provider else { return Quota::UNLIMITED };
+        Quota::new((rate * 1000.0) as u64, secs(1000)).burst(((rate * burst) as u64).max(2))
+    }
+
+    fn set_rate(&mut self, rate: f64) {
+        self.rate = rate;
+        self.bucket.set_quota(Self::quota(self.provider, rate));
+    }
+
+    /// The seconds to wait, if the call is refused.
+    fn refusal(&mut self) -> Option<f64> {
+        // The client starts in the middle of a window.
+        let now = self.start.elapsed().as_secs_f64() + 23.37;
+        let (window, expiry) = match self.provider {
+            Provider::Bucket(_) => {
+                return Some(self.bucket.try_acquire(1).err()?.retry_after()?.as_secs_f64());
+            }
+            Provider::Fixed(window) => (window, ((now / window).floor() + 1.0) * window),
+            Provider::Sliding(window) => (window, now + window),
+        };
+        self.expiries.drain(..self.expiries.partition_point(|&expiry| expiry <= now));
+        let excess = self.expiries.len().checked_sub((self.rate * window) as usize);
+        if excess.is_none() {
+            self.expiries.push_back(expiry);
+        }
+        excess.map(|excess| self.expiries[excess] - now)
+    }
+
+    fn answer(&mut self, hint: Hint) -> http::response::Builder {
+        let wait = self.refusal();
+        self.counts[usize::from(wait.is_some())] += 1.0;
+        let Some(wait) = wait else { return Response::builder() };
+        let refusal = Response::builder().status(429);
+        match hint {
+            Hint::Bare => refusal,
+            Hint::Seconds => refusal.header("retry-after", wait.ceil() as u64),
+            Hint::Millis => refusal.header("retry-after-ms", (wait * 1000.0).ceil() as u64),
+        }
+    }
+}
+
+/// Runs callers that always have work, against a provider whose rate halves and then triples. For
+/// each rate it gives the share that was used and the share of calls that were refused, once 20 s,
+/// 200 calls and 20 windows have passed.
+async fn run(client: Client, setup: Setup) -> [[f64; 2]; 3] {
+    let Setup { provider, first_rate, hint, jitter, latency, .. } = setup;
+    let server = Arc::new(Mutex::new(Server::new(provider, first_rate as f64)));
+    let (far_side, sent) = (server.clone(), Arc::new(AtomicU64::new(0)));
     let network = handler(move |_| {
-        let is_refused = bucket.try_acquire(1).is_err();
-        tally.lock().unwrap()[usize::from(is_refused)] += 1.0;
+        let (server, nth) = (far_side.clone(), sent.fetch_add(1, Ordering::Relaxed));
         async move {
-            sleep(ms(30)).await;
-            Response::builder().status(if is_refused { 429 } else { 200 }).body("".into()).unwrap()
+            if jitter > 0 {
+                sleep(ms(nth * nth * 37 % 1009 % jitter)).await;
+            }
+            let response = server.lock().unwrap().answer(hint);
+            sleep(ms(latency)).await;
+            response.body("".into()).unwrap()
         }
     });
     let service = match client {
@@ -44,9 +141,9 @@ async fn run(client: Client, first_rate: u64, burst_seconds: f64) -> [[f64; 2]; 
         Client::Fixed => RateLayer::new(Quota::per_second(first_rate).burst(1)),
         Client::Backoff => RateLayer::new(Quota::UNLIMITED),
     };
-    let service = service.wait(FOREVER).layer(network);
+    let service = service.wait(FOREVER).obey_retry_after(secs(60)).layer(network);
     let mut callers = tokio::task::JoinSet::new();
-    for _ in 0..4 + first_rate / 12 {
+    for _ in 0..setup.callers {
         let service = service.clone();
         callers.spawn(async move {
             let mut backoff = Duration::ZERO;
@@ -62,22 +159,107 @@ async fn run(client: Client, first_rate: u64, burst_seconds: f64) -> [[f64; 2]; 
             }
         });
     }
+    let twenty_windows = match provider {
+        Provider::Bucket(_) => 0.0,
+        Provider::Fixed(window) | Provider::Sliding(window) => 20.0 * window,
+    };
+    let counts = || server.lock().unwrap().counts;
     let mut results = [[0.0; 2]; 3];
     for (result, factor) in results.iter_mut().zip([1.0, 0.5, 1.5]) {
-        let rate = first_rate as f64 * factor;
-        provider.set_quota(quota(rate));
-        let (start, calls) = (Instant::now(), || counts.lock().unwrap().iter().sum::<f64>());
-        *counts.lock().unwrap() = [0.0; 2];
-        while start.elapsed() < secs(20) || calls() < 200.0 {
+        let (rate, start) = (first_rate as f64 * factor, Instant::now());
+        server.lock().unwrap().set_rate(rate);
+        server.lock().unwrap().counts = [0.0; 2];
+        while start.elapsed().as_secs_f64() < twenty_windows.max(20.0)
+            || counts().iter().sum::<f64>() < 200.0
+        {
             sleep(ms(200)).await;
         }
-        *counts.lock().unwrap() = [0.0; 2];
-        let span = (1500.0 / rate).max(25.0);
+        server.lock().unwrap().counts = [0.0; 2];
+        let span = (1500.0 / rate).max(25.0).max(twenty_windows);
         sleep(Duration::from_secs_f64(span)).await;
-        let [accepted, refused] = *counts.lock().unwrap();
+        let [accepted, refused] = counts();
         *result = [accepted / (rate * span), refused / (accepted + refused)];
     }
     results
+}
+
+/// The least share used and the greatest share refused, with one caller and with many.
+async fn worst(provider: Provider, first_rate: u64, hint: Hint) -> [f64; 2] {
+    let [mut least, mut most] = [f64::MAX, 0.0];
+    for (callers, jitter, latency) in [(1, 0, 0), (8, 0, 30), (32, 50, 150)] {
+        let setup = Setup { provider, first_rate, hint, callers, jitter, latency };
+        for [used, refused] in run(Client::Adapting, setup).await {
+            [least, most] = [least.min(used), most.max(refused)];
+        }
+    }
+    println!("{first_rate}/s, {provider:?}, {hint:?}: used {least:.3}, refused {most:.3}");
+    [least, most]
+}
+
+async fn meets_the_targets(window: fn(f64) -> Provider) {
+    let mut misses = Vec::new();
+    for (rate, seconds, hint) in [
+        (50, 1.0, Hint::Bare),
+        (50, 1.0, Hint::Millis),
+        (10, 10.0, Hint::Bare),
+        (10, 10.0, Hint::Seconds),
+        (1, 60.0, Hint::Bare),
+        (1, 60.0, Hint::Seconds),
+    ] {
+        let [used, refused] = worst(window(seconds), rate, hint).await;
+        misses.extend((used < 0.9 || refused >= 0.02).then_some((seconds, hint)));
+    }
+    assert!(misses.is_empty(), "{misses:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_finds_the_rate_of_fixed_windows() {
+    meets_the_targets(Provider::Fixed).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_finds_the_rate_of_sliding_windows() {
+    meets_the_targets(Provider::Sliding).await;
+}
+
+/// These two cases miss the targets, as `docs/clients.md` says.
+#[tokio::test(start_paused = true)]
+async fn small_windows_and_pauses_as_long_as_the_window_cost_a_part_of_the_rate() {
+    for provider in [Provider::Fixed(1.0), Provider::Sliding(1.0)] {
+        let small = worst(provider, 10, Hint::Bare).await;
+        let paused = worst(provider, 50, Hint::Seconds).await;
+        assert!(small[0] >= 0.85 && small[1] < 0.03);
+        assert!(paused[0] >= 0.65 && paused[1] < 0.03);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_outage_gets_few_calls_and_does_not_lower_the_rate() {
+    let server = Arc::new(Mutex::new(Server::new(Provider::Bucket(1.0), 20.0)));
+    let (far_side, start) = (server.clone(), Instant::now());
+    let network = handler(move |_| {
+        let mut server = far_side.lock().unwrap();
+        let response = if (secs(30)..secs(90)).contains(&start.elapsed()) {
+            server.counts[1] += 1.0;
+            Response::builder().status(429)
+        } else {
+            server.answer(Hint::Bare)
+        };
+        async move { response.body("".into()).unwrap() }
+    });
+    let client =
+        RateLayer::new(Quota::per_second(2000)).adapt_to_refusals().wait(FOREVER).layer(network);
+    let counts_until = async |second| {
+        while start.elapsed() < secs(second) {
+            status(&client, get("/")).await;
+        }
+        std::mem::take(&mut server.lock().unwrap().counts)
+    };
+    counts_until(30).await;
+    let [_, refused] = counts_until(110).await;
+    let [accepted, _] = counts_until(140).await;
+    println!("outage: {refused} refused, then used {:.3}", accepted / 600.0);
+    assert!(refused < 50.0 && accepted >= 0.9 * 600.0);
 }
 
 #[tokio::test(start_paused = true)]
@@ -86,7 +268,7 @@ async fn a_client_finds_the_rate_and_follows_a_halving_and_a_tripling() {
     for (rate, burst_seconds) in
         [(1, 1.0), (1, 10.0), (10, 0.0), (10, 1.0), (100, 0.1), (100, 1.0), (1000, 1.0)]
     {
-        let results = run(Client::Adapting, rate, burst_seconds).await;
+        let results = run(Client::Adapting, Setup::bucket(rate, burst_seconds)).await;
         println!("{rate}/s, burst of {burst_seconds} s: used and refused {results:.3?}");
         misses.extend(
             results.iter().any(|[used, refused]| *used < 0.9 || *refused >= 0.02).then_some(rate),
@@ -97,8 +279,10 @@ async fn a_client_finds_the_rate_and_follows_a_halving_and_a_tripling() {
 
 #[tokio::test(start_paused = true)]
 async fn neither_a_fixed_rate_nor_plain_backoff_does() {
-    let ([_, halved, tripled], [steady, ..]) =
-        (run(Client::Fixed, 10, 1.0).await, run(Client::Backoff, 10, 1.0).await);
+    let ([_, halved, tripled], [steady, ..]) = (
+        run(Client::Fixed, Setup::bucket(10, 1.0)).await,
+        run(Client::Backoff, Setup::bucket(10, 1.0)).await,
+    );
     println!("fixed: {halved:.3?} {tripled:.3?}; backoff: {steady:.3?}");
     assert!(halved[1] > 0.4 && tripled[0] < 0.7);
     assert!(steady[1] > 0.2);

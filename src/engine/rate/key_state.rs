@@ -278,11 +278,11 @@ impl KeyState {
         let ceiling = PaceFinder::ceiling(&self.meters.quota());
         let pace = &mut self.extras.get_or_insert_default().pace;
         let finder = pace.get_or_insert_with(|| PaceFinder::new(ceiling));
-        let rate = finder.on_answer(access.now, answer, ceiling);
-        if rate.is_none() {
+        let spacing = finder.on_answer(access.now, answer, self.meters.paused_until(), ceiling);
+        if spacing.is_none() {
             *pace = None;
         }
-        self.meters.set_pace(rate);
+        self.meters.set_pace(spacing);
         self.rebalance(access);
     }
 

@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::pace::Pace;
+use super::pace::{Pace, Spacing};
 use super::window::Window;
 use super::{Bucket, Levels};
 use crate::engine::{END_OF_TIME, Miss, Time};
@@ -347,12 +347,12 @@ impl Meters {
         refilling.max_by(|a, b| a.earned(b.rate.period).cmp(&b.earned(a.rate.period)))
     }
 
-    /// Spaces grants out to `rate` tokens a second, or stops doing so.
-    pub(super) fn set_pace(&mut self, rate: Option<f64>) {
-        match (self.each.last_mut(), rate) {
-            (Some(Meter::Pace(pace)), Some(rate)) => pace.set_rate(rate),
+    /// Spaces grants out, or stops doing so.
+    pub(super) fn set_pace(&mut self, spacing: Option<Spacing>) {
+        match (self.each.last_mut(), spacing) {
+            (Some(Meter::Pace(pace)), Some(spacing)) => pace.set_spacing(spacing),
             (Some(Meter::Pace(_)), None) => _ = self.each.pop(),
-            (_, Some(rate)) => self.each.push(Meter::Pace(Pace::new(rate))),
+            (_, Some(spacing)) => self.each.push(Meter::Pace(Pace::new(spacing))),
             (_, None) => {}
         }
     }
