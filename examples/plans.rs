@@ -6,7 +6,7 @@ mod shop;
 use axum::extract::Request;
 use axum::http::StatusCode;
 use axum::routing::{get, post};
-use axum::{Extension, Router, middleware};
+use axum::{Router, middleware};
 use tower_weir::{BulkheadLayer, Charge, ClientAddress, Key, Quota, RateLayer, RateLimiter};
 
 const FREE: Quota = Quota::per_minute(5).and(Quota::per_hour(100));
@@ -33,7 +33,7 @@ fn account(req: &axum::http::request::Parts) -> Option<Key> {
 }
 
 /// Stands in for a language model, whose cost is known only once it has answered.
-async fn complete(Extension(charge): Extension<Charge>, prompt: String) -> String {
+async fn complete(charge: Charge, prompt: String) -> String {
     let tokens = 2 * prompt.split_whitespace().count() as u64;
     charge.settle(tokens);
     format!("that used {tokens} tokens\n")
@@ -49,7 +49,8 @@ async fn run() -> Result<(), shop::Error> {
 
     let tokens = named("tokens", Quota::per_hour(1000)).key(account).cost(|_| 100).with_handle();
     // Anyone can make up an API key, so the limits by account come after authentication, and a
-    // limit by address guards authentication itself. It counts only the attempts that fail.
+    // limit by address guards authentication itself. It counts only the attempts that fail, and
+    // those that are still running.
     let failed_logins = named("failed-logins", Quota::per_minute(10))
         .key_by_address(ClientAddress::new())
         .settle(|res| (res.status != StatusCode::UNAUTHORIZED).then_some(0));

@@ -24,10 +24,10 @@
 //!
 //! | Page | Read it to |
 //! |---|---|
-//! | [Recipes](guide::recipes) | order and size your layers, or move from another limiter |
+//! | [Recipes](guide::recipes) | order and join your layers, or move from another limiter |
 //! | [Quotas](guide::quotas) | choose between a bucket, a sliding window and a calendar period |
 //! | [Keys](guide::keys) | give each client a limit of its own |
-//! | [Overload](guide::overload) | decide who is served when the service is full |
+//! | [Overload](guide::overload) | size a bulkhead, and decide who is served when it is full |
 //! | [Clients](guide::clients) | stay within somebody else's limit |
 //! | [Redis](guide::redis) | share a limit between replicas |
 //! | [Policy](guide::policy) | put all your limits in one file |
@@ -65,7 +65,8 @@
 //!    step of the clock creates or loses a token.
 //! 3. **Cap.** A grant never takes the weight in flight above the limit. A slot is freed once: at
 //!    the end of the response body, or on error, panic or drop.
-//! 4. **Bounded waiting.** Every wait has a deadline, and every layer's queue has a maximum length.
+//! 4. **Bounded waiting.** Every wait has a deadline, unless you pass `Duration::MAX`, and every
+//!    layer's queue has a maximum length.
 //!    A request that can never fit, or whose tokens would come too late, is refused at once and
 //!    costs nothing.
 //! 5. **Order.** Waiters of one class and tenant are served in order, and sleep until their turn. A
@@ -106,7 +107,7 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `axum` | `?` on a [`Rejection`] in handlers, and the client address from `ConnectInfo` |
+//! | `axum` | `?` on a [`Rejection`] in handlers, [`Charge`] as an extractor, and the client address from `ConnectInfo` |
 //! | `tonic` | `add_service` for a limited service, an interceptor, `Status` from a rejection, and the client address |
 //! | `redis` | limits that a whole fleet shares |
 //! | `calendar` | quotas for a calendar period, such as a billing month, in any time zone |

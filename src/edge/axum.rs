@@ -1,8 +1,13 @@
-//! Rejections as axum responses.
+//! Errors as axum responses, and a charge as an extractor.
+
+use std::convert::Infallible;
 
 use axum::body::Body;
+use axum::extract::FromRequestParts;
 use axum::response::{IntoResponse, Response};
+use http::request::Parts;
 
+use crate::layer::Charge;
 use crate::protocol::refusal;
 use crate::value::Rejection;
 
@@ -39,5 +44,22 @@ impl IntoResponse for Rejection {
 impl IntoResponse for super::admin::AdminError {
     fn into_response(self) -> Response {
         self.to_response().map(Body::from)
+    }
+}
+
+/// Unlike `Extension<Charge>`, this never fails. If no limit charged the request, for example because
+/// the limits file exempts it, settling does nothing.
+///
+/// ```
+/// async fn complete(charge: tower_weir::Charge) {
+///     charge.settle(412);
+/// }
+/// # let _: axum::Router = axum::Router::new().fallback(complete);
+/// ```
+impl<S: Sync> FromRequestParts<S> for Charge {
+    type Rejection = Infallible;
+
+    async fn from_request_parts(req: &mut Parts, _: &S) -> Result<Self, Infallible> {
+        Ok(req.extensions.get().cloned().unwrap_or(Self::NONE))
     }
 }

@@ -65,6 +65,8 @@ impl Slot {
 pub struct Charge(Vec<Arc<Bill>>);
 
 impl Charge {
+    pub(crate) const NONE: Self = Self(Vec::new());
+
     /// Makes `actual` the request's whole cost, by a refund or a further charge. It can be called
     /// again as the cost grows.
     pub fn settle(&self, actual: u64) {
@@ -89,7 +91,7 @@ impl Charge {
 
     /// A request that was not charged has no bill, but still gets a handle.
     pub(super) fn attach(extensions: &mut Extensions, bill: Option<Arc<Bill>>) {
-        extensions.get_or_insert(Self(Vec::new())).0.extend(bill);
+        extensions.get_or_insert(Self::NONE).0.extend(bill);
     }
 }
 

@@ -85,13 +85,22 @@ impl Counted {
         if self.http.contains(&response.status().as_u16()) {
             return Some(true);
         }
-        let status_is_to_come = !self.grpc.is_empty()
+        let status_is_to_come = self.grpc_codes().next().is_some()
             && !headers.contains_key(GRPC_STATUS)
             && grpc_content_type(headers).is_some();
         (!status_is_to_come).then(|| self.includes_grpc_status(headers))
     }
 
     pub(crate) fn includes_grpc_status(&self, headers: &HeaderMap) -> bool {
-        grpc_status(headers).is_some_and(|code| self.grpc.contains(&code))
+        grpc_status(headers).is_some_and(|code| self.grpc_codes().any(|one| one == code))
+    }
+
+    /// A rule for failed logins must not miss those of gRPC, whose HTTP status is always 200.
+    fn grpc_codes(&self) -> impl Iterator<Item = u64> {
+        const UNAUTHENTICATED: (u16, u64) = (401, 16);
+        const PERMISSION_DENIED: (u16, u64) = (403, 7);
+        let implied = [UNAUTHENTICATED, PERMISSION_DENIED].into_iter();
+        let implied = implied.filter(|(status, _)| self.http.contains(status));
+        self.grpc.iter().copied().chain(implied.map(|(_, code)| code))
     }
 }

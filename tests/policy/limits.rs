@@ -98,16 +98,29 @@ async fn a_grpc_code_counts_in_the_head_and_in_the_trailers() {
         let trailers = futures::stream::iter([Ok::<_, std::io::Error>(Frame::trailers(status))]);
         response.body(Body::new(StreamBody::new(trailers))).unwrap()
     });
-    let limits = load("rate.a = { match = 'all', quota = '9/h', count = 'unauthenticated' }");
-    let service = limits.layer().unwrap().layer(grpc);
-    for (path, left) in [("/16", 8), ("/5", 8), ("/16?late", 7), ("/0?late", 7)] {
-        text(send(&service, get(path)).await).await;
-        assert_eq!(
-            limits.limiter::<tower_weir::RateLimiter>("a").unwrap().available(),
-            left,
-            "{path}"
-        );
+    for count in ["'unauthenticated'", "401"] {
+        let limits = load(&format!("rate.a = {{ match = 'all', quota = '9/h', count = {count} }}"));
+        let service = limits.layer().unwrap().layer(grpc.clone());
+        let rate = limits.limiter::<tower_weir::RateLimiter>("a").unwrap();
+        for (path, left) in [("/16", 8), ("/5", 8), ("/16?late", 7), ("/0?late", 7)] {
+            text(send(&service, get(path)).await).await;
+            assert_eq!(rate.available(), left, "{count} {path}");
+        }
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_handler_that_settles_also_serves_a_request_that_no_limit_charged() {
+    let limits = load(
+        "requests.exempt = { app = { plan = 'staff' } }
+        rate.tokens = { match = 'all', quota = '9/h', cost = 'app:tokens' }",
+    );
+    let settle = async |charge: tower_weir::Charge| charge.for_limit("tokens").settle(5);
+    let app = axum::Router::new().fallback(settle).layer(limits.layer().unwrap());
+    for plan in ["staff", "free"] {
+        assert_eq!(status(&app, request("GET /", &[("plan", plan), ("tokens", "1")])).await, 200);
+    }
+    assert_eq!(limits.limiter::<tower_weir::RateLimiter>("tokens").unwrap().available(), 4);
 }
 
 #[tokio::test(start_paused = true)]
