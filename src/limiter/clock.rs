@@ -69,7 +69,7 @@ impl Clock {
     }
 
     /// Both atomics only ever move the time forward, and no other memory depends on them.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn now(&self) -> Time {
         let now = (self.origin.load(Relaxed) + self.source.elapsed()).min(END_OF_TIME);
         if now < self.next_check.load(Relaxed) { now } else { self.catch_up(now) }
@@ -101,7 +101,7 @@ impl Clock {
 }
 
 impl Source {
-    #[inline]
+    #[inline(always)]
     fn elapsed(&self) -> Time {
         match self {
             Self::Tokio(start) => nanos(Instant::now().saturating_duration_since(*start)),

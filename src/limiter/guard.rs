@@ -1,6 +1,6 @@
 //! What running work keeps until it ends.
 
-use std::mem::take;
+use std::mem::{ManuallyDrop, take};
 use std::sync::Arc;
 
 use http::HeaderMap;
@@ -13,7 +13,23 @@ use crate::value::Outcome;
 /// Frees a request's slots when it is dropped. Every future and body has one, so it is two words.
 pub(crate) enum InFlightGuard {
     Permit(Permit),
-    Other(Option<Box<Other>>),
+    Other(MaybeOther),
+}
+
+/// `Other` contains guards, and the compiler never inlines the drop of a recursive type. Dropping
+/// the box by hand makes an empty guard free to drop.
+pub(crate) struct MaybeOther(ManuallyDrop<Option<Box<Other>>>);
+
+impl Drop for MaybeOther {
+    #[inline]
+    fn drop(&mut self) {
+        #[inline(never)]
+        fn drop_other(_: Box<Other>) {}
+
+        if let Some(other) = self.0.take() {
+            drop_other(other);
+        }
+    }
 }
 
 pub(crate) enum Other {
@@ -33,13 +49,13 @@ pub(crate) struct SharedGuard(Mutex<InFlightGuard>);
 impl Default for InFlightGuard {
     #[inline]
     fn default() -> Self {
-        Self::Other(None)
+        Self::Other(MaybeOther(ManuallyDrop::new(None)))
     }
 }
 
 impl From<Other> for InFlightGuard {
     fn from(other: Other) -> Self {
-        Self::Other(Some(Box::new(other)))
+        Self::Other(MaybeOther(ManuallyDrop::new(Some(Box::new(other)))))
     }
 }
 
@@ -50,7 +66,7 @@ impl InFlightGuard {
 
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
-        matches!(self, Self::Other(None))
+        matches!(self, Self::Other(other) if other.0.is_none())
     }
 
     #[inline]
@@ -79,10 +95,10 @@ impl InFlightGuard {
     }
 
     pub(crate) fn on_trailers(&self, trailers: &HeaderMap) {
-        let Self::Other(Some(other)) = self else { return };
-        match &**other {
-            Other::AwaitingTrailers(f) => f(trailers),
-            Other::Pair(pair) => pair.iter().for_each(|guard| guard.on_trailers(trailers)),
+        let Self::Other(other) = self else { return };
+        match other.0.as_deref() {
+            Some(Other::AwaitingTrailers(f)) => f(trailers),
+            Some(Other::Pair(pair)) => pair.iter().for_each(|guard| guard.on_trailers(trailers)),
             _ => {}
         }
     }
@@ -99,7 +115,7 @@ impl InFlightGuard {
     pub(crate) fn wants_report(&self) -> bool {
         match self {
             Self::Permit(permit) => permit.is_timed(),
-            Self::Other(other) => other.is_some(),
+            Self::Other(other) => other.0.is_some(),
         }
     }
 
@@ -107,7 +123,7 @@ impl InFlightGuard {
     pub(crate) fn report(&mut self, outcome: Outcome, queued: Time) {
         match self {
             Self::Permit(permit) => permit.report_queued(outcome, queued),
-            Self::Other(other) => match other.as_deref_mut() {
+            Self::Other(other) => match other.0.as_deref_mut() {
                 Some(Other::Shared(shared)) => {
                     // A report wakes waiters, so it is made outside the lock. Only this owner ever
                     // looks inside.

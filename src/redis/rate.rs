@@ -130,6 +130,7 @@ impl RedisRateLimiter {
     }
 
     /// The same methods, for one key.
+    #[inline]
     pub fn for_key(&self, key: Key) -> RedisRateScope<'_> {
         self.scope(Some(key))
     }
@@ -219,7 +220,17 @@ impl RedisRateScope<'_> {
 
     /// [`RedisRateLimiter::try_acquire`] for this key.
     pub async fn try_acquire(self, cost: u64) -> Result<(), Rejection> {
-        self.limiter.0.acquire_directly(&self.demand(cost), Duration::ZERO).await.map(drop)
+        let limit = &self.limiter.0;
+        if self.plan.is_none() {
+            let Err(miss) = limit.try_take(cost, self.key) else {
+                limit.common().observer.admitted();
+                return Ok(());
+            };
+            if let Some(rejection) = miss.rejection() {
+                return Err(limit.common().observer.refused(rejection));
+            }
+        }
+        limit.acquire_directly(&self.demand(cost), Duration::ZERO).await.map(drop)
     }
 
     /// [`RedisRateLimiter::acquire`] for this key.

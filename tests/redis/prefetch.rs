@@ -57,3 +57,21 @@ async fn a_small_quota_stays_exact_and_a_window_is_an_error() {
             .contains("prefetch")
     );
 }
+
+#[tokio::test]
+async fn tokens_that_were_bought_under_an_old_quota_are_not_spent_under_a_new_one() {
+    let server = Server::start().await;
+    let quota = Quota::per_second(1000).burst(100_000);
+    let rate = RedisRateLimiter::new(&server.store(), "api", quota).unwrap();
+    let rate = rate.prefetch(secs(10)).unwrap();
+    for _ in 0..500 {
+        rate.try_acquire(1).await.unwrap();
+    }
+    assert!(server.script_calls() < 400);
+    rate.set_quota(Quota::per_day(2)).unwrap();
+    let mut admitted = 0;
+    for _ in 0..10 {
+        admitted += u64::from(rate.try_acquire(1).await.is_ok());
+    }
+    assert_eq!((admitted, rate.snapshot().admitted()), (2, 502));
+}

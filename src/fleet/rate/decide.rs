@@ -9,7 +9,7 @@ use std::time::Duration;
 use futures_util::future::{Either, select};
 
 use super::known::Known;
-use super::prefetch::Outcome;
+use super::prefetch::{Errand, Outcome};
 use super::recovery::Fallback;
 use super::{SharedRate, SharedTokens};
 use crate::engine::Time;
@@ -50,13 +50,17 @@ impl SharedRate {
         cost: u64,
         now: Time,
     ) -> Local {
-        let horizon = if self.may_be_locked() { 0 } else { self.prefetch_horizon() };
+        let horizon = self.usable_horizon();
         let mut errand = None;
         let local = self.known.get(&self.replica.common, key, |known| {
             let mut due = None;
             if horizon > 0 {
                 let lookup = known.take_from_stock(now, quota, cost, horizon);
                 errand = lookup.errand;
+                if let (Some(Errand::Start(_)), Some(stock)) = (&errand, &mut known.stock) {
+                    // This is under the key's lock, which `set_quota` takes after its change.
+                    stock.is_default = *quota == self.quota();
+                }
                 match lookup.outcome {
                     Outcome::Granted => return Local::FromStock,
                     Outcome::EmptyUntil(time) => due = Some(time),

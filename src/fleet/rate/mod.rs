@@ -75,11 +75,13 @@ impl SharedRate {
     pub(crate) fn set_quota(&self, quota: Quota) {
         let old = std::mem::replace(&mut *self.quota.write(), quota);
         if old != quota {
+            self.known.for_each(|known| known.stock.iter_mut().for_each(|s| s.is_default = false));
             self.quota_changed.notify_waiters();
             self.replica.common.observer.configured(quota.max_cost(), quota);
         }
     }
 
+    #[inline]
     pub(crate) fn prefetch_horizon(&self) -> Time {
         self.prefetch_horizon.load(Relaxed)
     }
@@ -88,6 +90,7 @@ impl SharedRate {
         self.prefetch_horizon.store(clock::nanos(horizon), Relaxed);
     }
 
+    #[inline]
     pub(crate) fn may_be_locked(&self) -> bool {
         self.may_be_locked.load(Relaxed)
     }

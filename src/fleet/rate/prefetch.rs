@@ -6,6 +6,7 @@
 //!
 //! When the quota is used up, an order is a booking for a later time. The replicas then take turns.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ use tokio::sync::Notify;
 
 use super::known::Known;
 use super::{RateVerb, SharedRate};
-use crate::engine::Time;
+use crate::engine::{Miss, Time};
 use crate::limiter::clock;
 use crate::value::{Key, NANOS_PER_SECOND, Part, Quota};
 
@@ -30,6 +31,7 @@ pub(super) struct DemandRate {
 }
 
 impl DemandRate {
+    #[inline]
     fn record(&mut self, now: Time, cost: u64, horizon: Time) {
         let elapsed = now.saturating_sub(self.since);
         if elapsed >= horizon {
@@ -49,6 +51,8 @@ impl DemandRate {
 
 pub(super) struct Stock {
     quota: Quota,
+    /// Whether `quota` is the limit's default, so that a request need not read and compare the two.
+    pub(super) is_default: bool,
     tokens: u64,
     /// Tokens that the store has granted for a later time, and that time.
     booked: (u64, Time),
@@ -90,8 +94,29 @@ fn largest_batch(quota: &Quota, horizon: Time) -> u64 {
     quota.parts().iter().map(of_part).min().unwrap_or(0)
 }
 
-impl Known {
+impl Stock {
+    /// `heard_at` is when the store last spoke of this key.
     #[inline]
+    fn take(&mut self, now: Time, cost: u64, heard_at: Time) -> Lookup {
+        if self.booked.0 > 0 && self.booked.1 <= now {
+            self.tokens += std::mem::take(&mut self.booked.0);
+        }
+        let outcome = if self.tokens >= cost {
+            self.tokens -= cost;
+            Outcome::Granted
+        } else if self.booked.0 >= cost && now < heard_at + NANOS_PER_SECOND {
+            Outcome::EmptyUntil(self.booked.1)
+        } else {
+            Outcome::AskTheStore
+        };
+        let is_low = |low: &mut u64| self.booked.0 == 0 && self.tokens <= *low;
+        let errand =
+            self.low_water.take_if(is_low).map(|_| Errand::TopUp(self.running_low.clone()));
+        Lookup { outcome, errand }
+    }
+}
+
+impl Known {
     pub(super) fn take_from_stock(
         &mut self,
         now: Time,
@@ -100,28 +125,13 @@ impl Known {
         horizon: Time,
     ) -> Lookup {
         self.demand.record(now, cost, horizon);
-        let Some(stock) = self.stock.as_mut().filter(|stock| stock.quota.parts() == quota.parts())
-        else {
-            return Lookup {
+        match self.stock.as_mut().filter(|stock| stock.quota.parts() == quota.parts()) {
+            Some(stock) => stock.take(now, cost, self.heard_at),
+            None => Lookup {
                 outcome: Outcome::AskTheStore,
                 errand: self.start_stock(now, quota, cost, horizon),
-            };
-        };
-        if stock.booked.0 > 0 && stock.booked.1 <= now {
-            stock.tokens += std::mem::take(&mut stock.booked.0);
+            },
         }
-        let outcome = if stock.tokens >= cost {
-            stock.tokens -= cost;
-            Outcome::Granted
-        } else if stock.booked.0 >= cost && now < self.heard_at + NANOS_PER_SECOND {
-            Outcome::EmptyUntil(stock.booked.1)
-        } else {
-            Outcome::AskTheStore
-        };
-        let is_low = |low: &mut u64| stock.booked.0 == 0 && stock.tokens <= *low;
-        let errand =
-            stock.low_water.take_if(is_low).map(|_| Errand::TopUp(stock.running_low.clone()));
-        Lookup { outcome, errand }
     }
 
     /// A quiet key needs a stock too once it is being refused. Otherwise the bookings of busier
@@ -143,6 +153,7 @@ impl Known {
         let running_low = Arc::new(Notify::new());
         self.stock = Some(Box::new(Stock {
             quota: *quota,
+            is_default: false,
             tokens: 0,
             booked: (0, 0),
             last_wait: self.refusal.due.saturating_sub(self.heard_at).min(NANOS_PER_SECOND),
@@ -165,6 +176,43 @@ impl Known {
 }
 
 impl SharedRate {
+    /// The fast path, for a caller on the default quota who will not wait.
+    #[inline]
+    pub(crate) fn try_take(self: &Arc<Self>, cost: u64, key: Option<Key>) -> Result<(), Miss> {
+        let (common, horizon) = (&self.replica.common, self.usable_horizon());
+        if horizon == 0 || cost == 0 || common.draining.is_on() {
+            return Err(Miss::Undecided);
+        }
+        let now = self.clock.now();
+        let lookup = self.known.get(common, key, |known| {
+            let stock = known.stock.as_mut().filter(|stock| stock.is_default)?;
+            let lookup = stock.take(now, cost, known.heard_at);
+            // Otherwise the request is about to be counted on the slower path.
+            if !matches!(lookup.outcome, Outcome::AskTheStore) {
+                known.demand.record(now, cost, horizon);
+            }
+            Some(lookup)
+        });
+        let Lookup { outcome, errand } = lookup.flatten().ok_or(Miss::Undecided)?;
+        if let Some(errand) = errand {
+            self.run_errand(key, errand);
+        }
+        match outcome {
+            Outcome::Granted => {
+                self.replica.admitted.fetch_add(1, Relaxed);
+                Ok(())
+            }
+            Outcome::EmptyUntil(due) => Err(Miss::Short(due - now)),
+            Outcome::AskTheStore => Err(Miss::Undecided),
+        }
+    }
+
+    /// It is 0 under a lock-out, which only the store can know of.
+    #[inline]
+    pub(super) fn usable_horizon(&self) -> Time {
+        if self.may_be_locked() { 0 } else { self.prefetch_horizon() }
+    }
+
     pub(super) fn run_errand(self: &Arc<Self>, key: Option<Key>, errand: Errand) {
         match errand {
             Errand::TopUp(running_low) => running_low.notify_one(),
