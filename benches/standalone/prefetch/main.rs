@@ -40,6 +40,7 @@ async fn fleet<R: Replica>(server: SocketAddr, replicas: usize, per_second: u64)
 
 struct Decision {
     replica: usize,
+    /// Seconds from the start until it was made.
     at: f64,
     took: Duration,
     admitted: bool,
@@ -58,7 +59,7 @@ async fn offer<R: Replica>(server: SocketAddr, demand: u64, balancer: Balancer) 
             let mut deciding = Box::pin(async move {
                 let asked = Instant::now();
                 let admitted = limiter.admits().await;
-                let (at, took) = ((asked - start).as_secs_f64(), asked.elapsed());
+                let (at, took) = (start.elapsed().as_secs_f64(), asked.elapsed());
                 Decision { replica, at, took, admitted }
             });
             match deciding.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
@@ -79,14 +80,15 @@ async fn print_shares<R: Replica>(server: &Server, case: &str, balancer: Balance
     let admitted = |only: &dyn Fn(&Decision) -> bool| {
         all.iter().filter(|decision| decision.admitted && only(decision)).count() as f64
     };
-    let is_quiet = |decision: &Decision| decision.replica == QUIET && decision.at >= WARM_UP;
-    let last = all.iter().map(|d| d.at + d.took.as_secs_f64()).fold(0.0, f64::max);
+    let is_judged = |decision: &Decision| (WARM_UP..END).contains(&decision.at);
+    let is_quiet = |decision: &Decision| decision.replica == QUIET && is_judged(decision);
+    let last = all.iter().map(|d| d.at).fold(0.0, f64::max);
     let total = admitted(&|_| true);
     println!(
         "| {case} | {} | {:.1}% | {:.1}% | {:.0}% | {:.1} |",
         R::NAME,
         overshoot::<R>(total, last),
-        100.0 * admitted(&|decision| decision.at >= WARM_UP) / (QUOTA as f64 * (END - WARM_UP)),
+        100.0 * admitted(&is_judged) / (QUOTA as f64 * (END - WARM_UP)),
         100.0 * admitted(&is_quiet) / all.iter().filter(|d| is_quiet(d)).count() as f64,
         total / calls,
     );
