@@ -74,6 +74,15 @@ impl Grant {
         }
     }
 
+    /// [`withdraw`](Self::withdraw), for a grant that ends a wait. Such a grant knows its limiter.
+    pub(super) fn discard(self) {
+        match &self {
+            Self::Tokens(tokens) => tokens.observer().into_iter().for_each(Observer::withdrawn),
+            Self::Permit(permit) => permit.observer().withdrawn(),
+            _ => {}
+        }
+    }
+
     /// Notes that `poll_ready` has only now told its caller about this grant.
     pub(crate) fn offer(&mut self) {
         if let Self::Tokens(tokens) = self {

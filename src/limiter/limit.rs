@@ -201,8 +201,12 @@ impl Common {
     {
         let drain = self.draining.clone();
         Decision::Wait(Box::pin(async move {
-            let result = drain.unless_on(waiting).await;
-            result.filter(|_| !drain.is_on()).unwrap_or_else(|| Err(draining()))
+            match drain.unless_on(waiting).await {
+                Some(result) if !drain.is_on() => return result,
+                Some(Ok(too_late)) => too_late.discard(),
+                _ => {}
+            }
+            Err(draining())
         }))
     }
 

@@ -87,6 +87,27 @@ async fn dropping_a_heavy_waiter_admits_the_light_one_behind_it() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_waiter_that_leaves_just_as_its_slot_comes_is_not_counted() {
+    let db = Bulkhead::new(1);
+    let held = db.try_acquire(1).unwrap();
+    let waiter = queued(db.acquire(1, FOREVER));
+    drop(held);
+    drop(waiter);
+    assert_eq!((db.snapshot().admitted(), db.in_flight()), (1, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_that_is_drained_just_as_its_slot_comes_counts_only_as_refused() {
+    let db = Bulkhead::new(1);
+    let held = db.try_acquire(1).unwrap();
+    let waiter = queued(db.acquire(1, FOREVER));
+    drop(held);
+    drop(db.drain());
+    assert_eq!(at_once(waiter).unwrap_err().reason(), Reason::Draining);
+    assert_eq!((db.snapshot().admitted(), db.snapshot().refused(), db.in_flight()), (1, 1, 0));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_lower_limit_lets_work_finish_and_refuses_waiters_that_cannot_fit() {
     let db = Bulkhead::new(4);
     let mut held: Vec<_> = (0..4).map(|_| db.try_acquire(1).unwrap()).collect();

@@ -9,6 +9,7 @@ use crate::engine::Time;
 use crate::engine::bulkhead::samples::Sample;
 use crate::engine::bulkhead::slots::Claim;
 use crate::limiter::InFlightGuard;
+use crate::limiter::observe::Observer;
 use crate::value::Outcome;
 
 /// Slots in a [`Bulkhead`](crate::Bulkhead). Dropping it frees them.
@@ -62,6 +63,10 @@ impl Permit {
     #[inline]
     pub(super) fn plain(core: &Arc<BulkheadCore>, weight: u64) -> Self {
         Self { core: core.clone(), ticket: weight }
+    }
+
+    pub(crate) fn observer(&self) -> &Observer {
+        &self.core.common.observer
     }
 
     /// For slots that were just taken under the lock.

@@ -56,6 +56,8 @@ impl Waiter {
 
 impl Drop for Waiter {
     fn drop(&mut self) {
-        drop(self.leave());
+        if let Some(Ok(_unused)) = self.leave() {
+            self.core.common.observer.withdrawn();
+        }
     }
 }

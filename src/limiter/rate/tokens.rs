@@ -5,6 +5,7 @@ use std::sync::Arc;
 use super::core::{Lookup, RateCore};
 use crate::engine::Time;
 use crate::engine::rate::{Access, KeyState, Receipt};
+use crate::limiter::observe::Observer;
 use crate::value::{Fingerprint, Rejection};
 
 /// How long readiness may go unused before it is decided again. It is long enough for a busy
@@ -35,6 +36,10 @@ pub(crate) struct Tokens {
 impl Tokens {
     pub(super) fn new(owner: Owner, receipt: Receipt) -> Self {
         Self { owner: Some(owner), receipt, offered: receipt.at }
+    }
+
+    pub(crate) fn observer(&self) -> Option<&Observer> {
+        self.owner.as_ref().map(|owner| &owner.core.common.observer)
     }
 
     /// Returns the time of the charge.
