@@ -1,24 +1,20 @@
-//! Every pair of features works or is ruled out, as the table in `docs/combinations.md` says.
+//! Every pair of features works or is ruled out, as the tables in `docs/combinations.md` say.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use tower::{Layer, ServiceExt};
 use tower_weir::{Bulkhead, BulkheadLayer, ClientAddress, Quota, RateLayer};
 
-use crate::support::pairs::{self, Feature};
+use crate::support::pairs::{self, Pair};
 use crate::support::*;
 
 #[tokio::test(start_paused = true)]
 async fn local_pairs_match_the_table() {
-    let rate = |_: &[Feature]| RateLayer::new(Quota::per_hour(2));
-    let bulkhead = |on: &[Feature]| {
-        if on.contains(&"adaptive") {
-            BulkheadLayer::adaptive(2..=2)
-        } else {
-            BulkheadLayer::new(2)
-        }
+    let bulkhead = |on: Pair| match on.has("adaptive") {
+        true => BulkheadLayer::adaptive(2..=2),
+        false => BulkheadLayer::new(2),
     };
-    assert_eq!(pairs::check(|pair| !pair.contains(&"Redis"), rate, bulkhead).await, 45);
+    pairs::check(|on| !on.needs_redis(), |_, quota| Ok(RateLayer::new(quota)), bulkhead).await;
 }
 
 #[test]

@@ -309,13 +309,14 @@ async fn shadow_mode_delays_nothing_and_counts_local_refusals_too() {
 async fn pairs_with_redis_match_the_table() {
     let server = Server::start().await;
     let store = server.store();
-    let rate = |on: &[&str]| {
-        RateLayer::from(RedisRateLimiter::new(&store, &on.concat(), Quota::per_hour(2)).unwrap())
+    let rate = |on: pairs::Pair, quota| {
+        let horizon = ms(if on.has("prefetch") { 50 } else { 0 });
+        RedisRateLimiter::new(&store, &on.name(), quota)?.prefetch(horizon).map(RateLayer::from)
     };
     let bulkhead =
-        |on: &[&str]| BulkheadLayer::from(RedisBulkhead::new(&store, &on.concat(), 2).unwrap());
+        |on: pairs::Pair| BulkheadLayer::from(RedisBulkhead::new(&store, &on.name(), 2).unwrap());
     until_up(&store).await;
-    assert_eq!(pairs::check(|pair| pair.contains(&"Redis"), rate, bulkhead).await, 10);
+    pairs::check(pairs::Pair::needs_redis, rate, bulkhead).await;
 }
 
 #[tokio::test]
