@@ -7,8 +7,10 @@ mod limits;
 mod matching;
 mod mistakes;
 mod reload;
+mod sizes;
 #[cfg(all(target_os = "linux", feature = "redis"))]
 mod soak;
+mod storm;
 #[path = "../support/mod.rs"]
 mod support;
 
