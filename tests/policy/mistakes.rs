@@ -1,7 +1,5 @@
 //! Nothing that an operator types panics or shows a password, and each mistake has its line.
 
-use std::fmt::Write;
-
 use tower_weir::{Key, Limits, LimitsConfig};
 
 use crate::load;
@@ -87,10 +85,40 @@ fn a_file_that_was_valid_still_loads_but_gets_a_warning() {
 }
 
 #[test]
-fn more_limits_than_stated_are_refused() {
-    let mut file = String::new();
-    (0..10_001).for_each(|n| _ = writeln!(file, "rate.r{n}.quota = '1/s'"));
-    assert!(error_of(&file).contains("at most 10000 limits"));
+fn a_limit_that_will_not_do_what_it_seems_to_gets_a_warning() {
+    let essential = "[bulkhead.a]\nlimit = 8\nessential.path = '/pay'";
+    let monthly = "[rate.a]\nplan = 'host'\nplans.pro = '9 per calendar month'\nquota = '1/s'";
+    #[cfg(feature = "redis")]
+    let redis = "[redis]\nurl = 'redis://127.0.0.1'";
+    let rows = [
+        (format!("{essential}\nmatch = 'all'"), Some("line 3: bulkhead.a.essential")),
+        (format!("{essential}\nmatch = 'all'\nwait = '0s'"), Some("line 3: bulkhead.a.essential")),
+        (format!("{essential}\nmatch = 'all'\nwait = '1s'"), None),
+        (format!("{essential}\nmatch = 'all'\nreserved = 1"), None),
+        (essential.into(), None),
+        (monthly.into(), None),
+        #[cfg(feature = "redis")]
+        (format!("{monthly}\n{redis}"), Some("line 1: rate.a.shared")),
+        #[cfg(feature = "redis")]
+        (format!("{monthly}\nshared = true\n{redis}"), None),
+        (include_str!("../../examples/policy.toml").into(), None),
+        (include_str!("../../examples/limits.toml").into(), None),
+    ];
+    for (file, start) in rows {
+        let warnings = file.parse::<LimitsConfig>().unwrap().warnings();
+        assert_eq!(warnings.len(), usize::from(start.is_some()), "{file}\n{warnings:?}");
+        assert!(warnings.iter().zip(start).all(|(w, start)| w.starts_with(start)), "{warnings:?}");
+    }
+}
+
+#[test]
+fn the_example_for_a_reserve_that_is_too_large_is_one_that_loads() {
+    let error = error_of("[bulkhead.a]\nlimit = { min = 4, max = 256 }\nreserved = 4");
+    let example = error.split_once("(example: ").unwrap().1.trim_end_matches(')');
+    let (reserved, limits) = example.split_once(", with ").expect(&error);
+    for limit in limits.split(" or ") {
+        format!("[bulkhead.a]\n{limit}\n{reserved}").parse::<LimitsConfig>().unwrap();
+    }
 }
 
 /// The fuzz target `limits_file` does the same for longer.

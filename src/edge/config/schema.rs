@@ -155,7 +155,8 @@ pub(super) fn example(field: &str) -> Option<&'static str> {
     Some(match field {
         "quota" => r#""100/s burst 10""#,
         "limit" => "8, or limit = { min = 4, max = 256 }",
-        "min" | "max" | "reserved" | "replicas" | "cost" => "4",
+        "min" | "max" | "replicas" | "cost" => "4",
+        "reserved" => "2, with limit = 8 or limit = { min = 4, max = 256 }",
         "wait" | "timeout" | "prefetch" => r#""50ms""#,
         "lease" | "obey_retry_after" | "lock" => r#""10s""#,
         "max_queue" | "max_keys" => "1000",

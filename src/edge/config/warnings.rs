@@ -5,6 +5,7 @@ use super::matches::clauses;
 use super::schema::{File, Section};
 use crate::edge::matching::{Clause, Source};
 use crate::protocol::path;
+use crate::value::{Part, Quota};
 
 /// Comparing every match with every exemption is quadratic, so it stops after this many steps.
 const MAX_COMPARISONS: usize = 5_000_000;
@@ -33,6 +34,22 @@ pub(super) fn of(file: &File) -> Vec<Fault> {
         }
         if section.plan.is_some() && section.plans.is_empty() {
             warn("plan", "this has no effect without `plans`");
+        }
+        // A file without Redis has no way to share a quota, so there the warning could not be heeded.
+        let has_calendar = |quota: Quota| quota.parts().iter().any(Part::is_calendar);
+        if file.redis.is_some() && !section.shared && section.quotas().any(has_calendar) {
+            warn(
+                "shared",
+                "without `shared = true`, a restart forgets this calendar quota, and each replica counts alone",
+            );
+        }
+        // Code can add a wait to a limit that it attaches by name.
+        let never_waits = section.matches.is_some() && section.wait.is_none_or(|w| w.0.is_zero());
+        if section.essential.is_some() && never_waits && section.reserved == 0 {
+            warn(
+                "essential",
+                "without `wait` or `reserved`, a full bulkhead refuses these requests like any others",
+            );
         }
     }
     warnings
