@@ -148,3 +148,31 @@ fn threads_that_take_book_and_cancel_get_no_more_than_the_quota() {
     let most = 500 + start.elapsed().as_millis() as u64 / 100;
     assert!((100..=most).contains(&taken), "{taken} of at most {most}");
 }
+
+#[test]
+fn a_request_that_crosses_a_drain_is_neither_counted_nor_charged() {
+    const COUNT: u64 = 1_000_000_000;
+    for _ in 0..50 {
+        let rate = RateLimiter::new(Quota::sliding(COUNT, secs(86_400)));
+        let slots = Bulkhead::new(1);
+        let passed = std::thread::scope(|scope| {
+            let caller = scope.spawn(|| {
+                let mut passed = [0, 0];
+                loop {
+                    let tokens = at_once(rate.acquire(1, FOREVER));
+                    let permit = slots.for_key(Key::new("ada")).try_acquire(1);
+                    if tokens.is_err() && permit.is_err() {
+                        return passed;
+                    }
+                    passed[0] += u64::from(tokens.is_ok());
+                    passed[1] += u64::from(permit.is_ok());
+                }
+            });
+            std::thread::sleep(ms(1));
+            drop((RateLayer::from(rate.clone()).drain(), slots.drain()));
+            caller.join().unwrap()
+        });
+        assert_eq!([rate.snapshot().admitted(), slots.snapshot().admitted()], passed);
+        assert_eq!(COUNT - rate.available(), passed[0]);
+    }
+}

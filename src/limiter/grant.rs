@@ -65,7 +65,7 @@ impl Grant {
     }
 
     /// Gives the grant back, because another limit has refused the request or its caller has left.
-    pub(crate) fn withdraw(self, limit: &dyn Limit, demand: &Demand) {
+    pub(crate) fn withdraw(self, limit: &(impl Limit + ?Sized), demand: &Demand) {
         if let Self::Charged(at) = self {
             limit.adjust(demand, Some(at), Adjustment::Undo);
         }

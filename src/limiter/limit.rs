@@ -74,6 +74,8 @@ pub(crate) trait Limit: Any + Debug + Send + Sync {
             // A drain that began meanwhile may have seen nothing in flight, and already ended.
             if !is_draining() {
                 return decision;
+            } else if let Decision::Admit(grant) = decision {
+                grant.withdraw(self, demand);
             }
         }
         Decision::Refuse(draining())
