@@ -13,7 +13,8 @@ fn list(len: usize, entry: impl Fn(usize) -> String) -> String {
 #[test]
 fn a_file_loads_at_each_stated_limit_and_not_beyond() {
     let rate = |fields: String| format!("[rate.a]\nquota = '1/s'\n{fields}");
-    let rows: [(usize, &str, &dyn Fn(usize) -> String); 7] = [
+    type FileOfSize<'a> = &'a dyn Fn(usize) -> String;
+    let rows: [(usize, &str, FileOfSize<'_>); 7] = [
         (1 << 20, "1 MiB", &|len| "#".repeat(len)),
         (10_000, "10000 limits", &|len| list(len, |n| format!("rate.r{n}.quota = '1/s'\n"))),
         (200_000, "200000 entries", &|len| {
