@@ -11,6 +11,7 @@ use tower_service::Service;
 
 use super::admission::{Admission, Form};
 use super::attempt::{self, Attempt, Patience, Progress, Refusal};
+use super::follow_up::FollowUp;
 use super::marker::sealed::{Dispose, Inspect, LetGo, Mode};
 use super::policy::Policy;
 use super::yielding::Yielding;
@@ -64,12 +65,16 @@ impl<S, M: Mode + LetGo<S>, R> ServiceParts<'_, S, M, R> {
         R: Dispose<Req>,
     {
         let rule = &self.policy.rules[0];
-        match rule.fast_path.try_start(1, key) {
+        let mut follow_up = rule.response.headers.any().then(|| FollowUp::for_headers(self.policy));
+        let levels = follow_up.as_deref_mut().map(FollowUp::first_levels);
+        match rule.fast_path.try_start(1, key, levels) {
             Ok(guard) => {
                 let future = self.inner.call(req);
                 let yielding = Yielding::new(rule.layer_id, Priority::Normal);
-                F::new(Admission::Running { future, guard, follow_up: None, yielding })
+                F::new(Admission::Running { future, guard, follow_up, yielding })
             }
+            // A refusal has headers too, and only the full path writes those.
+            Err(_) if follow_up.is_some() => self.decide(req),
             Err(miss) => self.after_miss(req, miss),
         }
     }

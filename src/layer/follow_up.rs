@@ -36,6 +36,16 @@ impl FollowUp {
         Box::new(Self { policy: policy.clone(), entries: SmallVec::new() })
     }
 
+    /// For a policy of one rule that only sends headers. Its levels are filled in afterwards.
+    pub(super) fn for_headers(policy: &Arc<Policy>) -> Box<Self> {
+        let entry = Entry { rule: 0, levels: Levels::new(), bill: None, slots: None };
+        Box::new(Self { policy: policy.clone(), entries: SmallVec::from_buf([entry]) })
+    }
+
+    pub(super) fn first_levels(&mut self) -> &mut Levels {
+        &mut self.entries[0].levels
+    }
+
     pub(super) fn add(&mut self, claim: &mut Claim, started: &mut Started) {
         let rule = &self.policy.rules[claim.rule];
         claim.look_up_levels(rule);

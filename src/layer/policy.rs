@@ -61,7 +61,7 @@ impl Policy {
     }
 
     fn summarize(&mut self) {
-        let is_plain = |rule: &Rule| !rule.request.any() && !rule.response.any();
+        let is_plain = |rule: &Rule| !rule.request.any() && !rule.response.has_more_than_headers();
         self.is_plain =
             self.selector.is_none() && matches!(&self.rules[..], [one] if is_plain(one));
         self.reads_request = self.selector.is_some()

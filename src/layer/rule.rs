@@ -167,7 +167,11 @@ impl RequestHooks {
 
 impl ResponseHooks {
     pub(super) fn any(&self) -> bool {
-        self.headers.any() || self.outcome.is_some() || self.needs_bill()
+        self.headers.any() || self.has_more_than_headers()
+    }
+
+    pub(super) fn has_more_than_headers(&self) -> bool {
+        self.outcome.is_some() || self.needs_bill()
     }
 
     /// Whether the charge may be adjusted after the request has started.

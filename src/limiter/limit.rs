@@ -250,12 +250,17 @@ pub(crate) enum FastPath {
 }
 
 impl FastPath {
-    /// Admits, counts and starts a request in one go.
+    /// Admits, counts and starts a request in one go, and fills in `levels` if they are wanted.
     #[inline(always)]
-    pub(crate) fn try_start(&self, cost: u64, key: Option<Key>) -> Result<InFlightGuard, Miss> {
+    pub(crate) fn try_start(
+        &self,
+        cost: u64,
+        key: Option<Key>,
+        levels: Option<&mut Levels>,
+    ) -> Result<InFlightGuard, Miss> {
         match self {
             Self::Rate(rate) => {
-                rate.try_take(cost, key, None)?;
+                rate.try_take(cost, key, levels)?;
                 rate.common().observer.admitted();
                 Ok(InFlightGuard::default())
             }
