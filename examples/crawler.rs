@@ -34,7 +34,7 @@ fn polite(
         .wait(patience)
         .typed()
         .key(host)
-        .obey_retry_after(patience, retry_after);
+        .obey_retry_after(patience / 2, retry_after);
     let connections = BulkheadLayer::new(2).wait(patience).typed().key(host);
     rate.and(connections).layer(client.map_err(BoxError::from))
 }

@@ -100,7 +100,17 @@ fn a_limit_that_will_not_do_what_it_seems_to_gets_a_warning() {
         #[cfg(feature = "redis")]
         (format!("{monthly}\n{redis}"), Some("line 1: rate.a.shared")),
         #[cfg(feature = "redis")]
-        (format!("{monthly}\nshared = true\n{redis}"), None),
+        (format!("{monthly}\nshared = true\n{redis}\nreplicas = 1"), None),
+        #[cfg(feature = "redis")]
+        (format!("{monthly}\nshared = true\n{redis}"), Some("line 6: redis.replicas")),
+        (
+            "bulkhead.a = { match = 'all', limit = 8, tenant = 'host' }".into(),
+            Some("line 1: bulkhead.a.tenant"),
+        ),
+        (
+            "rate.a = { match = 'all', quota = '5/h', lock = '1h' }".into(),
+            Some("line 1: rate.a.lock"),
+        ),
         (include_str!("../../examples/policy.toml").into(), None),
         (include_str!("../../examples/limits.toml").into(), None),
     ];

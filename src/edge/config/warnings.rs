@@ -51,6 +51,20 @@ pub(super) fn of(file: &File) -> Vec<Fault> {
                 "without `wait` or `reserved`, a full bulkhead refuses these requests like any others",
             );
         }
+        if section.tenant.is_some() && never_waits {
+            warn("tenant", "this has no effect without `wait`, because tenants share the queue");
+        }
+        if section.matches.is_some() && section.lock.is_some() && section.count.is_none() {
+            warn("lock", "without `count`, successful requests lead to a lock-out too");
+        }
+    }
+    if let Some(redis) = &file.redis
+        && redis.replicas.is_none()
+        && redis.on_failure.is_none()
+        && file.sections().any(|(.., section)| section.shared && section.on_failure.is_none())
+    {
+        let cause = "this is not set, so during an outage each replica grants all that is left";
+        warnings.push(Fault::at(&["redis"], "replicas", cause));
     }
     warnings
 }

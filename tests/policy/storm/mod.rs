@@ -75,9 +75,9 @@ fn application(meter: Meter, billed: Arc<AtomicU64>) -> Handler {
             panic_in("handler", &req);
             let charge = req.extensions.get::<Charge>().unwrap();
             for name in ["n0", "n1", "n2", "n3"] {
-                charge.named(name).settle(value(&req, "used").parse().unwrap());
+                charge.for_limit(name).settle(value(&req, "used").parse().unwrap());
             }
-            charge.named("ledger").settle(1);
+            charge.for_limit("ledger").settle(1);
             billed.fetch_sub(2, SeqCst);
             let outliving = (req.extensions.get::<Slot>().cloned(), charge.clone());
             tokio::spawn(async move {
