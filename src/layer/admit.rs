@@ -1,8 +1,8 @@
 //! What `call` does with a request.
 //!
 //! Most requests find room and need nothing else, so the fast path is tried first. Requests and
-//! futures are large, and a function that moves one copies it. So the fast path is inlined whole, and
-//! each slower step is a function of its own that is never inlined.
+//! futures are large, and a function that looks at one copies it. So each step that looks is a
+//! function of its own that is never inlined, and the steps between them only pass it on.
 
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -45,7 +45,7 @@ impl<S, M: Mode + LetGo<S>, R> ServiceParts<'_, S, M, R> {
         }
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn try_by_address<Req, F: Form<S, Req>>(self, req: Req) -> F
     where
         S: Service<Req>,

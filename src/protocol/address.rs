@@ -131,7 +131,7 @@ impl ClientAddress {
         client
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn key_in(&self, headers: &HeaderMap, extensions: &Extensions) -> Option<Key> {
         Some(match peer(extensions) {
             // The common case stays in registers.

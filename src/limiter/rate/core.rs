@@ -103,7 +103,7 @@ impl RateCore {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn try_take_keyless(&self, cost: u64, mut levels: Option<&mut Levels>) -> Result<Time, Miss> {
         let now = self.clock.now();
         match self.fast_path.try_take(now, cost, &mut levels) {
@@ -112,7 +112,7 @@ impl RateCore {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn try_take_for(
         &self,
         key: Fingerprint,
