@@ -74,7 +74,7 @@ impl Connector {
         for node in nodes.iter().filter(|node| matches!(node.target, Target::Server(_))) {
             let Health::Up(connection) = node.health.borrow().clone() else { continue };
             let command = redis::cmd("CLUSTER").arg("SLOTS").to_owned();
-            let patience = self.patience().max(Duration::from_secs(1));
+            let patience = self.lookup_timeout();
             if let Ok(Ok(ranges)) =
                 timeout(patience, connection.query::<Vec<Vec<Value>>>(&command)).await
             {

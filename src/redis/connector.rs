@@ -102,8 +102,13 @@ impl Connector {
         &self.thread.get_or_init(start).0
     }
 
-    pub(super) fn patience(&self) -> Duration {
+    fn patience(&self) -> Duration {
         Duration::from_nanos(self.patience.load(Relaxed))
+    }
+
+    /// How long one sentinel or cluster node gets to say where the keys are.
+    pub(super) fn lookup_timeout(&self) -> Duration {
+        self.patience().max(Duration::from_secs(1))
     }
 
     /// Connecting takes a few round trips.

@@ -15,6 +15,7 @@ mod rate_script;
 mod rate_units;
 mod script;
 mod sender;
+mod sentinel;
 mod store;
 mod target;
 

@@ -4,10 +4,12 @@
 //! if it refuses the new connection, fails a call, or says nothing for a whole timeout. Calls then
 //! skip it until it passes a probe.
 
+use std::pin::pin;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use futures_util::future::{Either, select};
 use parking_lot::Mutex;
 use redis::RedisResult;
 use tokio::sync::watch;
@@ -73,7 +75,7 @@ impl Node {
         const TICKS: u32 = 4;
         // A cluster client's other answers can come from other servers.
         let answers_in_order = !matches!(self.target, Target::ClusterClient(_));
-        let (mut future, mut silent_ticks) = (std::pin::pin!(future), 0);
+        let (mut future, mut silent_ticks) = (pin!(future), 0);
         while silent_ticks < TICKS {
             let before = self.answers.load(Relaxed);
             if let Ok(output) = timeout(patience / TICKS, &mut future).await {
@@ -106,8 +108,7 @@ impl Node {
     }
 
     async fn connect(&self, connector: &Connector) -> RedisResult<Connection> {
-        let connection =
-            self.target.connect(connector.patience().max(Duration::from_secs(1))).await?;
+        let connection = self.target.connect(connector.lookup_timeout()).await?;
         self.heard();
         let failed_key = self.failed_key.lock().clone();
         let probed = connector.probe(&connection, failed_key.as_deref()).await;
@@ -126,16 +127,21 @@ pub(super) async fn supervise(node: Arc<Node>, connector: Weak<Connector>) {
         };
         let current = health.borrow_and_update().clone();
         if let Health::Up(connection) = current {
-            let weak = Arc::downgrade(&connector);
+            let (weak, patience) = (Arc::downgrade(&connector), connector.lookup_timeout());
             drop(connector);
-            if timeout(HEARTBEAT, health.changed()).await.is_err()
-                && let Some(connector) = weak.upgrade()
-            {
-                let probe =
-                    timeout(connector.connect_timeout(), connector.probe(&connection, None));
-                if !matches!(probe.await, Ok(Ok(()))) {
-                    node.replace(Some(&connection), Health::Connecting);
+            let (changed, moved) =
+                (pin!(health.changed()), pin!(node.target.until_moved(patience)));
+            let is_usable = match timeout(HEARTBEAT, select(changed, moved)).await {
+                Ok(Either::Left(_)) => true,
+                Ok(Either::Right(_)) => false,
+                Err(_) => {
+                    let Some(connector) = weak.upgrade() else { return };
+                    let probe = connector.probe(&connection, None);
+                    matches!(timeout(connector.connect_timeout(), probe).await, Ok(Ok(())))
                 }
+            };
+            if !is_usable {
+                node.replace(Some(&connection), Health::Connecting);
             }
             pause = FIRST_RETRY;
             continue;

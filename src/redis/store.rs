@@ -11,6 +11,7 @@ use tokio::sync::watch;
 
 use super::batch::escape;
 use super::connector::Connector;
+use super::sentinel::Sentinels;
 use super::target::Target;
 use crate::fleet::{Flush, OnFailure, Replica, StoreStatus, store_down};
 use crate::limiter::observe::Kind;
@@ -118,7 +119,7 @@ impl RedisStore {
         let infos = parse(urls)?;
         let hosts = infos.iter().map(|info| info.addr().to_string()).collect::<Vec<_>>().join(", ");
         Ok(Self::over(Connector::new(
-            vec![(Target::Sentinels(infos, name.into(), 0.into()), hosts)],
+            vec![(Target::Sentinels(Sentinels::new(infos, name)), hosts)],
             false,
         )))
     }

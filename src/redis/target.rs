@@ -1,6 +1,5 @@
 //! Where Redis is, and how to open a connection to it.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use redis::aio::MultiplexedConnection;
@@ -8,15 +7,14 @@ use redis::cluster::ClusterClient;
 use redis::cluster_async::ClusterConnection;
 use redis::sentinel::SentinelClient;
 use redis::{
-    AsyncConnectionConfig, Cmd, ConnectionAddr, ConnectionInfo, ErrorKind, FromRedisValue,
-    RedisConnectionInfo, RedisResult,
+    AsyncConnectionConfig, Cmd, ConnectionAddr, ConnectionInfo, FromRedisValue, RedisResult,
 };
-use tokio::time::timeout;
+
+use super::sentinel::Sentinels;
 
 pub(super) enum Target {
     Server(ConnectionInfo),
-    /// The primary that sentinels know under a name. The index says which sentinel to ask first.
-    Sentinels(Vec<ConnectionInfo>, String, AtomicUsize),
+    Sentinels(Sentinels),
     /// The user's own clients do their own routing, so each counts as one server.
     ClusterClient(ClusterClient),
     SentinelClient(tokio::sync::Mutex<SentinelClient>),
@@ -51,7 +49,7 @@ fn without_timeouts() -> AsyncConnectionConfig {
     AsyncConnectionConfig::new().set_response_timeout(None).set_connection_timeout(None)
 }
 
-async fn open(info: ConnectionInfo) -> RedisResult<Connection> {
+pub(super) async fn open(info: ConnectionInfo) -> RedisResult<Connection> {
     let client = redis::Client::open(info)?;
     let connection = client.get_multiplexed_async_connection_with_config(&without_timeouts()).await;
     connection.map(Connection::Single)
@@ -78,21 +76,7 @@ impl Target {
     pub(super) async fn connect(&self, patience: Duration) -> RedisResult<Connection> {
         match self {
             Self::Server(info) => open(info.clone()).await,
-            Self::Sentinels(sentinels, name, first) => {
-                let mut failure = (ErrorKind::Io, "no answer from a sentinel").into();
-                for _ in sentinels {
-                    let sentinel = &sentinels[first.load(Relaxed) % sentinels.len()];
-                    match timeout(patience, find_primary(sentinel, name)).await {
-                        Ok(Ok((host, port))) => {
-                            return open(at_host(&sentinels[0], &host, port)).await;
-                        }
-                        Ok(Err(error)) => failure = error,
-                        Err(_) => {}
-                    }
-                    first.fetch_add(1, Relaxed);
-                }
-                Err(failure)
-            }
+            Self::Sentinels(sentinels) => sentinels.connect(patience).await,
             Self::ClusterClient(client) => {
                 client.get_async_connection().await.map(Connection::Cluster)
             }
@@ -105,22 +89,16 @@ impl Target {
 
     /// A connection has been made but was of no use. Another sentinel may know better.
     pub(super) fn try_another_way(&self) {
-        if let Self::Sentinels(_, _, first) = self {
-            first.fetch_add(1, Relaxed);
+        if let Self::Sentinels(sentinels) = self {
+            sentinels.ask_another_first();
         }
     }
-}
 
-/// A sentinel has no databases, and often no password, although the URL has both for the primary.
-async fn find_primary(sentinel: &ConnectionInfo, name: &str) -> RedisResult<(String, u16)> {
-    let settings = sentinel.redis_settings().clone().set_db(0);
-    let connection = match open(sentinel.clone().set_redis_settings(settings)).await {
-        Err(error) if !error.is_io_error() => {
-            open(sentinel.clone().set_redis_settings(RedisConnectionInfo::default())).await?
+    /// Ends when the last connection no longer leads to the right server, although it may work.
+    pub(super) async fn until_moved(&self, patience: Duration) {
+        match self {
+            Self::Sentinels(sentinels) => sentinels.until_failover(patience).await,
+            _ => std::future::pending().await,
         }
-        result => result?,
-    };
-    let command = redis::cmd("SENTINEL").arg("GET-MASTER-ADDR-BY-NAME").arg(name).to_owned();
-    let primary: Option<_> = connection.query(&command).await?;
-    primary.ok_or_else(|| (ErrorKind::Client, "the sentinel knows no primary of that name").into())
+    }
 }

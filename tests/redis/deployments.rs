@@ -4,34 +4,13 @@ use futures::future::join_all;
 use tokio::time::timeout;
 use tower_weir::{Key, OnFailure, Quota, RedisBulkhead, RedisRateLimiter, RedisStore, StoreStatus};
 
+use crate::cluster;
 use crate::server::*;
 use crate::support::*;
 
-async fn cluster_node(first: Option<&(Server, u16)>) -> (Server, u16) {
-    let bus = free_port();
-    let settings = format!("cluster-enabled yes\ncluster-port {bus}\ncluster-node-timeout 1500");
-    let node = Server::with(free_port(), &settings, &[]).await;
-    if let Some((first, bus)) = first {
-        node.run::<()>(&format!("CLUSTER MEET 127.0.0.1 {} {bus}", first.port));
-    }
-    (node, bus)
-}
-
-async fn until_healthy(nodes: &[(Server, u16)]) {
-    let is_ok =
-        |(node, _): &(Server, u16)| node.run::<String>("CLUSTER INFO").contains("cluster_state:ok");
-    eventually("the cluster is healthy", async || nodes.iter().all(is_ok)).await;
-}
-
-async fn cluster() -> (Vec<(Server, u16)>, RedisStore) {
-    let mut nodes = Vec::new();
-    for slots in ["0 5460", "5461 10922", "10923 16383"] {
-        let node = cluster_node(nodes.first()).await;
-        node.0.run::<()>(&format!("CLUSTER ADDSLOTSRANGE {slots}"));
-        nodes.push(node);
-    }
-    until_healthy(&nodes).await;
-    let store = RedisStore::cluster(nodes.iter().map(|node| node.0.url())).unwrap();
+async fn cluster() -> (Vec<Server>, RedisStore) {
+    let nodes = cluster::start().await;
+    let store = RedisStore::cluster(nodes.iter().map(Server::url)).unwrap();
     until_up(&store).await;
     (nodes, store.on_failure(OnFailure::Refuse).prefix("{app}"))
 }
@@ -50,9 +29,9 @@ async fn keys_spread_over_a_cluster_and_survive_a_script_flush() {
     let rate = RedisRateLimiter::new(&store, "{api}", Quota::per_hour(2)).unwrap();
     for passes in [60, 60, 0] {
         assert_eq!((sweep(&rate).await, rate.snapshot().store_failures()), (passes, 0));
-        nodes[1].0.run::<()>("SCRIPT FLUSH");
+        nodes[1].run::<()>("SCRIPT FLUSH");
     }
-    assert!(nodes.iter().all(|node| node.0.keys().len() >= 10));
+    assert!(nodes.iter().all(|node| node.keys().len() >= 10));
 
     let db = RedisBulkhead::new(&store, "db", 1).unwrap();
     let leases = join_all((0..60).map(|n| db.for_key(Key::new([n / 2])).try_acquire(1))).await;
@@ -67,29 +46,22 @@ async fn a_cluster_node_that_hangs_restarts_or_fails_over_is_outlived() {
     let recovers = async |after| eventually(after, async || sweep(&rate).await == 60).await;
     recovers("the start").await;
 
-    nodes[2].0.signal("STOP");
+    nodes[2].signal("STOP");
     assert!(sweep(&rate).await < 60);
     until_down(&store).await;
     assert!(matches!(*store.status().borrow(), StoreStatus::Down { partial: true, .. }));
     assert!((25..55).contains(&sweep(&rate).await), "the other nodes go on deciding");
-    nodes[2].0.signal("CONT");
+    nodes[2].signal("CONT");
     recovers("a hang").await;
 
-    nodes[1].0.kill();
+    nodes[1].kill();
     assert!(sweep(&rate).await < 60);
-    nodes[1].0.restart().await;
+    nodes[1].restart().await;
     recovers("a restart").await;
 
-    until_healthy(&nodes).await;
-    let ((replica, _), primary) =
-        (cluster_node(nodes.first()).await, nodes[0].0.run::<String>("CLUSTER MYID"));
-    let knows = |node: &Server, text: &str| node.run::<String>("CLUSTER NODES").contains(text);
-    eventually("it meets its primary", async || knows(&replica, &primary)).await;
-    replica.run::<()>(&format!("CLUSTER REPLICATE {primary}"));
-    replica.in_sync().await;
-    eventually("all know the replica", async || nodes.iter().all(|node| knows(&node.0, "slave")))
-        .await;
-    nodes[0].0.kill();
+    cluster::until_healthy(&nodes).await;
+    let replica = cluster::add_replicas(&nodes, 1).await.remove(0);
+    nodes[0].kill();
     assert!(sweep(&rate).await < 60);
     recovers("a failover").await;
     assert!(replica.script_calls() > 0);
@@ -118,6 +90,21 @@ async fn after_a_failover_the_store_leaves_the_read_only_primary() {
     until_up(&store).await;
     rate.try_acquire(1).await.unwrap();
     assert_eq!(rate.available().await, Ok(2));
+}
+
+#[tokio::test]
+async fn the_store_leaves_a_deposed_primary_that_still_takes_writes() {
+    let (old, new) = (Server::start().await, Server::start().await);
+    let settings = format!("sentinel monitor main 127.0.0.1 {} 1", old.port);
+    let sentinel = Server::with(free_port(), &settings, &["--sentinel"]).await;
+    let store = RedisStore::sentinel([sentinel.url()], "main").unwrap().timeout(secs(20));
+    let rate = RedisRateLimiter::new(&store, "api", Quota::per_hour(5)).unwrap();
+    rate.try_acquire(2).await.unwrap();
+
+    // After `SENTINEL FAILOVER`, the old primary goes on like this until the sentinels demote it.
+    sentinel.run::<()>("SENTINEL REMOVE main");
+    sentinel.run::<()>(&format!("SENTINEL MONITOR main 127.0.0.1 {} 1", new.port));
+    eventually("it asks the new primary", async || rate.available().await.unwrap() == 5).await;
 }
 
 #[tokio::test]

@@ -3,6 +3,7 @@
 #![cfg(unix)]
 
 mod bulkhead;
+mod cluster;
 mod deployments;
 mod exactness;
 mod faults;

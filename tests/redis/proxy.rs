@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::future::join_all;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
@@ -26,37 +27,64 @@ pub enum Fault {
 #[derive(Clone)]
 pub struct Proxy {
     pub url: String,
+    /// The port of each server, and the one that stands in for it.
+    ports: Arc<[(u16, u16)]>,
     fault: Arc<watch::Sender<Fault>>,
 }
 
 impl Proxy {
     pub async fn to(port: u16) -> Self {
-        let (listener, address) = listen().await;
+        Self::to_all(&[port]).await
+    }
+
+    /// One proxy for several servers. `url` is that of the first.
+    pub async fn to_all(ports: &[u16]) -> Self {
+        let listeners = join_all(ports.iter().map(|_| listen())).await;
         let proxy = Self {
-            url: format!("redis://{address}"),
+            url: format!("redis://{}", listeners[0].1),
+            ports: ports.iter().zip(&listeners).map(|(&far, near)| (far, near.1.port())).collect(),
             fault: Arc::new(watch::Sender::new(Fault::None)),
         };
-        let handle = proxy.clone();
-        tokio::spawn(async move {
-            while let Ok((near, _)) = listener.accept().await {
-                let proxy = handle.clone();
-                tokio::spawn(async move {
-                    let far = TcpStream::connect(("127.0.0.1", port)).await?;
-                    near.set_nodelay(true).and(far.set_nodelay(true))?;
-                    let ((calls, to_client), (answers, to_server)) =
-                        (near.into_split(), far.into_split());
-                    tokio::select! {
-                        result = proxy.pass(calls, to_server, false) => result,
-                        result = proxy.pass(answers, to_client, true) => result,
-                    }
-                });
-            }
-        });
+        for (&port, (listener, _)) in ports.iter().zip(listeners) {
+            let proxy = proxy.clone();
+            tokio::spawn(async move {
+                while let Ok((near, _)) = listener.accept().await {
+                    tokio::spawn(proxy.clone().connect(near, port));
+                }
+            });
+        }
         proxy
+    }
+
+    pub fn url_of(&self, port: u16) -> String {
+        format!("redis://127.0.0.1:{}", self.ports.iter().find(|pair| pair.0 == port).unwrap().1)
     }
 
     pub fn set(&self, fault: Fault) {
         self.fault.send_replace(fault);
+    }
+
+    async fn connect(self, near: TcpStream, port: u16) -> std::io::Result<()> {
+        let far = TcpStream::connect(("127.0.0.1", port)).await?;
+        near.set_nodelay(true).and(far.set_nodelay(true))?;
+        let ((calls, to_client), (answers, to_server)) = (near.into_split(), far.into_split());
+        tokio::select! {
+            result = self.pass(calls, to_server, false) => result,
+            result = self.pass(answers, to_client, true) => result,
+        }
+    }
+
+    /// Cluster nodes and sentinels name each other, and the client must not go round the proxy.
+    /// Every port here has five digits, so the answer keeps its length.
+    fn replace_ports(&self, answer: &mut [u8]) {
+        for end in 5..answer.len() {
+            if answer[end] == b'\r'
+                && let Ok(Ok(port)) = str::from_utf8(&answer[end - 5..end]).map(str::parse::<u16>)
+                && let Some((_, near)) = self.ports.iter().find(|pair| pair.0 == port)
+            {
+                answer[end - 5..end].copy_from_slice(near.to_string().as_bytes());
+            }
+        }
     }
 
     async fn pass(
@@ -76,6 +104,9 @@ impl Proxy {
                 }
                 Fault::Delay(delay) if are_answers => tokio::time::sleep(delay).await,
                 _ => {}
+            }
+            if are_answers && self.ports.len() > 1 {
+                self.replace_ports(&mut buffer[..len]);
             }
             to.write_all(&buffer[..len]).await?;
         }

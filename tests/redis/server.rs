@@ -1,7 +1,10 @@
 //! Starts, signals and inspects Redis servers. `REDIS_SERVER` names another program, such as
 //! Valkey.
 
+use std::net::TcpListener;
 use std::process::{Child, Command, Stdio};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
 
 use redis::FromRedisValue;
 use tower_weir::{RedisStore, StoreStatus};
@@ -14,16 +17,17 @@ pub struct Server {
     directory: tempfile::TempDir,
 }
 
+/// A port from a block of this process's own, below those that the kernel gives out. So nothing
+/// takes the port of a server that is being restarted.
 pub fn free_port() -> u16 {
-    // Below the range that the kernel gives to outgoing connections, and never the same one twice.
-    static NEXT: std::sync::atomic::AtomicU16 = std::sync::atomic::AtomicU16::new(0);
-    let first = 10_000 + (std::process::id() % 40) as u16 * 500;
-    let candidates =
-        std::iter::repeat_with(|| first + NEXT.fetch_add(1, std::sync::atomic::Ordering::Relaxed));
-    candidates
-        .take(1000)
-        .find(|&port| std::net::TcpListener::bind(("127.0.0.1", port)).is_ok())
-        .unwrap()
+    const BLOCK: u16 = 500;
+    static NEXT: AtomicU16 = AtomicU16::new(0);
+    static CLAIM: OnceLock<TcpListener> = OnceLock::new();
+    let bind = |port| TcpListener::bind(("127.0.0.1", port)).ok();
+    let claim = CLAIM.get_or_init(|| (20..60).rev().find_map(|n| bind(n * BLOCK)).unwrap());
+    let first = claim.local_addr().unwrap().port();
+    let mut ports = (0..BLOCK).map(|_| first + NEXT.fetch_add(1, Relaxed) % BLOCK);
+    ports.find(|&port| bind(port).is_some()).unwrap()
 }
 
 fn spawn(directory: &tempfile::TempDir, flags: &[&str]) -> Child {
