@@ -9,6 +9,7 @@ mod exactness;
 mod faults;
 mod fleet;
 mod histories;
+mod outages;
 mod prefetch;
 mod proxy;
 mod rate;

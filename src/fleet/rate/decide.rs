@@ -102,7 +102,7 @@ impl SharedRate {
         self.replica.common.observer.store_failed();
         match self.fall_back(key, quota, cost, Duration::ZERO) {
             Fallback::Granted(tokens) => Ok(Ok(tokens)),
-            Fallback::Short(shortage) => Ok(Err(shortage)),
+            Fallback::Short(shortage) => Ok(Err(self.for_client(key, quota, cost, shortage))),
             Fallback::Refused => Err(store_down()),
         }
     }

@@ -18,6 +18,8 @@ pub(super) struct Allowance {
     without_grants: Option<Meters>,
     /// The tokens in those grants, after settling.
     granted: u64,
+    /// The end of a lock-out that this replica has imposed by itself. The store knows nothing of it.
+    pub(super) locked_until: Time,
 }
 
 impl Allowance {
@@ -34,6 +36,7 @@ impl Allowance {
             meters: quota.parts().iter().map(share).collect(),
             without_grants: None,
             granted: 0,
+            locked_until: 0,
         }
     }
 

@@ -11,7 +11,10 @@ use crate::engine::Time;
 use crate::engine::rate::Shortage;
 use crate::fleet::{Delivery, OnFailure};
 use crate::limiter::clock::{self, Deadline};
-use crate::value::{Key, Part, Quota};
+use crate::value::{Key, NANOS_PER_SECOND, Part, Quota};
+
+/// How soon a client that is refused during an outage should try again.
+const RETRY_WITHIN: Time = 5 * NANOS_PER_SECOND;
 
 /// What the replica does with a request by itself.
 #[expect(clippy::large_enum_variant, reason = "it is returned once and never stored")]
@@ -48,6 +51,7 @@ impl SharedRate {
         let due = self.known.update(&self.replica.common, (key, now), |known| {
             let locked_until = known.locked_until;
             let allowance = self.allowance(known, quota, now);
+            let locked_until = locked_until.max(allowance.locked_until);
             let due = match on_failure {
                 OnFailure::Allow => now,
                 _ if locked_until > now => return Err(Shortage::LockedUntil(locked_until)),
@@ -72,6 +76,35 @@ impl SharedRate {
             // It fits the whole quota, so it may pass once the store is back.
             Err(Shortage::TooCostly | Shortage::TooLate(None)) => Fallback::Refused,
             Err(shortage) => Fallback::Short(shortage),
+        }
+    }
+
+    /// When to come back after a refusal that would last until `due` if the outage did.
+    ///
+    /// A share can be days from its next token while the store, once it is back, has plenty. So only
+    /// what the store itself last said can send a client away for long.
+    pub(super) fn retry_time(&self, key: Option<Key>, quota: &Quota, cost: u64, due: Time) -> Time {
+        let now = self.clock.now();
+        let last_heard = self.known.get(&self.replica.common, key, |known| {
+            let meters = known.meters.as_ref().filter(|meters| meters.follows(quota));
+            meters.and_then(|meters| meters.due(now, cost)).unwrap_or(0).max(known.locked_until)
+        });
+        due.min(last_heard.unwrap_or(0).max(now + RETRY_WITHIN))
+    }
+
+    /// A shortage of the allowance, as the client is told of it.
+    pub(super) fn for_client(
+        &self,
+        key: Option<Key>,
+        quota: &Quota,
+        cost: u64,
+        shortage: Shortage,
+    ) -> Shortage {
+        let retry_time = |due| self.retry_time(key, quota, cost, due);
+        match shortage {
+            Shortage::TooLate(due) => Shortage::TooLate(due.map(retry_time)),
+            Shortage::LockedUntil(end) => Shortage::LockedUntil(retry_time(end)),
+            other => other,
         }
     }
 
@@ -135,10 +168,12 @@ impl SharedRate {
         }
         let now = self.clock.now();
         self.known.update(&self.replica.common, (key, now), |known| {
-            if known.locked_until <= now
-                && self.allowance(known, quota, now).meters.available(now) == 0
+            let locked_until = known.locked_until;
+            let allowance = self.allowance(known, quota, now);
+            if locked_until.max(allowance.locked_until) <= now
+                && allowance.meters.available(now) == 0
             {
-                known.locked_until = clock::after(now, lock);
+                allowance.locked_until = clock::after(now, lock);
             }
         });
     }

@@ -5,6 +5,7 @@
 //! the next in the queue. During an outage the waiters keep their places. The first one draws on the
 //! replica's allowance, and goes back to the store as soon as it can.
 
+use std::ops::ControlFlow::{self, Break, Continue};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -129,13 +130,23 @@ impl SharedRate {
     ) -> Taken {
         let deadline = clock::after(self.clock.now(), terms.deadline.time_left());
         if known_due.is_none() && self.queues.get(key).is_none() {
-            match self.take_now(key, quota, cost).await? {
-                Err(Shortage::TooLate(Some(due))) if due <= deadline => known_due = Some(due),
-                taken => return Ok(taken),
-            }
+            known_due = Some(match self.take(key, quota, cost, Duration::ZERO).await {
+                Ok(Err(Shortage::TooLate(Some(due)))) if due <= deadline => due,
+                Ok(taken) => return Ok(taken),
+                Err(Failure::Backlog) => return Err(self.overloaded()),
+                Err(Failure::Outage) => {
+                    match self.take_alone(key, quota, cost, Duration::ZERO, deadline) {
+                        Break(taken) => return taken,
+                        Continue(due) => self.retry_time(key, quota, cost, due),
+                    }
+                }
+            });
         }
         let one_turn = interval(quota.parts().iter()) * cost as f64;
-        let after_one_turn = || self.clock.now().saturating_add(one_turn as Time);
+        let after_one_turn = || {
+            let due = self.clock.now().saturating_add(one_turn as Time);
+            if self.store.is_up(key) { due } else { self.retry_time(key, quota, cost, due) }
+        };
         let front = (BOOK_AHEAD as f64 / one_turn).clamp(1.0, 4096.0) as usize;
         let Some(member) = self.queues.join(&self.replica.common, key, terms, front) else {
             return Ok(Err(Shortage::QueueFull(known_due.unwrap_or_else(after_one_turn))));
@@ -208,17 +219,32 @@ impl SharedRate {
             // It books only a little ahead, so that few waiters depend on the allowance when the store
             // comes back.
             let soon = terms.deadline.time_left().min(Duration::from_nanos(BOOK_AHEAD));
-            let taken = match self.fall_back(key, quota, cost, soon) {
-                Fallback::Short(Shortage::TooLate(Some(due))) if due <= deadline => {
-                    self.sleep_until(self.clock.now() + BOOK_AHEAD / 2).await;
-                    continue;
-                }
-                Fallback::Granted(tokens) => Ok(Ok(tokens)),
-                Fallback::Short(shortage) => Ok(Err(shortage)),
-                Fallback::Refused => Err(store_down()),
-            };
-            self.replica.common.observer.store_failed();
-            return taken;
+            match self.take_alone(key, quota, cost, soon, deadline) {
+                Break(taken) => return taken,
+                Continue(_) => self.sleep_until(self.clock.now() + BOOK_AHEAD / 2).await,
+            }
         }
+    }
+
+    /// Decides without the store, booking at most `ahead`. If the waiter's tokens come later than that
+    /// but by its deadline, it only says when.
+    fn take_alone(
+        self: &Arc<Self>,
+        key: Option<Key>,
+        quota: &Quota,
+        cost: u64,
+        ahead: Duration,
+        deadline: Time,
+    ) -> ControlFlow<Taken, Time> {
+        let taken = match self.fall_back(key, quota, cost, ahead) {
+            Fallback::Short(Shortage::TooLate(Some(due))) if due <= deadline => {
+                return Continue(due);
+            }
+            Fallback::Granted(tokens) => Ok(Ok(tokens)),
+            Fallback::Short(shortage) => Ok(Err(self.for_client(key, quota, cost, shortage))),
+            Fallback::Refused => Err(store_down()),
+        };
+        self.replica.common.observer.store_failed();
+        Break(taken)
     }
 }
