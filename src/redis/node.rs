@@ -108,7 +108,7 @@ impl Node {
     }
 
     async fn connect(&self, connector: &Connector) -> RedisResult<Connection> {
-        let connection = self.target.connect(connector.lookup_timeout()).await?;
+        let connection = self.target.connect(connector.lookup_timeout(), self.is_down()).await?;
         self.heard();
         let failed_key = self.failed_key.lock().clone();
         let probed = connector.probe(&connection, failed_key.as_deref()).await;

@@ -18,8 +18,8 @@ pub(super) struct Sentinels {
     name: String,
     /// Which of them to ask first.
     first: AtomicUsize,
-    /// Where the last connection went.
-    primary: Mutex<Address>,
+    /// The primary that they last named.
+    primary: Mutex<Option<Address>>,
 }
 
 impl Sentinels {
@@ -27,12 +27,25 @@ impl Sentinels {
         Self { all, name: name.into(), first: 0.into(), primary: Mutex::default() }
     }
 
-    /// `patience` is how long one sentinel gets before the next is asked.
-    pub(super) async fn connect(&self, patience: Duration) -> RedisResult<Connection> {
+    /// `patience` is how long one server gets before the next is tried.
+    ///
+    /// If nothing has failed but a connection, it goes straight back to the primary, so that slow or
+    /// absent sentinels do not turn that into an outage.
+    pub(super) async fn connect(
+        &self,
+        patience: Duration,
+        was_down: bool,
+    ) -> RedisResult<Connection> {
+        let open_at = |(host, port): Address| open(at_host(&self.all[0], &host, port));
+        let last = self.primary.lock().clone().filter(|_| !was_down);
+        if let Some(last) = last
+            && let Ok(Ok(connection)) = timeout(patience, open_at(last)).await
+        {
+            return Ok(connection);
+        }
         let primary = self.find_primary(patience).await?;
-        let info = at_host(&self.all[0], &primary.0, primary.1);
-        *self.primary.lock() = primary;
-        open(info).await
+        *self.primary.lock() = Some(primary.clone());
+        open_at(primary).await
     }
 
     /// Ends when the sentinels name another primary. After a planned failover the old one takes
@@ -40,7 +53,9 @@ impl Sentinels {
     pub(super) async fn until_failover(&self, patience: Duration) {
         loop {
             sleep(POLL_INTERVAL).await;
-            if self.find_primary(patience).await.is_ok_and(|named| named != *self.primary.lock()) {
+            if let Ok(named) = self.find_primary(patience).await
+                && self.primary.lock().replace(named.clone()) != Some(named)
+            {
                 return;
             }
         }

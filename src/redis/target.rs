@@ -73,10 +73,14 @@ pub(super) fn at_host(info: &ConnectionInfo, new_host: &str, new_port: u16) -> C
 
 impl Target {
     /// `patience` is how long one sentinel gets before the next is asked.
-    pub(super) async fn connect(&self, patience: Duration) -> RedisResult<Connection> {
+    pub(super) async fn connect(
+        &self,
+        patience: Duration,
+        was_down: bool,
+    ) -> RedisResult<Connection> {
         match self {
             Self::Server(info) => open(info.clone()).await,
-            Self::Sentinels(sentinels) => sentinels.connect(patience).await,
+            Self::Sentinels(sentinels) => sentinels.connect(patience, was_down).await,
             Self::ClusterClient(client) => {
                 client.get_async_connection().await.map(Connection::Cluster)
             }

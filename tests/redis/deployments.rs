@@ -108,6 +108,20 @@ async fn the_store_leaves_a_deposed_primary_that_still_takes_writes() {
 }
 
 #[tokio::test]
+async fn a_closed_connection_is_no_outage_even_if_the_sentinels_are_away() {
+    let primary = Server::start().await;
+    let settings = format!("sentinel monitor main 127.0.0.1 {} 1", primary.port);
+    let mut sentinel = Server::with(free_port(), &settings, &["--sentinel"]).await;
+    let store = RedisStore::sentinel([sentinel.url()], "main").unwrap().timeout(secs(20));
+    let rate = RedisRateLimiter::new(&store, "api", Quota::per_hour(5)).unwrap();
+    rate.try_acquire(2).await.unwrap();
+
+    sentinel.kill();
+    primary.run::<()>("CLIENT KILL TYPE normal");
+    assert_eq!(rate.available().await, Ok(3));
+}
+
+#[tokio::test]
 async fn when_the_primary_dies_the_store_follows_the_sentinels() {
     let mut old = Server::start().await;
     let new = old.replica().await;
