@@ -82,6 +82,13 @@ impl Server {
         redis::Cmd::new().arg(words).query(&mut connection).unwrap()
     }
 
+    /// Whether a section of `INFO` contains `text`. A server that changes its role cuts its clients off.
+    pub fn reports(&self, section: &str, text: &str) -> bool {
+        let mut client = redis::Client::open(self.url()).unwrap();
+        let info = redis::cmd("INFO").arg(section).query::<String>(&mut client);
+        info.is_ok_and(|info| info.contains(text))
+    }
+
     /// The keys that hold state, without the short-lived records of calls.
     pub fn keys(&self) -> Vec<String> {
         let all: Vec<String> = self.run("KEYS *");
@@ -118,7 +125,7 @@ impl Server {
 
     pub async fn in_sync(&self) {
         eventually("the replica syncs", async || {
-            self.run::<String>("INFO replication").contains("master_link_status:up")
+            self.reports("replication", "master_link_status:up")
         })
         .await;
     }

@@ -54,7 +54,7 @@ fn earned(span: Span) -> u64 {
 }
 
 /// A fleet that granted nothing would keep every other bound.
-fn enough_happened(history: &History) -> Verdict {
+pub fn enough_happened(history: &History) -> Verdict {
     let requests = |all: &[Purchase]| all.iter().map(|purchase| purchase.request).collect();
     let work = history.work.iter().map(|work| work.request).collect();
     let limits: [(_, Vec<_>); 4] = [
@@ -76,7 +76,7 @@ fn enough_happened(history: &History) -> Verdict {
 
 fn only_an_outage_is_one(history: &History) -> Verdict {
     match history.requests().find(|one| one.is_alone && !history.is_in_outage(one.span)) {
-        Some(request) => Err(format!("{request:?}")),
+        Some(request) => Err(format!("{request:?}, with the statuses {:?}", history.statuses)),
         None => Ok(()),
     }
 }

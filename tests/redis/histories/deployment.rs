@@ -81,8 +81,7 @@ impl Deployment {
         };
         eventually("the standby takes over", async || {
             tokio::time::sleep(ms(50)).await;
-            standby.run::<String>("INFO replication").contains("role:master")
-                && self.sentinels.iter().all(names_it)
+            standby.reports("replication", "role:master") && self.sentinels.iter().all(names_it)
         })
         .await;
         std::mem::swap(&mut self.primaries[shard], &mut self.standbys[shard]);

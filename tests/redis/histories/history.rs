@@ -4,6 +4,8 @@ use std::cell::{Cell, RefCell, RefMut};
 use std::fmt;
 use std::time::{Duration, Instant};
 
+use tower_weir::StoreStatus;
+
 use crate::support::*;
 
 #[derive(Clone, Copy, Debug)]
@@ -73,6 +75,8 @@ pub struct History {
     pub losses: Vec<Span>,
     /// The names of the faults, and when they began.
     pub faults: Vec<(String, Duration)>,
+    /// Each status that a replica had when it decided alone, and when that first happened.
+    pub statuses: Vec<(StoreStatus, Duration)>,
 }
 
 impl History {

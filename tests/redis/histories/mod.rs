@@ -19,6 +19,7 @@ use self::deployment::{Deployment, Kind};
 use self::history::Recorder;
 use self::workload::{REPLICAS, Replica};
 use crate::proxy::Proxy;
+use crate::support::*;
 
 fn seeds(usual: u64) -> Range<u64> {
     let Ok(text) = std::env::var("WEIR_SEEDS") else { return usual..usual + 1 };
@@ -41,6 +42,11 @@ async fn run(kind: Kind, seed: u64) -> Vec<String> {
     let work: Vec<_> = replicas.iter().map(|replica| replica.work(rng.fork(), &recorder)).collect();
     tokio::join!(join_all(work), recorder.watch_for_stalls(), async {
         trouble::make(&mut deployment, &replicas, may_wipe, rng, &recorder).await;
+        // A busy machine needs longer to make enough requests.
+        let latest = recorder.now() + secs(30);
+        while checker::enough_happened(&recorder.history()).is_err() && recorder.now() < latest {
+            tokio::time::sleep(ms(100)).await;
+        }
         recorder.end();
     });
 

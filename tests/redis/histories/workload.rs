@@ -150,6 +150,12 @@ impl Replica {
             Err(_) => (Outcome::Abandoned, None),
         };
         let span = Span { from, to: recorder.now() };
+        if is_alone {
+            let (status, mut history) = (self.store.status().borrow().clone(), recorder.history());
+            if history.statuses.iter().all(|(earlier, _)| *earlier != status) {
+                history.statuses.push((status, span.to));
+            }
+        }
         (Request { replica: self.id, span, outcome, is_alone }, grant)
     }
 }
