@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use super::history::{History, Outcome, Purchase, Request, Span, Work};
-use super::workload::{BURST, Books, CREDITS, LEASE, RATE, REPLICAS, SLOTS, TRIAL};
+use super::workload::{
+    BURST, Books, CREDITS, LEASE, PACK, PACK_BATCH, RATE, REPLICAS, SLOTS, TRIAL,
+};
 use crate::support::*;
 
 /// How long after its time a booking can still pass to another waiter.
@@ -29,6 +31,7 @@ pub fn check(history: &History, books: &Books, prefetches: bool) -> Vec<String> 
         ("only an outage is one", only_an_outage_is_one(history)),
         ("credits count once", count_once(history, &history.credits, &books.credits, CREDITS)),
         ("trials count once", count_once(history, &history.trials, &books.trials, TRIAL)),
+        ("packs stay within the total", packs_stay_within_the_total(history, books)),
         ("no second allowance", no_second_allowance(history)),
         ("Redis keeps the rate", redis_keeps_the_rate(history, prefetches)),
         ("a replica keeps its share of the rate", replicas_keep_their_rate(history)),
@@ -57,9 +60,10 @@ fn earned(span: Span) -> u64 {
 pub fn enough_happened(history: &History) -> Verdict {
     let requests = |all: &[Purchase]| all.iter().map(|purchase| purchase.request).collect();
     let work = history.work.iter().map(|work| work.request).collect();
-    let limits: [(_, Vec<_>); 4] = [
+    let limits: [(_, Vec<_>); 5] = [
         ("credits", requests(&history.credits)),
         ("trials", requests(&history.trials)),
+        ("packs", requests(&history.packs)),
         ("fast", history.fast.clone()),
         ("db", work),
     ];
@@ -105,6 +109,34 @@ fn count_once(history: &History, purchases: &[Purchase], charges: &[u64], quota:
             (least..=most).contains(&charged),
             "customer {customer} was charged {charged} for {least} to {most}"
         );
+    }
+    Ok(())
+}
+
+/// Prefetching adds nothing to what a customer gets in all, and nothing to what they are charged.
+fn packs_stay_within_the_total(history: &History, books: &Books) -> Verdict {
+    for (customer, &charged) in (0..).zip(&books.packs) {
+        let packs = history.packs.iter().filter(|pack| pack.customer == customer);
+        let requests: Vec<_> = packs.map(|pack| pack.request).collect();
+        let Some(from) = requests.iter().map(|one| one.span.from).min() else { continue };
+        let earned_by = |time: Duration| (time - from).as_secs();
+        let losses_by = |time: Duration| {
+            history.losses.iter().filter(|loss| (from..=time).contains(&loss.to)).count() as u64
+        };
+        let grants = || requests.iter().filter(|one| one.is_granted());
+        for (count, grant) in (1..).zip(grants().filter(|one| !one.is_alone)) {
+            let lost = losses_by(grant.span.to) * (PACK + REPLICAS * PACK_BATCH);
+            let most = PACK + earned_by(grant.span.to) + lost;
+            ensure!(count <= most, "customer {customer} got {count} of {most}: {grant:?}");
+        }
+        if losses_by(books.read_by) == 0 {
+            let used = grants().count() as u64;
+            let least = used.saturating_sub(earned_by(books.read_by) + 1).min(PACK);
+            ensure!(
+                (least..=used).contains(&charged),
+                "customer {customer} was charged {charged} for {least} to {used}"
+            );
+        }
     }
     Ok(())
 }

@@ -67,6 +67,7 @@ pub struct Work {
 pub struct History {
     pub credits: Vec<Purchase>,
     pub trials: Vec<Purchase>,
+    pub packs: Vec<Purchase>,
     pub fast: Vec<Request>,
     pub work: Vec<Work>,
     /// From the start of each fault that may be an outage, until every replica is up again.
@@ -80,13 +81,17 @@ pub struct History {
 }
 
 impl History {
+    fn purchases(&self) -> impl Iterator<Item = &Purchase> {
+        self.credits.iter().chain(&self.trials).chain(&self.packs)
+    }
+
     pub fn requests(&self) -> impl Iterator<Item = &Request> {
-        let purchases = self.credits.iter().chain(&self.trials).map(|purchase| &purchase.request);
+        let purchases = self.purchases().map(|purchase| &purchase.request);
         purchases.chain(&self.fast).chain(self.work.iter().map(|work| &work.request))
     }
 
     pub fn customers(&self) -> u64 {
-        self.credits.iter().chain(&self.trials).map(|one| one.customer + 1).max().unwrap_or(0)
+        self.purchases().map(|one| one.customer + 1).max().unwrap_or(0)
     }
 }
 

@@ -50,9 +50,9 @@ async fn run(kind: Kind, seed: u64) -> Vec<String> {
         recorder.end();
     });
 
-    let history = recorder.into_history();
     let auditor = deployment.store(|port| format!("redis://127.0.0.1:{port}"));
-    let books = workload::audit(auditor, history.customers()).await;
+    let books = workload::audit(auditor, &recorder).await;
+    let history = recorder.into_history();
     println!("{kind:?}, seed {seed}: {history}");
     checker::check(&history, &books, prefetches)
 }

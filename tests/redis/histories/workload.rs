@@ -21,6 +21,9 @@ pub const TIMEOUT: Duration = Duration::from_millis(500);
 pub const CREDITS: u64 = 20_000;
 /// A billed quota that a customer soon uses up.
 pub const TRIAL: u64 = 30;
+/// A billed quota that runs out too, but earns a token a second so that it can be prefetched.
+pub const PACK: u64 = 40;
+pub const PACK_BATCH: u64 = 10;
 /// A short quota with waiters, which is always in demand.
 pub const RATE: u64 = 100;
 pub const BURST: u64 = 36;
@@ -31,6 +34,10 @@ pub const LEASE: Duration = Duration::from_secs(3);
 fn plan(customer: u64, count: u64) -> Quota {
     let text = if customer.is_multiple_of(2) { "/year" } else { " in any 1day" };
     format!("{count}{text}").parse().unwrap()
+}
+
+fn pack() -> Quota {
+    Quota::per_second(1).burst(PACK)
 }
 
 /// New customers keep arriving, so each fault finds some that are unknown, half spent and spent.
@@ -45,6 +52,7 @@ pub struct Replica {
     pub proxy: Proxy,
     credits: RedisRateLimiter,
     trials: RedisRateLimiter,
+    packs: RedisRateLimiter,
     fast: RedisRateLimiter,
     db: RedisBulkhead,
 }
@@ -55,21 +63,24 @@ impl Replica {
         let limiter = |name, quota| RedisRateLimiter::new(&store, name, quota).unwrap();
         let fast = limiter("fast", Quota::per_second(RATE).burst(BURST));
         let fast = fast.prefetch(ms(if prefetches { 100 } else { 0 })).unwrap();
+        let packs = limiter("packs", pack());
+        let packs = packs.prefetch(secs(if prefetches { PACK_BATCH } else { 0 })).unwrap();
         let (credits, trials) =
             (limiter("credits", plan(0, CREDITS)), limiter("trials", plan(0, TRIAL)));
         let db = RedisBulkhead::new(&store, "db", SLOTS).unwrap();
         until_up(&store).await;
-        Self { id, store, proxy, credits, trials, fast, db }
+        Self { id, store, proxy, credits, trials, packs, fast, db }
     }
 
     /// Makes requests until the run ends, and then shuts down as a server should.
     pub async fn work(&self, mut rng: Rng, recorder: &Recorder) {
-        let callers = (0..9).map(|caller| (caller, rng.fork())).map(async |(caller, mut rng)| {
+        let callers = (0..10).map(|caller| (caller, rng.fork())).map(async |(caller, mut rng)| {
             while !recorder.has_ended() {
                 match caller {
                     0 => self.use_trial(&mut rng, recorder).await,
                     1..3 => self.use_credits(&mut rng, recorder).await,
                     3..6 => self.use_fast(&mut rng, recorder).await,
+                    6 => self.use_pack(&mut rng, recorder).await,
                     _ => self.use_db(&mut rng, recorder).await,
                 }
                 sleep(ms(rng.u64(..20))).await;
@@ -87,6 +98,14 @@ impl Replica {
             self.ask(recorder, || self.trials.snapshot(), secs(60), scope.try_acquire(1)).await;
         let actual = request.is_granted().into();
         recorder.history().trials.push(Purchase { request, customer, estimate: 1, actual });
+    }
+
+    async fn use_pack(&self, rng: &mut Rng, recorder: &Recorder) {
+        let customer = pick_customer(rng, recorder);
+        let asking = self.packs.for_key(customer.into()).try_acquire(1);
+        let (request, _) = self.ask(recorder, || self.packs.snapshot(), secs(60), asking).await;
+        let actual = request.is_granted().into();
+        recorder.history().packs.push(Purchase { request, customer, estimate: 1, actual });
     }
 
     async fn use_credits(&self, rng: &mut Rng, recorder: &Recorder) {
@@ -171,11 +190,18 @@ pub struct Books {
     /// What each customer has been charged, up to the whole quota.
     pub credits: Vec<u64>,
     pub trials: Vec<u64>,
+    pub packs: Vec<u64>,
     pub slots: u64,
+    /// When the packs had been read.
+    pub read_by: Duration,
 }
 
-pub async fn audit(store: RedisStore, customers: u64) -> Books {
-    let store = store.timeout(secs(20));
+pub async fn audit(store: RedisStore, recorder: &Recorder) -> Books {
+    let (store, customers) = (store.timeout(secs(20)), recorder.history().customers());
+    let packs = RedisRateLimiter::new(&store, "packs", pack()).unwrap();
+    let packs = join_all((0..customers).map(|n| packs.for_key(n.into()).available())).await;
+    let packs = packs.into_iter().map(|left| PACK - left.unwrap()).collect();
+    let read_by = recorder.now();
     let charges = async |name, count| {
         let limiter = RedisRateLimiter::new(&store, name, plan(0, count)).unwrap();
         let left = (0..customers).map(|n| limiter.for_key(n.into()).with_plan(plan(n, count)));
@@ -191,5 +217,5 @@ pub async fn audit(store: RedisStore, customers: u64) -> Books {
     };
     _ = timeout(LEASE, freed).await;
     let (credits, trials) = (charges("credits", CREDITS).await, charges("trials", TRIAL).await);
-    Books { credits, trials, slots: db.in_flight().await.unwrap() }
+    Books { credits, trials, packs, slots: db.in_flight().await.unwrap(), read_by }
 }
