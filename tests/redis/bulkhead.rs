@@ -126,3 +126,22 @@ async fn a_service_that_is_left_pending_holds_nobody_up() {
     drop(idle);
     eventually("its slot is freed", async || db.in_flight().await == Ok(0)).await;
 }
+
+#[tokio::test]
+async fn the_waiter_of_a_dead_replica_holds_nobody_up() {
+    let server = Server::start().await;
+    let db = RedisBulkhead::new(&server.store(), "db", 1).unwrap();
+    server.run::<()>("ZADD weir:v1:bulkhead:db:- -1700000000000000 7-0:1:1700000000250");
+    assert!(db.try_acquire(1).await.is_ok());
+}
+
+#[tokio::test]
+async fn free_slots_are_kept_for_a_waiter_of_another_replica() {
+    let server = Server::start().await;
+    let (a, b) = (replica(&server, 4), replica(&server, 4));
+    let _held = a.try_acquire(1).await.unwrap();
+    tokio::select! {
+        _ = b.acquire(4, FOREVER) => unreachable!(),
+        () = eventually("a newcomer is refused", async || a.try_acquire(1).await.is_err()) => {}
+    }
+}

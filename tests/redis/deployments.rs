@@ -166,3 +166,25 @@ async fn tls_works_through_a_client_of_ones_own() {
     RedisRateLimiter::new(&store, "api", Quota::per_hour(5)).unwrap().try_acquire(1).await.unwrap();
     assert_eq!(server.keys().len(), 1);
 }
+
+#[tokio::test]
+async fn a_key_that_migrates_between_nodes_keeps_its_balance_and_is_no_outage() {
+    let (nodes, store) = cluster().await;
+    let rate = RedisRateLimiter::new(&store.timeout(secs(20)), "api", Quota::per_hour(5)).unwrap();
+    rate.try_acquire(1).await.unwrap();
+    let index = nodes.iter().position(|node| !node.keys().is_empty()).unwrap();
+    let (from, to) = (&nodes[index], &nodes[(index + 1) % 3]);
+    let id = |node: &Server| node.run::<String>("CLUSTER MYID");
+    let slot: u16 = from.run(&format!("CLUSTER KEYSLOT {}", from.keys()[0]));
+
+    to.run::<()>(&format!("CLUSTER SETSLOT {slot} IMPORTING {}", id(from)));
+    from.run::<()>(&format!("CLUSTER SETSLOT {slot} MIGRATING {}", id(to)));
+    let keys = from.run::<Vec<String>>(&format!("CLUSTER GETKEYSINSLOT {slot} 9")).join(" ");
+    from.run::<()>(&format!("MIGRATE 127.0.0.1 {}  0 20000 KEYS {keys}", to.port));
+    rate.try_acquire(1).await.unwrap();
+
+    for node in [to, from] {
+        node.run::<()>(&format!("CLUSTER SETSLOT {slot} NODE {}", id(to)));
+    }
+    assert_eq!((rate.available().await, rate.snapshot().store_failures()), (Ok(3), 0));
+}

@@ -51,12 +51,14 @@ async fn slow_answers_and_a_long_backlog_are_no_outage() {
     let rate = limiter(&store, "5000/day");
     assert_eq!(granted(&rate, "many", 10_000).await, 5000);
     proxy.set(Fault::Delay(ms(1000)));
+    // One limit's answer queues behind the other's, and so takes longer than the timeout.
+    let other = RedisRateLimiter::new(&store, "other", Quota::per_day(9)).unwrap();
     let spaced = (0..10).map(async |n| {
         sleep(ms(100 * n)).await;
-        rate.try_acquire(1).await
+        [&rate, &other][usize::from(n == 1)].try_acquire(1).await
     });
     assert!(join_all(spaced).await.iter().all(Result::is_ok));
-    assert_eq!(rate.snapshot().store_failures(), 0);
+    assert_eq!(rate.snapshot().store_failures() + other.snapshot().store_failures(), 0);
 }
 
 #[tokio::test]
@@ -244,4 +246,89 @@ async fn a_reset_reaches_another_replica_within_a_second() {
     a.for_key(Key::new("k")).reset().await.unwrap();
     tokio::time::sleep_until(refused + secs(1)).await;
     assert_eq!(granted(&b, "k", 9).await, 5);
+}
+
+#[tokio::test]
+async fn a_grant_that_goes_back_after_its_tokens_were_earned_again_mints_nothing() {
+    let server = Server::start().await;
+    let check = async |key, quota| {
+        let rate = limiter(&server.store(), quota);
+        let scope = rate.for_key(Key::new(key));
+        let unused = queued(scope.try_acquire(2));
+        // This is answered after the grant.
+        scope.available().await.unwrap();
+        sleep(ms(2050)).await;
+        let emptied = Instant::now();
+        scope.try_acquire(2).await.unwrap();
+        drop(unused);
+        assert!(scope.available().await.unwrap() <= emptied.elapsed().as_secs() * 2, "{quota}");
+    };
+    tokio::join!(check("a", "1/s burst 2"), check("b", "2 in any 2s"));
+}
+
+#[tokio::test]
+async fn a_booking_that_a_later_one_depends_on_stays_spent() {
+    let server = Server::start().await;
+    let store = server.store();
+    let [a, b] = [(); 2].map(|()| limiter(&store, "1/h"));
+    let hours_to_wait = async || {
+        let refusal = limiter(&store, "1/h").try_acquire(1).await.unwrap_err();
+        refusal.retry_after().unwrap().as_secs().div_ceil(3600)
+    };
+    a.try_acquire(1).await.unwrap();
+    let mut waiters = Vec::new();
+    for (replica, hours) in [(&a, 2), (&b, 3)] {
+        let mut waiter = Box::pin(replica.acquire(1, FOREVER));
+        eventually("it has booked", async || {
+            poll_once(&mut waiter).is_pending() && hours_to_wait().await == hours
+        })
+        .await;
+        waiters.push(waiter);
+    }
+    drop(waiters.remove(0));
+    store.flush().await.unwrap();
+    assert_eq!(hours_to_wait().await, 3);
+}
+
+#[tokio::test]
+async fn a_call_with_a_settlement_is_remembered_through_a_long_outage() {
+    let server = Server::start().await;
+    let store = server.store();
+    limiter(&store, "100/day").settle(0, 5);
+    store.flush().await.unwrap();
+    let records: Vec<String> = server.run("KEYS weir:v1:call:*");
+    assert!(server.run::<u64>(&format!("TTL {}", records[0])) > 500);
+}
+
+#[tokio::test]
+async fn a_resent_request_for_the_last_slot_gets_it() {
+    let (_server, proxy, store) = behind_proxy(20_000).await;
+    let db = RedisBulkhead::new(&store, "db", 1).unwrap();
+    assert_eq!(db.in_flight().await, Ok(0));
+    proxy.set(Fault::LoseOneAnswer);
+    let _lease = db.try_acquire(1).await.unwrap();
+    assert_eq!((db.in_flight().await, db.snapshot().store_failures()), (Ok(1), 0));
+}
+
+#[tokio::test]
+async fn a_booking_that_is_long_past_is_not_passed_on() {
+    let server = Server::start().await;
+    let [rate, other] = [(); 2].map(|()| limiter(&server.store(), "2/s burst 1"));
+    let (mut first, second) = loop {
+        while rate.try_acquire(1).await.is_ok() {}
+        let waiters = (queued(rate.acquire(1, FOREVER)), queued(rate.acquire(1, FOREVER)));
+        if rate.snapshot().queued() == 2 {
+            break waiters;
+        }
+    };
+    // This is answered after the first waiter's booking.
+    rate.available().await.unwrap();
+    _ = poll_once(&mut first);
+    drop(first);
+
+    sleep(ms(1600)).await;
+    let emptied = Instant::now();
+    other.try_acquire(1).await.unwrap();
+    second.await.unwrap();
+    assert!(emptied.elapsed() >= ms(490));
 }

@@ -99,6 +99,23 @@ async fn work_waiting_on_redis_is_bounded() {
 }
 
 #[tokio::test]
+async fn a_backlog_does_not_lift_a_limit() {
+    let server = Server::start().await;
+    let store = server.store().on_failure(OnFailure::Allow);
+    let rate = five_an_hour(&store);
+    until_up(&store).await;
+    server.signal("STOP");
+    let _backlog: Vec<_> =
+        (0..65_536).map(|_| queued(unconstrained(rate.try_acquire(1)))).collect();
+    for max_wait in [secs(0), secs(9)] {
+        assert_eq!(
+            at_once(unconstrained(rate.acquire(1, max_wait))).unwrap_err().reason(),
+            Reason::StoreDown
+        );
+    }
+}
+
+#[tokio::test]
 async fn after_script_flush_redis_decides_and_charges_once() {
     let server = Server::start().await;
     let rate = five_an_hour(&server.store());

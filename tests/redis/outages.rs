@@ -2,8 +2,11 @@
 
 use std::time::Duration;
 
+use futures::future::join_all;
 use tower::Layer;
-use tower_weir::{Key, RateLayer, Reason, RedisRateLimiter, RedisStore, Rejection};
+use tower_weir::{
+    Key, OnFailure, RateLayer, Reason, RedisRateLimiter, RedisStore, Rejection, StoreStatus,
+};
 
 use crate::proxy::{Fault, Proxy};
 use crate::server::*;
@@ -80,4 +83,81 @@ async fn a_lock_out_that_redis_does_not_know_of_asks_for_an_early_retry() {
     proxy.set(Fault::None);
     until_up(&store).await;
     assert_eq!(fail("bob").await.status(), 401);
+}
+
+fn another_replica(server: &Server, quota: &str) -> RedisRateLimiter {
+    RedisRateLimiter::new(&server.store(), "api", quota.parse().unwrap()).unwrap()
+}
+
+#[tokio::test]
+async fn an_outage_is_paid_for_unasked_and_the_next_one_renews_nothing() {
+    for quota in ["30/month", "30 in any 30days"] {
+        let (server, proxy, store, rate) = one_of_three(quota).await;
+        proxy.set(Fault::Cut);
+        rate.try_acquire(1).await.unwrap();
+        rate.settle(1, 7);
+        proxy.set(Fault::None);
+        let other = another_replica(&server, quota);
+        eventually("Redis is charged", async || other.available().await == Ok(23)).await;
+
+        until_up(&store).await;
+        proxy.set(Fault::Cut);
+        assert_eq!(rate.try_acquire(1).await.unwrap_err().reason(), Reason::RateLimited);
+    }
+}
+
+#[tokio::test]
+async fn a_lifted_limit_leaves_no_debt() {
+    let (_server, proxy, store, rate) = one_of_three("6/h").await;
+    let rate = rate.on_failure(OnFailure::Allow);
+    proxy.set(Fault::Cut);
+    for _ in 0..50 {
+        rate.try_acquire(1).await.unwrap();
+    }
+    proxy.set(Fault::None);
+    until_up(&store).await;
+    assert!(rate.try_acquire(1).await.unwrap_err().retry_after() <= Some(secs(600)));
+}
+
+#[tokio::test]
+async fn a_late_grant_goes_back_although_the_outage_has_emptied_the_bucket() {
+    let server = Server::start().await;
+    let proxy = Proxy::to(server.port).await;
+    let store = RedisStore::new(&proxy.url).unwrap().timeout(secs(1));
+    let rate = RedisRateLimiter::new(&store, "api", "4/h".parse().unwrap()).unwrap();
+    eventually("Redis has the script", async || rate.available().await.is_ok()).await;
+    proxy.set(Fault::Hang);
+    rate.try_acquire(4).await.unwrap();
+    proxy.set(Fault::None);
+    until_up(&store).await;
+    eventually("it has sent everything", async || store.flush().await.is_ok()).await;
+    let refusal = another_replica(&server, "4/h").try_acquire(1).await.unwrap_err();
+    assert!(refusal.retry_after() <= Some(secs(900)), "{refusal:?}");
+}
+
+#[tokio::test]
+async fn a_second_outage_starts_from_what_redis_said_after_the_first() {
+    let (_server, proxy, store, rate) = one_of_three("30/month").await;
+    proxy.set(Fault::Cut);
+    rate.try_acquire(1).await.unwrap();
+    proxy.set(Fault::None);
+    until_up(&store).await;
+    rate.try_acquire(29).await.unwrap();
+    proxy.set(Fault::Cut);
+    assert!(rate.try_acquire(1).await.is_err());
+}
+
+#[tokio::test]
+async fn no_request_overtakes_the_charge_for_an_outage() {
+    let (_server, proxy, store, rate) = one_of_three("5/month").await;
+    // There are so many keys that charging them all takes a while.
+    let granted = async |cost| {
+        let requests = (0..1000).map(|key| rate.for_key(key.into()).try_acquire(cost));
+        join_all(requests).await.iter().flatten().count()
+    };
+    proxy.set(Fault::Cut);
+    assert_eq!(granted(2).await, 1000);
+    proxy.set(Fault::None);
+    store.status().wait_for(|status| *status == StoreStatus::Up).await.unwrap();
+    assert_eq!(granted(4).await, 0);
 }

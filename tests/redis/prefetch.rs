@@ -13,9 +13,11 @@ fn prefetching(store: &RedisStore, quota: &str) -> RedisRateLimiter {
 #[tokio::test]
 async fn a_busy_fleet_needs_few_calls_and_never_gets_more_than_redis_granted() {
     let server = Server::start().await;
-    let replicas = [(); 3].map(|()| prefetching(&server.store(), "2000/s burst 400"));
+    // The batch is a quarter of the burst anyway, and a long horizon lets a busy machine reach it.
+    let replicas = [(); 3]
+        .map(|()| prefetching(&server.store(), "2000/s burst 400").prefetch(secs(2)).unwrap());
     let (start, mut admitted) = (Instant::now(), 0);
-    while start.elapsed() < secs(3) {
+    while start.elapsed() < secs(3) || admitted < 3000 {
         for replica in replicas.iter().cycle().take(30) {
             admitted += u64::from(replica.try_acquire(1).await.is_ok());
         }
@@ -74,4 +76,23 @@ async fn tokens_that_were_bought_under_an_old_quota_are_not_spent_under_a_new_on
         admitted += u64::from(rate.try_acquire(1).await.is_ok());
     }
     assert_eq!((admitted, rate.snapshot().admitted()), (2, 502));
+}
+
+#[tokio::test]
+async fn a_replica_holds_at_most_a_quarter_of_the_burst_and_a_flush_returns_it() {
+    let server = Server::start().await;
+    let (store, quota) = (server.store(), Quota::per_second(400).burst(4000));
+    let rate = RedisRateLimiter::new(&store, "api", quota).unwrap().prefetch(secs(10)).unwrap();
+    // Each request is refunded, so all that Redis is short of is in the replica's hands.
+    let held_after_a_request = async || {
+        rate.try_acquire(100).await.unwrap();
+        rate.settle(100, 0);
+        4000 - rate.available().await.unwrap()
+    };
+    for _ in 0..40 {
+        assert!(held_after_a_request().await <= 1000);
+    }
+    eventually("it buys a batch", async || held_after_a_request().await >= 400).await;
+    store.flush().await.unwrap();
+    assert_eq!(rate.available().await, Ok(4000));
 }

@@ -118,3 +118,64 @@ async fn joined_limits_charge_nothing_for_a_request_that_does_not_run() {
         eventually("all is given back", async || rate.available().await == Ok(10)).await;
     }
 }
+
+#[tokio::test]
+async fn merging_the_entries_of_a_window_frees_nothing_early() {
+    let server = Server::start().await;
+    let rate = replica(&server, "40 in any 1h");
+    for _ in 0..39 {
+        rate.try_acquire(1).await.unwrap();
+    }
+    sleep(ms(300)).await;
+    let last = tokio::time::Instant::now();
+    rate.try_acquire(1).await.unwrap();
+    let wait = rate.try_acquire(40).await.unwrap_err().retry_after().unwrap();
+    assert!(wait + last.elapsed() + ms(10) >= secs(3600), "{wait:?}");
+}
+
+#[tokio::test]
+async fn a_backward_step_of_the_servers_clock_does_not_stretch_a_window() {
+    let server = Server::start().await;
+    let rate = replica(&server, "2 in any 10min");
+    rate.try_acquire(2).await.unwrap();
+    let as_if_written_in_an_hour = "
+        local extras = cmsgpack.unpack(redis.call('GET', KEYS[1]))
+        local entries = extras[3][1][4]
+        extras[1], entries[1] = extras[1] + 3600e6, entries[1] + 3600e6
+        redis.call('SET', KEYS[1], cmsgpack.pack(extras))";
+    server.query::<()>(
+        &["EVAL", as_if_written_in_an_hour, "1", &server.keys()[0]].map(str::as_bytes),
+    );
+    let wait = rate.try_acquire(1).await.unwrap_err().retry_after().unwrap();
+    assert!((secs(500)..=secs(600)).contains(&wait), "{wait:?}");
+}
+
+#[tokio::test]
+async fn a_lock_out_outlasts_the_refill() {
+    let server = Server::start().await;
+    let store = server.store();
+    let service = || {
+        let rate = RedisRateLimiter::new(&store, "api", "5/s burst 1".parse().unwrap()).unwrap();
+        let layer = RateLayer::from(rate).key(|_| Some(Key::new("ada"))).lock_out(secs(900));
+        layer.settle(|res| res.status.is_success().then_some(0)).layer(echo_status())
+    };
+    assert_eq!(status(&service(), get("/401")).await, 401);
+    store.flush().await.unwrap();
+    sleep(ms(300)).await;
+    assert_eq!(status(&service(), get("/200")).await, 429);
+}
+
+#[tokio::test]
+async fn a_booking_that_waits_for_a_window_takes_from_the_bucket_when_it_is_due() {
+    let (server, quota) = (Server::start().await, "6 in any 1h and 1/min burst 3");
+    let rate = replica(&server, quota);
+    rate.settle(0, 6);
+    let mut waiter = Box::pin(rate.acquire(3, FOREVER));
+    eventually("the next three are due three minutes after the hour", async || {
+        assert!(poll_once(&mut waiter).is_pending());
+        rate.available().await.unwrap();
+        let refusal = replica(&server, quota).try_acquire(3).await.unwrap_err();
+        refusal.retry_after() > Some(secs(3700))
+    })
+    .await;
+}
