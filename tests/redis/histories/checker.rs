@@ -269,7 +269,11 @@ fn slots_stay_within_the_limit(history: &History, books: &Books) -> Verdict {
             history.losses.iter().any(was_lost) || history.outages.iter().any(could_not_be_sent)
         };
         let known = weight(&|one| !is_unknown(one));
-        ensure!(known <= SLOTS, "{known} ran at once: {running:?}");
+        ensure!(
+            known <= SLOTS,
+            "{known} ran at once: {running:?}, with outages in {:?}",
+            history.outages
+        );
     }
     ensure!(books.slots == 0, "{} leaked", books.slots);
     Ok(())

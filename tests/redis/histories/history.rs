@@ -70,7 +70,7 @@ pub struct History {
     pub packs: Vec<Purchase>,
     pub fast: Vec<Request>,
     pub work: Vec<Work>,
-    /// From the start of each fault that may be an outage, until every replica is up again.
+    /// From the start of each fault that may be an outage, until every replica is back.
     pub outages: Vec<Span>,
     /// At the end of each of these, Redis may have lost what was written in it.
     pub losses: Vec<Span>,

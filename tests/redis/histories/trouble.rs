@@ -100,6 +100,9 @@ pub async fn make(
                 until_up(&replica.store).await;
             }
             sleep(ms(100)).await;
+            for replica in replicas {
+                replica.until_leases_are_sent().await;
+            }
             recorder.history().outages.push(Span { from, to: recorder.now() });
         }
     }

@@ -90,6 +90,11 @@ impl Replica {
         eventually("it has sent everything", async || self.store.flush().await.is_ok()).await;
     }
 
+    /// A replica sends its leases again when it connects, and this is answered after them.
+    pub async fn until_leases_are_sent(&self) {
+        eventually("Redis answers", async || self.db.in_flight().await.is_ok()).await;
+    }
+
     /// One patient caller makes all of these, so the checker can tell what its replica last heard.
     async fn use_trial(&self, rng: &mut Rng, recorder: &Recorder) {
         let customer = pick_customer(rng, recorder);
