@@ -148,8 +148,8 @@ async fn a_second_outage_starts_from_what_redis_said_after_the_first() {
 }
 
 #[tokio::test]
-async fn no_request_overtakes_the_charge_for_an_outage() {
-    let (_server, proxy, store, rate) = one_of_three("5/month").await;
+async fn the_charge_for_an_outage_is_exact_and_no_request_overtakes_it() {
+    let (_server, proxy, store, rate) = one_of_three("30/month").await;
     // There are so many keys that charging them all takes a while.
     let granted = async |cost| {
         let requests = (0..1000).map(|key| rate.for_key(key.into()).try_acquire(cost));
@@ -159,5 +159,5 @@ async fn no_request_overtakes_the_charge_for_an_outage() {
     assert_eq!(granted(2).await, 1000);
     proxy.set(Fault::None);
     store.status().wait_for(|status| *status == StoreStatus::Up).await.unwrap();
-    assert_eq!(granted(4).await, 0);
+    assert_eq!(tokio::join!(granted(29), granted(28)), (0, 1000));
 }

@@ -86,7 +86,15 @@ impl Allowance {
         let (before, mut debt) = (self.without_grants.take()?, [0.0; Quota::MAX_PARTS]);
         self.granted = 0;
         for ((debt, with), without) in debt.iter_mut().zip(self.meters.iter()).zip(before.iter()) {
-            *debt = used(with, now) - used(without, now);
+            *debt = match (with, without) {
+                // Subtracting before dividing keeps whole tokens whole. The store rounds a charge up.
+                (Meter::Bucket(with), Meter::Bucket(without)) => {
+                    let (after, before) = (with.owed(now), without.owed(now));
+                    let tokens = after.abs_diff(before) as f64 / with.rate.period as f64;
+                    if after < before { -tokens } else { tokens }
+                }
+                _ => used(with, now) - used(without, now),
+            };
         }
         debt.iter().any(|&tokens| tokens != 0.0).then_some(debt)
     }
