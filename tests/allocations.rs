@@ -2,6 +2,10 @@
 //!
 //! The allocator counts for the whole process, so there is only one test here.
 
+#[cfg(all(unix, feature = "redis"))]
+#[path = "redis/server.rs"]
+#[allow(dead_code)]
+mod server;
 mod support;
 
 use std::alloc::System;
@@ -41,6 +45,25 @@ fn assert_free<S: Service<Request<()>, Error: std::fmt::Debug> + Clone>(service:
     let region = Region::new(ALLOCATOR);
     requests.for_each(call);
     assert_eq!((region.change().allocations, region.change().reallocations), (0, 0));
+}
+
+/// The store allocates on its own thread when it buys a batch, so this looks for 50 decisions
+/// between two purchases.
+#[cfg(all(unix, feature = "redis"))]
+#[tokio::main(flavor = "current_thread")]
+async fn assert_prefetched_tokens_are_free() {
+    let server = server::Server::start().await;
+    let rate =
+        tower_weir::RedisRateLimiter::new(&server.store(), "hot", Quota::per_second(100_000));
+    let rate = rate.unwrap().prefetch(secs(1)).unwrap();
+    eventually("50 decisions allocate nothing", async || {
+        let region = Region::new(ALLOCATOR);
+        for _ in 0..50 {
+            rate.for_key(Key::from(7)).try_acquire(1).await.unwrap();
+        }
+        region.change().allocations == 0
+    })
+    .await;
 }
 
 #[test]
@@ -98,4 +121,7 @@ fn admitting_allocates_nothing_and_moves_little() {
         region.change().bytes_allocated - region.change().bytes_deallocated
     });
     assert!(held[1] <= held[0] + held[0] / 4 && held[1] < 700_000, "{held:?}");
+
+    #[cfg(all(unix, feature = "redis"))]
+    assert_prefetched_tokens_are_free();
 }
