@@ -28,6 +28,25 @@ async fn a_busy_fleet_needs_few_calls_and_never_gets_more_than_redis_granted() {
 }
 
 #[tokio::test]
+async fn a_quiet_replica_gets_what_it_needs_while_busy_ones_use_the_quota_up() {
+    let server = Server::start().await;
+    let [quiet, busy @ ..] = [(); 9].map(|()| prefetching(&server.store(), "2000/s burst 400"));
+    let (start, mut asked, mut admitted) = (Instant::now(), 0, 0);
+    while asked < 250 {
+        for replica in busy.iter().cycle().take(200) {
+            _ = replica.try_acquire(1).await;
+        }
+        let is_admitted = quiet.try_acquire(1).await.is_ok();
+        if start.elapsed() > secs(2) {
+            asked += 1;
+            admitted += u32::from(is_admitted);
+        }
+        sleep(ms(10)).await;
+    }
+    assert!(admitted >= 200, "{admitted} of {asked}");
+}
+
+#[tokio::test]
 async fn each_token_is_counted_once_and_those_left_over_go_back() {
     let server = Server::start().await;
     // A slow refill keeps the count exact, and a long horizon still makes batches of ten.

@@ -43,9 +43,13 @@ impl DemandRate {
         self.tokens = self.tokens.saturating_add(cost);
     }
 
+    fn average(&self, span: Time) -> u64 {
+        (self.per_nano * span as f64) as u64
+    }
+
     /// The tokens that will be wanted in `span`. A sudden rise counts at once.
     fn expected(&self, span: Time) -> u64 {
-        ((self.per_nano * span as f64) as u64).max(self.tokens)
+        self.average(span).max(self.tokens)
     }
 }
 
@@ -95,6 +99,18 @@ fn largest_batch(quota: &Quota, horizon: Time) -> u64 {
 }
 
 impl Stock {
+    /// The size of the next batch, and the level at which to order again.
+    ///
+    /// While the quota is used up, each order has to wait. A quiet replica therefore orders again
+    /// when it still has enough for one wait, and never runs out. A busy one would run out anyway.
+    fn next_batch(&self, demand: &DemandRate, horizon: Time) -> (u64, u64) {
+        let largest = largest_batch(&self.quota, horizon);
+        match demand.expected(horizon + 2 * self.last_wait) {
+            wanted if wanted > largest => (largest, largest / 4),
+            wanted => (wanted, demand.average(self.last_wait).max(wanted / 4)),
+        }
+    }
+
     /// `heard_at` is when the store last spoke of this key.
     #[inline]
     fn take(&mut self, now: Time, cost: u64, heard_at: Time) -> Lookup {
@@ -238,10 +254,10 @@ impl SharedRate {
     /// Orders a batch. Returns when whatever is left goes back, or `None` if the stock has been closed.
     async fn top_up(self: &Arc<Self>, key: Option<Key>, running_low: &Arc<Notify>) -> Option<Time> {
         let horizon = self.prefetch_horizon();
-        let (quota, batch, held) = self.with_stock(key, running_low, |stock, demand| {
-            let wanted = demand.expected(horizon + stock.last_wait);
-            (stock.quota, wanted.min(largest_batch(&stock.quota, horizon)), stock.tokens)
-        })?;
+        let (quota, (batch, low_water), held) =
+            self.with_stock(key, running_low, |stock, demand| {
+                (stock.quota, stock.next_batch(demand, horizon), stock.tokens)
+            })?;
         let order = batch.saturating_sub(held);
         let taken = match order {
             0 => None,
@@ -252,7 +268,7 @@ impl SharedRate {
         let expires = self.with_stock(key, running_low, |stock, _| {
             stock.last_wait = due.saturating_sub(now);
             // After an order that failed, the next one waits until the stock has expired.
-            stock.low_water = (order == 0 || taken.is_some()).then_some(batch / 4);
+            stock.low_water = (order == 0 || taken.is_some()).then_some(low_water);
             stock.booked = (if taken.is_some() { order } else { 0 }, due);
             due + 4 * horizon + 2 * stock.last_wait
         })?;
