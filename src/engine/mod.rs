@@ -32,6 +32,7 @@ pub(crate) enum Miss {
 
 impl Miss {
     /// The refusal of a request that will not wait.
+    #[inline]
     pub(crate) fn rejection(self) -> Option<Rejection> {
         match self {
             Self::Short(wait) => {

@@ -124,10 +124,9 @@ impl Observer {
 
     /// Counts a refusal, and puts the limit's name into it.
     #[inline]
-    pub(crate) fn refused(&self, mut rejection: Rejection) -> Rejection {
+    pub(crate) fn refused(&self, rejection: Rejection) -> Rejection {
         self.report(rejection.reason, Enforcement::Refused);
-        rejection.name = self.name.get().cloned();
-        rejection
+        Rejection { name: self.name.get().cloned(), ..rejection }
     }
 
     pub(super) fn would_refuse(&self, reason: Reason) {

@@ -130,6 +130,7 @@ impl Rejection {
     }
 
     /// Replaces a guessed wait.
+    #[inline]
     pub(crate) fn with_estimate(self, wait: Option<Duration>) -> Self {
         match wait {
             Some(_) if self.basis == Basis::Guess => {

@@ -40,6 +40,12 @@ impl DemandRate {
             self.per_nano += (latest - self.per_nano) * weight;
             (self.since, self.tokens) = (now, 0);
         }
+        self.add(cost);
+    }
+
+    /// Counts tokens without a look at the clock. The next `record` works them into the rate.
+    #[inline]
+    fn add(&mut self, cost: u64) {
         self.tokens = self.tokens.saturating_add(cost);
     }
 
@@ -109,6 +115,17 @@ impl Stock {
             wanted if wanted > largest => (largest, largest / 4),
             wanted => (wanted, demand.average(self.last_wait).max(wanted / 4)),
         }
+    }
+
+    /// Takes tokens if that leaves enough. The time then makes no difference, so no clock is read.
+    #[inline]
+    fn take_surplus(&mut self, cost: u64) -> bool {
+        let surplus = self.tokens.saturating_sub(self.low_water.unwrap_or(0));
+        let is_enough = self.booked.0 == 0 && surplus > cost;
+        if is_enough {
+            self.tokens -= cost;
+        }
+        is_enough
     }
 
     /// `heard_at` is when the store last spoke of this key.
@@ -199,28 +216,28 @@ impl SharedRate {
         if horizon == 0 || cost == 0 || common.draining.is_on() {
             return Err(Miss::Undecided);
         }
-        let now = self.clock.now();
         let lookup = self.known.get(common, key, |known| {
             let stock = known.stock.as_mut().filter(|stock| stock.is_default)?;
-            let lookup = stock.take(now, cost, known.heard_at);
-            // Otherwise the request is about to be counted on the slower path.
-            if !matches!(lookup.outcome, Outcome::AskTheStore) {
-                known.demand.record(now, cost, horizon);
+            if stock.take_surplus(cost) {
+                known.demand.add(cost);
+                return Some((Ok(()), None));
             }
-            Some(lookup)
+            let now = self.clock.now();
+            let Lookup { outcome, errand } = stock.take(now, cost, known.heard_at);
+            let result = match outcome {
+                Outcome::Granted => Ok(()),
+                Outcome::EmptyUntil(due) => Err(Miss::Short(due - now)),
+                // The slower path counts this request.
+                Outcome::AskTheStore => return Some((Err(Miss::Undecided), errand)),
+            };
+            known.demand.record(now, cost, horizon);
+            Some((result, errand))
         });
-        let Lookup { outcome, errand } = lookup.flatten().ok_or(Miss::Undecided)?;
+        let (result, errand) = lookup.flatten().ok_or(Miss::Undecided)?;
         if let Some(errand) = errand {
             self.run_errand(key, errand);
         }
-        match outcome {
-            Outcome::Granted => {
-                self.replica.admitted.fetch_add(1, Relaxed);
-                Ok(())
-            }
-            Outcome::EmptyUntil(due) => Err(Miss::Short(due - now)),
-            Outcome::AskTheStore => Err(Miss::Undecided),
-        }
+        result.inspect(|()| _ = self.replica.admitted.fetch_add(1, Relaxed))
     }
 
     /// It is 0 under a lock-out, which only the store can know of.
