@@ -200,12 +200,12 @@ impl Replica {
         F: Future<Output = Result<Grant, Rejection>> + Send + Sync + 'static,
     {
         if intent != Intent::Readiness {
-            return self.common.wait(deciding);
+            return self.common.wait(|| deciding);
         }
         let task = runtime.spawn(deciding);
         let abort = task.abort_handle();
         let withdraw = OnDrop(Some(move || abort.abort()));
-        self.common.wait(async move {
+        self.common.wait(|| async move {
             let _withdraw = withdraw;
             task.await.unwrap_or_else(|_| Err(store_down()))
         })

@@ -2,7 +2,7 @@
 
 use std::any::Any;
 use std::fmt::Debug;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
@@ -197,13 +197,15 @@ impl Common {
     }
 
     /// A decision that takes time. A drain ends it.
-    pub(crate) fn wait<F>(&self, waiting: F) -> Decision
+    ///
+    /// It takes a closure, because an async block would store a captured future twice.
+    pub(crate) fn wait<F>(&self, waiting: impl FnOnce() -> F + Send + Sync + 'static) -> Decision
     where
         F: Future<Output = Result<Grant, Rejection>> + Send + Sync + 'static,
     {
         let drain = self.draining.clone();
         Decision::Wait(Box::pin(async move {
-            match drain.unless_on(waiting).await {
+            match drain.unless_on(pin!(waiting())).await {
                 Some(result) if !drain.is_on() => return result,
                 Some(Ok(too_late)) => too_late.discard(),
                 _ => {}

@@ -1,7 +1,7 @@
 //! A flag that tasks can wait for.
 
 use std::future::poll_fn;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
 use std::task::Poll;
@@ -29,11 +29,10 @@ impl Switch {
     }
 
     /// Runs `future` until it ends or this is switched on. `None` means that it was switched on.
-    pub(crate) async fn unless_on<F: Future>(&self, future: F) -> Option<F::Output> {
+    pub(crate) async fn unless_on<F: Future + Unpin>(&self, mut future: F) -> Option<F::Output> {
         // This is made before the flag is read, so it cannot miss a change that the read misses.
         let mut turned_on = pin!(self.turned_on.notified());
-        let mut future = pin!(future);
-        poll_fn(|cx| match future.as_mut().poll(cx) {
+        poll_fn(|cx| match Pin::new(&mut future).poll(cx) {
             Poll::Pending if self.is_on() => Poll::Ready(None),
             Poll::Pending => turned_on.as_mut().poll(cx).map(|()| None),
             ready => ready.map(Some),

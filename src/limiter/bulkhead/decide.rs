@@ -61,7 +61,8 @@ impl Limit for Bulkhead {
             Outcome::Refused(rejection) => Decision::Refuse(rejection),
             Outcome::Queued(id, signal) => {
                 let waiter = Waiter { core: core.clone(), claim, id: Some(id), signal };
-                core.common.wait(waiter.wait(Deadline::after(terms.max_wait)))
+                let deadline = Deadline::after(terms.max_wait);
+                core.common.wait(move || waiter.wait(deadline))
             }
         }
     }

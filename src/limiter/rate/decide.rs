@@ -68,7 +68,8 @@ impl Limit for RateLimiter {
                 Decision::Admit(Grant::Tokens(Tokens::new(owner(), receipt)))
             }
             Ok(Outcome::Queued(id, signal)) => {
-                self.common().wait(Waiter::new(owner(), id, signal, now).wait())
+                let waiter = Waiter::new(owner(), id, signal, now);
+                self.common().wait(|| waiter.wait())
             }
             Err(shortage) => Decision::Refuse(shortage.rejection(now)),
         }
