@@ -60,7 +60,7 @@ pub fn run() {
     // So slow a refill that every key stays in memory, in both limiters.
     let (period, burst) = (Duration::from_secs(60), 100_000_000);
     for keys in [1, 10_000, 1_000_000] {
-        let name = &format!("keyed check, {keys} keys");
+        let name = &format!("keyed check, table of {keys}");
         if !is_chosen(name) {
             continue;
         }
