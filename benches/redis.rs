@@ -1,4 +1,4 @@
-//! Decisions a second through Redis, with 64 callers: `cargo bench --features redis --bench redis`
+//! Decisions a second through Redis: `cargo bench --features redis --bench redis`
 //!
 //! The peer is the least that a shared limit can be: one short script call for each request, on one
 //! multiplexed connection.
@@ -31,11 +31,11 @@ return 1";
 const BURST: u64 = 100_000_000;
 
 async fn per_second<F: Future<Output = bool> + Send>(
-    keys: u64,
+    (callers, keys): (u64, u64),
     check: impl Fn(u64) -> F + Clone + Send + 'static,
 ) -> f64 {
     let start = Instant::now();
-    let callers = (0..64).map(|seed| {
+    let callers = (0..callers).map(|seed| {
         let (check, mut rng) = (check.clone(), fastrand::Rng::with_seed(seed));
         tokio::spawn(async move {
             let mut decisions = 0;
@@ -75,20 +75,22 @@ async fn main() {
             .unwrap()
     };
 
-    println!("| Keys | Ours | One call each | Ratio (range) | Target |\n|---|---|---|---|---|");
-    for (keys, target) in [(1, 3), (100_000, 1)] {
+    println!(
+        "| Callers | Keys | Ours | One call each | Ratio (range) | Target |\n|---|---|---|---|---|---|"
+    );
+    for (callers, keys, target) in [(64, 1, 3), (256, 1, 3), (64, 100_000, 1), (256, 100_000, 1)] {
         let (mut mine, mut theirs) = (Vec::new(), Vec::new());
         for _ in 0..7 {
             mine.push(
-                per_second(keys, move |key| async move {
+                per_second((callers, keys), move |key| async move {
                     ours.for_key(Key::new(key.to_le_bytes())).try_acquire(1).await.is_ok()
                 })
                 .await,
             );
-            theirs.push(per_second(keys, plain).await);
+            theirs.push(per_second((callers, keys), plain).await);
         }
         println!(
-            "| {keys} | {:.0} | {:.0} | {} | {target} |",
+            "| {callers} | {keys} | {:.0} | {:.0} | {} | {target} |",
             spread(mine.clone())[1],
             spread(theirs.clone())[1],
             ratios(&mine, &theirs)
