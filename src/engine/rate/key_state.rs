@@ -19,15 +19,15 @@ pub(crate) struct KeyState {
     pub(super) booked_until: Time,
     /// Its quota came with a request, so a change of the default quota leaves it alone.
     pub(super) on_plan: bool,
-    /// After a plan changes, a key counts as new only once its old bucket would have refilled, which
-    /// is at this time. Otherwise switching plans would give free tokens.
-    keep_until: Time,
     extras: Option<Box<Extras>>,
 }
 
 /// What few keys need.
 #[derive(Default)]
 struct Extras {
+    /// After a plan changes, a key counts as new only once its old bucket would have refilled, which
+    /// is at this time. Otherwise switching plans would give free tokens.
+    keep_until: Time,
     /// Windows of earlier plans.
     dormant: Vec<Window>,
     /// The quota again, charged only by requests that have ended and kept their charge. When it is
@@ -39,7 +39,8 @@ struct Extras {
 
 impl Extras {
     fn is_idle(&self, now: Time) -> bool {
-        self.locked_until <= now
+        self.keep_until <= now
+            && self.locked_until <= now
             && self.dormant.iter().all(|window| window.is_empty(now))
             && self.kept.as_ref().is_none_or(|kept| kept.is_full(now))
             && self.pace.as_ref().is_none_or(|pace| pace.is_stale(now))
@@ -91,13 +92,12 @@ impl Shortage {
 
 impl KeyState {
     pub(crate) fn new(meters: Meters, on_plan: bool) -> Self {
-        Self { meters, queue: None, booked_until: 0, on_plan, keep_until: 0, extras: None }
+        Self { meters, queue: None, booked_until: 0, on_plan, extras: None }
     }
 
     /// Whether it is no different from a key that has never been seen.
     pub(crate) fn is_idle(&self, now: Time) -> bool {
         self.queue.is_none()
-            && self.keep_until <= now
             && self.meters.is_full(now)
             && self.extras.as_ref().is_none_or(|extras| extras.is_idle(now))
     }
@@ -109,8 +109,8 @@ impl KeyState {
 
     /// The whole state as one number, if it is just one bucket on the default quota.
     pub(super) fn mark(&mut self, now: Time) -> Option<u128> {
-        let has_dates = self.booked_until.max(self.keep_until) > now;
-        self.plain_meters().filter(|_| !has_dates)?.mark(now)
+        let is_booked = self.booked_until > now;
+        self.plain_meters().filter(|_| !is_booked)?.mark(now)
     }
 
     /// Brings the state up to date, and grants every waiter whose time has come.
@@ -306,7 +306,8 @@ impl KeyState {
             // The key could have been forgotten by now, and then it would start full.
             self.meters = Meters::full(quota);
         } else {
-            self.keep_until = self.keep_until.max(access.now + self.meters.refill_time());
+            let extras = self.extras.get_or_insert_default();
+            extras.keep_until = extras.keep_until.max(access.now + self.meters.refill_time());
             self.convert(access, quota);
         }
     }
@@ -337,7 +338,7 @@ impl KeyState {
     pub(crate) fn reset(&mut self, access: &mut Access<'_>) {
         access.refunds.record(access.key, Change::Reset);
         self.meters.refill();
-        (self.booked_until, self.keep_until, self.extras) = (0, 0, None);
+        (self.booked_until, self.extras) = (0, None);
         self.retime(access);
     }
 
