@@ -12,7 +12,7 @@ use tower::limit::GlobalConcurrencyLimitLayer;
 use tower::load_shed::LoadShedLayer;
 use tower_governor::GovernorLayer;
 use tower_governor::governor::GovernorConfigBuilder;
-use tower_governor::key_extractor::GlobalKeyExtractor;
+use tower_governor::key_extractor::{GlobalKeyExtractor, KeyExtractor, PeerIpKeyExtractor};
 use tower_weir::Quota;
 
 /// So much room that nothing is refused.
@@ -24,8 +24,8 @@ pub fn plenty_for_governor() -> governor::Quota {
 
 type Shed = fn(BoxError) -> std::future::Ready<StatusCode>;
 
-pub type UsualStack = (
-    GovernorLayer<GlobalKeyExtractor, NoOpMiddleware, axum::body::Body>,
+pub type UsualStack<K = GlobalKeyExtractor> = (
+    GovernorLayer<K, NoOpMiddleware, axum::body::Body>,
     HandleErrorLayer<Shed, ()>,
     LoadShedLayer,
     GlobalConcurrencyLimitLayer,
@@ -33,10 +33,19 @@ pub type UsualStack = (
 
 /// What people put together without this crate: one token every `period`, and `slots` at once.
 pub fn usual_stack(period: Duration, burst: u32, slots: usize) -> UsualStack {
+    keyed_by(GlobalKeyExtractor, period, burst, slots)
+}
+
+/// The usual stack with a rate for each address, and so much room that nothing is refused.
+pub fn usual_by_address() -> UsualStack<PeerIpKeyExtractor> {
+    keyed_by(PeerIpKeyExtractor, Duration::from_nanos(1), 1_000_000_000, 64)
+}
+
+fn keyed_by<K: KeyExtractor>(key: K, period: Duration, burst: u32, slots: usize) -> UsualStack<K> {
     let config = GovernorConfigBuilder::default()
         .period(period)
         .burst_size(burst)
-        .key_extractor(GlobalKeyExtractor)
+        .key_extractor(key)
         .finish();
     (
         GovernorLayer::new(config.unwrap()),

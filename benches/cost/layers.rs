@@ -10,13 +10,14 @@ use axum::body::Body;
 use axum::extract::ConnectInfo;
 use http::{Request, Response};
 use http_body_util::BodyExt;
+use metrics_exporter_prometheus::PrometheusBuilder;
 use tokio::runtime::Runtime;
 use tower::{Layer, Service, ServiceBuilder, ServiceExt, service_fn};
 use tower_governor::GovernorLayer;
 use tower_governor::governor::GovernorConfigBuilder;
-use tower_weir::{Bulkhead, BulkheadLayer, ClientAddress, RateLayer};
+use tower_weir::{Bulkhead, BulkheadLayer, ClientAddress, Limits, RateLayer};
 
-use crate::common::{PLENTY, usual_stack};
+use crate::common::{PLENTY, usual_by_address, usual_stack};
 use crate::floor::{clock, floor};
 use crate::{Case, Contender, limiter};
 
@@ -179,6 +180,19 @@ pub fn run() {
         with_headers.layer(inner),
         None
     );
+
+    let joined = by_address(rate()).and(slots()).layer(inner);
+    case!("by address and joined to a bulkhead, against the usual stack by address", "1.0", from_peer, joined, usual_by_address().layer(inner), None);
+    let file = "
+        rate.clients = { match = 'all', key = 'ip', quota = '1000000000/s' }
+        bulkhead.server = { match = 'all', limit = 64 }";
+    let from_file = Limits::new(file.parse().unwrap()).layer().unwrap().layer(inner);
+    case!("the same from a limits file", "0.8", from_peer, from_file, usual_by_address().layer(inner), None);
+    let named = BulkheadLayer::from(Bulkhead::new(64).named("db")).layer(inner);
+    let recorder = PrometheusBuilder::new().build_recorder();
+    metrics::with_local_recorder(&recorder, || {
+        case!("a named bulkhead with a Prometheus recorder, against LoadShed + ConcurrencyLimit", "", plain, named, shed(64), None);
+    });
 
     let router = || axum::Router::new().route("/", axum::routing::get_service(inner));
     let (ours, theirs) = (
