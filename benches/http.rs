@@ -27,8 +27,11 @@ fn requests_per_second(url: &str) -> f64 {
 
 fn main() {
     // One thread serves, and `wrk` takes another.
-    let runtime =
-        tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(1)
+        .enable_all()
+        .build()
+        .unwrap();
     let app = || Router::new().route("/", get("hello"));
     let ours = |quota| app().layer((RateLayer::new(quota), BulkheadLayer::new(1000)));
     let servers = [
@@ -39,10 +42,15 @@ fn main() {
             app().layer(usual_stack(Duration::from_nanos(1), 1_000_000_000, 1000)),
         ),
         ("ours, refusing", ours(Quota::per_hour(1))),
-        ("the usual stack, refusing", app().layer(usual_stack(Duration::from_secs(3600), 1, 1000))),
+        (
+            "the usual stack, refusing",
+            app().layer(usual_stack(Duration::from_secs(3600), 1, 1000)),
+        ),
     ];
     let servers = servers.map(|(name, app)| {
-        let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+        let listener = runtime
+            .block_on(tokio::net::TcpListener::bind("127.0.0.1:0"))
+            .unwrap();
         let url = format!("http://{}/", listener.local_addr().unwrap());
         runtime.spawn(axum::serve(listener, app).into_future());
         (name, url)

@@ -32,7 +32,11 @@ fn fill(check: impl Fn(u64) -> bool) -> (f64, Duration) {
 fn main() {
     let ours = RateLimiter::new(Quota::per_hour(5));
     ours.set_max_keys(MILLION as usize);
-    let check = |n: u64| ours.for_key(Key::new(n.to_le_bytes())).try_acquire(1).is_ok();
+    let check = |n: u64| {
+        ours.for_key(Key::new(n.to_le_bytes()))
+            .try_acquire(1)
+            .is_ok()
+    };
     let peer = governor::RateLimiter::keyed(governor::Quota::per_hour(5.try_into().unwrap()));
 
     println!("| A million keys | Bytes a key | Longest check |\n|---|---|---|");

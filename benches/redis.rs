@@ -46,8 +46,13 @@ async fn per_second<F: Future<Output = bool> + Send>(
             decisions
         })
     });
-    f64::from(try_join_all(callers).await.unwrap().into_iter().sum::<u32>())
-        / start.elapsed().as_secs_f64()
+    f64::from(
+        try_join_all(callers)
+            .await
+            .unwrap()
+            .into_iter()
+            .sum::<u32>(),
+    ) / start.elapsed().as_secs_f64()
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -61,8 +66,11 @@ async fn main() {
         .into_connection_info()
         .unwrap()
         .set_tcp_settings(TcpSettings::default().set_nodelay(true));
-    let connection =
-        redis::Client::open(address).unwrap().get_multiplexed_async_connection().await.unwrap();
+    let connection = redis::Client::open(address)
+        .unwrap()
+        .get_multiplexed_async_connection()
+        .await
+        .unwrap();
     let (connection, script): &(_, _) =
         Box::leak(Box::new((connection, redis::Script::new(PLAIN))));
     let plain = move |key| async move {
@@ -83,7 +91,10 @@ async fn main() {
         for _ in 0..7 {
             mine.push(
                 per_second((callers, keys), move |key| async move {
-                    ours.for_key(Key::new(key.to_le_bytes())).try_acquire(1).await.is_ok()
+                    ours.for_key(Key::new(key.to_le_bytes()))
+                        .try_acquire(1)
+                        .await
+                        .is_ok()
                 })
                 .await,
             );

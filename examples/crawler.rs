@@ -19,11 +19,21 @@ fn host(req: &Request) -> Option<Key> {
 }
 
 fn retry_after(result: &Result<Response, BoxError>) -> Option<Duration> {
-    let refusal = result.as_ref().ok().filter(|res| matches!(res.status().as_u16(), 429 | 503))?;
+    let refusal = result
+        .as_ref()
+        .ok()
+        .filter(|res| matches!(res.status().as_u16(), 429 | 503))?;
     let text = refusal.headers().get("retry-after")?.to_str().ok()?;
-    let until_date =
-        || httpdate::parse_http_date(text).ok()?.duration_since(std::time::SystemTime::now()).ok();
-    text.parse().ok().map(Duration::from_secs).or_else(until_date)
+    let until_date = || {
+        httpdate::parse_http_date(text)
+            .ok()?
+            .duration_since(std::time::SystemTime::now())
+            .ok()
+    };
+    text.parse()
+        .ok()
+        .map(Duration::from_secs)
+        .or_else(until_date)
 }
 
 fn polite(
@@ -45,10 +55,16 @@ where
     S: Service<Request, Response = Response, Error = BoxError> + Clone,
 {
     for _ in 0..5 {
-        let response =
-            client.clone().oneshot(Request::new(reqwest::Method::GET, url.clone())).await?;
+        let response = client
+            .clone()
+            .oneshot(Request::new(reqwest::Method::GET, url.clone()))
+            .await?;
         // The layers keep reqwest's own types, so the address after a redirect is still there.
-        println!("{} {url} from {}", response.status().as_u16(), response.url());
+        println!(
+            "{} {url} from {}",
+            response.status().as_u16(),
+            response.url()
+        );
         if response.status() != StatusCode::TOO_MANY_REQUESTS {
             return Ok(());
         }
@@ -69,12 +85,19 @@ async fn start_site(quota: Quota) -> Result<Url, BoxError> {
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
     // The second site allows less than the crawler's own rate.
-    let sites =
-        [start_site(Quota::per_second(100)).await?, start_site(Quota::per_second(5)).await?];
-    let (client, start) = (polite(Client::builder().no_proxy().build()?), Instant::now());
+    let sites = [
+        start_site(Quota::per_second(100)).await?,
+        start_site(Quota::per_second(5)).await?,
+    ];
+    let (client, start) = (
+        polite(Client::builder().no_proxy().build()?),
+        Instant::now(),
+    );
 
     let paths = || std::iter::once("/".to_owned()).chain((1..10).map(|n| format!("/page/{n}")));
-    let urls = sites.iter().flat_map(|site| paths().map(|path| site.join(&path)));
+    let urls = sites
+        .iter()
+        .flat_map(|site| paths().map(|path| site.join(&path)));
     let urls = urls.collect::<Result<Vec<_>, _>>()?;
     let pages = try_join_all(urls.into_iter().map(|url| fetch(client.clone(), url))).await?;
     println!("fetched {} pages in {:.1?}", pages.len(), start.elapsed());

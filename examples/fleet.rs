@@ -18,7 +18,9 @@ async fn run() -> Result<(), shop::Error> {
         ("quota", "10/min"),
         ("timeout", "50ms"),
     ])?;
-    let store = RedisStore::new(&url)?.replicas(3).timeout(humantime::parse_duration(&timeout)?);
+    let store = RedisStore::new(&url)?
+        .replicas(3)
+        .timeout(humantime::parse_duration(&timeout)?);
     let rate = RedisRateLimiter::new(&store, "api", quota.parse()?)?;
     let db = RedisBulkhead::new(&store, "db", 3)?;
 
@@ -34,10 +36,16 @@ async fn run() -> Result<(), shop::Error> {
         .route(
             "/search",
             get(shop::work).layer(
-                BulkheadLayer::from(db).wait(Duration::from_millis(100)).read_refused_bodies(),
+                BulkheadLayer::from(db)
+                    .wait(Duration::from_millis(100))
+                    .read_refused_bodies(),
             ),
         )
-        .route_layer(RateLayer::from(rate).rate_limit_headers().read_refused_bodies());
+        .route_layer(
+            RateLayer::from(rate)
+                .rate_limit_headers()
+                .read_refused_bodies(),
+        );
     shop::serve(
         app,
         &listen,
@@ -45,7 +53,10 @@ async fn run() -> Result<(), shop::Error> {
     )
     .await?;
     // Otherwise slots that are still held would stay taken until their leases run out.
-    store.flush().await.unwrap_or_else(|error| eprintln!("warning: {error}"));
+    store
+        .flush()
+        .await
+        .unwrap_or_else(|error| eprintln!("warning: {error}"));
     Ok(())
 }
 

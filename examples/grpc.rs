@@ -26,7 +26,11 @@ async fn main() -> Result<(), BoxError> {
                 .key_by_address(ClientAddress::new())
                 .read_refused_bodies(),
         )
-        .layer(BulkheadLayer::new(1).only(["/grpc.health.v1.Health/Watch"]).read_refused_bodies())
+        .layer(
+            BulkheadLayer::new(1)
+                .only(["/grpc.health.v1.Health/Watch"])
+                .read_refused_bodies(),
+        )
         .add_service(service);
     tokio::spawn(server.serve_with_incoming(incoming));
 
@@ -36,7 +40,11 @@ async fn main() -> Result<(), BoxError> {
     let _stream = client.watch(HealthCheckRequest::default()).await?;
     println!(
         "a second stream: {:?}",
-        client.watch(HealthCheckRequest::default()).await.err().map(|status| status.code())
+        client
+            .watch(HealthCheckRequest::default())
+            .await
+            .err()
+            .map(|status| status.code())
     );
     for call in 1..=4 {
         match client.check(HealthCheckRequest::default()).await {

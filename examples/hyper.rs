@@ -27,10 +27,12 @@ async fn serve(listener: TcpListener) {
 
     while let Ok((stream, peer)) = listener.accept().await {
         // hyper does not tell a service who is calling.
-        let service = service.clone().map_request(move |mut req: Request<Incoming>| {
-            req.extensions_mut().insert(peer);
-            req
-        });
+        let service = service
+            .clone()
+            .map_request(move |mut req: Request<Incoming>| {
+                req.extensions_mut().insert(peer);
+                req
+            });
         tokio::spawn(async move {
             let server = auto::Builder::new(TokioExecutor::new());
             _ = server
@@ -56,8 +58,15 @@ async fn main() -> Result<(), BoxError> {
 
     let start = Instant::now();
     for _ in 0..5 {
-        let response = client.clone().oneshot(Request::get(&url).body(String::new())?).await?;
-        println!("{:>5} ms  {}", start.elapsed().as_millis(), response.status());
+        let response = client
+            .clone()
+            .oneshot(Request::get(&url).body(String::new())?)
+            .await?;
+        println!(
+            "{:>5} ms  {}",
+            start.elapsed().as_millis(),
+            response.status()
+        );
     }
     Ok(())
 }

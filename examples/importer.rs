@@ -27,13 +27,20 @@ async fn main() -> Result<(), BoxError> {
     let mut args = std::env::args().skip(1).map(|arg| arg.parse::<u64>());
     let (count, bad_id) = (args.next().unwrap_or(Ok(10_000))?, args.next().transpose()?);
 
-    let (rate, running, peak) =
-        (RateLayer::new(PROVIDER), Bulkhead::new(1000), Arc::new(AtomicU64::new(0)));
+    let (rate, running, peak) = (
+        RateLayer::new(PROVIDER),
+        Bulkhead::new(1000),
+        Arc::new(AtomicU64::new(0)),
+    );
     let (seen, most) = (running.clone(), peak.clone());
     let store = async move |Path(id): Path<u64>| {
         most.fetch_max(seen.in_flight(), Relaxed);
         tokio::task::yield_now().await;
-        if Some(id) == bad_id { StatusCode::UNPROCESSABLE_ENTITY } else { StatusCode::NO_CONTENT }
+        if Some(id) == bad_id {
+            StatusCode::UNPROCESSABLE_ENTITY
+        } else {
+            StatusCode::NO_CONTENT
+        }
     };
     let provider = axum::Router::new()
         .route("/items/{id}", put(store))
@@ -44,7 +51,9 @@ async fn main() -> Result<(), BoxError> {
 
     let start = Instant::now();
     let client = Client::builder(TokioExecutor::new()).build_http();
-    let client = RateLayer::new(OURS).backpressure(Duration::MAX).layer(client);
+    let client = RateLayer::new(OURS)
+        .backpressure(Duration::MAX)
+        .layer(client);
     let import = async |id| -> Result<(), BoxError> {
         let req = Request::put(format!("http://{address}/items/{id}")).body(String::new())?;
         match client.clone().oneshot(req).await?.status() {
@@ -52,7 +61,10 @@ async fn main() -> Result<(), BoxError> {
             status => Err(format!("id {id}: {status}").into()),
         }
     };
-    let result = stream::iter(0..count).map(Ok).try_for_each_concurrent(IN_FLIGHT, import).await;
+    let result = stream::iter(0..count)
+        .map(Ok)
+        .try_for_each_concurrent(IN_FLIGHT, import)
+        .await;
 
     let (calls, refused) = (rate.snapshot().admitted(), rate.snapshot().refused());
     println!(

@@ -19,9 +19,18 @@ struct Account {
 
 async fn authenticate(mut req: Request) -> Result<Request, StatusCode> {
     let account = match req.headers().get("x-api-key").map(|key| key.as_bytes()) {
-        Some(b"free-key") => Account { name: "hobby", plan: None },
-        Some(b"paid-key") => Account { name: "business", plan: Some(Quota::per_minute(600)) },
-        Some(b"staff-key") => Account { name: "staff", plan: Some(Quota::UNLIMITED) },
+        Some(b"free-key") => Account {
+            name: "hobby",
+            plan: None,
+        },
+        Some(b"paid-key") => Account {
+            name: "business",
+            plan: Some(Quota::per_minute(600)),
+        },
+        Some(b"staff-key") => Account {
+            name: "staff",
+            plan: Some(Quota::UNLIMITED),
+        },
         _ => return Err(StatusCode::UNAUTHORIZED),
     };
     req.extensions_mut().insert(account);
@@ -29,7 +38,9 @@ async fn authenticate(mut req: Request) -> Result<Request, StatusCode> {
 }
 
 fn account(req: &axum::http::request::Parts) -> Option<Key> {
-    req.extensions.get::<Account>().map(|account| Key::new(account.name))
+    req.extensions
+        .get::<Account>()
+        .map(|account| Key::new(account.name))
 }
 
 /// Stands in for a language model, whose cost is known only once it has answered.
@@ -47,7 +58,10 @@ async fn run() -> Result<(), shop::Error> {
             .read_refused_bodies()
     };
 
-    let tokens = named("tokens", Quota::per_hour(1000)).key(account).cost(|_| 100).with_handle();
+    let tokens = named("tokens", Quota::per_hour(1000))
+        .key(account)
+        .cost(|_| 100)
+        .with_handle();
     // Anyone can make up an API key, so the limits by account come after authentication, and a
     // limit by address guards authentication itself. It counts only the attempts that fail, and
     // those that are still running.
@@ -60,7 +74,9 @@ async fn run() -> Result<(), shop::Error> {
         .route_layer((
             failed_logins,
             middleware::map_request(authenticate),
-            named("plan", FREE).key(account).plan(|req| req.extensions.get::<Account>()?.plan),
+            named("plan", FREE)
+                .key(account)
+                .plan(|req| req.extensions.get::<Account>()?.plan),
             BulkheadLayer::new(4).key(account).read_refused_bodies(),
         ));
 

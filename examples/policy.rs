@@ -53,13 +53,19 @@ fn flags() -> Result<Flags, Error> {
 /// A real service reads these from what its authentication layer has found. Never trust a header.
 fn with_values(limits: Limits) -> Limits {
     fn header<'a>(req: &'a Parts, name: &str) -> Option<&'a str> {
-        Some(str::from_utf8(req.headers.get(name)?.as_bytes()).ok()?.trim())
+        Some(
+            str::from_utf8(req.headers.get(name)?.as_bytes())
+                .ok()?
+                .trim(),
+        )
     }
     limits
         .app_text("user", |req| Some(header(req, "x-user")?.into()))
         .app_text("plan", |req| Some(header(req, "x-plan")?.into()))
         .app_number("tokens", |req| header(req, "x-tokens")?.parse().ok())
-        .app_number("billing_day", |req| header(req, "x-billing-day")?.parse().ok())
+        .app_number("billing_day", |req| {
+            header(req, "x-billing-day")?.parse().ok()
+        })
 }
 
 #[derive(serde::Deserialize)]
@@ -71,7 +77,10 @@ struct Work {
 
 async fn work(Query(work): Query<Work>, req: Request) -> (StatusCode, &'static str) {
     let status @ 200..=599 = work.status.unwrap_or(200) else {
-        return (StatusCode::BAD_REQUEST, "`status` must be from 200 to 599\n");
+        return (
+            StatusCode::BAD_REQUEST,
+            "`status` must be from 200 to 599\n",
+        );
     };
     let charge = req.extensions().get::<Charge>().cloned();
     _ = axum::body::to_bytes(req.into_body(), 4 << 20).await;
@@ -91,11 +100,19 @@ async fn bind(flag: &str, address: &str) -> Result<TcpListener, Error> {
 }
 
 fn warn_about(limits: &Limits) {
-    limits.warnings().iter().for_each(|warning| eprintln!("warning: {warning}"));
+    limits
+        .warnings()
+        .iter()
+        .for_each(|warning| eprintln!("warning: {warning}"));
 }
 
 async fn run() -> Result<(), Error> {
-    let Flags { listen, admin, config, check } = flags()?;
+    let Flags {
+        listen,
+        admin,
+        config,
+        check,
+    } = flags()?;
     let limits = with_values(Limits::new(LimitsConfig::load(&config)?));
     let app = Router::new().fallback(work).layer(limits.layer()?);
     warn_about(&limits);
@@ -123,16 +140,24 @@ async fn run() -> Result<(), Error> {
     tokio::spawn(axum::serve(admin, Router::new().fallback_service(limits.admin())).into_future());
 
     let (stop, stopped) = tokio::sync::oneshot::channel();
-    let server = axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>());
-    let server =
-        tokio::spawn(server.with_graceful_shutdown(async { _ = stopped.await }).into_future());
+    let server = axum::serve(
+        listener,
+        app.into_make_service_with_connect_info::<SocketAddr>(),
+    );
+    let server = tokio::spawn(
+        server
+            .with_graceful_shutdown(async { _ = stopped.await })
+            .into_future(),
+    );
     interrupts.recv().await;
 
     // Waiters get a 503 at once. Running requests finish, and then Redis gets their last charges.
     let drained = limits.drain();
     _ = stop.send(());
-    _ = tokio::time::timeout(Duration::from_secs(30), async { tokio::join!(drained, server) })
-        .await;
+    _ = tokio::time::timeout(Duration::from_secs(30), async {
+        tokio::join!(drained, server)
+    })
+    .await;
     if let Some(store) = limits.store()
         && let Err(error) = store.flush().await
     {

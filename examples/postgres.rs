@@ -50,26 +50,40 @@ impl Database {
 
 /// Sends on a schedule, whatever the server does. Returns successes, 503s, failures and p99 in ms.
 async fn traffic(url: String) -> [usize; 4] {
-    let (client, start) =
-        (Client::builder(TokioExecutor::new()).build_http::<String>(), Instant::now());
+    let (client, start) = (
+        Client::builder(TokioExecutor::new()).build_http::<String>(),
+        Instant::now(),
+    );
     let mut results = join_all((0..REQUESTS).map(async |n| {
         sleep_until(start + GAP * n).await;
-        let status =
-            client.get(url.parse().unwrap()).await.map_or(0, |response| response.status().as_u16());
+        let status = client
+            .get(url.parse().unwrap())
+            .await
+            .map_or(0, |response| response.status().as_u16());
         ((start + GAP * n).elapsed(), status)
     }))
     .await;
     results.sort_unstable();
     let [ok, shed] =
         [200, 503].map(|status| results.iter().filter(|result| result.1 == status).count());
-    [ok, shed, results.len() - ok - shed, results[results.len() * 99 / 100].0.as_millis() as usize]
+    [
+        ok,
+        shed,
+        results.len() - ok - shed,
+        results[results.len() * 99 / 100].0.as_millis() as usize,
+    ]
 }
 
 async fn run(database_url: &str, with_bulkheads: bool) -> Result<Vec<usize>, BoxError> {
-    let pool = Pool::builder(Manager::new(database_url.parse()?, NoTls)).max_size(POOL).build()?;
+    let pool = Pool::builder(Manager::new(database_url.parse()?, NoTls))
+        .max_size(POOL)
+        .build()?;
     // Connect first, so that both runs measure queries alone.
     try_join_all((0..POOL).map(|_| pool.get())).await?;
-    let database = Database { pool, peak: Arc::default() };
+    let database = Database {
+        pool,
+        peak: Arc::default(),
+    };
     let route = |sql| {
         get({
             let database = database.clone();
@@ -106,8 +120,13 @@ async fn main() -> Result<(), BoxError> {
     let figures = ["fast", "slow"].map(|route| {
         ["200", "503", "failed", "p99 ms"].map(|figure| format!("{route} route: {figure}"))
     });
-    let rows = ["peak connections".to_owned()].into_iter().chain(figures.into_iter().flatten());
-    println!("{:<20}{:>18}{:>18}", "", "rate limit alone", "with bulkheads");
+    let rows = ["peak connections".to_owned()]
+        .into_iter()
+        .chain(figures.into_iter().flatten());
+    println!(
+        "{:<20}{:>18}{:>18}",
+        "", "rate limit alone", "with bulkheads"
+    );
     for (row, (alone, guarded)) in rows.zip(alone.into_iter().zip(guarded)) {
         println!("{row:<20}{alone:>18}{guarded:>18}");
     }

@@ -12,8 +12,10 @@ use metrics_exporter_prometheus::PrometheusBuilder;
 use tower_weir::{Limits, LimitsConfig};
 
 async fn run() -> Result<(), shop::Error> {
-    let [listen, path] =
-        shop::flags([("listen", "127.0.0.1:3000"), ("config", "examples/limits.toml")])?;
+    let [listen, path] = shop::flags([
+        ("listen", "127.0.0.1:3000"),
+        ("config", "examples/limits.toml"),
+    ])?;
     tracing_subscriber::fmt()
         .with_writer(std::io::stderr)
         .with_ansi(std::io::stderr().is_terminal())
@@ -59,7 +61,10 @@ async fn run() -> Result<(), shop::Error> {
     shop::serve(app, &listen, &hints).await?;
     #[cfg(feature = "redis")]
     if let Some(store) = limits.store() {
-        store.flush().await.unwrap_or_else(|error| eprintln!("warning: {error}"));
+        store
+            .flush()
+            .await
+            .unwrap_or_else(|error| eprintln!("warning: {error}"));
     }
     Ok(())
 }

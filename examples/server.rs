@@ -18,18 +18,25 @@ Never limited:
 ";
 
 async fn run() -> Result<(), shop::Error> {
-    let [listen, quota, slots] =
-        shop::flags([("listen", "127.0.0.1:3000"), ("quota", "100/s burst 10"), ("slots", "8")])?;
+    let [listen, quota, slots] = shop::flags([
+        ("listen", "127.0.0.1:3000"),
+        ("quota", "100/s burst 10"),
+        ("slots", "8"),
+    ])?;
     let quota: Quota = quota.parse().map_err(|error| format!("--quota: {error}"))?;
     let slots = slots
         .trim()
         .parse()
         .map_err(|_| format!("--slots: {slots:?} is not a whole number, such as 8"))?;
 
-    let checkout =
-        BulkheadLayer::new(32).backpressure(Duration::from_millis(100)).read_refused_bodies();
+    let checkout = BulkheadLayer::new(32)
+        .backpressure(Duration::from_millis(100))
+        .read_refused_bodies();
     let app = Router::new()
-        .route("/search", get(shop::work).layer(BulkheadLayer::new(slots).read_refused_bodies()))
+        .route(
+            "/search",
+            get(shop::work).layer(BulkheadLayer::new(slots).read_refused_bodies()),
+        )
         .route("/checkout", get(shop::work).layer(checkout))
         .route_layer(RateLayer::new(quota).read_refused_bodies());
 

@@ -17,7 +17,11 @@ thread_local! {
 #[track_caller]
 #[inline]
 pub(crate) fn assert_unlocked() {
-    debug_assert_eq!(LOCKS_HELD.get(), 0, "foreign code must not run under a limiter's lock");
+    debug_assert_eq!(
+        LOCKS_HELD.get(),
+        0,
+        "foreign code must not run under a limiter's lock"
+    );
 }
 
 #[derive(Default)]

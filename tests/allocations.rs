@@ -38,13 +38,19 @@ fn assert_free<S: Service<Request<()>, Error: std::fmt::Debug> + Clone>(service:
     let mut requests = vec![Request::builder().extension(peer).body(()).unwrap(); 11].into_iter();
     let call = |req| {
         let mut call = std::pin::pin!(service.clone().oneshot(req));
-        assert!(matches!(poll_once(&mut call), std::task::Poll::Ready(Ok(_))));
+        assert!(matches!(
+            poll_once(&mut call),
+            std::task::Poll::Ready(Ok(_))
+        ));
     };
     // The first request of a key makes its entry.
     requests.by_ref().take(1).for_each(call);
     let region = Region::new(ALLOCATOR);
     requests.for_each(call);
-    assert_eq!((region.change().allocations, region.change().reallocations), (0, 0));
+    assert_eq!(
+        (region.change().allocations, region.change().reallocations),
+        (0, 0)
+    );
 }
 
 /// The store allocates on its own thread when it buys a batch, so this looks for 50 decisions
@@ -70,14 +76,20 @@ async fn assert_prefetched_tokens_are_free() {
 fn admitting_allocates_nothing_and_moves_little() {
     // The test harness allocates on its own thread just after it has started this one.
     std::thread::sleep(ms(300));
-    let (rate, slots, inner) =
-        (|| RateLayer::new(Quota::per_hour(100)), || BulkheadLayer::new(8), service_fn(answer));
+    let (rate, slots, inner) = (
+        || RateLayer::new(Quota::per_hour(100)),
+        || BulkheadLayer::new(8),
+        service_fn(answer),
+    );
     assert_free((rate(), slots()).layer(inner));
     assert_free((rate().wait(FOREVER), slots().wait(FOREVER)).layer(inner));
     assert_free((rate().backpressure(FOREVER), slots().backpressure(FOREVER)).layer(inner));
     assert_free((rate().with_errors(), slots().with_errors()).layer(inner));
     assert_free(
-        (rate().key_by_address(ClientAddress::new()), slots().key(|_| Some(Key::new("k"))))
+        (
+            rate().key_by_address(ClientAddress::new()),
+            slots().key(|_| Some(Key::new("k"))),
+        )
             .layer(inner),
     );
     assert_free(
@@ -91,36 +103,60 @@ fn admitting_allocates_nothing_and_moves_little() {
 
     let user = |_: &_| Some(Key::join([Key::from(7), Key::new("ada")]));
     assert_free(rate().plan(|_| Some(Quota::per_hour(1000))).layer(inner));
-    assert_free(RateLayer::new(Quota::sliding(20, secs(60))).key(user).layer(inner));
-    assert_free(rate().key(user).and(rate().wait(FOREVER)).and(slots().key(user)).layer(inner));
+    assert_free(
+        RateLayer::new(Quota::sliding(20, secs(60)))
+            .key(user)
+            .layer(inner),
+    );
+    assert_free(
+        rate()
+            .key(user)
+            .and(rate().wait(FOREVER))
+            .and(slots().key(user))
+            .layer(inner),
+    );
     assert_free(rate().and(slots()).and(slots().key(user)).layer(inner));
 
-    let (windows, region) =
-        (RateLimiter::new(Quota::sliding(1 << 40, secs(60))), Region::new(ALLOCATOR));
+    let (windows, region) = (
+        RateLimiter::new(Quota::sliding(1 << 40, secs(60))),
+        Region::new(ALLOCATOR),
+    );
     let fill = |keys: std::ops::Range<u64>| {
         keys.flat_map(|key| [key; 40])
             .for_each(|key| windows.for_key(key.into()).try_acquire(1).unwrap());
         region.change().bytes_allocated - region.change().bytes_deallocated
     };
     let [few, many] = [0..1, 1..2501].map(fill);
-    assert!((many - few) / 2500 < 600, "{} bytes for each key of a window", (many - few) / 2500);
+    assert!(
+        (many - few) / 2500 < 600,
+        "{} bytes for each key of a window",
+        (many - few) / 2500
+    );
 
     let future = slots().layer(inner).call(Request::new(()));
     let added = [
         size_of_val(&future) - size_of::<Answer>(),
         size_of::<ResponseBody<Full<Bytes>>>() - size_of::<Full<Bytes>>(),
     ];
-    assert!(added[0] <= 40 && added[1] <= 32, "the future and the body grew by {added:?} bytes");
+    assert!(
+        added[0] <= 40 && added[1] <= 32,
+        "the future and the body grew by {added:?} bytes"
+    );
 
     let (keys, region) = (RateLimiter::new(Quota::per_hour(9)), Region::new(ALLOCATOR));
     keys.set_max_keys(10_000);
     let held = [0..20_000u32, 20_000..100_000].map(|flood| {
         flood.for_each(|n| {
-            keys.for_key(Key::new(n.to_le_bytes().repeat(50))).try_acquire(1).unwrap()
+            keys.for_key(Key::new(n.to_le_bytes().repeat(50)))
+                .try_acquire(1)
+                .unwrap()
         });
         region.change().bytes_allocated - region.change().bytes_deallocated
     });
-    assert!(held[1] <= held[0] + held[0] / 4 && held[1] < 700_000, "{held:?}");
+    assert!(
+        held[1] <= held[0] + held[0] / 4 && held[1] < 700_000,
+        "{held:?}"
+    );
 
     #[cfg(all(unix, feature = "redis"))]
     assert_prefetched_tokens_are_free();

@@ -20,10 +20,19 @@ fn the_public_api_is_the_one_that_was_announced() {
         .build();
     let shorten =
         |item: &public_api::PublicItem| item.to_string().replace("tower_weir::", "") + "\n";
-    let unpromised =
-        ["pub mod guide", "::Freeze for", "::StructuralPartialEq for", "::UnsafeUnpin for"];
+    let unpromised = [
+        "pub mod guide",
+        "::Freeze for",
+        "::StructuralPartialEq for",
+        "::UnsafeUnpin for",
+    ];
     let is_promised = |line: &String| !unpromised.iter().any(|name| line.contains(name));
-    let now: String = api.unwrap().items().map(shorten).filter(is_promised).collect();
+    let now: String = api
+        .unwrap()
+        .items()
+        .map(shorten)
+        .filter(is_promised)
+        .collect();
 
     if std::env::var_os("ANNOUNCE_API").is_some() {
         std::fs::write(LIST, &now).unwrap();
@@ -49,5 +58,10 @@ fn the_public_api_is_the_one_that_was_announced() {
 fn every_released_line_is_still_announced() {
     let announced: Vec<_> = include_str!("data/api.txt").lines().collect();
     let released = include_str!("data/api-released.txt").lines();
-    assert_eq!(released.filter(|line| !announced.contains(line)).collect::<Vec<_>>(), [""; 0]);
+    assert_eq!(
+        released
+            .filter(|line| !announced.contains(line))
+            .collect::<Vec<_>>(),
+        [""; 0]
+    );
 }

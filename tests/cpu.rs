@@ -24,15 +24,25 @@ fn alone() -> MutexGuard<'static, ()> {
 }
 
 fn setup(protocol: Protocol) -> Setup {
-    Setup { protocol, workers: 1, work: Work::computing(8) }
+    Setup {
+        protocol,
+        workers: 1,
+        work: Work::computing(8),
+    }
 }
 
 /// Without shedding, next to nothing is answered in time after the first second.
 #[track_caller]
 fn assert_sheds(setup: &Setup, run: &Run) {
-    let (served, refused) =
-        (run.latencies(1.0, Answer::Served), run.latencies(1.0, Answer::Refused));
-    let counts = format!("{setup:?}: {} served, {} refused", served.len(), refused.len());
+    let (served, refused) = (
+        run.latencies(1.0, Answer::Served),
+        run.latencies(1.0, Answer::Refused),
+    );
+    let counts = format!(
+        "{setup:?}: {} served, {} refused",
+        served.len(),
+        refused.len()
+    );
     assert!(served.len() as f64 > 0.25 * setup.capacity(), "{counts}");
     assert!(refused.len() > served.len(), "{counts}");
 }
@@ -54,9 +64,14 @@ fn a_routes_bulkhead_sees_the_queue_behind_a_roomy_one_for_the_server() {
     let (_alone, setup) = (alone(), setup(Protocol::Http2(1)));
     let nested = |app: Router| {
         let route = app.layer(BulkheadLayer::new(6));
-        Router::new().fallback_service(route).layer(BulkheadLayer::new(1000))
+        Router::new()
+            .fallback_service(route)
+            .layer(BulkheadLayer::new(1000))
     };
-    assert_sheds(&setup, &setup.run(nested, &[Stage::new(2.0, 4.0 * setup.capacity())]));
+    assert_sheds(
+        &setup,
+        &setup.run(nested, &[Stage::new(2.0, 4.0 * setup.capacity())]),
+    );
 }
 
 #[test]
@@ -69,10 +84,16 @@ fn essential_requests_get_through_a_saturated_server() {
             Priority::Optional
         }
     });
-    let stage = Stage { essential_per_second: 20.0, ..Stage::new(3.0, 4.0 * setup.capacity()) };
+    let stage = Stage {
+        essential_per_second: 20.0,
+        ..Stage::new(3.0, 4.0 * setup.capacity())
+    };
     let calls = setup.run(|app| app.layer(layer), &[stage]).calls;
     let essential = calls.iter().filter(|call| call.essential && call.due > 1.0);
-    let served = essential.clone().filter(|call| call.answer == Answer::Served).count();
+    let served = essential
+        .clone()
+        .filter(|call| call.answer == Answer::Served)
+        .count();
     assert!(served * 10 > essential.count() * 8, "{served} served");
 }
 
@@ -84,14 +105,22 @@ fn computing(millis: u64) -> Handler {
 }
 
 fn runtime(paused: bool) -> Runtime {
-    Builder::new_current_thread().enable_time().start_paused(paused).build().unwrap()
+    Builder::new_current_thread()
+        .enable_time()
+        .start_paused(paused)
+        .build()
+        .unwrap()
 }
 
 /// How many of 60 requests are served, when all are queued in the scheduler at once.
 async fn served_of_a_burst(layer: BulkheadLayer) -> usize {
     let service = layer.layer(computing(3));
     let calls = join_all((0..60).map(|_| tokio::spawn(status(&service, get("/"))))).await;
-    calls.into_iter().flatten().filter(|&status| status == 200).count()
+    calls
+        .into_iter()
+        .flatten()
+        .filter(|&status| status == 200)
+        .count()
 }
 
 #[test]
@@ -108,9 +137,15 @@ fn one_caller_that_keeps_a_thread_busy_is_never_made_to_yield() {
 #[test]
 fn nothing_yields_in_paused_time_or_in_shadow_mode() {
     let _alone = alone();
-    assert_eq!(runtime(true).block_on(served_of_a_burst(BulkheadLayer::new(1))), 60);
+    assert_eq!(
+        runtime(true).block_on(served_of_a_burst(BulkheadLayer::new(1))),
+        60
+    );
     let shadowed = BulkheadLayer::new(1).shadow(true);
-    assert_eq!(runtime(false).block_on(served_of_a_burst(shadowed.clone())), 60);
+    assert_eq!(
+        runtime(false).block_on(served_of_a_burst(shadowed.clone())),
+        60
+    );
     assert_eq!(shadowed.snapshot().would_refuse(), 0);
 }
 

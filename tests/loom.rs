@@ -71,7 +71,9 @@ fn model(test: impl Fn() + Send + Sync + 'static) {
 /// A release build searches one preemption deeper.
 fn model_with(preemptions: usize, test: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
-    builder.preemption_bound.get_or_insert(preemptions + usize::from(!cfg!(debug_assertions)));
+    builder
+        .preemption_bound
+        .get_or_insert(preemptions + usize::from(!cfg!(debug_assertions)));
     builder.check(move || {
         sync::NOW.set(Duration::ZERO);
         test();
@@ -96,13 +98,18 @@ fn one_slot_is_a_lock_and_no_wake_up_is_lost() {
         let threads = [true, true, false].map(|waits| {
             let (db, cell) = (db.clone(), cell.clone());
             spawn(move || {
-                let permit =
-                    if waits { Some(wait(&db, 1).unwrap()) } else { db.try_acquire(1).ok() };
+                let permit = if waits {
+                    Some(wait(&db, 1).unwrap())
+                } else {
+                    db.try_acquire(1).ok()
+                };
                 permit.inspect(|_| cell.with_mut(|_| ())).is_some()
             })
         });
-        let admitted =
-            threads.into_iter().map(|thread| u64::from(thread.join().unwrap())).sum::<u64>();
+        let admitted = threads
+            .into_iter()
+            .map(|thread| u64::from(thread.join().unwrap()))
+            .sum::<u64>();
         assert_eq!(db.snapshot().admitted(), 1 + admitted);
         assert_idle(&db);
     });
@@ -114,10 +121,17 @@ fn a_cancel_that_races_a_grant_passes_the_slots_on() {
         let db = Bulkhead::new(2);
         let held = db.try_acquire(2).unwrap();
         let mut cancelled = Box::pin(db.acquire(2, Duration::MAX));
-        assert!(cancelled.as_mut().poll(&mut Context::from_waker(Waker::noop())).is_pending());
+        assert!(
+            cancelled
+                .as_mut()
+                .poll(&mut Context::from_waker(Waker::noop()))
+                .is_pending()
+        );
         let threads = [spawn(move || drop(held)), spawn(move || drop(cancelled))];
         drop(wait(&db, 1).unwrap());
-        threads.into_iter().for_each(|thread| thread.join().unwrap());
+        threads
+            .into_iter()
+            .for_each(|thread| thread.join().unwrap());
         assert_idle(&db);
     });
 }
@@ -128,9 +142,14 @@ fn a_resize_that_races_a_release_loses_no_slot_and_strands_no_waiter() {
         model(move || {
             let db = Bulkhead::new(2);
             let (held, resized) = (db.try_acquire(1).unwrap(), db.clone());
-            let threads = [spawn(move || drop(held)), spawn(move || resized.set_limit(limit))];
+            let threads = [
+                spawn(move || drop(held)),
+                spawn(move || resized.set_limit(limit)),
+            ];
             assert!(wait(&db, 2).is_some() || limit < 2);
-            threads.into_iter().for_each(|thread| thread.join().unwrap());
+            threads
+                .into_iter()
+                .for_each(|thread| thread.join().unwrap());
             assert_eq!(db.limit(), limit);
             assert_idle(&db);
         });
@@ -147,7 +166,9 @@ fn a_reader_never_causes_a_refusal() {
             spawn(move || assert!(reader.in_flight() <= 2)),
         ];
         drop(db.try_acquire(1).unwrap());
-        threads.into_iter().for_each(|thread| thread.join().unwrap());
+        threads
+            .into_iter()
+            .for_each(|thread| thread.join().unwrap());
         assert_idle(&db);
     });
 }
@@ -189,7 +210,13 @@ fn racing_callers_that_find_the_bucket_refilled_share_one_burst() {
         let racer = rate.clone();
         let racer = spawn(move || [1, 1].map(|cost| racer.try_acquire(cost).is_ok()));
         let own = rate.try_acquire(1).is_ok();
-        let admitted = racer.join().unwrap().into_iter().chain([own]).filter(|&ok| ok).count();
+        let admitted = racer
+            .join()
+            .unwrap()
+            .into_iter()
+            .chain([own])
+            .filter(|&ok| ok)
+            .count();
         assert_eq!(admitted, 2);
         assert_eq!(rate.available(), 0);
     });

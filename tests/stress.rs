@@ -38,8 +38,11 @@ fn hook(req: &Parts, place: usize) -> u8 {
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]
 async fn the_limits_hold_and_nothing_is_left_behind() {
     let requests = std::env::var("STRESS_REQUESTS").map_or(300, |count| count.parse().unwrap());
-    let (db, keyed_db, meter) =
-        (Bulkhead::new(MOST_SLOTS).reserved(2), Bulkhead::new(3), Meter::default());
+    let (db, keyed_db, meter) = (
+        Bulkhead::new(MOST_SLOTS).reserved(2),
+        Bulkhead::new(3),
+        Meter::default(),
+    );
     let [rate, keyed_rate] =
         [(); 2].map(|()| RateLimiter::new(Quota::per_second(MOST_RATE).burst(MOST_BURST)));
 
@@ -47,7 +50,11 @@ async fn the_limits_hold_and_nothing_is_left_behind() {
         let meter = meter.clone();
         handler(move |req| {
             let (req, _) = req.into_parts();
-            let running = meter.enter(if weighted { u64::from(digit(&req, 1) % 3) + 1 } else { 1 });
+            let running = meter.enter(if weighted {
+                u64::from(digit(&req, 1) % 3) + 1
+            } else {
+                1
+            });
             async move {
                 let _running = running;
                 panic_if(digit(&req, 0) == 1 && digit(&req, 5) < 3);
@@ -86,15 +93,25 @@ async fn the_limits_hold_and_nothing_is_left_behind() {
             })
             .on_refusal(|_, req| Response::new(vec![hook(req, 6)].into())),
     );
-    let paced = (RateLayer::from(rate.clone()).backpressure(ms(5)), slots().backpressure(ms(5)));
+    let paced = (
+        RateLayer::from(rate.clone()).backpressure(ms(5)),
+        slots().backpressure(ms(5)),
+    );
     let app = axum::Router::new()
         .route_service("/0", waiting.layer(inner(true)))
         .route_service("/1", paced.layer(inner(false)))
-        .route_service("/2", (RateLayer::from(rate.clone()), slots()).layer(inner(false)));
+        .route_service(
+            "/2",
+            (RateLayer::from(rate.clone()), slots()).layer(inner(false)),
+        );
 
     let callers = (0..32).map(|seed| {
-        let (app, db, rates, mut rng) =
-            (app.clone(), db.clone(), [rate.clone(), keyed_rate.clone()], Rng::with_seed(seed));
+        let (app, db, rates, mut rng) = (
+            app.clone(),
+            db.clone(),
+            [rate.clone(), keyed_rate.clone()],
+            Rng::with_seed(seed),
+        );
         tokio::spawn(async move {
             for _ in 0..requests {
                 match rng.u8(..200) {
@@ -104,11 +121,16 @@ async fn the_limits_hold_and_nothing_is_left_behind() {
                         Quota::per_second(rng.u64(2000..=MOST_RATE)).burst(rng.u64(1..=MOST_BURST)),
                     ),
                     7 => rates[1].set_max_keys([10, 5000][rng.usize(..2)]),
-                    8 => rates[0].reserve(1).into_iter().for_each(|booking| booking.cancel()),
+                    8 => rates[0]
+                        .reserve(1)
+                        .into_iter()
+                        .for_each(|booking| booking.cancel()),
                     _ => {}
                 }
-                let call =
-                    send(&app, get(&format!("/{}?{:07}", rng.u8(..3), rng.u32(..10_000_000))));
+                let call = send(
+                    &app,
+                    get(&format!("/{}?{:07}", rng.u8(..3), rng.u32(..10_000_000))),
+                );
                 let patience = ms([0, 1, 1000, 1000][rng.usize(..4)]);
                 if let Err(error) =
                     tokio::spawn(timeout(patience, async { text(call.await).await })).await
@@ -121,18 +143,30 @@ async fn the_limits_hold_and_nothing_is_left_behind() {
     futures::future::try_join_all(callers).await.unwrap();
 
     assert!(meter.peak() <= MOST_SLOTS && meter.total() >= 100);
-    for left in [db.snapshot(), keyed_db.snapshot(), rate.snapshot(), keyed_rate.snapshot()] {
+    for left in [
+        db.snapshot(),
+        keyed_db.snapshot(),
+        rate.snapshot(),
+        keyed_rate.snapshot(),
+    ] {
         assert_eq!((left.in_flight(), left.queued()), (0, 0), "{left:?}");
     }
     assert_eq!(keyed_db.snapshot().keys(), 0);
     db.set_limit(MOST_SLOTS);
-    assert!(db.with_priority(Priority::Essential).try_acquire(MOST_SLOTS).is_ok());
+    assert!(
+        db.with_priority(Priority::Essential)
+            .try_acquire(MOST_SLOTS)
+            .is_ok()
+    );
 }
 
 /// The rate is so low that the demand exceeds the bound on any machine.
 #[test]
 fn threads_that_take_book_and_cancel_get_no_more_than_the_quota() {
-    let (start, rate) = (Instant::now(), RateLimiter::new(Quota::per_second(10).burst(500)));
+    let (start, rate) = (
+        Instant::now(),
+        RateLimiter::new(Quota::per_second(10).burst(500)),
+    );
     let take = || {
         let taken = (0..20_000).filter(|n| {
             if n % 3 == 0 {
@@ -143,7 +177,11 @@ fn threads_that_take_book_and_cancel_get_no_more_than_the_quota() {
         taken.count() as u64
     };
     let taken: u64 = std::thread::scope(|scope| {
-        [(); 4].map(|()| scope.spawn(take)).into_iter().map(|thread| thread.join().unwrap()).sum()
+        [(); 4]
+            .map(|()| scope.spawn(take))
+            .into_iter()
+            .map(|thread| thread.join().unwrap())
+            .sum()
     });
     let most = 500 + start.elapsed().as_millis() as u64 / 100;
     assert!((100..=most).contains(&taken), "{taken} of at most {most}");
@@ -172,7 +210,10 @@ fn a_request_that_crosses_a_drain_is_neither_counted_nor_charged() {
             drop((RateLayer::from(rate.clone()).drain(), slots.drain()));
             caller.join().unwrap()
         });
-        assert_eq!([rate.snapshot().admitted(), slots.snapshot().admitted()], passed);
+        assert_eq!(
+            [rate.snapshot().admitted(), slots.snapshot().admitted()],
+            passed
+        );
         assert_eq!(COUNT - rate.available(), passed[0]);
     }
 }

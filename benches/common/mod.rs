@@ -38,7 +38,12 @@ pub fn usual_stack(period: Duration, burst: u32, slots: usize) -> UsualStack {
 
 /// The usual stack with a rate for each address, and so much room that nothing is refused.
 pub fn usual_by_address() -> UsualStack<PeerIpKeyExtractor> {
-    keyed_by(PeerIpKeyExtractor, Duration::from_nanos(1), 1_000_000_000, 64)
+    keyed_by(
+        PeerIpKeyExtractor,
+        Duration::from_nanos(1),
+        1_000_000_000,
+        64,
+    )
 }
 
 fn keyed_by<K: KeyExtractor>(key: K, period: Duration, burst: u32, slots: usize) -> UsualStack<K> {

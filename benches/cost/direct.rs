@@ -26,7 +26,10 @@ fn checks<'a>(threads: usize, check: impl Fn(u64) -> bool + Sync + 'a) -> Conten
         };
         let slowest = std::thread::scope(|scope| {
             let others: Vec<_> = (1..threads).map(|_| scope.spawn(run)).collect();
-            [run()].into_iter().chain(others.into_iter().map(|thread| thread.join().unwrap())).max()
+            [run()]
+                .into_iter()
+                .chain(others.into_iter().map(|thread| thread.join().unwrap()))
+                .max()
         });
         slowest.unwrap().as_nanos() as f64 / CHECKS as f64
     })
@@ -50,12 +53,22 @@ pub fn run() {
 
     let keyed = |quota: Quota| {
         let rate = limiter(quota);
-        checks(1, move |n| rate.for_key(Key::from(n % 1000)).try_acquire(1).is_ok())
+        checks(1, move |n| {
+            rate.for_key(Key::from(n % 1000)).try_acquire(1).is_ok()
+        })
     };
     let ours = keyed(Quota::sliding(1_000_000_000, Duration::from_secs(60)));
     let peer = keyed(Quota::per_minute(1).burst(1_000_000_000));
     let name = "keyed check of a sliding window, against a bucket";
-    Case { name, target: "0.5", ours, peer, floor: None, bare: None }.run();
+    Case {
+        name,
+        target: "0.5",
+        ours,
+        peer,
+        floor: None,
+        bare: None,
+    }
+    .run();
 
     // So slow a refill that every key stays in memory, in both limiters.
     let (period, burst) = (Duration::from_secs(60), 100_000_000);
@@ -67,10 +80,16 @@ pub fn run() {
         let ours = limiter(Quota::new(1, period).burst(burst.into()));
         ours.set_max_keys(1_000_000);
         let peer = governor::RateLimiter::keyed(
-            governor::Quota::with_period(period).unwrap().allow_burst(burst.try_into().unwrap()),
+            governor::Quota::with_period(period)
+                .unwrap()
+                .allow_burst(burst.try_into().unwrap()),
         );
         let key = move |n: u64| n.wrapping_mul(2_654_435_761) % keys;
-        let ours = |n| ours.for_key(Key::new(key(n).to_le_bytes())).try_acquire(1).is_ok();
+        let ours = |n| {
+            ours.for_key(Key::new(key(n).to_le_bytes()))
+                .try_acquire(1)
+                .is_ok()
+        };
         let peer = |n| peer.check_key(&key(n)).is_ok();
         assert!((0..keys).all(|n| ours(n) && peer(n)));
         Case {

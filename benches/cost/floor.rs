@@ -17,11 +17,16 @@ pub struct Floor<S, C> {
 }
 
 pub fn floor<S, C: Fn() -> u64>(inner: S, clock: C) -> Floor<S, C> {
-    Floor { inner, clock, word: Arc::default() }
+    Floor {
+        inner,
+        clock,
+        word: Arc::default(),
+    }
 }
 
 pub fn check(word: &AtomicU64, now: u64) -> bool {
-    word.fetch_update(AcqRel, Acquire, |word| Some(word.max(now) + 1)).is_ok()
+    word.fetch_update(AcqRel, Acquire, |word| Some(word.max(now) + 1))
+        .is_ok()
 }
 
 pin_project_lite::pin_project! {
@@ -48,7 +53,10 @@ impl<S: Service<Req, Response = Response<B>>, C: Fn() -> u64, Req, B> Service<Re
 
     fn call(&mut self, req: Req) -> Self::Future {
         let slot = check(&self.word, (self.clock)()).then(|| Slot(self.word.clone()));
-        Holding { inner: self.inner.call(req), slot }
+        Holding {
+            inner: self.inner.call(req),
+            slot,
+        }
     }
 }
 
@@ -58,7 +66,10 @@ impl<F: Future<Output = Result<Response<B>, E>>, B, E> Future for Holding<F> {
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
         let response = ready!(this.inner.poll(cx))?;
-        Poll::Ready(Ok(response.map(|inner| Holding { inner, slot: this.slot.take() })))
+        Poll::Ready(Ok(response.map(|inner| Holding {
+            inner,
+            slot: this.slot.take(),
+        })))
     }
 }
 

@@ -51,7 +51,9 @@ where
             for _ in 0..REQUESTS {
                 let result = black_box(&service).clone().oneshot(black_box(req())).await;
                 assert_eq!(
-                    black_box(&result).as_ref().is_ok_and(|response| response.status() == 200),
+                    black_box(&result)
+                        .as_ref()
+                        .is_ok_and(|response| response.status() == 200),
                     admits
                 );
                 if let Ok(response) = result {
@@ -65,7 +67,10 @@ where
 }
 
 pub fn run() {
-    let runtime = &tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    let runtime = &tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .build()
+        .unwrap();
     let _entered = runtime.enter();
     let inner = service_fn(|req| {
         drop(black_box(req));
@@ -73,8 +78,10 @@ pub fn run() {
     });
     macro_rules! case {
         ($name:expr, $target:expr, $req:expr, $ours:expr, $peer:expr, $floor:expr) => {
-            let (ours, peer) =
-                (calls(runtime, $ours, $req, true), calls(runtime, $peer, $req, true));
+            let (ours, peer) = (
+                calls(runtime, $ours, $req, true),
+                calls(runtime, $peer, $req, true),
+            );
             Case {
                 name: $name,
                 target: $target,
@@ -88,9 +95,16 @@ pub fn run() {
     }
 
     let rate = || RateLayer::from(limiter(PLENTY));
-    let (slots, usual) =
-        (|| BulkheadLayer::new(64), || usual_stack(Duration::from_nanos(1), 1_000_000_000, 64));
-    let shed = |limit| ServiceBuilder::new().load_shed().concurrency_limit(limit).service(inner);
+    let (slots, usual) = (
+        || BulkheadLayer::new(64),
+        || usual_stack(Duration::from_nanos(1), 1_000_000_000, 64),
+    );
+    let shed = |limit| {
+        ServiceBuilder::new()
+            .load_shed()
+            .concurrency_limit(limit)
+            .service(inner)
+    };
 
     let floor_of_both = Some(calls(runtime, floor(inner, clock()), plain, true));
     case!(
@@ -151,9 +165,14 @@ pub fn run() {
     let by_address = |layer: RateLayer| layer.key_by_address(ClientAddress::new());
     let mut config = GovernorConfigBuilder::default();
     config.per_nanosecond(1).burst_size(1_000_000_000);
-    let (theirs, with_headers) = (config.finish().unwrap(), config.use_headers().finish().unwrap());
-    let (theirs, with_headers) =
-        (GovernorLayer::<_, _, Body>::new(theirs), GovernorLayer::<_, _, Body>::new(with_headers));
+    let (theirs, with_headers) = (
+        config.finish().unwrap(),
+        config.use_headers().finish().unwrap(),
+    );
+    let (theirs, with_headers) = (
+        GovernorLayer::<_, _, Body>::new(theirs),
+        GovernorLayer::<_, _, Body>::new(with_headers),
+    );
     case!(
         "by address, against tower_governor",
         "1.1",
@@ -182,16 +201,40 @@ pub fn run() {
     );
 
     let joined = by_address(rate()).and(slots()).layer(inner);
-    case!("by address and joined to a bulkhead, against the usual stack by address", "1.0", from_peer, joined, usual_by_address().layer(inner), None);
+    case!(
+        "by address and joined to a bulkhead, against the usual stack by address",
+        "1.0",
+        from_peer,
+        joined,
+        usual_by_address().layer(inner),
+        None
+    );
     let file = "
         rate.clients = { match = 'all', key = 'ip', quota = '1000000000/s' }
         bulkhead.server = { match = 'all', limit = 64 }";
-    let from_file = Limits::new(file.parse().unwrap()).layer().unwrap().layer(inner);
-    case!("the same from a limits file", "0.8", from_peer, from_file, usual_by_address().layer(inner), None);
+    let from_file = Limits::new(file.parse().unwrap())
+        .layer()
+        .unwrap()
+        .layer(inner);
+    case!(
+        "the same from a limits file",
+        "0.8",
+        from_peer,
+        from_file,
+        usual_by_address().layer(inner),
+        None
+    );
     let named = BulkheadLayer::from(Bulkhead::new(64).named("db")).layer(inner);
     let recorder = PrometheusBuilder::new().build_recorder();
     metrics::with_local_recorder(&recorder, || {
-        case!("a named bulkhead with a Prometheus recorder, against LoadShed + ConcurrencyLimit", "", plain, named, shed(64), None);
+        case!(
+            "a named bulkhead with a Prometheus recorder, against LoadShed + ConcurrencyLimit",
+            "",
+            plain,
+            named,
+            shed(64),
+            None
+        );
     });
 
     let router = || axum::Router::new().route("/", axum::routing::get_service(inner));
@@ -199,7 +242,10 @@ pub fn run() {
         router().layer((rate(), slots())).with_state::<()>(()),
         router().layer(usual()).with_state::<()>(()),
     );
-    let (ours, peer) = (calls(runtime, ours, plain, true), calls(runtime, theirs, plain, true));
+    let (ours, peer) = (
+        calls(runtime, ours, plain, true),
+        calls(runtime, theirs, plain, true),
+    );
     Case {
         name: "both layers and an axum router, nothing subtracted",
         target: "",

@@ -46,7 +46,11 @@ struct Case<'a> {
 #[inline(never)]
 fn deeper<T>(frames: usize, f: &mut dyn FnMut() -> T) -> T {
     let padding = std::hint::black_box([0u8; 24]);
-    let result = if frames == 0 { f() } else { deeper(frames - 1, f) };
+    let result = if frames == 0 {
+        f()
+    } else {
+        deeper(frames - 1, f)
+    };
     std::hint::black_box(&padding);
     result
 }

@@ -23,19 +23,35 @@ fn request() -> Request<Body> {
 /// None of the rules or ranges covers the request, so all that a request costs is finding that out.
 fn misses(rules: u32, ranges: u32) -> Limits {
     let mut file = String::from("requests.block = { address = [");
-    (0..ranges)
-        .for_each(|n| _ = write!(file, "'{}.{}.{}.0/24',", 150 + n % 70, n / 70 % 200, 3 + n % 7));
+    (0..ranges).for_each(|n| {
+        _ = write!(
+            file,
+            "'{}.{}.{}.0/24',",
+            150 + n % 70,
+            n / 70 % 200,
+            3 + n % 7
+        )
+    });
     file.push_str("] }\n");
     for n in 0..rules {
-        let path =
-            if n == 0 { "/v1/chat/{id}/export".into() } else { format!("/v1/route{n}/{{id}}") };
-        _ = writeln!(file, "rate.r{n} = {{ match = {{ path = '{path}' }}, quota = '1/s' }}");
+        let path = if n == 0 {
+            "/v1/chat/{id}/export".into()
+        } else {
+            format!("/v1/route{n}/{{id}}")
+        };
+        _ = writeln!(
+            file,
+            "rate.r{n} = {{ match = {{ path = '{path}' }}, quota = '1/s' }}"
+        );
     }
     Limits::new(file.parse().unwrap())
 }
 
 pub fn run() {
-    let runtime = &tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    let runtime = &tokio::runtime::Builder::new_current_thread()
+        .enable_time()
+        .build()
+        .unwrap();
     let inner = service_fn(|req| {
         drop(black_box(req));
         std::future::ready(Ok::<_, Infallible>(Response::new(Body::from("hello"))))
@@ -45,7 +61,15 @@ pub fn run() {
             let ours = calls(runtime, $ours.layer(inner), request, true);
             let peer = calls(runtime, $peer.layer(inner), request, true);
             let bare = Some(calls(runtime, inner, request, true));
-            Case { name: $name, target: $target, ours, peer, floor: None, bare }.run()
+            Case {
+                name: $name,
+                target: $target,
+                ours,
+                peer,
+                floor: None,
+                bare,
+            }
+            .run()
         };
     }
 
@@ -58,7 +82,12 @@ pub fn run() {
         let (requests, tokens, streams) = three();
         requests.and(tokens).and(streams)
     };
-    case!("three joined limits, against the three stacked", "1", joined(), three());
+    case!(
+        "three joined limits, against the three stacked",
+        "1",
+        joined(),
+        three()
+    );
 
     let file = "
         rate.requests = { match = { path = '/v1/{*rest}' }, key = 'app:user', quota = '1000000000/s' }
@@ -75,6 +104,16 @@ pub fn run() {
 
     let [large, small, empty] = [(1000, 10_000), (10, 10), (0, 1)]
         .map(|(rules, ranges)| misses(rules, ranges).layer().unwrap());
-    case!("a file of 1,000 paths and 10,000 ranges, against 10 of each", "0.5", large, small);
-    case!("the same file, against one with nothing to search", "", large, empty);
+    case!(
+        "a file of 1,000 paths and 10,000 ranges, against 10 of each",
+        "0.5",
+        large,
+        small
+    );
+    case!(
+        "the same file, against one with nothing to search",
+        "",
+        large,
+        empty
+    );
 }

@@ -61,7 +61,9 @@ fn queues() {
             move || db.acquire(1, long),
             move |waiter| {
                 held.take();
-                let Poll::Ready(Ok(permit)) = poll(waiter) else { panic!("not granted") };
+                let Poll::Ready(Ok(permit)) = poll(waiter) else {
+                    panic!("not granted")
+                };
                 held = Some(permit);
             },
         )
@@ -86,7 +88,9 @@ fn queues() {
     let lines: [(_, &dyn Fn(usize) -> Contender<'static>); 4] = [
         ("bulkhead", &bulkhead),
         ("rate", &|len| rate(len, slow, 1)),
-        ("two-quota rate", &|len| rate(len, slow.and(Quota::new(2, Duration::from_secs(999))), 1)),
+        ("two-quota rate", &|len| {
+            rate(len, slow.and(Quota::new(2, Duration::from_secs(999))), 1)
+        }),
         ("many-key rate", &|len| rate(len, slow, len as u64 / 10)),
     ];
     for (kind, line) in lines {

@@ -21,7 +21,10 @@ fn main() -> Result<(), BoxError> {
         ("cpu-step", cpu::steps),
         ("cpu-priority", cpu::priorities),
     ];
-    let chosen: Vec<_> = std::env::args().skip(1).filter(|arg| !arg.starts_with('-')).collect();
+    let chosen: Vec<_> = std::env::args()
+        .skip(1)
+        .filter(|arg| !arg.starts_with('-'))
+        .collect();
     std::fs::create_dir_all("target/overload")?;
     for (name, run) in parts {
         if chosen.is_empty() || chosen.iter().any(|word| word == name) {

@@ -37,12 +37,19 @@ where
         .build_cartesian_2d(x, y)?;
     let label = |value: &f64| format!("{}", (value * 10.0).round() / 10.0);
     let mut mesh = chart.configure_mesh();
-    mesh.x_desc(x_title).y_desc(y_title).x_label_formatter(&label).y_label_formatter(&label);
+    mesh.x_desc(x_title)
+        .y_desc(y_title)
+        .x_label_formatter(&label)
+        .y_label_formatter(&label);
     mesh.label_style(("sans-serif", 15))
         .light_line_style(TRANSPARENT)
         .bold_line_style(BLACK.mix(0.1))
         .draw()?;
-    for (index, line) in lines.iter().enumerate().filter(|(_, line)| !line.is_empty()) {
+    for (index, line) in lines
+        .iter()
+        .enumerate()
+        .filter(|(_, line)| !line.is_empty())
+    {
         let style = COLOURS[index].stroke_width(2);
         let series = chart.draw_series(LineSeries::new(line.clone(), style))?;
         if let Some((names, _)) = &legend {
@@ -81,9 +88,19 @@ pub fn against_load(
     // Cut off, so that the lines that matter stay apart.
     let p99: Vec<Line> = p99
         .iter()
-        .map(|line| line.iter().map(|&(load, ms)| (load, ms.min(250.0))).collect())
+        .map(|line| {
+            line.iter()
+                .map(|&(load, ms)| (load, ms.min(250.0)))
+                .collect()
+        })
         .collect();
-    panel(&right, load(), ("p99 in ms, up to 250", 0.0..255.0), &p99, None)?;
+    panel(
+        &right,
+        load(),
+        ("p99 in ms, up to 250", 0.0..255.0),
+        &p99,
+        None,
+    )?;
     Ok(picture.present()?)
 }
 
@@ -94,10 +111,25 @@ pub fn over_time(
     workers: f64,
 ) -> Result<(), BoxError> {
     let picture = SVGBackend::new(path, (960, 340)).into_drawing_area();
-    let capacity = [(0.0, 1.0), (6.0, 1.0), (6.0, 0.2), (12.0, 0.2), (12.0, 1.0), (18.0, 1.0)]
-        .map(|(time, share)| (time, share * workers));
-    let (lines, names) = ([limits, &[capacity.to_vec()]].concat(), [names, &["workers"]].concat());
-    let top = lines.iter().flatten().map(|point| point.1).fold(0.0, f64::max) * 1.6;
+    let capacity = [
+        (0.0, 1.0),
+        (6.0, 1.0),
+        (6.0, 0.2),
+        (12.0, 0.2),
+        (12.0, 1.0),
+        (18.0, 1.0),
+    ]
+    .map(|(time, share)| (time, share * workers));
+    let (lines, names) = (
+        [limits, &[capacity.to_vec()]].concat(),
+        [names, &["workers"]].concat(),
+    );
+    let top = lines
+        .iter()
+        .flatten()
+        .map(|point| point.1)
+        .fold(0.0, f64::max)
+        * 1.6;
     panel(
         &picture,
         ("seconds, at twice the full capacity", 0.0..18.0),

@@ -59,19 +59,33 @@ fn server(kind: &str, fixed: u64) -> Server {
         limit: Box::new(move || Some(bulkhead.limit() as f64)),
     };
     match LIMITS.iter().position(|&name| name == kind) {
-        Some(0) => Server { app, workers, limit: Box::new(|| None) },
+        Some(0) => Server {
+            app,
+            workers,
+            limit: Box::new(|| None),
+        },
         Some(1) => {
             let app = app.layer(RateLayer::new(
                 Quota::per_second(CAPACITY as u64).burst(2 * WORKERS as u64),
             ));
-            Server { app, workers, limit: Box::new(|| None) }
+            Server {
+                app,
+                workers,
+                limit: Box::new(|| None),
+            }
         }
         Some(2) => behind(Bulkhead::new(fixed)),
         Some(3) => behind(Bulkhead::adaptive(1..=1000)),
-        Some(4) => peer(Vegas::builder().max_limit(1000).build().unwrap(), app, workers),
+        Some(4) => peer(
+            Vegas::builder().max_limit(1000).build().unwrap(),
+            app,
+            workers,
+        ),
         _ => {
             // It needs to be told what is slow: here twice the mean, which only a queue can cause.
-            let aimd = Aimd::builder().max_limit(1000).latency_threshold(2 * SERVICE_TIME);
+            let aimd = Aimd::builder()
+                .max_limit(1000)
+                .latency_threshold(2 * SERVICE_TIME);
             peer(aimd.build().unwrap(), app, workers)
         }
     }
@@ -87,20 +101,28 @@ fn peer(
     let watched = limited.clone();
     let refuse = HandleErrorLayer::new(async |_: BoxError| StatusCode::SERVICE_UNAVAILABLE);
     let app = Router::new().fallback_service((refuse, LoadShedLayer::new()).layer(limited));
-    Server { app, workers, limit: Box::new(move || Some(watched.limit() as f64)) }
+    Server {
+        app,
+        workers,
+        limit: Box::new(move || Some(watched.limit() as f64)),
+    }
 }
 
 /// Poisson arrivals. Returns when each successful request was due, and how long after that it
 /// ended.
 async fn offer(app: Router, load: f64, span: Duration) -> Vec<(f64, f64)> {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let url: http::Uri = format!("http://{}/", listener.local_addr().unwrap()).parse().unwrap();
+    let url: http::Uri = format!("http://{}/", listener.local_addr().unwrap())
+        .parse()
+        .unwrap();
     // HTTP/2 carries ten thousand open requests without as many sockets.
     tokio::spawn(async move {
         while let Ok((stream, _)) = listener.accept().await {
             stream.set_nodelay(true).unwrap();
             let mut server = hyper::server::conn::http2::Builder::new(TokioExecutor::new());
-            server.max_concurrent_streams(None).max_pending_accept_reset_streams(usize::MAX);
+            server
+                .max_concurrent_streams(None)
+                .max_pending_accept_reset_streams(usize::MAX);
             tokio::spawn(server.serve_connection(
                 hyper_util::rt::TokioIo::new(stream),
                 hyper_util::service::TowerToHyperService::new(app.clone()),
@@ -109,8 +131,9 @@ async fn offer(app: Router, load: f64, span: Duration) -> Vec<(f64, f64)> {
     });
     let mut connector = hyper_util::client::legacy::connect::HttpConnector::new();
     connector.set_nodelay(true);
-    let client =
-        Client::builder(TokioExecutor::new()).http2_only(true).build::<_, String>(connector);
+    let client = Client::builder(TokioExecutor::new())
+        .http2_only(true)
+        .build::<_, String>(connector);
 
     let (start, mut rng, mut calls) = (Instant::now(), fastrand::Rng::with_seed(1), Vec::new());
     let mut due = start;
@@ -128,16 +151,31 @@ async fn offer(app: Router, load: f64, span: Duration) -> Vec<(f64, f64)> {
                 .then(|| ((due - start).as_secs_f64(), due.elapsed().as_secs_f64()))
         })));
     }
-    futures::future::join_all(calls).await.into_iter().flatten().flatten().flatten().collect()
+    futures::future::join_all(calls)
+        .await
+        .into_iter()
+        .flatten()
+        .flatten()
+        .flatten()
+        .collect()
 }
 
 /// Goodput as a percentage of capacity, and p99 in ms. Without successes, p99 is the patience.
 fn summary(successes: &[(f64, f64)], from: f64, to: f64, capacity: f64) -> [f64; 2] {
-    let mut latencies: Vec<_> =
-        successes.iter().filter(|call| (from..to).contains(&call.0)).map(|call| call.1).collect();
+    let mut latencies: Vec<_> = successes
+        .iter()
+        .filter(|call| (from..to).contains(&call.0))
+        .map(|call| call.1)
+        .collect();
     latencies.sort_by(f64::total_cmp);
-    let p99 = latencies.get(latencies.len() * 99 / 100).copied().unwrap_or(PATIENCE.as_secs_f64());
-    [latencies.len() as f64 / (to - from) / capacity * 100.0, p99 * 1000.0]
+    let p99 = latencies
+        .get(latencies.len() * 99 / 100)
+        .copied()
+        .unwrap_or(PATIENCE.as_secs_f64());
+    [
+        latencies.len() as f64 / (to - from) / capacity * 100.0,
+        p99 * 1000.0,
+    ]
 }
 
 /// A runtime for each run, so that the backlog of one does not reach the next.
@@ -160,19 +198,31 @@ fn steady(kind: &str, fixed: u64, load: f64) -> [f64; 2] {
 fn incident(kind: &str, fixed: u64) -> (Vec<(f64, f64)>, [f64; 2]) {
     eprintln!("{kind} through an incident");
     isolated(async {
-        let (Server { app, workers, limit }, start) = (server(kind, fixed), Instant::now());
+        let (
+            Server {
+                app,
+                workers,
+                limit,
+            },
+            start,
+        ) = (server(kind, fixed), Instant::now());
         tokio::spawn(async move {
             sleep(Duration::from_secs(6)).await;
             let _lost = workers.acquire_many(WORKERS as u32 * 4 / 5).await;
             sleep_until(start + Duration::from_secs(12)).await;
         });
-        let (traffic, mut limits) =
-            (tokio::spawn(offer(app, 2.0, Duration::from_secs(18))), Vec::new());
+        let (traffic, mut limits) = (
+            tokio::spawn(offer(app, 2.0, Duration::from_secs(18))),
+            Vec::new(),
+        );
         while start.elapsed().as_secs() < 18 {
             limits.extend(limit().map(|limit| (start.elapsed().as_secs_f64(), limit)));
             sleep(Duration::from_millis(50)).await;
         }
-        (limits, summary(&traffic.await.unwrap(), 9.0, 12.0, CAPACITY / 5.0))
+        (
+            limits,
+            summary(&traffic.await.unwrap(), 9.0, 12.0, CAPACITY / 5.0),
+        )
     })
 }
 
@@ -194,18 +244,36 @@ pub fn run() -> Result<(), BoxError> {
     println!("|{}", "---|".repeat(LOADS.len() + 2));
     for ((kind, row), incident) in LIMITS.iter().zip(&results).zip(&incidents) {
         let cell = |&[goodput, p99]: &[f64; 2]| {
-            if goodput == 0.0 { "0%".into() } else { format!("{goodput:.0}%, {p99:.0}") }
+            if goodput == 0.0 {
+                "0%".into()
+            } else {
+                format!("{goodput:.0}%, {p99:.0}")
+            }
         };
         println!(
             "| {kind} | {} |",
-            row.iter().chain([&incident.1]).map(cell).collect::<Vec<_>>().join(" | ")
+            row.iter()
+                .chain([&incident.1])
+                .map(cell)
+                .collect::<Vec<_>>()
+                .join(" | ")
         );
     }
 
     let against_load = |figure: usize| {
-        results.map(|row| LOADS.into_iter().zip(row.map(|cell| cell[figure])).collect())
+        results.map(|row| {
+            LOADS
+                .into_iter()
+                .zip(row.map(|cell| cell[figure]))
+                .collect()
+        })
     };
-    plot::against_load("target/overload/load.svg", &LIMITS, &against_load(0), &against_load(1))?;
+    plot::against_load(
+        "target/overload/load.svg",
+        &LIMITS,
+        &against_load(0),
+        &against_load(1),
+    )?;
     plot::over_time(
         "target/overload/limit.svg",
         &LIMITS,

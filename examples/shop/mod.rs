@@ -28,11 +28,18 @@ pub async fn work(Query(Work { ms }): Query<Work>) -> String {
 
 /// Reads `--NAME VALUE` flags, and returns their values in the order of `flags`.
 pub fn flags<const N: usize>(flags: [(&str, &str); N]) -> Result<[String; N], Error> {
-    let usage = flags.map(|(name, default)| format!("[--{name} {default:?}]")).join(" ");
-    let (mut values, mut parser) =
-        (flags.map(|flag| flag.1.to_owned()), lexopt::Parser::from_env());
+    let usage = flags
+        .map(|(name, default)| format!("[--{name} {default:?}]"))
+        .join(" ");
+    let (mut values, mut parser) = (
+        flags.map(|flag| flag.1.to_owned()),
+        lexopt::Parser::from_env(),
+    );
     while let Some(arg) = parser.next()? {
-        match flags.iter().position(|flag| arg == lexopt::Arg::Long(flag.0)) {
+        match flags
+            .iter()
+            .position(|flag| arg == lexopt::Arg::Long(flag.0))
+        {
             Some(index) => values[index] = parser.value()?.string()?,
             None if matches!(arg, lexopt::Arg::Long("help") | lexopt::Arg::Short('h')) => {
                 println!("flags, with their defaults: {usage}");

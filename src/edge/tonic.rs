@@ -20,9 +20,14 @@ use crate::value::Rejection;
 /// ```
 impl From<Rejection> for Status {
     fn from(rejection: Rejection) -> Self {
-        let mut status = Self::new(i32::from(rejection.statuses().1).into(), rejection.to_string());
+        let mut status = Self::new(
+            i32::from(rejection.statuses().1).into(),
+            rejection.to_string(),
+        );
         if let Some(pushback) = rejection.pushback_ms(None) {
-            status.metadata_mut().insert("grpc-retry-pushback-ms", pushback.into());
+            status
+                .metadata_mut()
+                .insert("grpc-retry-pushback-ms", pushback.into());
         }
         status
     }
@@ -41,7 +46,9 @@ impl Error for Rejection {
             ]
             .map(|new| new("refused by a limit"))
         });
-        let status = STATUSES.iter().find(|status| status.code() as u8 == self.statuses().1)?;
+        let status = STATUSES
+            .iter()
+            .find(|status| status.code() as u8 == self.statuses().1)?;
         Some(status)
     }
 }

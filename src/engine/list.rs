@@ -36,7 +36,11 @@ impl List {
 
 impl<T> Nodes<T> {
     pub(crate) fn push(&mut self, list: &mut List, value: T) -> usize {
-        let id = self.0.insert(Node { value, prev: list.back, next: None });
+        let id = self.0.insert(Node {
+            value,
+            prev: list.back,
+            next: None,
+        });
         let link = Some(u32::try_from(id).expect("four billion waiters do not fit in memory"));
         match list.back {
             Some(back) => self.0[back as usize].next = link,

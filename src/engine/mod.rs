@@ -35,9 +35,10 @@ impl Miss {
     #[inline]
     pub(crate) fn rejection(self) -> Option<Rejection> {
         match self {
-            Self::Short(wait) => {
-                Some(Rejection::by_rate(Reason::RateLimited, Some(Duration::from_nanos(wait))))
-            }
+            Self::Short(wait) => Some(Rejection::by_rate(
+                Reason::RateLimited,
+                Some(Duration::from_nanos(wait)),
+            )),
             Self::Full(wait) => {
                 let estimate = (wait > 0).then(|| Duration::from_nanos(wait));
                 Some(Rejection::by_capacity(Reason::Full, false).with_estimate(estimate))

@@ -92,7 +92,13 @@ impl QueuePlace {
         newcomer: Newcomer,
     ) -> Option<(Self, Option<Displaced>)> {
         let Some((limit, capacity)) = bound else {
-            return Some((Self { signal: Arc::default(), counted_in: None }, None));
+            return Some((
+                Self {
+                    signal: Arc::default(),
+                    counted_in: None,
+                },
+                None,
+            ));
         };
         let mut occupants = limit.0.lock();
         let (waiter_id, due) = match newcomer {
@@ -108,9 +114,21 @@ impl QueuePlace {
         };
         let signal = Arc::<Signal>::default();
         signal.set_due(due.unwrap_or(0));
-        let occupant = Occupant { rank, signal: signal.clone(), waiter_id, due, has_place: true };
+        let occupant = Occupant {
+            rank,
+            signal: signal.clone(),
+            waiter_id,
+            due,
+            has_place: true,
+        };
         let id = occupants.add(occupant);
-        Some((Self { signal, counted_in: Some((limit.clone(), id)) }, displaced))
+        Some((
+            Self {
+                signal,
+                counted_in: Some((limit.clone(), id)),
+            },
+            displaced,
+        ))
     }
 }
 
@@ -195,13 +213,20 @@ impl Occupants {
             keys.largest().largest()
         } else {
             let tenants = keys.get(newcomer.key)?;
-            tenants.owes_a_place_to(newcomer.tenant).then(|| tenants.largest())?
+            tenants
+                .owes_a_place_to(newcomer.tenant)
+                .then(|| tenants.largest())?
         };
         let id = list.back()?;
         self.unlink(id);
-        let Occupant { signal, waiter_id, .. } = &self.nodes[id];
+        let Occupant {
+            signal, waiter_id, ..
+        } = &self.nodes[id];
         signal.displaced.store(true, Ordering::Release);
-        Some(Displaced { signal: signal.clone(), waiter_id: *waiter_id })
+        Some(Displaced {
+            signal: signal.clone(),
+            waiter_id: *waiter_id,
+        })
     }
 }
 
@@ -251,10 +276,14 @@ impl<T: Len + Default> Groups<T> {
     }
 
     fn update<R>(&mut self, id: Option<Fingerprint>, f: impl FnOnce(&mut T) -> R) -> R {
-        let Some(id) = id else { return f(&mut self.unnamed) };
+        let Some(id) = id else {
+            return f(&mut self.unnamed);
+        };
         self.last_serial += 1;
-        let (serial, group) =
-            self.named.entry(id).or_insert_with(|| (self.last_serial, T::default()));
+        let (serial, group) = self
+            .named
+            .entry(id)
+            .or_insert_with(|| (self.last_serial, T::default()));
         let serial = *serial;
         let before = group.len();
         let result = f(group);

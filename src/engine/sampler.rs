@@ -15,7 +15,10 @@ impl<const INTERVAL: Time, const MOST: u64> Sampler<INTERVAL, MOST> {
     pub(crate) fn sampled(&mut self, now: Time) -> u64 {
         let gap = now.abs_diff(std::mem::replace(&mut self.last, now)).max(1);
         let in_an_interval = (self.skipped + 1) * INTERVAL / gap;
-        self.skipped = in_an_interval.saturating_sub(1).min(2 * self.skipped + 1).min(MOST);
+        self.skipped = in_an_interval
+            .saturating_sub(1)
+            .min(2 * self.skipped + 1)
+            .min(MOST);
         self.skipped
     }
 }

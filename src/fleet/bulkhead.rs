@@ -78,14 +78,23 @@ impl SharedBulkhead {
 
     pub(crate) fn set_limit(&self, limit: u64) {
         if self.limit.swap(limit, Relaxed) != limit {
-            self.share.set_limit(limit.div_ceil(self.replica.fleet_size.into()));
+            self.share
+                .set_limit(limit.div_ceil(self.replica.fleet_size.into()));
             self.replica.common.observer.configured(limit, limit);
         }
     }
 
     pub(crate) async fn in_flight(&self, key: Option<Key>) -> Result<u64, Rejection> {
-        let op = LeaseOp { verb: LeaseVerb::Peek, serial: 0, weight: 0, limit: 0 };
-        self.store.call(key, op, |weight, _| weight).await.map_err(|_| store_down())
+        let op = LeaseOp {
+            verb: LeaseVerb::Peek,
+            serial: 0,
+            weight: 0,
+            limit: 0,
+        };
+        self.store
+            .call(key, op, |weight, _| weight)
+            .await
+            .map_err(|_| store_down())
     }
 
     pub(super) fn on_release(&self, key: Option<Key>) {
@@ -96,15 +105,20 @@ impl SharedBulkhead {
     }
 
     fn limit_for(&self, demand: &Demand) -> u64 {
-        demand.limit.map_or_else(|| self.limit(), |plan| plan.min(MAX_LIMIT))
+        demand
+            .limit
+            .map_or_else(|| self.limit(), |plan| plan.min(MAX_LIMIT))
     }
 
     fn is_known_to_be_full(&self, demand: &Demand) -> bool {
-        self.refusals.lock().get(&demand.key).is_some_and(|refusal| {
-            refusal.holds_until > Instant::now()
-                && refusal.weight <= demand.cost
-                && refusal.limit >= self.limit_for(demand)
-        })
+        self.refusals
+            .lock()
+            .get(&demand.key)
+            .is_some_and(|refusal| {
+                refusal.holds_until > Instant::now()
+                    && refusal.weight <= demand.cost
+                    && refusal.limit >= self.limit_for(demand)
+            })
     }
 
     fn remember_refusal(&self, demand: &Demand, limit: u64) {
@@ -113,7 +127,14 @@ impl SharedBulkhead {
             refusals.clear();
         }
         let holds_until = Instant::now() + REFUSAL_HOLDS;
-        refusals.insert(demand.key, Refusal { holds_until, weight: demand.cost, limit });
+        refusals.insert(
+            demand.key,
+            Refusal {
+                holds_until,
+                weight: demand.cost,
+                limit,
+            },
+        );
     }
 
     /// Asks once: the store if it is up, and this replica's share otherwise. `None` means full.
@@ -123,7 +144,10 @@ impl SharedBulkhead {
             return Err(Reason::TooCostly);
         }
         let share_of = |plan: u64| plan.min(MAX_LIMIT).div_ceil(self.replica.fleet_size.into());
-        let in_share = Demand { limit: demand.limit.map(share_of), ..*demand };
+        let in_share = Demand {
+            limit: demand.limit.map(share_of),
+            ..*demand
+        };
         let failure = match request.holder.ask(verb, limit).await {
             Ok(true) => return Ok(Some(self.share.force(&in_share))),
             Ok(false) => {
@@ -162,8 +186,10 @@ impl SharedBulkhead {
         } else if !terms.may_wait {
             return Err(Reason::Full);
         }
-        let member =
-            self.queues.join(&self.replica.common, key, terms, 1).ok_or(Reason::QueueFull)?;
+        let member = self
+            .queues
+            .join(&self.replica.common, key, terms, 1)
+            .ok_or(Reason::QueueFull)?;
         let waiting = async {
             let _front = member.queue.front.acquire().await;
             let mut pause = FIRST_POLL;
@@ -171,12 +197,16 @@ impl SharedBulkhead {
                 if let Some(permit) = self.ask(request, LeaseVerb::Wait).await? {
                     return Ok(permit);
                 }
-                Deadline::after(pause).limit(member.queue.shared.notified()).await;
+                Deadline::after(pause)
+                    .limit(member.queue.shared.notified())
+                    .await;
                 pause = (pause * 3 / 2).min(SLOWEST_POLL);
             }
         };
         let waited = member.unless_displaced(terms.deadline.limit(waiting)).await;
-        waited.ok_or(Reason::QueueFull)?.unwrap_or(Err(Reason::TimedOut))
+        waited
+            .ok_or(Reason::QueueFull)?
+            .unwrap_or(Err(Reason::TimedOut))
     }
 }
 
@@ -193,22 +223,36 @@ impl Limit for Arc<SharedBulkhead> {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities { holds_slots: true, shared: true, ..Default::default() }
+        Capabilities {
+            holds_slots: true,
+            shared: true,
+            ..Default::default()
+        }
     }
 
     fn decide(&self, demand: &Demand, terms: &Terms<'_>) -> Decision {
         let key = demand.key.or_else(|| demand.limit.map(Key::of_plan_text));
-        let demand = Demand { cost: demand.cost, key, limit: demand.limit, ..Demand::ONE };
+        let demand = Demand {
+            cost: demand.cost,
+            key,
+            limit: demand.limit,
+            ..Demand::ONE
+        };
         let (limit, owned_terms) = (self.clone(), OwnedTerms::new(terms));
-        self.replica.wait(self.store.runtime(), terms.intent, async move {
-            let holder = Holder::new(&limit, key, demand.cost);
-            let mut request = Request { demand, holder, has_failed: false };
-            match limit.acquire(&mut request, &owned_terms).await {
-                Ok(permit) => Ok(Grant::Other(request.holder.grant(permit))),
-                Err(Reason::StoreDown) => Err(store_down()),
-                Err(reason) => Err(limit.share.refusal(&demand, reason)),
-            }
-        })
+        self.replica
+            .wait(self.store.runtime(), terms.intent, async move {
+                let holder = Holder::new(&limit, key, demand.cost);
+                let mut request = Request {
+                    demand,
+                    holder,
+                    has_failed: false,
+                };
+                match limit.acquire(&mut request, &owned_terms).await {
+                    Ok(permit) => Ok(Grant::Other(request.holder.grant(permit))),
+                    Err(Reason::StoreDown) => Err(store_down()),
+                    Err(reason) => Err(limit.share.refusal(&demand, reason)),
+                }
+            })
     }
 
     fn snapshot(&self) -> Snapshot {
@@ -218,7 +262,10 @@ impl Limit for Arc<SharedBulkhead> {
             queued: self.queues.len(),
             in_flight: share.in_flight,
             keys: share.keys,
-            ..self.common().observer.snapshot(self.replica.admitted.load(Relaxed))
+            ..self
+                .common()
+                .observer
+                .snapshot(self.replica.admitted.load(Relaxed))
         }
     }
 

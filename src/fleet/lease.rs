@@ -64,7 +64,9 @@ impl Drop for Lease {
 
 impl fmt::Debug for Lease {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Lease").field("weight", &self.weight).finish_non_exhaustive()
+        f.debug_struct("Lease")
+            .field("weight", &self.weight)
+            .finish_non_exhaustive()
     }
 }
 
@@ -97,15 +99,31 @@ pub(super) struct Holder {
 
 impl Entry {
     fn op(self, verb: LeaseVerb, serial: u64) -> LeaseOp {
-        LeaseOp { verb, serial, weight: self.weight, limit: 0 }
+        LeaseOp {
+            verb,
+            serial,
+            weight: self.weight,
+            limit: 0,
+        }
     }
 }
 
 impl Holder {
     pub(super) fn new(limit: &Arc<SharedBulkhead>, key: Option<Key>, weight: u64) -> Self {
-        let (serial, entry) =
-            (limit.serials.fetch_add(1, Relaxed), Entry { key, weight, is_sent: false });
-        Self { limit: limit.clone(), serial, entry, permit: None }
+        let (serial, entry) = (
+            limit.serials.fetch_add(1, Relaxed),
+            Entry {
+                key,
+                weight,
+                is_sent: false,
+            },
+        );
+        Self {
+            limit: limit.clone(),
+            serial,
+            entry,
+            permit: None,
+        }
     }
 
     /// Returns whether the store granted the lease.
@@ -116,7 +134,10 @@ impl Holder {
         }
         shared.resend_after_reconnecting();
         self.entry.is_sent = true;
-        let op = LeaseOp { limit, ..self.entry.op(verb, self.serial) };
+        let op = LeaseOp {
+            limit,
+            ..self.entry.op(verb, self.serial)
+        };
         let granted = shared.store.call(key, op, |answer, _| answer == 1).await?;
         self.entry.is_sent = was_sent || granted || verb == LeaseVerb::Wait;
         Ok(granted)
@@ -125,11 +146,18 @@ impl Holder {
     pub(super) fn grant(mut self, permit: Permit) -> Box<Self> {
         self.permit = Some(permit);
         let limit = &self.limit;
-        limit.replica.common.observer.add(Gauge::InFlight, self.entry.weight as f64);
+        limit
+            .replica
+            .common
+            .observer
+            .add(Gauge::InFlight, self.entry.weight as f64);
         let mut running = limit.running.lock();
         running.leases.insert(self.serial, self.entry);
         if !std::mem::replace(&mut running.has_renewer, true) {
-            limit.store.runtime().spawn(renew(Arc::downgrade(limit), limit.lease_time));
+            limit
+                .store
+                .runtime()
+                .spawn(renew(Arc::downgrade(limit), limit.lease_time));
         }
         drop(running);
         Box::new(self)
@@ -140,7 +168,10 @@ impl BoxedGrant for Holder {
     fn start(self: Box<Self>, observer: &Observer) -> Started {
         self.limit.replica.admitted.fetch_add(1, Relaxed);
         observer.admitted();
-        Started { guard: InFlightGuard::keeping(self), charge: None }
+        Started {
+            guard: InFlightGuard::keeping(self),
+            charge: None,
+        }
     }
 }
 
@@ -152,10 +183,18 @@ impl Drop for Holder {
             None => Some(self.entry),
         };
         if let Some(entry) = entry.filter(|entry| entry.is_sent) {
-            limit.store.send(entry.key, entry.op(LeaseVerb::Release, self.serial), Delivery::Owed);
+            limit.store.send(
+                entry.key,
+                entry.op(LeaseVerb::Release, self.serial),
+                Delivery::Owed,
+            );
         }
         if self.permit.take().is_some() {
-            limit.replica.common.observer.add(Gauge::InFlight, -(self.entry.weight as f64));
+            limit
+                .replica
+                .common
+                .observer
+                .add(Gauge::InFlight, -(self.entry.weight as f64));
             limit.on_release(self.entry.key);
         }
     }
@@ -166,7 +205,11 @@ impl SharedBulkhead {
     fn send_renewal(&self, serial: u64, entry: &mut Entry) {
         if self.store.is_up(entry.key) {
             entry.is_sent = true;
-            self.store.send(entry.key, entry.op(LeaseVerb::Renew, serial), Delivery::IfUp);
+            self.store.send(
+                entry.key,
+                entry.op(LeaseVerb::Renew, serial),
+                Delivery::IfUp,
+            );
         }
     }
 
@@ -176,7 +219,10 @@ impl SharedBulkhead {
         let connections = *self.connections.borrow();
         let running = &mut *self.running.lock();
         if std::mem::replace(&mut running.sent_on, connections) != connections {
-            running.leases.iter_mut().for_each(|(&serial, entry)| self.send_renewal(serial, entry));
+            running
+                .leases
+                .iter_mut()
+                .for_each(|(&serial, entry)| self.send_renewal(serial, entry));
         }
     }
 
@@ -200,9 +246,18 @@ impl SharedBulkhead {
 
 impl Flush for SharedBulkhead {
     fn send_everything(&self) {
-        for (serial, entry) in self.running.lock().leases.drain().filter(|(_, entry)| entry.is_sent)
+        for (serial, entry) in self
+            .running
+            .lock()
+            .leases
+            .drain()
+            .filter(|(_, entry)| entry.is_sent)
         {
-            self.store.send(entry.key, entry.op(LeaseVerb::Release, serial), Delivery::Owed);
+            self.store.send(
+                entry.key,
+                entry.op(LeaseVerb::Release, serial),
+                Delivery::Owed,
+            );
         }
     }
 }

@@ -29,8 +29,15 @@ pub(super) struct OwnedTerms {
 impl OwnedTerms {
     pub(super) fn new(terms: &Terms<'_>) -> Self {
         let may_wait = !terms.max_wait.is_zero();
-        let bound = terms.queue.filter(|_| may_wait).map(|(limit, max)| (limit.clone(), max));
-        Self { deadline: Deadline::after(terms.max_wait), may_wait, bound }
+        let bound = terms
+            .queue
+            .filter(|_| may_wait)
+            .map(|(limit, max)| (limit.clone(), max));
+        Self {
+            deadline: Deadline::after(terms.max_wait),
+            may_wait,
+            bound,
+        }
     }
 }
 
@@ -77,20 +84,35 @@ impl<T: Default> Queues<T> {
         front: usize,
     ) -> Option<Member<'a, T>> {
         let fingerprint = key.map(|key| common.fingerprints.of(key));
-        let rank = Rank { priority: Priority::Normal, key: fingerprint, tenant: None };
+        let rank = Rank {
+            priority: Priority::Normal,
+            key: fingerprint,
+            tenant: None,
+        };
         let bound = terms.bound.as_ref().map(|(limit, max)| (limit, *max));
         let (place, displaced) = QueuePlace::take(bound, rank, Newcomer::Id(0))?;
         if let Some(displaced) = displaced {
             displaced.signal.wake();
         }
-        let new = || Queue { front: Semaphore::new(front), shared: T::default(), len: 0.into() };
+        let new = || Queue {
+            front: Semaphore::new(front),
+            shared: T::default(),
+            len: 0.into(),
+        };
         let mut by_key = self.by_key.lock();
         let queue = by_key.entry(key).or_insert_with(|| Arc::new(new())).clone();
         queue.len.fetch_add(1, Relaxed);
         self.waiters.fetch_add(1, Relaxed);
         drop(by_key);
         common.observer.add(Gauge::Queued, 1.0);
-        Some(Member { queues: self, common, key, queue, joined: Instant::now(), place })
+        Some(Member {
+            queues: self,
+            common,
+            key,
+            queue,
+            joined: Instant::now(),
+            place,
+        })
     }
 }
 

@@ -69,7 +69,9 @@ struct Call<T, F> {
 
 impl<Answer, T: Send, F: FnOnce(Answer, Arrival) -> T + Send> Reply<Answer> for Call<T, F> {
     fn is_wanted(&self) -> bool {
-        self.caller.as_ref().is_some_and(|caller| !caller.is_closed())
+        self.caller
+            .as_ref()
+            .is_some_and(|caller| !caller.is_closed())
     }
 
     fn fail(&mut self, failure: Failure) {
@@ -79,7 +81,11 @@ impl<Answer, T: Send, F: FnOnce(Answer, Arrival) -> T + Send> Reply<Answer> for 
     }
 
     fn answer(self: Box<Self>, answer: Answer) {
-        let arrival = if self.caller.is_some() { Arrival::InTime } else { Arrival::Late };
+        let arrival = if self.caller.is_some() {
+            Arrival::InTime
+        } else {
+            Arrival::Late
+        };
         let converted = (self.convert)(answer, arrival);
         if let Some(caller) = self.caller {
             _ = caller.send(Ok(converted));
@@ -98,7 +104,14 @@ impl<Op, Answer> dyn Store<Op, Answer> {
     ) -> impl Future<Output = Result<T, Failure>> + Send + Sync + use<T, F, Op, Answer> {
         let (caller, answer) = oneshot::channel();
         if self.is_up(key) {
-            self.send(key, op, Delivery::Reply(Box::new(Call { caller: Some(caller), convert })));
+            self.send(
+                key,
+                op,
+                Delivery::Reply(Box::new(Call {
+                    caller: Some(caller),
+                    convert,
+                })),
+            );
         }
         async { answer.await.unwrap_or(Err(Failure::Outage)) }
     }
@@ -179,7 +192,12 @@ impl Replica {
         check_name(name)?;
         let common = Common::new(kind, limit);
         common.observer.set_name(name);
-        Ok(Self { common, fleet_size, on_failure: AtomicU8::new(0), admitted: AtomicU64::new(0) })
+        Ok(Self {
+            common,
+            fleet_size,
+            on_failure: AtomicU8::new(0),
+            admitted: AtomicU64::new(0),
+        })
     }
 
     pub(crate) fn set_on_failure(&self, choice: OnFailure) {

@@ -96,10 +96,18 @@ impl<S: Service<Req>, Req, I: Inspect<Req>, T: Answer<Req>> Admission<S, Req, I,
         claims: &mut [Claim],
     ) -> Self {
         let (guard, mut follow_up, yielding) = start(policy, claims);
-        if let Some(follow_up) = follow_up.as_mut().filter(|follow_up| follow_up.has_handles()) {
+        if let Some(follow_up) = follow_up
+            .as_mut()
+            .filter(|follow_up| follow_up.has_handles())
+        {
             req = I::edit(req, |parts| follow_up.attach_handles(&mut parts.extensions));
         }
-        Self::Running { future: inner.call(req), guard, follow_up, yielding }
+        Self::Running {
+            future: inner.call(req),
+            guard,
+            follow_up,
+            yielding,
+        }
     }
 
     pub(super) fn wait(
@@ -109,13 +117,29 @@ impl<S: Service<Req>, Req, I: Inspect<Req>, T: Answer<Req>> Admission<S, Req, I,
         attempt: Attempt,
         dispose: fn(Req),
     ) -> Self {
-        let first = attempt.0.iter().find(|claim| matches!(claim.stage, Stage::Waiting(_)));
+        let first = attempt
+            .0
+            .iter()
+            .find(|claim| matches!(claim.stage, Stage::Waiting(_)));
         let since = (first.map_or(0, |claim| claim.rule), Instant::now());
         let timeout = I::head(&req).and_then(|(headers, _)| deadline::grpc_timeout(headers));
         let attempt = Attempt(attempt.0.into_iter().collect());
-        let claims = OpenClaims { attempt, policy: policy.clone() };
-        let waiting = Waiting { claims, since, timeout, inner, req, dispose };
-        Self::Waiting { waiting: Some(Box::new(waiting)), inspect: PhantomData }
+        let claims = OpenClaims {
+            attempt,
+            policy: policy.clone(),
+        };
+        let waiting = Waiting {
+            claims,
+            since,
+            timeout,
+            inner,
+            req,
+            dispose,
+        };
+        Self::Waiting {
+            waiting: Some(Box::new(waiting)),
+            inspect: PhantomData,
+        }
     }
 
     #[inline(always)]
@@ -130,15 +154,23 @@ impl<S: Service<Req>, Req, I: Inspect<Req>, T: Answer<Req>> Admission<S, Req, I,
         if let Some(rule) = rule {
             refusal.rejection = rule.refused(refusal.rejection);
         }
-        claims.iter_mut().for_each(|claim| claim.look_up_levels(&policy.rules[claim.rule]));
+        claims
+            .iter_mut()
+            .for_each(|claim| claim.look_up_levels(&policy.rules[claim.rule]));
         // Each arm passes the request on by itself, so it is copied only if a hook looks at it.
         let answer = match rule.and_then(|rule| rule.on_refused.as_ref()) {
-            Some(hook) => {
-                T::new(refusal, I::inspect(req, |req| hook(req)), policy, claims, dispose)
-            }
+            Some(hook) => T::new(
+                refusal,
+                I::inspect(req, |req| hook(req)),
+                policy,
+                claims,
+                dispose,
+            ),
             None => T::new(refusal, req, policy, claims, dispose),
         };
-        Self::Refused { answer: Some(answer) }
+        Self::Refused {
+            answer: Some(answer),
+        }
     }
 
     /// Runs the machine to its end. `observe` is shown the result if anything needs to see it. Then
@@ -152,8 +184,12 @@ impl<S: Service<Req>, Req, I: Inspect<Req>, T: Answer<Req>> Admission<S, Req, I,
         refused: impl FnOnce(T) -> Out,
     ) -> Poll<Out> {
         // This case is kept apart so that a plain response is never copied for the sake of a hook.
-        if let Projection::Running { future, guard, follow_up: None, yielding } =
-            self.as_mut().project()
+        if let Projection::Running {
+            future,
+            guard,
+            follow_up: None,
+            yielding,
+        } = self.as_mut().project()
             && !guard.wants_report()
             && yielding.skip()
         {
@@ -177,13 +213,29 @@ impl<S: Service<Req>, Req, I: Inspect<Req>, T: Answer<Req>> Admission<S, Req, I,
             }
         }
         Poll::Ready(match self.project() {
-            Projection::Running { future, guard, follow_up, yielding } => {
-                let timed = if yielding.skip() { None } else { ready!(yielding.poll_turn(cx)) };
+            Projection::Running {
+                future,
+                guard,
+                follow_up,
+                yielding,
+            } => {
+                let timed = if yielding.skip() {
+                    None
+                } else {
+                    ready!(yielding.poll_turn(cx))
+                };
                 let poll = future.poll(cx);
                 yielding.polled(timed, poll.is_ready(), cx);
                 let mut result = ready!(poll);
                 let (follow_up, queued) = (follow_up.take(), yielding.queued());
-                observe(&mut result, Ending { guard, follow_up, queued });
+                observe(
+                    &mut result,
+                    Ending {
+                        guard,
+                        follow_up,
+                        queued,
+                    },
+                );
                 answered(result, guard)
             }
             Projection::Refused { answer } => {
@@ -201,7 +253,10 @@ impl<S: Service<Req>, Req, I: Inspect<Req>, T: Answer<Req>> Admission<S, Req, I,
         let (timeout, (first, since)) = (waiting.timeout, waiting.since);
         let time_left = || Some(timeout?.saturating_sub(since.elapsed()));
         let OpenClaims { attempt, policy } = &mut waiting.claims;
-        let patience = Patience { intent: Intent::Join, time_left };
+        let patience = Patience {
+            intent: Intent::Join,
+            time_left,
+        };
         let outcome = match attempt::poll(&mut attempt.0, policy, patience, cx) {
             Progress::Waiting => return Poll::Pending,
             Progress::Admitted => ready!(waiting.inner.poll_ready(cx)).map(|()| None),
@@ -209,19 +264,32 @@ impl<S: Service<Req>, Req, I: Inspect<Req>, T: Answer<Req>> Admission<S, Req, I,
         };
 
         let waiting = slot.take().expect("it has just been polled");
-        let Waiting { mut claims, mut inner, mut req, dispose, .. } = *waiting;
-        let OpenClaims { attempt: Attempt(claims), policy } = &mut claims;
+        let Waiting {
+            mut claims,
+            mut inner,
+            mut req,
+            dispose,
+            ..
+        } = *waiting;
+        let OpenClaims {
+            attempt: Attempt(claims),
+            policy,
+        } = &mut claims;
         let is_too_late = timeout.is_some_and(|timeout| since.elapsed() > timeout);
         let refusal = match outcome? {
             None if is_too_late && !policy.rules[first].limit.is_on() => {
                 attempt::withdraw(claims, policy);
                 let rejection = Rejection::by_capacity(Reason::TimedOut, false);
-                Refusal { rule: Some(first), rejection }
+                Refusal {
+                    rule: Some(first),
+                    rejection,
+                }
             }
             None => {
                 if let Some(left) = time_left() {
-                    req =
-                        I::edit(req, |parts| deadline::set_grpc_timeout(&mut parts.headers, left));
+                    req = I::edit(req, |parts| {
+                        deadline::set_grpc_timeout(&mut parts.headers, left)
+                    });
                 }
                 return Poll::Ready(Ok(Self::run(&mut inner, req, policy, claims)));
             }
@@ -241,13 +309,17 @@ fn start(
         (InFlightGuard::default(), None, Yielding::default());
     for claim in claims {
         let rule = &policy.rules[claim.rule];
-        let Stage::Granted(grant) = take(&mut claim.stage) else { continue };
+        let Stage::Granted(grant) = take(&mut claim.stage) else {
+            continue;
+        };
         if rule.layer_id.is_some() && !matches!(grant, Grant::Free) && !rule.limit.is_on() {
             yielding = Yielding::new(rule.layer_id, claim.demand.priority);
         }
         let mut started = grant.start(&rule.limit.common().observer, Outcome::Failure);
         if rule.response.any() {
-            follow_up.get_or_insert_with(|| FollowUp::new(policy)).add(claim, &mut started);
+            follow_up
+                .get_or_insert_with(|| FollowUp::new(policy))
+                .add(claim, &mut started);
         }
         if !started.guard.is_empty() {
             guard.add(started.guard);

@@ -51,7 +51,11 @@ impl<S, M: Mode + LetGo<S>, R> ServiceParts<'_, S, M, R> {
         S: Service<Req>,
         R: Dispose<Req>,
     {
-        let address = self.policy.rules[0].request.address.as_ref().zip(F::Inspect::head(&req));
+        let address = self.policy.rules[0]
+            .request
+            .address
+            .as_ref()
+            .zip(F::Inspect::head(&req));
         match address.and_then(|(address, (headers, peer))| address.key_in(headers, peer)) {
             None => self.decide(req),
             key => self.try_fast_path(req, key),
@@ -65,13 +69,22 @@ impl<S, M: Mode + LetGo<S>, R> ServiceParts<'_, S, M, R> {
         R: Dispose<Req>,
     {
         let rule = &self.policy.rules[0];
-        let mut follow_up = rule.response.headers.any().then(|| FollowUp::for_headers(self.policy));
+        let mut follow_up = rule
+            .response
+            .headers
+            .any()
+            .then(|| FollowUp::for_headers(self.policy));
         let levels = follow_up.as_deref_mut().map(FollowUp::first_levels);
         match rule.fast_path.try_start(1, key, levels) {
             Ok(guard) => {
                 let future = self.inner.call(req);
                 let yielding = Yielding::new(rule.layer_id, Priority::Normal);
-                F::new(Admission::Running { future, guard, follow_up, yielding })
+                F::new(Admission::Running {
+                    future,
+                    guard,
+                    follow_up,
+                    yielding,
+                })
             }
             // A refusal has headers too, and only the full path writes those.
             Err(_) if follow_up.is_some() => self.decide(req),
@@ -88,8 +101,17 @@ impl<S, M: Mode + LetGo<S>, R> ServiceParts<'_, S, M, R> {
         match miss.rejection() {
             Some(rejection) if !self.policy.rules[0].may_wait() => {
                 M::let_go(self.inner);
-                let refusal = Refusal { rule: Some(0), rejection };
-                F::new(Admission::refuse(req, self.policy, refusal, &mut [], R::dispose))
+                let refusal = Refusal {
+                    rule: Some(0),
+                    rejection,
+                };
+                F::new(Admission::refuse(
+                    req,
+                    self.policy,
+                    refusal,
+                    &mut [],
+                    R::dispose,
+                ))
             }
             _ => self.decide(req),
         }
@@ -103,7 +125,12 @@ impl<S, M: Mode + LetGo<S>, R> ServiceParts<'_, S, M, R> {
         S: Service<Req>,
         R: Dispose<Req>,
     {
-        let Self { inner, policy, kept, .. } = self;
+        let Self {
+            inner,
+            policy,
+            kept,
+            ..
+        } = self;
         let mut attempt = Attempt::default();
         let (progress, claims) = match M::readiness(kept) {
             Some(readiness) => readiness.redeem(policy),
@@ -115,10 +142,16 @@ impl<S, M: Mode + LetGo<S>, R> ServiceParts<'_, S, M, R> {
                     read = policy.read(&(), &mut attempt);
                 }
                 let time_left = || deadline::grpc_timeout(F::Inspect::head(&req)?.0);
-                let patience = Patience { intent: Intent::Use, time_left };
+                let patience = Patience {
+                    intent: Intent::Use,
+                    time_left,
+                };
                 let progress = match read {
                     Ok(()) => attempt::ask(&mut attempt.0, policy, patience),
-                    Err(rejection) => Progress::Refused(Refusal { rule: None, rejection }),
+                    Err(rejection) => Progress::Refused(Refusal {
+                        rule: None,
+                        rejection,
+                    }),
                 };
                 (progress, &mut attempt.0[..])
             }

@@ -81,7 +81,10 @@ pub(super) fn ask(
     policy: &Policy,
     patience: Patience<impl Fn() -> Option<Duration>>,
 ) -> Progress {
-    let Patience { mut intent, time_left } = patience;
+    let Patience {
+        mut intent,
+        time_left,
+    } = patience;
     let (mut waits, mut queues, mut index) = (false, false, 0);
     while let Some(claim) = claims.get_mut(index) {
         let rule = &policy.rules[claim.rule];
@@ -99,12 +102,18 @@ pub(super) fn ask(
             if intent == Intent::Use && claims.len() > 1 {
                 // Tokens that were taken without a receipt can be given back in full only at once.
                 // So they are exchanged for some with a receipt.
-                claims.iter_mut().for_each(|claim| claim.withdraw_if_charged(policy));
+                claims
+                    .iter_mut()
+                    .for_each(|claim| claim.withdraw_if_charged(policy));
                 (intent, queues, index) = (Intent::Join, false, 0);
             }
         }
     }
-    if waits { Progress::Waiting } else { Progress::Admitted }
+    if waits {
+        Progress::Waiting
+    } else {
+        Progress::Admitted
+    }
 }
 
 /// Carries on after [`ask`] has returned `Waiting`.
@@ -137,7 +146,10 @@ pub(super) fn poll(
 
 /// Gives up, and gives everything back.
 pub(super) fn withdraw(claims: &mut [Claim], policy: &Policy) {
-    claims.iter_mut().rev().for_each(|claim| claim.withdraw(policy));
+    claims
+        .iter_mut()
+        .rev()
+        .for_each(|claim| claim.withdraw(policy));
 }
 
 #[cold]
@@ -149,17 +161,29 @@ pub(super) fn refuse(
 ) -> Progress {
     claims[index].stage = Stage::Unasked;
     // A retry must get past the other limits too, so the longest wait is the one to report.
-    for (_, other) in claims.iter_mut().enumerate().filter(|&(other, _)| other != index) {
+    for (_, other) in claims
+        .iter_mut()
+        .enumerate()
+        .filter(|&(other, _)| other != index)
+    {
         other.withdraw(policy);
         other.levels = match other.demand.is_free() {
             true => Levels::new(),
             false => policy.rules[other.rule].limit.levels(&other.demand),
         };
-        if let Some(wait) = other.levels.iter().filter_map(|level| level.until_fits).max() {
+        if let Some(wait) = other
+            .levels
+            .iter()
+            .filter_map(|level| level.until_fits)
+            .max()
+        {
             rejection = rejection.no_sooner_than(wait);
         }
     }
-    Progress::Refused(Refusal { rule: Some(claims[index].rule), rejection })
+    Progress::Refused(Refusal {
+        rule: Some(claims[index].rule),
+        rejection,
+    })
 }
 
 impl Claim {

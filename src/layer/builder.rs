@@ -66,7 +66,10 @@ impl<K, Q, M, R> LimitLayer<K, Q, M, R> {
     }
 
     pub(crate) fn with_policy(policy: Arc<Policy>) -> Self {
-        Self { policy, markers: PhantomData }
+        Self {
+            policy,
+            markers: PhantomData,
+        }
     }
 
     #[track_caller]
@@ -96,7 +99,9 @@ impl<K, Q, M, R> LimitLayer<K, Q, M, R> {
     /// [`Duration::MAX`] waits for ever.
     #[track_caller]
     pub fn wait(self, max: Duration) -> Self {
-        self.set(Setting::Wait, |rule| rule.max_wait = Live::new(wait_nanos(max)))
+        self.set(Setting::Wait, |rule| {
+            rule.max_wait = Live::new(wait_nanos(max))
+        })
     }
 
     /// Keeps `poll_ready` pending until there is room. The inner service need not be `Clone`.
@@ -124,7 +129,9 @@ impl<K, Q, M, R> LimitLayer<K, Q, M, R> {
     /// ```
     #[track_caller]
     pub fn backpressure(self, max: Duration) -> LimitLayer<K, Q, Backpressure, R> {
-        self.set(Setting::Backpressure, |rule| rule.max_wait = Live::new(wait_nanos(max)))
+        self.set(Setting::Backpressure, |rule| {
+            rule.max_wait = Live::new(wait_nanos(max))
+        })
     }
 
     /// Lets at most `max` requests wait in this layer and its clones, over all keys. The default is
@@ -231,7 +238,10 @@ impl<K, Q, M, R> LimitLayer<K, Q, M, R> {
         paths: impl IntoIterator<Item: Into<String>>,
     ) -> LimitLayer<K, HttpRequest, M, R> {
         let paths: Vec<String> = paths.into_iter().map(Into::into).collect();
-        assert!(!paths.is_empty(), "`.only` with no paths would limit nothing");
+        assert!(
+            !paths.is_empty(),
+            "`.only` with no paths would limit nothing"
+        );
         for prefix in &paths {
             if let Err(error) = path::check_prefix(prefix) {
                 panic!("`.only`: {error}");
@@ -240,7 +250,9 @@ impl<K, Q, M, R> LimitLayer<K, Q, M, R> {
             }
         }
         let paths = Prefixes::new(paths.iter().map(String::as_str));
-        self.set(Setting::Only, |rule| rule.request.only = Some(paths.clone()))
+        self.set(Setting::Only, |rule| {
+            rule.request.only = Some(paths.clone())
+        })
     }
 
     /// Gives each key a limit of its own. Requests without a key share one.
@@ -282,7 +294,9 @@ impl<K, Q, M, R> LimitLayer<K, Q, M, R> {
             !address.names_a_header_in_vain(),
             "`.forwarded_header` is never believed without `.trusted_proxies`"
         );
-        self.set(Setting::KeyByAddress, |rule| rule.request.address = Some(address.clone()))
+        self.set(Setting::KeyByAddress, |rule| {
+            rule.request.address = Some(address.clone())
+        })
     }
 
     /// Sets how many keys the limiter holds, for everyone who shares it. The default is 100,000.
@@ -311,7 +325,9 @@ impl<K, Q, M, R> LimitLayer<K, Q, M, R> {
     /// }
     /// ```
     pub fn shadow(self, on: bool) -> Self {
-        self.set(None, |rule| rule.limit = Shadow::new(rule.limit.inner.clone(), on))
+        self.set(None, |rule| {
+            rule.limit = Shadow::new(rule.limit.inner.clone(), on)
+        })
     }
 
     /// Switches [shadow mode](Self::shadow) in this layer, its clones and their running services.
@@ -362,6 +378,8 @@ impl<K, Q, M, R> Clone for LimitLayer<K, Q, M, R> {
 
 impl<K, Q, M, R> fmt::Debug for LimitLayer<K, Q, M, R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("LimitLayer").field("limiter", &self.policy).finish_non_exhaustive()
+        f.debug_struct("LimitLayer")
+            .field("limiter", &self.policy)
+            .finish_non_exhaustive()
     }
 }

@@ -97,7 +97,9 @@ impl<Q, M, R> BulkheadLayer<Q, M, R> {
         hook: impl Fn(&request::Parts) -> Priority + Send + Sync + 'static,
     ) -> BulkheadLayer<HttpRequest, M, R> {
         let hook = rule::hook(hook);
-        self.set(Setting::Priority, |rule| rule.request.priority = hook.clone())
+        self.set(Setting::Priority, |rule| {
+            rule.request.priority = hook.clone()
+        })
     }
 
     /// Makes waiting fair between tenants, who share the one limit.
@@ -142,6 +144,8 @@ impl<Q, M, R> BulkheadLayer<Q, M, R> {
         hook: impl Fn(&response::Parts) -> Outcome + Send + Sync + 'static,
     ) -> Self {
         let hook = rule::hook(hook);
-        self.set(Setting::Outcome, |rule| rule.response.outcome = hook.clone())
+        self.set(Setting::Outcome, |rule| {
+            rule.response.outcome = hook.clone()
+        })
     }
 }

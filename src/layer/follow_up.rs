@@ -33,13 +33,24 @@ struct Entry {
 
 impl FollowUp {
     pub(super) fn new(policy: &Arc<Policy>) -> Box<Self> {
-        Box::new(Self { policy: policy.clone(), entries: SmallVec::new() })
+        Box::new(Self {
+            policy: policy.clone(),
+            entries: SmallVec::new(),
+        })
     }
 
     /// For a policy of one rule that only sends headers. Its levels are filled in afterwards.
     pub(super) fn for_headers(policy: &Arc<Policy>) -> Box<Self> {
-        let entry = Entry { rule: 0, levels: Levels::new(), bill: None, slots: None };
-        Box::new(Self { policy: policy.clone(), entries: SmallVec::from_buf([entry]) })
+        let entry = Entry {
+            rule: 0,
+            levels: Levels::new(),
+            bill: None,
+            slots: None,
+        };
+        Box::new(Self {
+            policy: policy.clone(),
+            entries: SmallVec::from_buf([entry]),
+        })
     }
 
     pub(super) fn first_levels(&mut self) -> &mut Levels {
@@ -60,7 +71,9 @@ impl FollowUp {
     }
 
     pub(super) fn has_handles(&self) -> bool {
-        self.entries.iter().any(|entry| self.policy.rules[entry.rule].response.handle)
+        self.entries
+            .iter()
+            .any(|entry| self.policy.rules[entry.rule].response.handle)
     }
 
     pub(super) fn attach_handles(&mut self, extensions: &mut Extensions) {
@@ -90,7 +103,11 @@ impl FollowUp {
                 bill.adjust(Adjustment::Pause(wait));
             }
             if let Some(throttled) = hooks.throttled.as_ref().and_then(|hook| hook(ending)) {
-                bill.adjust(if throttled { Adjustment::Refused } else { Adjustment::Accepted });
+                bill.adjust(if throttled {
+                    Adjustment::Refused
+                } else {
+                    Adjustment::Accepted
+                });
             }
         }
     }
@@ -102,10 +119,17 @@ impl FollowUp {
         queued: Time,
     ) {
         let rules = &self.policy.rules;
-        if self.entries.iter().any(|entry| rules[entry.rule].response.has_closures()) {
+        if self
+            .entries
+            .iter()
+            .any(|entry| rules[entry.rule].response.has_closures())
+        {
             response::with_parts(response, |head| self.run_hooks(head, guard, queued));
         }
-        for Entry { rule, levels, bill, .. } in &self.entries {
+        for Entry {
+            rule, levels, bill, ..
+        } in &self.entries
+        {
             let rule = &rules[*rule];
             if let (Some(counted), Some(bill)) = (&rule.response.counted, bill) {
                 match counted.includes(response) {
@@ -114,9 +138,14 @@ impl FollowUp {
                     None => guard.add(bill.clone().settle_by_trailers()),
                 }
             }
-            let settled = bill.as_ref().filter(|_| !levels.is_empty()).and_then(|b| b.new_levels());
+            let settled = bill
+                .as_ref()
+                .filter(|_| !levels.is_empty())
+                .and_then(|b| b.new_levels());
             let levels = settled.as_ref().unwrap_or(levels);
-            rule.response.headers.write(response, rule.name(), levels, Role::Admitted);
+            rule.response
+                .headers
+                .write(response, rule.name(), levels, Role::Admitted);
         }
     }
 }

@@ -52,7 +52,10 @@ impl<S: Service<Request<B>>, B> Form<S, Request<B>> for ResponseFuture<S, B> {
 
 impl<B> Answer<Request<B>> for Box<Response<Bytes>> {
     fn new(
-        Refusal { rule: refuser, rejection }: Refusal,
+        Refusal {
+            rule: refuser,
+            rejection,
+        }: Refusal,
         req: Request<B>,
         policy: &Policy,
         claims: &[Claim],
@@ -67,15 +70,24 @@ impl<B> Answer<Request<B>> for Box<Response<Bytes>> {
                 response
             }
             None => {
-                let shown = claims.iter().find(is_refuser).map(|claim| &claim.levels[..]);
+                let shown = claims
+                    .iter()
+                    .find(is_refuser)
+                    .map(|claim| &claim.levels[..]);
                 refusal::respond(&rejection, &req, shown.unwrap_or_default())
             }
         };
         refusal::fit_to_method(&mut response, &req.method);
         for claim in claims {
-            let role = if is_refuser(&claim) { Role::Refused } else { Role::Admitted };
+            let role = if is_refuser(&claim) {
+                Role::Refused
+            } else {
+                Role::Admitted
+            };
             let rule = &policy.rules[claim.rule];
-            rule.response.headers.write(&mut response, rule.name(), &claim.levels, role);
+            rule.response
+                .headers
+                .write(&mut response, rule.name(), &claim.levels, role);
         }
         dispose(Request::from_parts(req, body));
         Box::new(response)
@@ -93,7 +105,12 @@ where
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         self.project().admission.poll(
             cx,
-            |result, Ending { guard, follow_up, queued }| {
+            |result,
+             Ending {
+                 guard,
+                 follow_up,
+                 queued,
+             }| {
                 let Ok(response) = result else { return };
                 if let Some(follow_up) = follow_up {
                     follow_up.on_response(response, guard, queued);

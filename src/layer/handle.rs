@@ -86,7 +86,13 @@ impl Charge {
     /// ```
     #[must_use]
     pub fn for_limit(&self, name: &str) -> Self {
-        Self(self.0.iter().filter(|bill| bill.rule().name() == Some(name)).cloned().collect())
+        Self(
+            self.0
+                .iter()
+                .filter(|bill| bill.rule().name() == Some(name))
+                .cloned()
+                .collect(),
+        )
     }
 
     /// A request that was not charged has no bill, but still gets a handle.
@@ -108,7 +114,13 @@ pub(super) struct Bill {
 impl Bill {
     pub(super) fn new(policy: &Arc<Policy>, claim: &Claim, record: ChargeRecord) -> Arc<Self> {
         let Claim { rule, demand, .. } = *claim;
-        Arc::new(Self { policy: policy.clone(), rule, demand, record, cost: demand.cost.into() })
+        Arc::new(Self {
+            policy: policy.clone(),
+            rule,
+            demand,
+            record,
+            cost: demand.cost.into(),
+        })
     }
 
     fn rule(&self) -> &Rule {
@@ -116,7 +128,14 @@ impl Bill {
     }
 
     fn adjust_from(&self, cost: u64, adjustment: Adjustment) {
-        self.record.adjust(&self.rule().limit, &Demand { cost, ..self.demand }, adjustment);
+        self.record.adjust(
+            &self.rule().limit,
+            &Demand {
+                cost,
+                ..self.demand
+            },
+            adjustment,
+        );
     }
 
     pub(super) fn adjust(&self, adjustment: Adjustment) {

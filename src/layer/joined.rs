@@ -84,7 +84,10 @@ impl<M> JoinedLayer<M> {
 
 impl<M, R> JoinedLayer<M, R> {
     fn new(policy: Arc<Policy>) -> Self {
-        Self { policy, markers: PhantomData }
+        Self {
+            policy,
+            markers: PhantomData,
+        }
     }
 
     /// [`LimitLayer::on_refusal`], for all the limits. Without this call, they all use the hook of
@@ -119,6 +122,8 @@ impl<M, R> Clone for JoinedLayer<M, R> {
 
 impl<M, R> fmt::Debug for JoinedLayer<M, R> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("JoinedLayer").field("limits", &self.policy).finish_non_exhaustive()
+        f.debug_struct("JoinedLayer")
+            .field("limits", &self.policy)
+            .finish_non_exhaustive()
     }
 }

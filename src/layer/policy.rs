@@ -41,8 +41,13 @@ impl Policy {
 
     /// `rules` must be sorted by [`order`](Self::order).
     pub(crate) fn new(rules: Vec<Rule>, selector: Option<Arc<dyn Selector>>) -> Self {
-        let mut policy =
-            Self { rules, selector, on_refusal: None, is_plain: false, reads_request: false };
+        let mut policy = Self {
+            rules,
+            selector,
+            on_refusal: None,
+            is_plain: false,
+            reads_request: false,
+        };
         policy.summarize();
         policy
     }
@@ -65,7 +70,10 @@ impl Policy {
         self.is_plain =
             self.selector.is_none() && matches!(&self.rules[..], [one] if is_plain(one));
         self.reads_request = self.selector.is_some()
-            || self.rules.iter().any(|rule| rule.request.any() || rule.request.address.is_some());
+            || self
+                .rules
+                .iter()
+                .any(|rule| rule.request.any() || rule.request.address.is_some());
     }
 
     /// Applies a builder call to every rule. Clones that were made earlier are left alone.
@@ -98,7 +106,10 @@ impl Policy {
         let mut rules = [&self.rules[..], &other.rules].concat();
         rules.sort_by_key(Self::order);
         let on_refusal = self.on_refusal.clone().or_else(|| other.on_refusal.clone());
-        Arc::new(Self { on_refusal, ..Self::new(rules, None) })
+        Arc::new(Self {
+            on_refusal,
+            ..Self::new(rules, None)
+        })
     }
 
     /// Adds to `attempt` what `req` wants of each rule that applies to it.
@@ -116,7 +127,12 @@ impl Policy {
     }
 
     pub(super) fn drain(&self) -> impl Future<Output = ()> + Send + Sync + use<> {
-        limiter::drain(self.rules.iter().map(|rule| rule.limit.inner.clone()).collect())
+        limiter::drain(
+            self.rules
+                .iter()
+                .map(|rule| rule.limit.inner.clone())
+                .collect(),
+        )
     }
 }
 
@@ -124,7 +140,10 @@ impl fmt::Debug for Policy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.rules[..] {
             [one] => one.limit.inner.fmt(f),
-            rules => f.debug_list().entries(rules.iter().map(|rule| &rule.limit.inner)).finish(),
+            rules => f
+                .debug_list()
+                .entries(rules.iter().map(|rule| &rule.limit.inner))
+                .finish(),
         }
     }
 }

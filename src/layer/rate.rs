@@ -140,7 +140,9 @@ impl<Q, M, R> RateLayer<Q, M, R> {
     /// ```
     #[track_caller]
     pub fn rate_limit_headers(self) -> Self {
-        self.set(Setting::Headers, |rule| rule.response.headers.standard = true)
+        self.set(Setting::Headers, |rule| {
+            rule.response.headers.standard = true
+        })
     }
 
     /// Adds `X-RateLimit-Limit`, `-Remaining` and `-Reset` to responses. `Reset` is seconds from

@@ -9,7 +9,10 @@ use super::policy::Policy;
 use crate::limiter::Intent;
 
 #[derive(Default)]
-#[expect(missing_debug_implementations, reason = "it is public only for a sealed trait")]
+#[expect(
+    missing_debug_implementations,
+    reason = "it is public only for a sealed trait"
+)]
 pub struct Readiness {
     attempt: Attempt<1>,
     /// `None` until the limits have been asked.
@@ -26,7 +29,10 @@ impl Readiness {
         cx: &mut Context<'_>,
         inner: impl FnOnce(&mut Context<'_>) -> Poll<Result<(), E>>,
     ) -> Poll<Result<(), E>> {
-        let patience = Patience { intent: Intent::Readiness, time_left: || None };
+        let patience = Patience {
+            intent: Intent::Readiness,
+            time_left: || None,
+        };
         if self.progress.is_none() {
             self.progress = Some(attempt::ask(self.claims(policy), policy, patience));
         }
@@ -65,8 +71,12 @@ impl Readiness {
     pub(super) fn redeem(&mut self, policy: &Policy) -> (Progress, &mut [Claim]) {
         let earlier = self.progress.take();
         let claims = self.claims(policy);
-        let needs_a_round_trip =
-            || policy.rules.iter().any(|rule| rule.capabilities.shared && !rule.limit.is_on());
+        let needs_a_round_trip = || {
+            policy
+                .rules
+                .iter()
+                .any(|rule| rule.capabilities.shared && !rule.limit.is_on())
+        };
         let earlier = match earlier {
             Some(Progress::Admitted) if confirm(claims) => return (Progress::Admitted, claims),
             Some(refused @ Progress::Refused(_)) if needs_a_round_trip() => {
@@ -80,7 +90,10 @@ impl Readiness {
             _ => None,
         };
         claims.iter_mut().for_each(|claim| claim.levels.clear());
-        let patience = Patience { intent: Intent::Use, time_left: || Some(Duration::ZERO) };
+        let patience = Patience {
+            intent: Intent::Use,
+            time_left: || Some(Duration::ZERO),
+        };
         let progress = match (attempt::ask(claims, policy, patience), earlier) {
             (Progress::Waiting, _) => {
                 panic!("a limit in Redis was called before `poll_ready` returned `Ready`")

@@ -22,7 +22,11 @@ use crate::value::{Key, Outcome, Priority, Quota, Rejection};
 pub(crate) type Hook<T> = Option<Arc<dyn Fn(&dyn Any) -> T + Send + Sync>>;
 
 pub(crate) fn hook<In: Any, T>(f: impl Fn(&In) -> T + Send + Sync + 'static) -> Hook<T> {
-    Some(Arc::new(move |input| f(input.downcast_ref().expect("a layer's type fixes its hooks'"))))
+    Some(Arc::new(move |input| {
+        f(input
+            .downcast_ref()
+            .expect("a layer's type fixes its hooks'"))
+    }))
 }
 
 pub(crate) fn pause_hook<In: Any>(
@@ -113,13 +117,27 @@ impl Live {
 }
 
 pub(crate) fn wait_nanos(max: Duration) -> u64 {
-    if max == Duration::MAX { u64::MAX } else { max.as_nanos().min((u64::MAX - 1).into()) as u64 }
+    if max == Duration::MAX {
+        u64::MAX
+    } else {
+        max.as_nanos().min((u64::MAX - 1).into()) as u64
+    }
 }
 
 impl RequestHooks {
     /// Whether there is any but the address, which the fast path can read by itself.
     pub(super) fn any(&self) -> bool {
-        let Self { only, from_file, cost, address: _, key, quota, limit, priority, tenant } = self;
+        let Self {
+            only,
+            from_file,
+            cost,
+            address: _,
+            key,
+            quota,
+            limit,
+            priority,
+            tenant,
+        } = self;
         let chooses = only.is_some() || cost.is_some() || quota.is_some() || limit.is_some();
         chooses || from_file.is_some() || key.is_some() || priority.is_some() || tenant.is_some()
     }
@@ -185,7 +203,13 @@ impl ResponseHooks {
     }
 
     pub(super) fn has_closures(&self) -> bool {
-        let Self { settle, outcome, pause, throttled, .. } = self;
+        let Self {
+            settle,
+            outcome,
+            pause,
+            throttled,
+            ..
+        } = self;
         settle.is_some() || outcome.is_some() || pause.is_some() || throttled.is_some()
     }
 }
@@ -214,13 +238,20 @@ impl Rule {
     /// Panics if `setting` contradicts an earlier one, unless the limits file takes the error.
     #[track_caller]
     pub(super) fn check(&self, setting: Setting) {
-        let Capabilities { shared, adaptive, prefetches, .. } = self.limit.capabilities();
+        let Capabilities {
+            shared,
+            adaptive,
+            prefetches,
+            ..
+        } = self.limit.capabilities();
         let of_limiter = [
             (shared, Setting::Shared),
             (adaptive, Setting::Adaptive),
             (prefetches, Setting::Prefetch),
         ];
-        let all = self.settings.and(Settings::from_iter(of_limiter).with(setting));
+        let all = self
+            .settings
+            .and(Settings::from_iter(of_limiter).with(setting));
         match (all, &self.origin) {
             (Ok(_), Some(origin)) => origin.on_setting(setting),
             (Ok(_), None) => {}
@@ -261,7 +292,11 @@ impl Rule {
             None => max_wait,
         };
         let max_queue = self.max_queue.get().try_into().unwrap_or(usize::MAX);
-        Terms { max_wait, queue: Some((&self.queue, max_queue)), intent }
+        Terms {
+            max_wait,
+            queue: Some((&self.queue, max_queue)),
+            intent,
+        }
     }
 
     /// Counts a refusal, and puts the limit's name into it.

@@ -39,7 +39,12 @@ pub struct LimitService<S, Q = AnyRequest, M: Mode = InCall, R = Responses> {
 impl<S, Q, M: Mode, R> LimitService<S, Q, M, R> {
     #[inline]
     pub(super) fn new(inner: S, policy: Arc<Policy>) -> Self {
-        Self { inner, policy, kept: M::Kept::default(), markers: PhantomData }
+        Self {
+            inner,
+            policy,
+            kept: M::Kept::default(),
+            markers: PhantomData,
+        }
     }
 
     /// The inner service.
@@ -59,8 +64,18 @@ impl<S, Q, M: Mode, R> LimitService<S, Q, M, R> {
 
     #[inline(always)]
     pub(super) fn parts(&mut self) -> ServiceParts<'_, S, M, R> {
-        let Self { inner, policy, kept, .. } = self;
-        ServiceParts { inner, policy, kept, refusal: PhantomData }
+        let Self {
+            inner,
+            policy,
+            kept,
+            ..
+        } = self;
+        ServiceParts {
+            inner,
+            policy,
+            kept,
+            refusal: PhantomData,
+        }
     }
 
     #[inline]

@@ -36,8 +36,14 @@ pub(crate) enum Setting {
 
 use Setting::*;
 
-const ON_RESPONSE: &[Setting] =
-    &[Headers, XHeaders, Settle, Outcome, ObeyRetryAfter, AdaptToRefusals];
+const ON_RESPONSE: &[Setting] = &[
+    Headers,
+    XHeaders,
+    Settle,
+    Outcome,
+    ObeyRetryAfter,
+    AdaptToRefusals,
+];
 const ON_REFUSAL: &[Setting] = &[OnRefusal, ReadRefusedBodies];
 
 /// A setting, those that it rules out, and why.
@@ -49,16 +55,52 @@ const CONFLICTS: &[(Setting, &[Setting], &str)] = &[
     ),
     (Backpressure, &[Wait], "a request waits in one place"),
     (WithErrors, ON_RESPONSE, "the response need not be HTTP"),
-    (WithErrors, ON_REFUSAL, "a refusal is either an error or a response"),
-    (Typed, ON_RESPONSE, "the response is not HTTP; give the hook after `.typed`"),
-    (Typed, ON_REFUSAL, "a refusal is either an error or a response"),
-    (Key, &[KeyByAddress], "a limit has one key, from code or from the limits file"),
-    (Adaptive, &[Key, KeyByAddress, Plan], "the limit is found for a whole service; use a tenant"),
+    (
+        WithErrors,
+        ON_REFUSAL,
+        "a refusal is either an error or a response",
+    ),
+    (
+        Typed,
+        ON_RESPONSE,
+        "the response is not HTTP; give the hook after `.typed`",
+    ),
+    (
+        Typed,
+        ON_REFUSAL,
+        "a refusal is either an error or a response",
+    ),
+    (
+        Key,
+        &[KeyByAddress],
+        "a limit has one key, from code or from the limits file",
+    ),
+    (
+        Adaptive,
+        &[Key, KeyByAddress, Plan],
+        "the limit is found for a whole service; use a tenant",
+    ),
     (Adaptive, &[Shared], "each replica finds its limit alone"),
-    (Shared, &[Priority, Tenant, Reserved], "replicas do not share a queue"),
-    (Shared, &[ObeyRetryAfter, AdaptToRefusals], "replicas do not share a pause or a pace"),
-    (Shared, &[FastClock], "a shared limit uses the clock of Redis"),
-    (Prefetch, &[LockOut], "tokens that are bought ahead would be spent during a lock-out"),
+    (
+        Shared,
+        &[Priority, Tenant, Reserved],
+        "replicas do not share a queue",
+    ),
+    (
+        Shared,
+        &[ObeyRetryAfter, AdaptToRefusals],
+        "replicas do not share a pause or a pace",
+    ),
+    (
+        Shared,
+        &[FastClock],
+        "a shared limit uses the clock of Redis",
+    ),
+    (
+        Prefetch,
+        &[LockOut],
+        "tokens that are bought ahead would be spent during a lock-out",
+    ),
 ];
 
 impl Setting {
@@ -123,13 +165,19 @@ impl Settings {
         for setting in [Key, KeyByAddress, Only] {
             if self.has(setting) && other.has(setting) {
                 let because = "it is already set, in code or in the limits file";
-                return Err(Conflict { between: [setting; 2], because });
+                return Err(Conflict {
+                    between: [setting; 2],
+                    because,
+                });
             }
         }
         let all = Self(self.0 | other.0);
         for &(setting, excluded, because) in CONFLICTS.iter().filter(|row| all.has(row.0)) {
             if let Some(&clash) = excluded.iter().find(|&&other| all.has(other)) {
-                return Err(Conflict { between: [setting, clash], because });
+                return Err(Conflict {
+                    between: [setting, clash],
+                    because,
+                });
             }
         }
         Ok(all)
@@ -138,13 +186,20 @@ impl Settings {
 
 impl FromIterator<(bool, Setting)> for Settings {
     fn from_iter<I: IntoIterator<Item = (bool, Setting)>>(settings: I) -> Self {
-        settings.into_iter().filter(|&(used, _)| used).fold(Self(0), |all, (_, one)| all.with(one))
+        settings
+            .into_iter()
+            .filter(|&(used, _)| used)
+            .fold(Self(0), |all, (_, one)| all.with(one))
     }
 }
 
 impl fmt::Display for Conflict {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let [one, other] = self.between.map(|setting| setting.names().0);
-        write!(f, "`{one}` cannot be combined with `{other}`: {}", self.because)
+        write!(
+            f,
+            "`{one}` cannot be combined with `{other}`: {}",
+            self.because
+        )
     }
 }

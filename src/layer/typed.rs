@@ -74,7 +74,10 @@ impl<K, M> LimitLayer<K, AnyRequest, M> {
 
 impl<K, Req, Res, Err, M> TypedLayer<K, Req, Res, Err, M> {
     fn new(policy: Arc<Policy>) -> Self {
-        Self { policy, markers: PhantomData }
+        Self {
+            policy,
+            markers: PhantomData,
+        }
     }
 
     #[track_caller]
@@ -134,7 +137,9 @@ impl<Req: 'static, Res: 'static, Err: 'static, M> TypedLayer<Rate, Req, Res, Err
         hook: impl Fn(&Result<Res, Err>) -> Option<Duration> + Send + Sync + 'static,
     ) -> Self {
         let hook = rule::pause_hook(cap, hook);
-        self.set(Setting::ObeyRetryAfter, |rule| rule.response.pause = hook.clone())
+        self.set(Setting::ObeyRetryAfter, |rule| {
+            rule.response.pause = hook.clone()
+        })
     }
 
     /// [`RateLayer::adapt_to_refusals`](crate::RateLayer::adapt_to_refusals). The hook says whether the
@@ -145,7 +150,9 @@ impl<Req: 'static, Res: 'static, Err: 'static, M> TypedLayer<Rate, Req, Res, Err
         hook: impl Fn(&Result<Res, Err>) -> bool + Send + Sync + 'static,
     ) -> Self {
         let hook = rule::hook(move |result| Some(hook(result)));
-        self.set(Setting::AdaptToRefusals, |rule| rule.response.throttled = hook.clone())
+        self.set(Setting::AdaptToRefusals, |rule| {
+            rule.response.throttled = hook.clone()
+        })
     }
 }
 
@@ -161,7 +168,9 @@ impl<Req: 'static, Res: 'static, Err: 'static, M> TypedLayer<Concurrency, Req, R
     #[track_caller]
     pub fn priority(self, hook: impl Fn(&Req) -> Priority + Send + Sync + 'static) -> Self {
         let hook = rule::hook(hook);
-        self.set(Setting::Priority, |rule| rule.request.priority = hook.clone())
+        self.set(Setting::Priority, |rule| {
+            rule.request.priority = hook.clone()
+        })
     }
 
     /// [`BulkheadLayer::tenant`](crate::BulkheadLayer::tenant).
@@ -179,7 +188,9 @@ impl<Req: 'static, Res: 'static, Err: 'static, M> TypedLayer<Concurrency, Req, R
         hook: impl Fn(&Result<Res, Err>) -> Outcome + Send + Sync + 'static,
     ) -> Self {
         let hook = rule::hook(hook);
-        self.set(Setting::Outcome, |rule| rule.response.outcome = hook.clone())
+        self.set(Setting::Outcome, |rule| {
+            rule.response.outcome = hook.clone()
+        })
     }
 }
 
@@ -204,6 +215,8 @@ impl<K, Req, Res, Err, M> Clone for TypedLayer<K, Req, Res, Err, M> {
 
 impl<K, Req, Res, Err, M> fmt::Debug for TypedLayer<K, Req, Res, Err, M> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("TypedLayer").field("limits", &self.policy).finish_non_exhaustive()
+        f.debug_struct("TypedLayer")
+            .field("limits", &self.policy)
+            .finish_non_exhaustive()
     }
 }

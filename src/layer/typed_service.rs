@@ -46,8 +46,14 @@ impl<S: Service<Req>, Req, M: Mode> TypedService<S, Req, M> {
     where
         S: Service<Req, Response: 'static, Error: From<Rejection> + 'static>,
     {
-        let conversions = Conversions { for_hooks: |result| result, into_error: From::from };
-        Self { limited: LimitService::new(inner, policy), conversions }
+        let conversions = Conversions {
+            for_hooks: |result| result,
+            into_error: From::from,
+        };
+        Self {
+            limited: LimitService::new(inner, policy),
+            conversions,
+        }
     }
 
     /// The inner service.
@@ -76,7 +82,10 @@ impl<S: Service<Req>, Req: 'static, M: Mode + LetGo<S>> Service<Req> for TypedSe
     }
 
     fn call(&mut self, req: Req) -> Self::Future {
-        TypedFuture { admission: self.limited.parts().admit(req), conversions: self.conversions }
+        TypedFuture {
+            admission: self.limited.parts().admit(req),
+            conversions: self.conversions,
+        }
     }
 }
 
@@ -120,10 +129,18 @@ impl<S: Service<Req>, Req: 'static> Future for TypedFuture<S, Req> {
     type Output = Result<S::Response, S::Error>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let Conversions { for_hooks, into_error } = self.conversions;
+        let Conversions {
+            for_hooks,
+            into_error,
+        } = self.conversions;
         self.project().admission.poll(
             cx,
-            |result, Ending { guard, follow_up, queued }| {
+            |result,
+             Ending {
+                 guard,
+                 follow_up,
+                 queued,
+             }| {
                 if let Some(follow_up) = follow_up {
                     follow_up.run_hooks(for_hooks(result), guard, queued);
                 }
@@ -150,7 +167,10 @@ impl<Res, Err> Clone for Conversions<Res, Err> {
 
 impl<S: Service<Req> + Clone, Req, M: Mode> Clone for TypedService<S, Req, M> {
     fn clone(&self) -> Self {
-        Self { limited: self.limited.clone(), conversions: self.conversions }
+        Self {
+            limited: self.limited.clone(),
+            conversions: self.conversions,
+        }
     }
 }
 

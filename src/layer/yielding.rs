@@ -70,7 +70,12 @@ pub(super) struct TimedPoll {
 
 impl Yielding {
     pub(super) fn new(layer: Option<LayerId>, priority: Priority) -> Self {
-        Self { layer, essential: priority == Priority::Essential, turn: 0, queued: 0 }
+        Self {
+            layer,
+            essential: priority == Priority::Essential,
+            turn: 0,
+            queued: 0,
+        }
     }
 
     /// How long the request has waited for the CPU.
@@ -92,7 +97,9 @@ impl Yielding {
 
     /// Ready once the handler may be polled. Pass the result to [`polled`](Self::polled).
     pub(super) fn poll_turn(&mut self, cx: &Context<'_>) -> Poll<Option<TimedPoll>> {
-        let Some(layer) = self.layer else { return Poll::Ready(None) };
+        let Some(layer) = self.layer else {
+            return Poll::Ready(None);
+        };
         let poll = WORKER.try_with(|worker| worker.borrow_mut().before_poll(layer, self));
         match poll {
             Ok(Poll::Pending) => {
@@ -105,7 +112,9 @@ impl Yielding {
     }
 
     pub(super) fn polled(&mut self, timed: Option<TimedPoll>, served: bool, cx: &Context<'_>) {
-        let (Some(layer), Some(timed)) = (self.layer, timed) else { return };
+        let (Some(layer), Some(timed)) = (self.layer, timed) else {
+            return;
+        };
         WORKER.with_borrow_mut(|worker| {
             if worker.totals.yields == timed.before.yields {
                 worker.after_poll(layer, &timed, served, cx.waker().data().addr());
@@ -185,7 +194,10 @@ impl Worker {
         if self.polls_to_time == 0 {
             POLLS_TO_SKIP.set(self.sampler.sampled(now) as u32);
         }
-        Poll::Ready(TimedPoll { start: now, before: self.totals })
+        Poll::Ready(TimedPoll {
+            start: now,
+            before: self.totals,
+        })
     }
 
     /// Returns how many turns a newcomer waits.
@@ -198,7 +210,11 @@ impl Worker {
         };
         // An essential request uses up an ordinary turn too, so it can have any share of the CPU.
         let ordinary = take(&mut self.free_turn);
-        if essential { take(&mut self.free_essential_turn) } else { ordinary }
+        if essential {
+            take(&mut self.free_essential_turn)
+        } else {
+            ordinary
+        }
     }
 
     fn after_poll(&mut self, layer: LayerId, timed: &TimedPoll, served: bool, task: usize) {
@@ -216,7 +232,8 @@ impl Worker {
         if took >= LONG_POLL {
             self.polls_to_time = POLLS_TO_TIME;
             POLLS_TO_SKIP.set(0);
-            self.saturation.on_long_poll(now, took, self.turns.current(), task);
+            self.saturation
+                .on_long_poll(now, took, self.turns.current(), task);
         }
     }
 }
@@ -231,7 +248,11 @@ struct TurnCounter {
 #[derive(Default)]
 struct Marker;
 
-#[allow(unknown_lints, clippy::manual_noop_waker, reason = "its reference count is the signal")]
+#[allow(
+    unknown_lints,
+    clippy::manual_noop_waker,
+    reason = "its reference count is the signal"
+)]
 impl Wake for Marker {
     fn wake(self: Arc<Self>) {}
 }

@@ -48,7 +48,10 @@ impl Clock {
 
     pub(crate) fn tokio() -> Self {
         let now = Instant::now();
-        Self::new(Source::Tokio(now.checked_sub(HEAD_START).unwrap_or(now)), None)
+        Self::new(
+            Source::Tokio(now.checked_sub(HEAD_START).unwrap_or(now)),
+            None,
+        )
     }
 
     /// tokio's clock, on which it is now `start`.
@@ -65,14 +68,23 @@ impl Clock {
     fn new(source: Source, start: Option<SystemTime>) -> Self {
         let origin = unix(start.unwrap_or_else(SystemTime::now)).saturating_sub(source.elapsed());
         let (origin, next_check) = (origin.into(), Time::MAX.into());
-        Self { source, origin, next_check, follows_system: start.is_none() }
+        Self {
+            source,
+            origin,
+            next_check,
+            follows_system: start.is_none(),
+        }
     }
 
     /// Both atomics only ever move the time forward, and no other memory depends on them.
     #[inline(always)]
     pub(crate) fn now(&self) -> Time {
         let now = (self.origin.load(Relaxed) + self.source.elapsed()).min(END_OF_TIME);
-        if now < self.next_check.load(Relaxed) { now } else { self.catch_up(now) }
+        if now < self.next_check.load(Relaxed) {
+            now
+        } else {
+            self.catch_up(now)
+        }
     }
 
     /// Makes the clock follow the system's date from now on, if `quota` depends on the date.
@@ -92,7 +104,8 @@ impl Clock {
     fn catch_up(&self, mut now: Time) -> Time {
         let system = unix(SystemTime::now());
         if system > now + 60 * NANOS_PER_SECOND {
-            self.origin.fetch_max(system.saturating_sub(self.source.elapsed()), Relaxed);
+            self.origin
+                .fetch_max(system.saturating_sub(self.source.elapsed()), Relaxed);
             now = system;
         }
         self.next_check.store(now + NANOS_PER_SECOND, Relaxed);
@@ -112,13 +125,18 @@ impl Source {
 }
 
 fn unix(time: SystemTime) -> Time {
-    nanos(time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default())
+    nanos(
+        time.duration_since(SystemTime::UNIX_EPOCH)
+            .unwrap_or_default(),
+    )
 }
 
 #[inline]
 pub(crate) fn nanos(duration: Duration) -> Time {
     let whole = duration.as_secs().saturating_mul(NANOS_PER_SECOND);
-    whole.saturating_add(duration.subsec_nanos().into()).min(END_OF_TIME)
+    whole
+        .saturating_add(duration.subsec_nanos().into())
+        .min(END_OF_TIME)
 }
 
 pub(crate) fn after(now: Time, wait: Duration) -> Time {
@@ -135,7 +153,10 @@ pub(crate) struct Deadline {
 
 impl Deadline {
     pub(crate) fn after(length: Duration) -> Self {
-        Self { start: Instant::now(), length }
+        Self {
+            start: Instant::now(),
+            length,
+        }
     }
 
     pub(crate) fn elapsed(&self) -> Duration {
@@ -151,7 +172,11 @@ impl Deadline {
     }
 
     pub(crate) fn timer(self) -> Timer {
-        Timer { deadline: self, runtime: None, sleep: None }
+        Timer {
+            deadline: self,
+            runtime: None,
+            sleep: None,
+        }
     }
 
     /// Runs `future`, and returns `None` if the deadline passes first.
@@ -186,8 +211,11 @@ impl Future for Timer {
         }
         let runtime = Some(Handle::current().id());
         if std::mem::replace(this.runtime, runtime) != runtime {
-            this.sleep.set(Some(tokio::time::sleep(this.deadline.time_left())));
+            this.sleep
+                .set(Some(tokio::time::sleep(this.deadline.time_left())));
         }
-        this.sleep.as_pin_mut().map_or(Poll::Pending, |sleep| sleep.poll(cx))
+        this.sleep
+            .as_pin_mut()
+            .map_or(Poll::Pending, |sleep| sleep.poll(cx))
     }
 }

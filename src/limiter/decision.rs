@@ -64,8 +64,11 @@ pub(crate) struct Terms<'a> {
 }
 
 impl Terms<'_> {
-    pub(crate) const NOW: Self =
-        Self { max_wait: Duration::ZERO, queue: None, intent: Intent::Use };
+    pub(crate) const NOW: Self = Self {
+        max_wait: Duration::ZERO,
+        queue: None,
+        intent: Intent::Use,
+    };
 }
 
 #[derive(Clone, Copy, PartialEq)]

@@ -68,7 +68,11 @@ impl FastClock {
 ///
 /// Cargo does not tell a crate about the features of its dependencies. But a glob import shadows a
 /// name from further out, so `pause` below is tokio's own function if it has one.
-#[allow(dead_code, unused_imports, reason = "one of the two `pause` functions is unused")]
+#[allow(
+    dead_code,
+    unused_imports,
+    reason = "one of the two `pause` functions is unused"
+)]
 pub(super) const TIME_CAN_PAUSE: bool = {
     const fn returns_nothing<T>(_: fn() -> T) -> bool {
         size_of::<T>() == 0

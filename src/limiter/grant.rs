@@ -57,7 +57,10 @@ impl Grant {
             Self::Tokens(tokens) => Started::charged(tokens.spend()),
             Self::Permit(permit) => {
                 permit.start(unless_told);
-                Started { guard: InFlightGuard::Permit(permit), charge: None }
+                Started {
+                    guard: InFlightGuard::Permit(permit),
+                    charge: None,
+                }
             }
         };
         observer.admitted();
@@ -92,13 +95,20 @@ impl Grant {
 
     /// Checks that a grant from `poll_ready` still holds, now that `call` has come.
     pub(crate) fn confirm(&mut self) -> Result<(), Rejection> {
-        if let Self::Tokens(tokens) = self { tokens.confirm() } else { Ok(()) }
+        if let Self::Tokens(tokens) = self {
+            tokens.confirm()
+        } else {
+            Ok(())
+        }
     }
 }
 
 impl Started {
     pub(crate) fn charged(at: Time) -> Self {
-        Self { guard: InFlightGuard::default(), charge: Some(ChargeRecord::At(at)) }
+        Self {
+            guard: InFlightGuard::default(),
+            charge: Some(ChargeRecord::At(at)),
+        }
     }
 }
 

@@ -61,7 +61,10 @@ impl From<Other> for InFlightGuard {
 
 impl InFlightGuard {
     pub(crate) fn keeping(value: impl Send + Sync + 'static) -> Self {
-        Other::Opaque { _kept: Box::new(value) }.into()
+        Other::Opaque {
+            _kept: Box::new(value),
+        }
+        .into()
     }
 
     #[inline]
@@ -132,7 +135,8 @@ impl InFlightGuard {
                     *shared.0.lock() = guard;
                 }
                 Some(Other::Pair(pair)) => {
-                    pair.iter_mut().for_each(|guard| guard.report(outcome, queued));
+                    pair.iter_mut()
+                        .for_each(|guard| guard.report(outcome, queued));
                 }
                 _ => {}
             },

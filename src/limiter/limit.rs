@@ -93,7 +93,14 @@ pub(crate) trait Limit: Any + Debug + Send + Sync {
         let common = self.common();
         let capacity = common.max_queue.load(Relaxed);
         let queue = (capacity < usize::MAX).then_some((&common.queue, capacity));
-        let result = match self.admit(demand, &Terms { max_wait, queue, intent: Intent::Use }) {
+        let result = match self.admit(
+            demand,
+            &Terms {
+                max_wait,
+                queue,
+                intent: Intent::Use,
+            },
+        ) {
             Decision::Admit(grant) => Ok(grant),
             Decision::Refuse(rejection) => Err(rejection),
             Decision::Wait(pending) => pending.await,
@@ -129,11 +136,12 @@ pub(crate) trait Limit: Any + Debug + Send + Sync {
     where
         Self: Sized,
     {
-        self.common().hand_over(match self.admit(demand, &Terms::NOW) {
-            Decision::Admit(grant) => Ok(grant),
-            Decision::Refuse(rejection) => Err(rejection),
-            Decision::Wait(_) => unreachable!("a local limit does not wait for no time"),
-        })
+        self.common()
+            .hand_over(match self.admit(demand, &Terms::NOW) {
+                Decision::Admit(grant) => Ok(grant),
+                Decision::Refuse(rejection) => Err(rejection),
+                Decision::Wait(_) => unreachable!("a local limit does not wait for no time"),
+            })
     }
 }
 
@@ -282,7 +290,9 @@ impl FastPath {
         levels: Option<&mut Levels>,
     ) -> Result<Grant, Miss> {
         match self {
-            Self::Rate(rate) => rate.try_take(demand.cost, demand.key, levels).map(Grant::Charged),
+            Self::Rate(rate) => rate
+                .try_take(demand.cost, demand.key, levels)
+                .map(Grant::Charged),
             Self::Bulkhead(bulkhead) if demand.key.is_none() => {
                 bulkhead.try_take(demand.cost).map(Grant::Permit)
             }

@@ -54,7 +54,12 @@ fn count(key: &Key, amount: u64) {
 
 impl Metrics {
     pub(super) fn new(kind: Kind, name: &Arc<str>, limit: u64) -> Self {
-        let labels = || vec![Label::new("limit", name.clone()), Label::new("kind", kind.label())];
+        let labels = || {
+            vec![
+                Label::new("limit", name.clone()),
+                Label::new("kind", kind.label()),
+            ]
+        };
         // A counter starts at 0, so that Prometheus's `rate()` sees its first increase.
         let counter = |name: &'static str, help: &'static str| {
             metrics::describe_counter!(name, help);
@@ -90,11 +95,17 @@ impl Metrics {
             wait: Key::from_parts("weir_wait_seconds", labels()),
             refused: [
                 ("weir_refused_total", "Requests refused"),
-                ("weir_would_refuse_total", "Requests that passed only in shadow mode"),
+                (
+                    "weir_would_refuse_total",
+                    "Requests that passed only in shadow mode",
+                ),
             ]
             .map(by_reason),
             gauges: GAUGES.map(gauge),
-            limit: gauge(("weir_limit", "A bulkhead's limit, or a rate limit's smallest burst")),
+            limit: gauge((
+                "weir_limit",
+                "A bulkhead's limit, or a rate limit's smallest burst",
+            )),
             shown_limit: AtomicU64::new(0),
         };
         metrics.set_limit(limit);
@@ -124,7 +135,8 @@ impl Metrics {
 
     /// Two steps, because the difference between a small limit and an unlimited one would round.
     pub(super) fn set_limit(&self, limit: u64) {
-        self.limit.decrement(self.shown_limit.swap(limit, Relaxed) as f64);
+        self.limit
+            .decrement(self.shown_limit.swap(limit, Relaxed) as f64);
         self.limit.increment(limit as f64);
     }
 }

@@ -59,7 +59,10 @@ pub(crate) struct Observer {
     last_warning: parking_lot::Mutex<Option<tokio::time::Instant>>,
 }
 
-#[cfg_attr(not(all(feature = "metrics", feature = "tracing")), allow(unused_variables))]
+#[cfg_attr(
+    not(all(feature = "metrics", feature = "tracing")),
+    allow(unused_variables)
+)]
 impl Observer {
     pub(super) fn new(kind: Kind, limit: u64) -> Self {
         Self {
@@ -83,7 +86,10 @@ impl Observer {
             panic!("{error}");
         }
         let first = self.name.get_or_init(|| name.into());
-        assert!(**first == *name, "the limiter named {first:?} cannot also be named {name:?}");
+        assert!(
+            **first == *name,
+            "the limiter named {first:?} cannot also be named {name:?}"
+        );
     }
 
     pub(crate) fn name(&self) -> Option<&str> {
@@ -126,7 +132,10 @@ impl Observer {
     #[inline]
     pub(crate) fn refused(&self, rejection: Rejection) -> Rejection {
         self.report(rejection.reason, Enforcement::Refused);
-        Rejection { name: self.name.get().cloned(), ..rejection }
+        Rejection {
+            name: self.name.get().cloned(),
+            ..rejection
+        }
     }
 
     pub(super) fn would_refuse(&self, reason: Reason) {
@@ -137,7 +146,11 @@ impl Observer {
     fn report(&self, reason: Reason, enforcement: Enforcement) {
         assert_unlocked();
         let shadow = enforcement == Enforcement::Shadowed;
-        let counter = if shadow { &self.would_refuse } else { &self.refused };
+        let counter = if shadow {
+            &self.would_refuse
+        } else {
+            &self.refused
+        };
         let total = counter.fetch_add(1, Relaxed) + 1;
         #[cfg(feature = "metrics")]
         if let Some(metrics) = self.metrics() {

@@ -24,7 +24,10 @@ pub(crate) struct Shadow {
 
 impl Shadow {
     pub(crate) fn new(inner: Arc<dyn Limit>, on: bool) -> Self {
-        let shadow = Self { inner, switch: Arc::default() };
+        let shadow = Self {
+            inner,
+            switch: Arc::default(),
+        };
         shadow.set(on);
         shadow
     }
@@ -44,7 +47,11 @@ impl Shadow {
             Decision::Wait(pending) => {
                 let switch = self.switch.clone();
                 let holds_slots = self.capabilities().holds_slots;
-                let reason = if holds_slots { Reason::Full } else { Reason::RateLimited };
+                let reason = if holds_slots {
+                    Reason::Full
+                } else {
+                    Reason::RateLimited
+                };
                 Decision::Wait(Box::pin(async move {
                     match switch.unless_on(pending).await {
                         Some(Err(late)) if switch.is_on() => Ok(Grant::WouldRefuse(late.reason)),
@@ -60,13 +67,21 @@ impl Shadow {
     fn observe(&self, demand: &Demand, terms: &Terms<'_>) -> Grant {
         // Nobody can know when a slot would have come, so a wait for one counts as a refusal.
         let holds_slots = self.capabilities().holds_slots;
-        let max_wait = if holds_slots { Duration::ZERO } else { terms.max_wait };
+        let max_wait = if holds_slots {
+            Duration::ZERO
+        } else {
+            terms.max_wait
+        };
         match self.inner.admit(demand, &Terms { max_wait, ..*terms }) {
             Decision::Admit(grant) => grant,
             Decision::Refuse(rejection) => Grant::WouldRefuse(rejection.reason),
             Decision::Wait(pending) => {
                 let limit = self.inner.clone();
-                Grant::Other(Box::new(Undecided { limit, demand: *demand, pending }))
+                Grant::Other(Box::new(Undecided {
+                    limit,
+                    demand: *demand,
+                    pending,
+                }))
             }
         }
     }
@@ -111,7 +126,11 @@ impl Limit for Shadow {
 
     /// Clients must not notice a limit in shadow mode, so it has nothing to put into headers.
     fn levels(&self, demand: &Demand) -> Levels {
-        if self.is_on() { Levels::new() } else { self.inner.levels(demand) }
+        if self.is_on() {
+            Levels::new()
+        } else {
+            self.inner.levels(demand)
+        }
     }
 
     fn expect_lock_outs(&self) {
@@ -129,12 +148,20 @@ struct Undecided {
 impl BoxedGrant for Undecided {
     /// Hands the wait to a task, which holds the grant until the request has ended.
     fn start(self: Box<Self>, _: &Observer) -> Started {
-        let Ok(runtime) = Handle::try_current() else { return Started::default() };
+        let Ok(runtime) = Handle::try_current() else {
+            return Started::default();
+        };
         let holds_slots = self.limit.capabilities().holds_slots;
         let (request, mut adjustments) = mpsc::unbounded_channel();
         runtime.spawn(async move {
-            let Self { limit, demand, pending } = *self;
-            let grant = pending.await.unwrap_or_else(|refusal| Grant::WouldRefuse(refusal.reason));
+            let Self {
+                limit,
+                demand,
+                pending,
+            } = *self;
+            let grant = pending
+                .await
+                .unwrap_or_else(|refusal| Grant::WouldRefuse(refusal.reason));
             let started = grant.start(&limit.common().observer, Outcome::Failure);
             while let Some((cost, adjustment)) = adjustments.recv().await {
                 if let Some(charge) = &started.charge {
@@ -144,10 +171,14 @@ impl BoxedGrant for Undecided {
             drop(started);
         });
         match holds_slots {
-            true => Started { guard: InFlightGuard::keeping(request), charge: None },
-            false => {
-                Started { charge: Some(ChargeRecord::Undecided(request)), ..Started::default() }
-            }
+            true => Started {
+                guard: InFlightGuard::keeping(request),
+                charge: None,
+            },
+            false => Started {
+                charge: Some(ChargeRecord::Undecided(request)),
+                ..Started::default()
+            },
         }
     }
 }

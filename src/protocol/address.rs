@@ -75,7 +75,11 @@ impl ClientAddress {
                 range => trusted.push(parse_range(range)?),
             }
         }
-        Ok(Self { trusted, trusts_unix, ..self })
+        Ok(Self {
+            trusted,
+            trusts_unix,
+            ..self
+        })
     }
 
     /// Reads this header from trusted proxies, in place of `X-Forwarded-For`.
@@ -103,8 +107,14 @@ impl ClientAddress {
     /// If `bits` is above 128.
     #[track_caller]
     pub fn ipv6_prefix(self, bits: u8) -> Self {
-        assert!(bits <= 128, "`ipv6_prefix({bits})` is longer than an address");
-        Self { ipv6_prefix: bits, ..self }
+        assert!(
+            bits <= 128,
+            "`ipv6_prefix({bits})` is longer than an address"
+        );
+        Self {
+            ipv6_prefix: bits,
+            ..self
+        }
     }
 
     /// The client's whole address, or `None` if the server supplied no peer.
@@ -150,7 +160,9 @@ impl ClientAddress {
     /// The address, or the IPv6 prefix, that is the key of `client`.
     #[cfg(feature = "config")]
     pub(crate) fn describe(&self, client: IpAddr) -> String {
-        let IpAddr::V6(v6) = client else { return client.to_string() };
+        let IpAddr::V6(v6) = client else {
+            return client.to_string();
+        };
         let prefix = IpNet::new(client, self.ipv6_prefix).map(|range| range.trunc());
         match (crate::value::embedded_ipv4(v6), prefix) {
             (Some(v4), _) => v4.to_string(),
@@ -183,16 +195,21 @@ pub(crate) fn parse_range(text: &str) -> Result<IpNet, ConfigError> {
         .map(|part| part.trim().trim_matches(['[', ']']))
         .collect::<Vec<_>>()
         .join("/");
-    let range =
-        bare.parse().or_else(|_| bare.parse::<IpAddr>().map(IpNet::from)).map_err(|_| {
+    let range = bare
+        .parse()
+        .or_else(|_| bare.parse::<IpAddr>().map(IpNet::from))
+        .map_err(|_| {
             let text = excerpt(text);
-            ConfigError(format!(r#"{text} is not an address or a range, such as "10.0.0.0/8""#))
+            ConfigError(format!(
+                r#"{text} is not an address or a range, such as "10.0.0.0/8""#
+            ))
         })?;
     // Peers are unmapped before they are compared, so a mapped range must be too.
     let unmapped = match (range.addr(), range.addr().to_canonical()) {
-        (IpAddr::V6(_), IpAddr::V4(v4)) => {
-            range.prefix_len().checked_sub(96).and_then(|bits| Ipv4Net::new(v4, bits).ok())
-        }
+        (IpAddr::V6(_), IpAddr::V4(v4)) => range
+            .prefix_len()
+            .checked_sub(96)
+            .and_then(|bits| Ipv4Net::new(v4, bits).ok()),
         _ => None,
     };
     Ok(unmapped.map_or(range, IpNet::V4))
@@ -215,7 +232,13 @@ fn peer(extensions: &Extensions) -> Option<&SocketAddr> {
     #[cfg(feature = "tonic")]
     let peer = peer
         .or_else(|| extensions.get::<TcpConnectInfo>()?.remote_addr.as_ref())
-        .or_else(|| extensions.get::<TlsConnectInfo>()?.get_ref().remote_addr.as_ref());
+        .or_else(|| {
+            extensions
+                .get::<TlsConnectInfo>()?
+                .get_ref()
+                .remote_addr
+                .as_ref()
+        });
     #[cfg(feature = "axum")]
     let peer = peer.or_else(|| Some(&extensions.get::<MockConnectInfo<SocketAddr>>()?.0));
     peer.or_else(|| extensions.get())

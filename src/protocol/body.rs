@@ -50,11 +50,15 @@ pin_project! {
 impl<B> ResponseBody<B> {
     #[inline]
     pub(crate) fn admitted(body: B, guard: InFlightGuard) -> Self {
-        Self { kind: Kind::Admitted { body, guard } }
+        Self {
+            kind: Kind::Admitted { body, guard },
+        }
     }
 
     pub(crate) fn refused(rest: Bytes) -> Self {
-        Self { kind: Kind::Refused { rest } }
+        Self {
+            kind: Kind::Refused { rest },
+        }
     }
 }
 
@@ -108,7 +112,12 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
 
 impl<B: Default> Default for ResponseBody<B> {
     fn default() -> Self {
-        Self { kind: Kind::Admitted { body: B::default(), guard: InFlightGuard::default() } }
+        Self {
+            kind: Kind::Admitted {
+                body: B::default(),
+                guard: InFlightGuard::default(),
+            },
+        }
     }
 }
 

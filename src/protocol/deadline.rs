@@ -37,7 +37,9 @@ pub(crate) fn set_grpc_timeout(headers: &mut HeaderMap, left: Duration) {
         ('H', 3_600_000_000_000),
     ];
     let amounts = UNITS.map(|(unit, nanos)| (left.as_nanos() / nanos, unit));
-    if let Some((amount, unit)) = amounts.into_iter().find(|&(amount, _)| amount < 100_000_000)
+    if let Some((amount, unit)) = amounts
+        .into_iter()
+        .find(|&(amount, _)| amount < 100_000_000)
         && let Ok(value) = HeaderValue::try_from(format!("{amount}{unit}"))
     {
         headers.insert(GRPC_TIMEOUT, value);

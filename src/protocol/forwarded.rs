@@ -18,11 +18,13 @@ pub(super) fn hops<'a>(
     let elements = lines.flat_map(|line| split_backwards(line.as_bytes(), b','));
     // CloudFront always adds a port, and puts no brackets around an IPv6 address.
     let ends_in_port = name == "cloudfront-viewer-address";
-    elements.map(move |element| match element.iter().rposition(|&byte| byte == b':') {
-        _ if rfc_7239 => node(for_value(element)?),
-        Some(colon) if ends_in_port => node(&element[..colon]),
-        _ => node(element),
-    })
+    elements.map(
+        move |element| match element.iter().rposition(|&byte| byte == b':') {
+            _ if rfc_7239 => node(for_value(element)?),
+            Some(colon) if ends_in_port => node(&element[..colon]),
+            _ => node(element),
+        },
+    )
 }
 
 /// The pieces between separators that are outside quotes, trimmed, without the empty ones.
@@ -54,18 +56,25 @@ fn for_value(element: &[u8]) -> Option<&[u8]> {
 /// An address as proxies write one: perhaps quoted, in brackets, with a port or with a zone.
 fn node(text: &[u8]) -> Option<IpAddr> {
     let text = str::from_utf8(text).ok()?;
-    let text = text.strip_prefix('"').and_then(|text| text.strip_suffix('"')).unwrap_or(text);
+    let text = text
+        .strip_prefix('"')
+        .and_then(|text| text.strip_suffix('"'))
+        .unwrap_or(text);
     let is_port = |port: &str| port.starts_with('_') || port.parse::<u16>().is_ok();
     let v6 = |host: &str| host.split('%').next()?.parse::<Ipv6Addr>().ok();
     let address = if let Some(bracketed) = text.strip_prefix('[') {
         let (host, rest) = bracketed.split_once(']')?;
-        v6(host).filter(|_| rest.is_empty() || rest.strip_prefix(':').is_some_and(is_port))?.into()
+        v6(host)
+            .filter(|_| rest.is_empty() || rest.strip_prefix(':').is_some_and(is_port))?
+            .into()
     } else {
         match text.split_once(':') {
             None => text.parse::<Ipv4Addr>().ok()?.into(),
-            Some((host, port)) if !port.contains(':') => {
-                host.parse::<Ipv4Addr>().ok().filter(|_| is_port(port))?.into()
-            }
+            Some((host, port)) if !port.contains(':') => host
+                .parse::<Ipv4Addr>()
+                .ok()
+                .filter(|_| is_port(port))?
+                .into(),
             Some(_) => IpAddr::V6(v6(text)?),
         }
     };

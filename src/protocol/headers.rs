@@ -33,7 +33,10 @@ pub(crate) struct QuotaHeaders {
 
 impl Clone for QuotaHeaders {
     fn clone(&self) -> Self {
-        Self { suffix: AtomicU64::new(0), ..*self }
+        Self {
+            suffix: AtomicU64::new(0),
+            ..*self
+        }
     }
 }
 
@@ -74,9 +77,15 @@ impl QuotaHeaders {
         }
         if self.x && role == Role::Refused {
             let wait = |level: &&Level| level.until_fits.unwrap_or(Duration::MAX);
-            levels.iter().max_by_key(wait).into_iter().for_each(|l| insert_x(headers, l, role));
+            levels
+                .iter()
+                .max_by_key(wait)
+                .into_iter()
+                .for_each(|l| insert_x(headers, l, role));
         } else if self.x && !(is_rate_refusal && headers.contains_key(X_LIMIT)) {
-            levels.iter().for_each(|level| keep_tightest(headers, level));
+            levels
+                .iter()
+                .for_each(|level| keep_tightest(headers, level));
         }
         if is_refusal && role == Role::Admitted {
             levels.iter().for_each(|level| delay_retry(headers, level));
@@ -91,14 +100,18 @@ fn is_our_refusal<B>(response: &Response<B>) -> bool {
 /// The seconds for which `available` is all there is, or `None` if that is for ever.
 fn window(level: &Level, role: Role) -> Option<u64> {
     // `Retry-After` must not fall before the window ends, so a spent quota's window is its wait.
-    let wait = level.until_fits.filter(|wait| role == Role::Refused && !wait.is_zero());
+    let wait = level
+        .until_fits
+        .filter(|wait| role == Role::Refused && !wait.is_zero());
     wait.or(level.until_full).map(whole_seconds)
 }
 
 /// A request that spent a quota and was then refused further in must not be retried before that
 /// quota has room again.
 fn delay_retry(headers: &mut HeaderMap, level: &Level) {
-    let retry_after = headers.get(RETRY_AFTER).and_then(|value| digits(value.as_bytes()));
+    let retry_after = headers
+        .get(RETRY_AFTER)
+        .and_then(|value| digits(value.as_bytes()));
     if let (Some(retry_after), Some(wait)) = (retry_after, level.until_fits)
         && !wait.is_zero()
     {
@@ -129,9 +142,11 @@ impl Item {
         let quoted = &self.bytes[..self.len];
         let is_token = |item: &[u8]| {
             let name = item.split(|&byte| byte == b';').next().unwrap_or_default();
-            name.trim_ascii().eq_ignore_ascii_case(&quoted[1..self.len - 1])
+            name.trim_ascii()
+                .eq_ignore_ascii_case(&quoted[1..self.len - 1])
         };
-        line.windows(self.len).any(|text| text.eq_ignore_ascii_case(quoted))
+        line.windows(self.len)
+            .any(|text| text.eq_ignore_ascii_case(quoted))
             || line.split(|&byte| byte == b',').any(is_token)
     }
 
@@ -145,7 +160,10 @@ impl Item {
                 self.push("\"");
             }
             if headers.is_empty()
-                || !headers.get_all(POLICY).iter().any(|l| self.is_in(l.as_bytes()))
+                || !headers
+                    .get_all(POLICY)
+                    .iter()
+                    .any(|l| self.is_in(l.as_bytes()))
             {
                 return suffix;
             }
@@ -162,7 +180,10 @@ fn append_draft_12(
     level: &Level,
     role: Role,
 ) -> u64 {
-    let (count, seconds) = (level.part.count(), whole_seconds(Duration::from_nanos(level.period)));
+    let (count, seconds) = (
+        level.part.count(),
+        whole_seconds(Duration::from_nanos(level.period)),
+    );
     let count = match (level.part, seconds * NANOS_PER_SECOND) {
         (_, whole) if whole == level.period => count.into(),
         (Part::Bucket(_), longer) => {
@@ -170,7 +191,10 @@ fn append_draft_12(
         }
         (Part::Window(_), longer) => u128::from(count) * u128::from(longer / level.period),
     };
-    let mut item = Item { bytes: [0; 224], len: 0 };
+    let mut item = Item {
+        bytes: [0; 224],
+        len: 0,
+    };
     super::quote(name, |text| item.push(text));
     let suffix = item.make_unique(headers, suffix);
     let name_len = item.len;

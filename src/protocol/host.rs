@@ -14,14 +14,20 @@ pub(crate) type Host = SmallVec<[u8; 128]>;
 pub(crate) fn hosts(req: &Parts) -> impl Iterator<Item = Host> {
     let in_header = std::iter::once_with(|| req.headers.get(HOST)).flatten();
     let in_uri = req.uri.host().map(str::as_bytes);
-    in_uri.into_iter().chain(in_header.map(|value| value.as_bytes())).map(normalize)
+    in_uri
+        .into_iter()
+        .chain(in_header.map(|value| value.as_bytes()))
+        .map(normalize)
 }
 
 pub(crate) fn normalize(host: &[u8]) -> Host {
     let host = host.trim_ascii();
     let end = match host.iter().position(|&byte| byte == b']') {
         Some(bracket) => bracket + 1,
-        None => host.iter().position(|&byte| byte == b':').unwrap_or(host.len()),
+        None => host
+            .iter()
+            .position(|&byte| byte == b':')
+            .unwrap_or(host.len()),
     };
     let mut host = Host::from_slice(host[..end].strip_suffix(b".").unwrap_or(&host[..end]));
     host.make_ascii_lowercase();

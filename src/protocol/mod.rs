@@ -24,8 +24,9 @@ pub use body::ResponseBody;
 pub(crate) fn digits(text: &[u8]) -> Option<u64> {
     let digit = |byte: &u8| byte.is_ascii_digit().then(|| u64::from(byte - b'0'));
     text.first()?;
-    text.iter()
-        .try_fold(0u64, |number, byte| Some(number.saturating_mul(10).saturating_add(digit(byte)?)))
+    text.iter().try_fold(0u64, |number, byte| {
+        Some(number.saturating_mul(10).saturating_add(digit(byte)?))
+    })
 }
 
 /// A number as a header value. One below 1,000, as most are, needs no allocation.
@@ -40,14 +41,20 @@ fn number(number: u64) -> HeaderValue {
 
 /// Rounds up and is never 0, because a client that comes back early is refused again.
 fn whole_seconds(wait: std::time::Duration) -> u64 {
-    wait.as_secs().saturating_add(u64::from(wait.subsec_nanos() > 0)).max(1)
+    wait.as_secs()
+        .saturating_add(u64::from(wait.subsec_nanos() > 0))
+        .max(1)
 }
 
 /// Quotes printable ASCII. JSON and structured fields escape it the same way.
 fn quote(text: &str, mut write: impl FnMut(&str)) {
     write("\"");
     let mut written = 0;
-    for (at, _) in text.bytes().enumerate().filter(|(_, byte)| matches!(byte, b'"' | b'\\')) {
+    for (at, _) in text
+        .bytes()
+        .enumerate()
+        .filter(|(_, byte)| matches!(byte, b'"' | b'\\'))
+    {
         write(&text[written..at]);
         write("\\");
         written = at;

@@ -24,7 +24,8 @@ pub(crate) fn as_sent(req: &http::request::Parts) -> &str {
 /// The segments as they were sent. The root has none, and a final slash makes an empty one.
 pub(crate) fn split(path: &[u8]) -> impl Iterator<Item = &[u8]> + Clone {
     let rest = path.strip_prefix(b"/").unwrap_or(path);
-    rest.split(|&byte| byte == b'/').skip(usize::from(rest.is_empty()))
+    rest.split(|&byte| byte == b'/')
+        .skip(usize::from(rest.is_empty()))
 }
 
 /// Whether every router reads the path just as [`split`] does.
@@ -46,7 +47,12 @@ pub(crate) fn cleaned(path: &[u8]) -> Segments<'static> {
 pub(crate) fn readings(path: &[u8]) -> [Segments<'_>; 4] {
     let sent = || split(path).map(decode);
     let without_empty = sent().filter(|segment| !segment.is_empty()).collect();
-    [sent().collect(), without_empty, resolve_dots(sent()), cleaned(path)]
+    [
+        sent().collect(),
+        without_empty,
+        resolve_dots(sent()),
+        cleaned(path),
+    ]
 }
 
 fn resolve_dots<'a>(segments: impl Iterator<Item = Cow<'a, [u8]>>) -> Segments<'a> {
@@ -67,7 +73,12 @@ pub(crate) struct Prefixes(Vec<Segments<'static>>);
 
 impl Prefixes {
     pub(crate) fn new<'a>(paths: impl IntoIterator<Item = &'a str>) -> Self {
-        Self(paths.into_iter().map(|path| cleaned(path.as_bytes())).collect())
+        Self(
+            paths
+                .into_iter()
+                .map(|path| cleaned(path.as_bytes()))
+                .collect(),
+        )
     }
 
     pub(crate) fn cover(&self, path: &str) -> bool {
@@ -76,11 +87,17 @@ impl Prefixes {
             return true;
         }
         !is_ordinary(path)
-            && readings(path).iter().any(|reading| self.start(reading.iter().map(AsRef::as_ref)))
+            && readings(path)
+                .iter()
+                .any(|reading| self.start(reading.iter().map(AsRef::as_ref)))
     }
 
     fn start<'a>(&self, path: impl Iterator<Item = &'a [u8]> + Clone) -> bool {
-        self.0.iter().any(|prefix| path.clone().take(prefix.len()).eq(prefix.iter().map(|s| &**s)))
+        self.0.iter().any(|prefix| {
+            path.clone()
+                .take(prefix.len())
+                .eq(prefix.iter().map(|s| &**s))
+        })
     }
 }
 

@@ -52,7 +52,9 @@ impl Rejection {
     /// Negative tells a gRPC client not to retry. A pushback replaces the client's own backoff, so a
     /// guess is not sent, and nor is an estimate that would rule out a retry within `timeout`.
     pub(crate) fn pushback_ms(&self, timeout: Option<Duration>) -> Option<i32> {
-        let Some(wait) = self.retry_after else { return Some(-1) };
+        let Some(wait) = self.retry_after else {
+            return Some(-1);
+        };
         let worth_sending = match self.basis {
             Basis::Exact => true,
             Basis::Estimate => timeout.is_none_or(|timeout| wait < timeout / 2),
@@ -63,13 +65,21 @@ impl Rejection {
 }
 
 fn whole_millis(wait: Duration) -> u64 {
-    wait.as_nanos().div_ceil(1_000_000).max(1).try_into().unwrap_or(u64::MAX)
+    wait.as_nanos()
+        .div_ceil(1_000_000)
+        .max(1)
+        .try_into()
+        .unwrap_or(u64::MAX)
 }
 
 /// `levels` are the quotas that the response's headers will show.
 pub(crate) fn respond(rejection: &Rejection, req: &Parts, levels: &[Level]) -> Response<Bytes> {
     match grpc_content_type(&req.headers) {
-        Some(content_type) => grpc(rejection, content_type, deadline::grpc_timeout(&req.headers)),
+        Some(content_type) => grpc(
+            rejection,
+            content_type,
+            deadline::grpc_timeout(&req.headers),
+        ),
         None => http(rejection, levels),
     }
 }
@@ -78,7 +88,10 @@ pub(crate) fn respond(rejection: &Rejection, req: &Parts, levels: &[Level]) -> R
 pub(crate) fn fit_to_method(response: &mut Response<Bytes>, method: &Method) {
     if method == Method::HEAD {
         let length = std::mem::take(response.body_mut()).len() as u64;
-        response.headers_mut().entry(CONTENT_LENGTH).or_insert(super::number(length));
+        response
+            .headers_mut()
+            .entry(CONTENT_LENGTH)
+            .or_insert(super::number(length));
     }
 }
 
@@ -86,7 +99,10 @@ pub(crate) fn http(rejection: &Rejection, levels: &[Level]) -> Response<Bytes> {
     let mut response = Response::new(problem(rejection, levels));
     *response.status_mut() = rejection.status();
     let headers = response.headers_mut();
-    headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/problem+json"));
+    headers.insert(
+        CONTENT_TYPE,
+        HeaderValue::from_static("application/problem+json"),
+    );
     if let Some(wait) = rejection.retry_after {
         headers.insert(RETRY_AFTER, super::number(super::whole_seconds(wait)));
         if rejection.basis == Basis::Estimate {
@@ -106,7 +122,10 @@ fn problem(rejection: &Rejection, levels: &[Level]) -> Bytes {
     if rejection.reason != Reason::Blocked {
         json.extend([r#","detail":""#, rejection.reason.message(), "\""]);
     }
-    if let Some(name) = rejection.name().filter(|_| rejection.reason != Reason::NoAddress) {
+    if let Some(name) = rejection
+        .name()
+        .filter(|_| rejection.reason != Reason::NoAddress)
+    {
         json.push_str(r#","type":"https://iana.org/assignments/http-problem-types#"#);
         json.push_str(if rejection.own_allowance {
             "quota-exceeded"
@@ -118,7 +137,11 @@ fn problem(rejection: &Rejection, levels: &[Level]) -> Bytes {
             .zip(levels)
             .filter(|(_, level)| level.until_fits != Some(Duration::ZERO))
             .map(|(n, _)| n);
-        for (i, number) in [spent.next().unwrap_or(1)].into_iter().chain(spent).enumerate() {
+        for (i, number) in [spent.next().unwrap_or(1)]
+            .into_iter()
+            .chain(spent)
+            .enumerate()
+        {
             json.push_str(if i > 0 { "," } else { "" });
             match number {
                 1 => super::quote(name, |text| json.push_str(text)),
@@ -155,13 +178,24 @@ fn grpc(
 /// The content type to answer with, if the request is gRPC or gRPC-Web.
 pub(super) fn grpc_content_type(headers: &HeaderMap) -> Option<HeaderValue> {
     let value = headers.get(CONTENT_TYPE)?;
-    let media_type = value.as_bytes().split(|&byte| byte == b';').next()?.trim_ascii();
+    let media_type = value
+        .as_bytes()
+        .split(|&byte| byte == b';')
+        .next()?
+        .trim_ascii();
     let protocol = media_type.split(|&byte| byte == b'+').next()?;
     let is = |text: &[u8], name: &str| text.eq_ignore_ascii_case(name.as_bytes());
     if is(media_type, "application/grpc") || is(media_type, "application/grpc+proto") {
         return Some(HeaderValue::from_static("application/grpc"));
     }
     // Any other codec must be named again, or the client will not read the answer.
-    let protocols = ["application/grpc", "application/grpc-web", "application/grpc-web-text"];
-    protocols.iter().any(|name| is(protocol, name)).then(|| value.clone())
+    let protocols = [
+        "application/grpc",
+        "application/grpc-web",
+        "application/grpc-web-text",
+    ];
+    protocols
+        .iter()
+        .any(|name| is(protocol, name))
+        .then(|| value.clone())
 }

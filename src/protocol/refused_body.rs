@@ -35,7 +35,9 @@ async fn read_to_end(body: impl Body) {
     let (mut body, mut read) = (pin!(body), 0);
     while read <= MAX_BYTES {
         let frame = std::future::poll_fn(|cx| {
-            body.as_mut().poll_frame(cx).map(|frame| Some(frame?.ok()?.data_ref()?.remaining()))
+            body.as_mut()
+                .poll_frame(cx)
+                .map(|frame| Some(frame?.ok()?.data_ref()?.remaining()))
         });
         let Some(len) = frame.await else { return };
         read += len.max(1) as u64;

@@ -14,8 +14,10 @@ use crate::value::{Outcome, Rejection};
 pub(crate) fn with_parts<B, T>(response: &mut Response<B>, hook: impl FnOnce(&Parts) -> T) -> T {
     let (mut parts, ()) = Response::new(()).into_parts();
     (parts.status, parts.version) = (response.status(), response.version());
-    (parts.headers, parts.extensions) =
-        (take(response.headers_mut()), take(response.extensions_mut()));
+    (parts.headers, parts.extensions) = (
+        take(response.headers_mut()),
+        take(response.extensions_mut()),
+    );
     let result = hook(&parts);
     (*response.headers_mut(), *response.extensions_mut()) = (parts.headers, parts.extensions);
     result
@@ -23,7 +25,10 @@ pub(crate) fn with_parts<B, T>(response: &mut Response<B>, hook: impl FnOnce(&Pa
 
 /// A 429 is only a failure: it is about one client, who must not be able to lower everyone's limit.
 pub(crate) fn outcome<B>(response: &Response<B>) -> Outcome {
-    let grpc_status = response.headers().get(GRPC_STATUS).map(|code| code.as_bytes());
+    let grpc_status = response
+        .headers()
+        .get(GRPC_STATUS)
+        .map(|code| code.as_bytes());
     match (response.status().as_u16(), grpc_status) {
         (..400, None | Some(b"0")) => Outcome::Success,
         // One route's full bulkhead says nothing about the other routes.
@@ -40,7 +45,10 @@ pub(crate) fn pushback(response: &Parts) -> Option<Duration> {
     let wait = match response.status {
         _ if response.extensions.get::<Rejection>().is_some() => return None,
         StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
-            match headers.get(RETRY_AFTER_MS).and_then(|millis| super::digits(millis.as_bytes())) {
+            match headers
+                .get(RETRY_AFTER_MS)
+                .and_then(|millis| super::digits(millis.as_bytes()))
+            {
                 Some(millis) => Duration::from_millis(millis),
                 None => retry_after(headers.get(RETRY_AFTER)?.to_str().ok()?.trim())?,
             }
@@ -56,7 +64,11 @@ pub(crate) fn is_throttled(response: &Parts) -> Option<bool> {
     const RESOURCE_EXHAUSTED: u64 = 8;
     let is_throttled = response.status == StatusCode::TOO_MANY_REQUESTS
         || grpc_status(&response.headers) == Some(RESOURCE_EXHAUSTED);
-    response.extensions.get::<Rejection>().is_none().then_some(is_throttled)
+    response
+        .extensions
+        .get::<Rejection>()
+        .is_none()
+        .then_some(is_throttled)
 }
 
 fn grpc_status(headers: &HeaderMap) -> Option<u64> {
@@ -65,10 +77,16 @@ fn grpc_status(headers: &HeaderMap) -> Option<u64> {
 
 /// The standard allows whole seconds or a date, but some servers send a fraction.
 fn retry_after(text: &str) -> Option<Duration> {
-    if text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.') {
+    if text
+        .bytes()
+        .all(|byte| byte.is_ascii_digit() || byte == b'.')
+    {
         return Some(Duration::try_from_secs_f64(text.parse().ok()?).unwrap_or(Duration::MAX));
     }
-    httpdate::parse_http_date(text).ok()?.duration_since(SystemTime::now()).ok()
+    httpdate::parse_http_date(text)
+        .ok()?
+        .duration_since(SystemTime::now())
+        .ok()
 }
 
 /// The statuses with which a request keeps its charge.
@@ -101,6 +119,9 @@ impl Counted {
         const PERMISSION_DENIED: (u16, u64) = (403, 7);
         let implied = [UNAUTHENTICATED, PERMISSION_DENIED].into_iter();
         let implied = implied.filter(|(status, _)| self.http.contains(status));
-        self.grpc.iter().copied().chain(implied.map(|(_, code)| code))
+        self.grpc
+            .iter()
+            .copied()
+            .chain(implied.map(|(_, code)| code))
     }
 }

@@ -47,7 +47,9 @@ pub(super) struct Shared<S> {
 /// Braces would choose a cluster slot, and colons would blur the parts of a key.
 pub(super) fn escape(text: &str, also: &[char]) -> String {
     let escaped = ['%', '{', '}'].iter().chain(also);
-    escaped.fold(text.to_owned(), |text, &c| text.replace(c, &format!("%{:02X}", c as u8)))
+    escaped.fold(text.to_owned(), |text, &c| {
+        text.replace(c, &format!("%{:02X}", c as u8))
+    })
 }
 
 /// As many random bits as a double holds.
@@ -69,7 +71,10 @@ impl<S: Script> Batcher<S> {
             backlog: AtomicUsize::new(0),
         });
         let (inbox, ops) = mpsc::unbounded_channel();
-        shared.connector.runtime().spawn(Sender::new(shared.clone()).run(ops));
+        shared
+            .connector
+            .runtime()
+            .spawn(Sender::new(shared.clone()).run(ops));
         Self { shared, inbox }
     }
 }
@@ -100,7 +105,13 @@ impl<S: Script> Store<S::Op, S::Answer> for Batcher<S> {
         }
         self.shared.backlog.fetch_add(1, Relaxed);
         let _unfinished = self.shared.connector.unfinished.current();
-        _ = self.inbox.send(Queued { key, op, delivery, sent: Instant::now(), _unfinished });
+        _ = self.inbox.send(Queued {
+            key,
+            op,
+            delivery,
+            sent: Instant::now(),
+            _unfinished,
+        });
     }
 
     fn connections(&self) -> watch::Receiver<u64> {

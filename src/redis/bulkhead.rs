@@ -84,7 +84,11 @@ impl RedisBulkhead {
     }
 
     fn scope(&self, key: Option<Key>) -> RedisBulkheadScope<'_> {
-        RedisBulkheadScope { bulkhead: self, key, plan: None }
+        RedisBulkheadScope {
+            bulkhead: self,
+            key,
+            plan: None,
+        }
     }
 
     /// The limit that this replica holds the fleet to.
@@ -116,7 +120,9 @@ impl RedisBulkhead {
     pub(crate) fn check(limit: u64) -> Result<(), ConfigError> {
         match limit {
             0..=MAX_LIMIT => Ok(()),
-            _ => Err(ConfigError(format!("a limit in Redis is at most {MAX_LIMIT}, not {limit}"))),
+            _ => Err(ConfigError(format!(
+                "a limit in Redis is at most {MAX_LIMIT}, not {limit}"
+            ))),
         }
     }
 }
@@ -147,7 +153,10 @@ pub struct RedisBulkheadScope<'a> {
 impl RedisBulkheadScope<'_> {
     /// Uses `limit` in place of the bulkhead's own, so that each customer can have their own cap.
     pub fn with_plan(self, limit: u64) -> Self {
-        Self { plan: Some(limit), ..self }
+        Self {
+            plan: Some(limit),
+            ..self
+        }
     }
 
     /// [`RedisBulkhead::try_acquire`] for this key.
@@ -157,9 +166,17 @@ impl RedisBulkheadScope<'_> {
 
     /// [`RedisBulkhead::acquire`] for this key.
     pub async fn acquire(self, weight: u64, max_wait: Duration) -> Result<Lease, Rejection> {
-        let demand = Demand { cost: weight, key: self.key, limit: self.plan, ..Demand::ONE };
+        let demand = Demand {
+            cost: weight,
+            key: self.key,
+            limit: self.plan,
+            ..Demand::ONE
+        };
         let started = self.bulkhead.0.acquire_directly(&demand, max_wait).await?;
-        Ok(Lease { guard: started.guard, weight })
+        Ok(Lease {
+            guard: started.guard,
+            weight,
+        })
     }
 
     /// [`RedisBulkhead::in_flight`] for this key.

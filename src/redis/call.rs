@@ -33,7 +33,10 @@ impl ScriptCall<'_> {
     fn command(&self, with_source: bool) -> Cmd {
         let mut command = redis::cmd(if with_source { "EVAL" } else { "EVALSHA" });
         command.arg(if with_source { self.source } else { self.hash });
-        command.arg(self.keys.len()).arg(self.keys).arg(self.arguments);
+        command
+            .arg(self.keys.len())
+            .arg(self.keys)
+            .arg(self.arguments);
         command
     }
 

@@ -28,7 +28,12 @@ pub(super) struct Routes {
 
 impl Routes {
     pub(super) fn new(seeds: Vec<Arc<Node>>) -> Self {
-        Self { seeds: seeds.len(), nodes: seeds, slots: HashMap::new(), owners: Vec::new() }
+        Self {
+            seeds: seeds.len(),
+            nodes: seeds,
+            slots: HashMap::new(),
+            owners: Vec::new(),
+        }
     }
 
     /// The nodes that decide requests. Until a cluster's layout is known, any seed will do.
@@ -37,7 +42,12 @@ impl Routes {
             return &self.owners;
         }
         let seeds = &self.nodes[..self.seeds];
-        std::slice::from_ref(seeds.iter().find(|node| !node.is_down()).unwrap_or(&seeds[0]))
+        std::slice::from_ref(
+            seeds
+                .iter()
+                .find(|node| !node.is_down())
+                .unwrap_or(&seeds[0]),
+        )
     }
 }
 
@@ -49,7 +59,9 @@ impl Connector {
         host: &str,
         port: u16,
     ) -> Option<Arc<Node>> {
-        let Target::Server(info) = &from.target else { return None };
+        let Target::Server(info) = &from.target else {
+            return None;
+        };
         let info = at_host(info, host, port);
         let (host, mut routes) = (info.addr().to_string(), self.routes.write());
         if let Some(known) = routes.nodes.iter().find(|node| node.host == host) {
@@ -71,32 +83,55 @@ impl Connector {
     /// Asks one of the nodes that are up which node has which slots.
     async fn read_layout(self: &Arc<Self>) {
         let nodes = self.routes.read().nodes.clone();
-        for node in nodes.iter().filter(|node| matches!(node.target, Target::Server(_))) {
-            let Health::Up(connection) = node.health.borrow().clone() else { continue };
+        for node in nodes
+            .iter()
+            .filter(|node| matches!(node.target, Target::Server(_)))
+        {
+            let Health::Up(connection) = node.health.borrow().clone() else {
+                continue;
+            };
             let command = redis::cmd("CLUSTER").arg("SLOTS").to_owned();
             let patience = self.lookup_timeout();
             if let Ok(Ok(ranges)) =
                 timeout(patience, connection.query::<Vec<Vec<Value>>>(&command)).await
             {
-                let ranges = ranges.iter().filter_map(|range| self.read_range(node, range));
+                let ranges = ranges
+                    .iter()
+                    .filter_map(|range| self.read_range(node, range));
                 return self.set_layout(ranges.collect());
             }
         }
     }
 
     fn read_range(self: &Arc<Self>, from: &Node, range: &[Value]) -> Option<(u16, u16, Arc<Node>)> {
-        let [Value::Int(first), Value::Int(last), Value::Array(primary), ..] = range else {
+        let [
+            Value::Int(first),
+            Value::Int(last),
+            Value::Array(primary),
+            ..,
+        ] = range
+        else {
             return None;
         };
-        let [host, Value::Int(port), ..] = &primary[..] else { return None };
+        let [host, Value::Int(port), ..] = &primary[..] else {
+            return None;
+        };
         let host: String = redis::from_redis_value_ref(host).unwrap_or_default();
-        Some((*first as u16, *last as u16, self.node_at(from, &host, *port as u16)?))
+        Some((
+            *first as u16,
+            *last as u16,
+            self.node_at(from, &host, *port as u16)?,
+        ))
     }
 
     fn set_layout(&self, ranges: Vec<(u16, u16, Arc<Node>)>) {
         let (mut slots, mut owners) = (HashMap::new(), Vec::<Arc<Node>>::new());
         for (first, last, node) in ranges {
-            slots.extend((first..=last).filter_map(Slot::new).map(|slot| (slot, node.clone())));
+            slots.extend(
+                (first..=last)
+                    .filter_map(Slot::new)
+                    .map(|slot| (slot, node.clone())),
+            );
             if !owners.iter().any(|owner| Arc::ptr_eq(owner, &node)) {
                 owners.push(node);
             }
@@ -107,7 +142,10 @@ impl Connector {
         learnt
             .retain(|node| !node.is_down() || owners.iter().any(|owner| Arc::ptr_eq(owner, node)));
         routes.nodes.extend(learnt);
-        let has_moved = !owners.iter().map(Arc::as_ptr).eq(routes.owners.iter().map(Arc::as_ptr));
+        let has_moved = !owners
+            .iter()
+            .map(Arc::as_ptr)
+            .eq(routes.owners.iter().map(Arc::as_ptr));
         (routes.slots, routes.owners) = (slots, owners);
         drop(routes);
         if has_moved {
@@ -120,11 +158,16 @@ impl Connector {
 pub(super) async fn follow_layout(connector: Weak<Connector>, layout_changed: Arc<Notify>) {
     loop {
         layout_changed.notified().await;
-        let Some(connector) = connector.upgrade() else { return };
+        let Some(connector) = connector.upgrade() else {
+            return;
+        };
         if connector.follows_layout.load(Relaxed) {
             connector.read_layout().await;
         }
-        if matches!(*connector.status.borrow(), StoreStatus::Down { partial: true, .. }) {
+        if matches!(
+            *connector.status.borrow(),
+            StoreStatus::Down { partial: true, .. }
+        ) {
             layout_changed.notify_one();
         }
         drop(connector);

@@ -50,9 +50,15 @@ pub(super) struct Connector {
 
 impl Connector {
     pub(super) fn new(seeds: Vec<(Target, String)>, is_sharded: bool) -> Arc<Self> {
-        let hosts = seeds.iter().map(|seed| &*seed.1).collect::<Vec<_>>().join(", ");
-        let nodes: Vec<_> =
-            seeds.into_iter().map(|(target, host)| Node::new(target, host)).collect();
+        let hosts = seeds
+            .iter()
+            .map(|seed| &*seed.1)
+            .collect::<Vec<_>>()
+            .join(", ");
+        let nodes: Vec<_> = seeds
+            .into_iter()
+            .map(|(target, host)| Node::new(target, host))
+            .collect();
         Arc::new(Self {
             hosts,
             thread: OnceLock::new(),
@@ -80,7 +86,11 @@ impl Connector {
         commands: &[&'static str],
     ) {
         self.patience.fetch_max(clock::nanos(patience), Relaxed);
-        self.probes.lock().entry(prefix.into()).or_default().extend(commands);
+        self.probes
+            .lock()
+            .entry(prefix.into())
+            .or_default()
+            .extend(commands);
         self.runtime();
     }
 
@@ -91,11 +101,16 @@ impl Connector {
             for node in &self.routes.read().nodes {
                 runtime.spawn(supervise(node.clone(), Arc::downgrade(self)));
             }
-            runtime.spawn(follow_layout(Arc::downgrade(self), self.layout_changed.clone()));
+            runtime.spawn(follow_layout(
+                Arc::downgrade(self),
+                self.layout_changed.clone(),
+            ));
             let (handle, (stop, stopped)) = (runtime.handle().clone(), oneshot::channel());
             std::thread::Builder::new()
                 .name("tower-weir-redis".into())
-                .spawn(with_callers_subscriber(move || _ = runtime.block_on(stopped)))
+                .spawn(with_callers_subscriber(move || {
+                    _ = runtime.block_on(stopped)
+                }))
                 .expect("the system has resources for one more thread");
             (handle, stop)
         };
@@ -121,13 +136,17 @@ impl Connector {
     }
 
     pub(super) fn set_store_time(&self, time: Time) {
-        self.clock_offset.store(time as i64 - self.clock.now() as i64, Relaxed);
+        self.clock_offset
+            .store(time as i64 - self.clock.now() as i64, Relaxed);
     }
 
     pub(super) fn node_for(&self, key: &str) -> Arc<Node> {
         let routes = self.routes.read();
         let owner = (!routes.slots.is_empty()).then(|| routes.slots.get(&Slot::for_key(key)));
-        owner.flatten().unwrap_or_else(|| &routes.deciding()[0]).clone()
+        owner
+            .flatten()
+            .unwrap_or_else(|| &routes.deciding()[0])
+            .clone()
     }
 
     /// `key` is worked out only if some node is down.
@@ -136,7 +155,11 @@ impl Connector {
     }
 
     pub(super) fn uses(&self, node: &Arc<Node>) -> bool {
-        self.routes.read().nodes.iter().any(|known| Arc::ptr_eq(known, node))
+        self.routes
+            .read()
+            .nodes
+            .iter()
+            .any(|known| Arc::ptr_eq(known, node))
     }
 
     pub(super) fn on_connection(&self) {
@@ -155,7 +178,8 @@ impl Connector {
             }
         }
         let (partial, knows_layout) = (causes.len() < nodes.len(), !routes.owners.is_empty());
-        self.is_any_down.store(routes.nodes.iter().any(|node| node.is_down()), Release);
+        self.is_any_down
+            .store(routes.nodes.iter().any(|node| node.is_down()), Release);
         drop(routes);
         if !knows_layout || !causes.is_empty() {
             self.layout_changed.notify_one();
@@ -163,7 +187,10 @@ impl Connector {
         match causes.is_empty() {
             true if is_connecting => {}
             true => self.announce(StoreStatus::Up),
-            false => self.announce(StoreStatus::Down { cause: causes.join("; "), partial }),
+            false => self.announce(StoreStatus::Down {
+                cause: causes.join("; "),
+                partial,
+            }),
         }
     }
 

@@ -15,7 +15,10 @@ pub(super) struct LeaseScript {
 
 impl LeaseScript {
     pub(super) fn new(lease_time: Duration) -> Self {
-        Self { owner: random_id(), lease_time }
+        Self {
+            owner: random_id(),
+            lease_time,
+        }
     }
 }
 
@@ -25,8 +28,15 @@ impl Script for LeaseScript {
 
     const KIND: Kind = Kind::Bulkhead;
     const SOURCE: &'static str = include_str!("lease.lua");
-    const COMMANDS: &'static [&'static str] =
-        &["ZADD", "ZSCORE", "ZRANGE", "ZRANGEBYSCORE", "ZREVRANGEBYSCORE", "PEXPIREAT", "ZREM"];
+    const COMMANDS: &'static [&'static str] = &[
+        "ZADD",
+        "ZSCORE",
+        "ZRANGE",
+        "ZRANGEBYSCORE",
+        "ZREVRANGEBYSCORE",
+        "PEXPIREAT",
+        "ZREM",
+    ];
 
     /// Leases have names, so running a call twice does no harm and it needs no record.
     fn encode(
@@ -36,10 +46,29 @@ impl Script for LeaseScript {
         _: &mut Vec<String>,
     ) -> Vec<u8> {
         let mut bytes = Vec::new();
-        for &Run { key, op: &LeaseOp { verb, serial, weight, limit }, repeats } in runs {
+        for &Run {
+            key,
+            op:
+                &LeaseOp {
+                    verb,
+                    serial,
+                    weight,
+                    limit,
+                },
+            repeats,
+        } in runs
+        {
             let (key, millis) = (key as u64 + 1, self.lease_time.as_millis() as u64);
-            let fields =
-                [key, repeats as u64, verb as u64, self.owner, serial, weight, limit, millis];
+            let fields = [
+                key,
+                repeats as u64,
+                verb as u64,
+                self.owner,
+                serial,
+                weight,
+                limit,
+                millis,
+            ];
             push(&mut bytes, fields.map(|number| number as f64));
         }
         bytes

@@ -43,7 +43,13 @@ pub(super) enum Health {
 impl Node {
     pub(super) fn new(target: Target, host: String) -> Arc<Self> {
         let health = watch::Sender::new(Health::Connecting);
-        Arc::new(Self { target, host, health, answers: 0.into(), failed_key: Mutex::default() })
+        Arc::new(Self {
+            target,
+            host,
+            health,
+            answers: 0.into(),
+            failed_key: Mutex::default(),
+        })
     }
 
     pub(super) fn is_down(&self) -> bool {
@@ -53,7 +59,11 @@ impl Node {
     /// Waits while a connection is being made. `None` means that the server is down.
     pub(super) async fn connection(&self) -> Option<Arc<Connection>> {
         let mut health = self.health.subscribe();
-        match &*health.wait_for(|health| !matches!(health, Health::Connecting)).await.ok()? {
+        match &*health
+            .wait_for(|health| !matches!(health, Health::Connecting))
+            .await
+            .ok()?
+        {
             Health::Up(connection) => Some(connection.clone()),
             _ => None,
         }
@@ -108,7 +118,10 @@ impl Node {
     }
 
     async fn connect(&self, connector: &Connector) -> RedisResult<Connection> {
-        let connection = self.target.connect(connector.lookup_timeout(), self.is_down()).await?;
+        let connection = self
+            .target
+            .connect(connector.lookup_timeout(), self.is_down())
+            .await?;
         self.heard();
         let failed_key = self.failed_key.lock().clone();
         let probed = connector.probe(&connection, failed_key.as_deref()).await;
@@ -122,22 +135,32 @@ impl Node {
 pub(super) async fn supervise(node: Arc<Node>, connector: Weak<Connector>) {
     let (mut health, mut pause) = (node.health.subscribe(), FIRST_RETRY);
     loop {
-        let Some(connector) = connector.upgrade().filter(|connector| connector.uses(&node)) else {
+        let Some(connector) = connector
+            .upgrade()
+            .filter(|connector| connector.uses(&node))
+        else {
             return;
         };
         let current = health.borrow_and_update().clone();
         if let Health::Up(connection) = current {
             let (weak, patience) = (Arc::downgrade(&connector), connector.lookup_timeout());
             drop(connector);
-            let (changed, moved) =
-                (pin!(health.changed()), pin!(node.target.until_moved(patience)));
+            let (changed, moved) = (
+                pin!(health.changed()),
+                pin!(node.target.until_moved(patience)),
+            );
             let is_usable = match timeout(HEARTBEAT, select(changed, moved)).await {
                 Ok(Either::Left(_)) => true,
                 Ok(Either::Right(_)) => false,
                 Err(_) => {
-                    let Some(connector) = weak.upgrade() else { return };
+                    let Some(connector) = weak.upgrade() else {
+                        return;
+                    };
                     let probe = connector.probe(&connection, None);
-                    matches!(timeout(connector.connect_timeout(), probe).await, Ok(Ok(())))
+                    matches!(
+                        timeout(connector.connect_timeout(), probe).await,
+                        Ok(Ok(()))
+                    )
                 }
             };
             if !is_usable {
@@ -158,6 +181,10 @@ pub(super) async fn supervise(node: Arc<Node>, connector: Weak<Connector>) {
         };
         let is_up = matches!(next, Health::Up(_));
         node.health.send_replace(next);
-        if is_up { connector.on_connection() } else { connector.on_change() }
+        if is_up {
+            connector.on_connection()
+        } else {
+            connector.on_change()
+        }
     }
 }

@@ -89,7 +89,9 @@ impl RedisRateLimiter {
     pub fn prefetch(self, horizon: Duration) -> Result<Self, ConfigError> {
         Self::check(&self.quota(), horizon)?;
         if self.0.may_be_locked() && !horizon.is_zero() {
-            return Err(ConfigError("`prefetch` cannot be combined with a lock-out".into()));
+            return Err(ConfigError(
+                "`prefetch` cannot be combined with a lock-out".into(),
+            ));
         }
         self.0.set_prefetch_horizon(horizon);
         Ok(self)
@@ -136,7 +138,11 @@ impl RedisRateLimiter {
     }
 
     fn scope(&self, key: Option<Key>) -> RedisRateScope<'_> {
-        RedisRateScope { limiter: self, key, plan: None }
+        RedisRateScope {
+            limiter: self,
+            key,
+            plan: None,
+        }
     }
 
     /// This replica's default quota.
@@ -168,7 +174,10 @@ impl RedisRateLimiter {
     }
 
     pub(crate) fn check(quota: &Quota, prefetch: Duration) -> Result<(), ConfigError> {
-        let has_window = quota.parts().iter().any(|part| matches!(part, Part::Window(_)));
+        let has_window = quota
+            .parts()
+            .iter()
+            .any(|part| matches!(part, Part::Window(_)));
         if has_window && !prefetch.is_zero() {
             let cause = "tokens that are bought ahead could be spent in another window";
             return Err(ConfigError(format!(
@@ -210,12 +219,20 @@ pub struct RedisRateScope<'a> {
 
 impl RedisRateScope<'_> {
     fn demand(&self, cost: u64) -> Demand {
-        Demand { cost, key: self.key, quota: self.plan, ..Demand::ONE }
+        Demand {
+            cost,
+            key: self.key,
+            quota: self.plan,
+            ..Demand::ONE
+        }
     }
 
     /// Uses `plan` in place of the limiter's quota.
     pub fn with_plan(self, plan: Quota) -> Self {
-        Self { plan: Some(plan), ..self }
+        Self {
+            plan: Some(plan),
+            ..self
+        }
     }
 
     /// [`RedisRateLimiter::try_acquire`] for this key.
@@ -230,17 +247,26 @@ impl RedisRateScope<'_> {
                 return Err(limit.common().observer.refused(rejection));
             }
         }
-        limit.acquire_directly(&self.demand(cost), Duration::ZERO).await.map(drop)
+        limit
+            .acquire_directly(&self.demand(cost), Duration::ZERO)
+            .await
+            .map(drop)
     }
 
     /// [`RedisRateLimiter::acquire`] for this key.
     pub async fn acquire(self, cost: u64, max_wait: Duration) -> Result<(), Rejection> {
-        self.limiter.0.acquire_directly(&self.demand(cost), max_wait).await.map(drop)
+        self.limiter
+            .0
+            .acquire_directly(&self.demand(cost), max_wait)
+            .await
+            .map(drop)
     }
 
     /// [`RedisRateLimiter::settle`] for this key.
     pub fn settle(self, charged: u64, actual: u64) {
-        self.limiter.0.adjust(&self.demand(charged), None, Adjustment::Settle(actual));
+        self.limiter
+            .0
+            .adjust(&self.demand(charged), None, Adjustment::Settle(actual));
     }
 
     /// [`RedisRateLimiter::available`] for this key.
@@ -250,7 +276,15 @@ impl RedisRateScope<'_> {
 
     /// [`RedisRateLimiter::usage`] for this key. Give the key's [plan](Self::with_plan) if it has one.
     pub async fn usage(self) -> Result<Vec<Usage>, Rejection> {
-        Ok(self.limiter.0.peek(&self.demand(0)).await?.1.iter().map(Usage::new).collect())
+        Ok(self
+            .limiter
+            .0
+            .peek(&self.demand(0))
+            .await?
+            .1
+            .iter()
+            .map(Usage::new)
+            .collect())
     }
 
     /// Gives this key its whole quota again, and ends any lock-out. Every replica follows within a

@@ -51,7 +51,11 @@ fn in_script_order(quota: &Quota, values: [f64; Quota::MAX_PARTS]) -> [f64; Quot
 impl RateScript {
     pub(super) fn new(connector: &Arc<Connector>, prefix: &str) -> Self {
         let (connector, windows_prefix) = (connector.clone(), format!("{prefix}:v1:windows:"));
-        Self { connector, windows_prefix, last: Mutex::new((Quota::UNLIMITED, SmallVec::new())) }
+        Self {
+            connector,
+            windows_prefix,
+            last: Mutex::new((Quota::UNLIMITED, SmallVec::new())),
+        }
     }
 
     /// The units of each bucket of `quota`.
@@ -69,10 +73,24 @@ impl RateScript {
 
     fn push_quota(&self, bytes: &mut Vec<u8>, quota: &Quota) {
         let (units, windows) = (self.units(quota), || windows(quota));
-        push(bytes, [units.len(), windows().count()].map(|count| count as f64));
-        let buckets = quota.parts().iter().filter(|part| matches!(part, Part::Bucket(_)));
+        push(
+            bytes,
+            [units.len(), windows().count()].map(|count| count as f64),
+        );
+        let buckets = quota
+            .parts()
+            .iter()
+            .filter(|part| matches!(part, Part::Bucket(_)));
         for (part, Units { unit, rate, burst }) in buckets.zip(units) {
-            push(bytes, [part.usual_period() as f64 / 1000.0, unit as f64, rate, burst as f64]);
+            push(
+                bytes,
+                [
+                    part.usual_period() as f64 / 1000.0,
+                    unit as f64,
+                    rate,
+                    burst as f64,
+                ],
+            );
         }
         for WindowRule { count, span } in windows() {
             // Lua knows no time zones, so it is told the boundaries around the server's time.
@@ -82,7 +100,15 @@ impl RateScript {
                     let now = self.connector.store_time(self.connector.clock.now());
                     let this = calendar.period_at(now);
                     let before = calendar.period_at(this.start.saturating_sub(1)).start;
-                    (1.0, [before, this.start, this.end, calendar.period_at(this.end).end])
+                    (
+                        1.0,
+                        [
+                            before,
+                            this.start,
+                            this.end,
+                            calendar.period_at(this.end).end,
+                        ],
+                    )
                 }
             };
             let length = span.usual_length().div_ceil(1000) as f64;
@@ -131,7 +157,14 @@ impl RateScript {
             });
         }
         let (available, wait, locked_for) = (wait as u64, time(wait), time(locked_for));
-        Some(RateAnswer { granted, wait, locked_for, available, receipt, used })
+        Some(RateAnswer {
+            granted,
+            wait,
+            locked_for,
+            available,
+            receipt,
+            used,
+        })
     }
 }
 
@@ -151,10 +184,27 @@ impl Script for RateScript {
     ) -> Vec<u8> {
         let memory = if call.owes { MAX_DOUBT } else { SHORT_MEMORY };
         let mut bytes = Vec::with_capacity(24 + 96 * runs.len());
-        push(&mut bytes, [call.serial as f64, memory.as_millis() as f64, call.is_stripped.into()]);
+        push(
+            &mut bytes,
+            [
+                call.serial as f64,
+                memory.as_millis() as f64,
+                call.is_stripped.into(),
+            ],
+        );
         // The index of each key's second key, which holds its windows and its lock-out. 0 is none.
         let mut second_keys = vec![0; keys.len()];
-        for &Run { key, op: RateOp { quota, verb, may_be_locked }, repeats } in runs {
+        for &Run {
+            key,
+            op:
+                RateOp {
+                    quota,
+                    verb,
+                    may_be_locked,
+                },
+            repeats,
+        } in runs
+        {
             let is_for_operator = matches!(verb, RateVerb::Peek { .. } | RateVerb::Reset);
             let needs_second = *may_be_locked || is_for_operator || windows(quota).next().is_some();
             if needs_second && second_keys[key] == 0 {
@@ -163,7 +213,11 @@ impl Script for RateScript {
             }
             let (code, cost, argument, more) = match *verb {
                 RateVerb::Take { cost, max_wait } => (0, cost as f64, length(max_wait), None),
-                RateVerb::Settle { at, charged, actual } => {
+                RateVerb::Settle {
+                    at,
+                    charged,
+                    actual,
+                } => {
                     let difference = (i128::from(actual) - i128::from(charged)) as f64;
                     (
                         1,
@@ -172,16 +226,23 @@ impl Script for RateScript {
                         Some([charged as f64; Quota::MAX_PARTS]),
                     )
                 }
-                RateVerb::Undo { cost, receipt: Receipt { at, until_full }, arrival } => (
+                RateVerb::Undo {
+                    cost,
+                    receipt: Receipt { at, until_full },
+                    arrival,
+                } => (
                     if arrival == Arrival::Late { 7 } else { 2 },
                     cost as f64,
                     micros(at),
                     Some(in_script_order(quota, until_full.map(micros))),
                 ),
                 RateVerb::Charge(tokens) => (3, 0.0, 0.0, Some(in_script_order(quota, tokens))),
-                RateVerb::Keep { at, cost, lock } => {
-                    (4, cost as f64, micros(at), Some([length(lock); Quota::MAX_PARTS]))
-                }
+                RateVerb::Keep { at, cost, lock } => (
+                    4,
+                    cost as f64,
+                    micros(at),
+                    Some([length(lock); Quota::MAX_PARTS]),
+                ),
                 RateVerb::Peek { as_plan } => {
                     (5, 0.0, as_plan.into(), Some([0.0; Quota::MAX_PARTS]))
                 }
@@ -206,7 +267,9 @@ impl Script for RateScript {
         mut deliver: impl FnMut(Option<RateAnswer>),
     ) {
         let numbers = numbers(answer);
-        let [_serial, 0.0, now, rest @ ..] = &numbers[..] else { return };
+        let [_serial, 0.0, now, rest @ ..] = &numbers[..] else {
+            return;
+        };
         let (now, mut rest) = (*now as Time * 1000, rest);
         while let [times, len, after @ ..] = rest
             && let Some((answer, after)) = after.split_at_checked(*len as usize)

@@ -23,7 +23,13 @@ fn gcd(a: u128, b: u128) -> u128 {
 impl Units {
     /// A plan cannot be refused when a request brings it. So a burst above [`MOST`] is lowered to
     /// that, and a bucket that never refills gets one token in a hundred years.
-    pub(super) fn new(Rate { count, period, burst }: Rate) -> Self {
+    pub(super) fn new(
+        Rate {
+            count,
+            period,
+            burst,
+        }: Rate,
+    ) -> Self {
         const CENTURY: u128 = 100 * 365 * 86_400 * 1_000_000_000;
         let burst = burst.min(MOST);
         let (period, per_micro) = match count {
@@ -38,9 +44,17 @@ impl Units {
             unit.saturating_mul(burst.max(1).into()).max(rate) <= MOST.into()
         };
         match [exact, close].into_iter().find(fits) {
-            Some((unit, rate)) => Self { unit: unit as u64, rate: rate as f64, burst },
+            Some((unit, rate)) => Self {
+                unit: unit as u64,
+                rate: rate as f64,
+                burst,
+            },
             // The margin covers what rounding can add each time the balance is stored.
-            None => Self { unit: 1, rate: per_micro as f64 / period as f64 * (1.0 - 5e-7), burst },
+            None => Self {
+                unit: 1,
+                rate: per_micro as f64 / period as f64 * (1.0 - 5e-7),
+                burst,
+            },
         }
     }
 }
@@ -49,9 +63,11 @@ impl Units {
 pub(super) fn check(quota: &Quota) -> Result<(), ConfigError> {
     for part in quota.parts() {
         let cause = match part {
-            Part::Bucket(Rate { count: 0, burst: 1.., .. }) => {
-                "never refills, so its Redis keys could never expire"
-            }
+            Part::Bucket(Rate {
+                count: 0,
+                burst: 1..,
+                ..
+            }) => "never refills, so its Redis keys could never expire",
             _ if part.capacity() > MOST => "is above 2^52 tokens, which Redis cannot count exactly",
             _ => continue,
         };

@@ -54,9 +54,16 @@ pub(super) struct Run<'a, Op> {
 
 /// Scripts compute in doubles, so that is what they are sent and what they return.
 pub(super) fn push(bytes: &mut Vec<u8>, numbers: impl IntoIterator<Item = f64>) {
-    numbers.into_iter().for_each(|number| bytes.extend(number.to_le_bytes()));
+    numbers
+        .into_iter()
+        .for_each(|number| bytes.extend(number.to_le_bytes()));
 }
 
 pub(super) fn numbers(bytes: &[u8]) -> Vec<f64> {
-    bytes.as_chunks().0.iter().map(|&bytes| f64::from_le_bytes(bytes)).collect()
+    bytes
+        .as_chunks()
+        .0
+        .iter()
+        .map(|&bytes| f64::from_le_bytes(bytes))
+        .collect()
 }

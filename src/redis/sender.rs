@@ -65,7 +65,15 @@ pub(super) struct Sender<S: Script> {
 impl<S: Script> Sender<S> {
     pub(super) fn new(shared: Arc<Shared<S>>) -> Self {
         let (queues, ready, stalled, in_doubt, last_serial, sequences) = Default::default();
-        Self { shared, queues, ready, stalled, in_doubt, last_serial, sequences }
+        Self {
+            shared,
+            queues,
+            ready,
+            stalled,
+            in_doubt,
+            last_serial,
+            sequences,
+        }
     }
 
     pub(super) async fn run(mut self, mut inbox: mpsc::UnboundedReceiver<Queued<S>>) {
@@ -93,7 +101,11 @@ impl<S: Script> Sender<S> {
                     (is_closed, has_news) = (count == 0, true);
                 }
                 let should_retry = retry.as_mut().poll(cx).is_ready();
-                if has_news || should_retry { Poll::Ready(should_retry) } else { Poll::Pending }
+                if has_news || should_retry {
+                    Poll::Ready(should_retry)
+                } else {
+                    Poll::Pending
+                }
             })
             .await;
             arrivals.drain(..).for_each(|op| self.enqueue(op));
@@ -108,7 +120,11 @@ impl<S: Script> Sender<S> {
                 }
                 self.ready.extend(self.stalled.drain(..));
                 let is_back = |call: &mut Call<S>| shared.is_up(call.keys[0]);
-                calls.extend(self.in_doubt.extract_if(.., is_back).map(|call| shared.send(call)));
+                calls.extend(
+                    self.in_doubt
+                        .extract_if(.., is_back)
+                        .map(|call| shared.send(call)),
+                );
             }
             while let Some(call) = self.next_call(calls.len()) {
                 calls.push(shared.send(call));
@@ -118,8 +134,9 @@ impl<S: Script> Sender<S> {
 
     fn enqueue(&mut self, op: Queued<S>) {
         // Its key may be held up by a call that is in doubt, and a request must not wait for that.
-        let Some(op) =
-            self.shared.unless_hopeless(op, !self.in_doubt.is_empty() || !self.stalled.is_empty())
+        let Some(op) = self
+            .shared
+            .unless_hopeless(op, !self.in_doubt.is_empty() || !self.stalled.is_empty())
         else {
             return;
         };
@@ -143,7 +160,9 @@ impl<S: Script> Sender<S> {
         };
         let (mut keys, mut ops) = (Vec::new(), Vec::new());
         while in_flight < max_calls && keys.len() < max_keys && ops.len() < MAX_OPS {
-            let Some(key) = self.ready.pop_front() else { break };
+            let Some(key) = self.ready.pop_front() else {
+                break;
+            };
             if !self.shared.is_up(key) {
                 self.fail_requests_for(key);
                 self.release(key, |sender| sender.stalled.push(key));
@@ -155,19 +174,32 @@ impl<S: Script> Sender<S> {
             {
                 ops.extend(self.shared.unless_hopeless(op, false));
             }
-            if ops.len() > before { keys.push(key) } else { _ = self.queues.remove(&key) }
+            if ops.len() > before {
+                keys.push(key)
+            } else {
+                _ = self.queues.remove(&key)
+            }
         }
         if keys.is_empty() {
             return None;
         }
         self.last_serial += 1;
         let sequence = (!is_sharded).then(|| self.sequences.insert(()));
-        Some(Call { keys, ops, serial: self.last_serial, sequence, in_doubt_since: None })
+        Some(Call {
+            keys,
+            ops,
+            serial: self.last_serial,
+            sequence,
+            in_doubt_since: None,
+        })
     }
 
     fn fail_requests_for(&mut self, key: Option<Key>) {
         let queue = self.queues.entry(key).or_default();
-        *queue = queue.drain(..).filter_map(|op| self.shared.unless_hopeless(op, true)).collect();
+        *queue = queue
+            .drain(..)
+            .filter_map(|op| self.shared.unless_hopeless(op, true))
+            .collect();
     }
 
     /// Forgets a key that is in no call, or else lets `queue_again` put it where it belongs.
@@ -180,7 +212,9 @@ impl<S: Script> Sender<S> {
 
     fn finish(&mut self, call: Call<S>, ending: Ending) {
         if let Ending::InDoubt = ending {
-            call.keys.iter().for_each(|&key| self.fail_requests_for(key));
+            call.keys
+                .iter()
+                .for_each(|&key| self.fail_requests_for(key));
             return self.in_doubt.push(call);
         }
         if let Some(sequence) = call.sequence {
@@ -221,7 +255,10 @@ impl<S: Script> Shared<S> {
     async fn send(&self, mut call: Call<S>) -> (Call<S>, Ending) {
         let is_owed = |queued: &Queued<S>| matches!(queued.delivery, Delivery::Owed);
         // After this long the store has forgotten the call, and what is owed might count twice.
-        if call.in_doubt_since.is_some_and(|since| since.elapsed() > MAX_DOUBT) {
+        if call
+            .in_doubt_since
+            .is_some_and(|since| since.elapsed() > MAX_DOUBT)
+        {
             return (call, Ending::Answered);
         }
         let mut keys: Vec<_> = call.keys.iter().map(|&key| self.redis_key(key)).collect();
@@ -231,9 +268,17 @@ impl<S: Script> Shared<S> {
             None => format!("{}{{{routing_key}}}", self.record_prefix),
         };
         let (owes, is_stripped) = (call.ops.iter().any(is_owed), call.in_doubt_since.is_some());
-        let header = CallHeader { record: &record, serial: call.serial, owes, is_stripped };
-        let arguments =
-            self.script.encode(&header, &call.runs(|op| !is_stripped || is_owed(op)), &mut keys);
+        let header = CallHeader {
+            record: &record,
+            serial: call.serial,
+            owes,
+            is_stripped,
+        };
+        let arguments = self.script.encode(
+            &header,
+            &call.runs(|op| !is_stripped || is_owed(op)),
+            &mut keys,
+        );
         let (source, hash, timeout) = (S::SOURCE, &*self.hash, self.timeout);
         let script = ScriptCall {
             source,
@@ -266,11 +311,12 @@ impl<S: Script> Shared<S> {
     fn deliver(&self, ops: &mut [Queued<S>], answer: &[u8]) {
         let take = |queued: &mut Queued<S>| std::mem::replace(&mut queued.delivery, Delivery::IfUp);
         let mut deliveries = ops.iter_mut().map(take).collect::<Vec<_>>().into_iter();
-        self.script.decode(answer, ops.iter().map(|queued| &queued.op), |answer| {
-            if let (Some(Delivery::Reply(reply)), Some(answer)) = (deliveries.next(), answer) {
-                reply.answer(answer);
-            }
-        });
+        self.script
+            .decode(answer, ops.iter().map(|queued| &queued.op), |answer| {
+                if let (Some(Delivery::Reply(reply)), Some(answer)) = (deliveries.next(), answer) {
+                    reply.answer(answer);
+                }
+            });
     }
 }
 
@@ -283,7 +329,11 @@ impl<S: Script> Call<S> {
             }
             match runs.last_mut() {
                 Some(run) if run.key == key && *run.op == queued.op => run.repeats += 1,
-                _ => runs.push(Run { key, op: &queued.op, repeats: 1 }),
+                _ => runs.push(Run {
+                    key,
+                    op: &queued.op,
+                    repeats: 1,
+                }),
             }
         }
         runs

@@ -24,7 +24,12 @@ pub(super) struct Sentinels {
 
 impl Sentinels {
     pub(super) fn new(all: Vec<ConnectionInfo>, name: &str) -> Self {
-        Self { all, name: name.into(), first: 0.into(), primary: Mutex::default() }
+        Self {
+            all,
+            name: name.into(),
+            first: 0.into(),
+            primary: Mutex::default(),
+        }
     }
 
     /// `patience` is how long one server gets before the next is tried.
@@ -85,11 +90,25 @@ async fn ask(sentinel: &ConnectionInfo, name: &str) -> RedisResult<Address> {
     let settings = sentinel.redis_settings().clone().set_db(0);
     let connection = match open(sentinel.clone().set_redis_settings(settings)).await {
         Err(error) if !error.is_io_error() => {
-            open(sentinel.clone().set_redis_settings(RedisConnectionInfo::default())).await?
+            open(
+                sentinel
+                    .clone()
+                    .set_redis_settings(RedisConnectionInfo::default()),
+            )
+            .await?
         }
         result => result?,
     };
-    let command = redis::cmd("SENTINEL").arg("GET-MASTER-ADDR-BY-NAME").arg(name).to_owned();
+    let command = redis::cmd("SENTINEL")
+        .arg("GET-MASTER-ADDR-BY-NAME")
+        .arg(name)
+        .to_owned();
     let primary: Option<_> = connection.query(&command).await?;
-    primary.ok_or_else(|| (ErrorKind::Client, "the sentinel knows no primary of that name").into())
+    primary.ok_or_else(|| {
+        (
+            ErrorKind::Client,
+            "the sentinel knows no primary of that name",
+        )
+            .into()
+    })
 }

@@ -55,12 +55,16 @@ pub struct RedisStore {
 
 /// The `redis` crate's messages never hold the URL, and so never its password.
 fn unusable(error: redis::RedisError) -> ConfigError {
-    ConfigError(format!(r#"{error}; a Redis URL looks like "redis://:password@host:6379""#))
+    ConfigError(format!(
+        r#"{error}; a Redis URL looks like "redis://:password@host:6379""#
+    ))
 }
 
 /// There is at least one.
 fn parse(urls: impl IntoIterator<Item: AsRef<str>>) -> Result<Vec<ConnectionInfo>, ConfigError> {
-    let infos = urls.into_iter().map(|url| url.as_ref().trim().into_connection_info());
+    let infos = urls
+        .into_iter()
+        .map(|url| url.as_ref().trim().into_connection_info());
     let infos = infos.map(|info| info.map(without_delay).map_err(unusable));
     let infos = infos.collect::<Result<Vec<_>, _>>()?;
     if infos.is_empty() {
@@ -89,7 +93,10 @@ impl RedisStore {
     ///
     /// If the URL cannot be read.
     pub fn new(url: &str) -> Result<Self, ConfigError> {
-        Ok(Self::over(Connector::new(parse([url])?.into_iter().map(server).collect(), false)))
+        Ok(Self::over(Connector::new(
+            parse([url])?.into_iter().map(server).collect(),
+            false,
+        )))
     }
 
     /// Uses a Redis Cluster, given some of its nodes. If a node is down, only its keys are affected.
@@ -101,7 +108,10 @@ impl RedisStore {
         let infos = parse(urls)?;
         // The `redis` crate's own checks, although its client is not used.
         ClusterClient::new(infos.clone()).map_err(unusable)?;
-        Ok(Self::over(Connector::new(infos.into_iter().map(server).collect(), true)))
+        Ok(Self::over(Connector::new(
+            infos.into_iter().map(server).collect(),
+            true,
+        )))
     }
 
     /// Uses the primary that these sentinels know as `name`.
@@ -117,7 +127,11 @@ impl RedisStore {
         name: &str,
     ) -> Result<Self, ConfigError> {
         let infos = parse(urls)?;
-        let hosts = infos.iter().map(|info| info.addr().to_string()).collect::<Vec<_>>().join(", ");
+        let hosts = infos
+            .iter()
+            .map(|info| info.addr().to_string())
+            .collect::<Vec<_>>()
+            .join(", ");
         Ok(Self::over(Connector::new(
             vec![(Target::Sentinels(Sentinels::new(infos, name)), hosts)],
             false,
@@ -157,12 +171,18 @@ impl RedisStore {
     /// Says how many replicas there are, so that under [`OnFailure::Local`] each takes only its share
     /// of a limit. The default is 1, which lets every replica use all that is left.
     pub fn replicas(self, replicas: u32) -> Self {
-        Self { replicas: replicas.max(1), ..self }
+        Self {
+            replicas: replicas.max(1),
+            ..self
+        }
     }
 
     /// Sets the start of every Redis key. The default is `weir`.
     pub fn prefix(self, prefix: &str) -> Self {
-        Self { prefix: escape(prefix, &[]), ..self }
+        Self {
+            prefix: escape(prefix, &[]),
+            ..self
+        }
     }
 
     /// Sets how long a dead process keeps its bulkhead slots. The default is 10 s, and a live one
@@ -173,7 +193,10 @@ impl RedisStore {
     /// If it is under 100 ms, or over a day.
     #[track_caller]
     pub fn lease(self, lease: Duration) -> Self {
-        assert!(Self::LEASES.contains(&lease), "a `lease` lasts from 100 ms to a day");
+        assert!(
+            Self::LEASES.contains(&lease),
+            "a `lease` lasts from 100 ms to a day"
+        );
         Self { lease, ..self }
     }
 
@@ -206,8 +229,12 @@ impl RedisStore {
         let flushing = async move {
             // An answer in the first round can lead to a refund, which the second round waits for.
             for _ in 0..2 {
-                let limits: Vec<_> =
-                    connector.limits.lock().iter().filter_map(Weak::upgrade).collect();
+                let limits: Vec<_> = connector
+                    .limits
+                    .lock()
+                    .iter()
+                    .filter_map(Weak::upgrade)
+                    .collect();
                 limits.iter().for_each(|limit| limit.send_everything());
                 connector.unfinished.wait().await;
             }
@@ -254,14 +281,20 @@ impl From<redis::Client> for RedisStore {
 /// its nodes, so one that is down takes the whole store down. Prefer [`RedisStore::cluster`].
 impl From<ClusterClient> for RedisStore {
     fn from(client: ClusterClient) -> Self {
-        Self::over(Connector::new(vec![(Target::ClusterClient(client), "a cluster".into())], true))
+        Self::over(Connector::new(
+            vec![(Target::ClusterClient(client), "a cluster".into())],
+            true,
+        ))
     }
 }
 
 /// Build the client with `TCP_NODELAY`, as for a cluster.
 impl From<SentinelClient> for RedisStore {
     fn from(client: SentinelClient) -> Self {
-        let target = (Target::SentinelClient(client.into()), "the sentinels' primary".into());
+        let target = (
+            Target::SentinelClient(client.into()),
+            "the sentinels' primary".into(),
+        );
         Self::over(Connector::new(vec![target], false))
     }
 }

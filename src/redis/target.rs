@@ -36,9 +36,14 @@ impl Connection {
 
     /// Runs `command` on a node that is importing its slot.
     pub(super) async fn query_asking<T: FromRedisValue>(&self, command: &Cmd) -> RedisResult<T> {
-        let Self::Single(mut connection) = self.clone() else { return self.query(command).await };
+        let Self::Single(mut connection) = self.clone() else {
+            return self.query(command).await;
+        };
         let mut both = redis::pipe();
-        both.cmd("ASKING").ignore().add_command(command.clone()).ignore_errors();
+        both.cmd("ASKING")
+            .ignore()
+            .add_command(command.clone())
+            .ignore_errors();
         let (answer,): (RedisResult<T>,) = both.query_async(&mut connection).await?;
         answer
     }
@@ -46,12 +51,16 @@ impl Connection {
 
 /// Every caller has a deadline of its own.
 fn without_timeouts() -> AsyncConnectionConfig {
-    AsyncConnectionConfig::new().set_response_timeout(None).set_connection_timeout(None)
+    AsyncConnectionConfig::new()
+        .set_response_timeout(None)
+        .set_connection_timeout(None)
 }
 
 pub(super) async fn open(info: ConnectionInfo) -> RedisResult<Connection> {
     let client = redis::Client::open(info)?;
-    let connection = client.get_multiplexed_async_connection_with_config(&without_timeouts()).await;
+    let connection = client
+        .get_multiplexed_async_connection_with_config(&without_timeouts())
+        .await;
     connection.map(Connection::Single)
 }
 
@@ -86,7 +95,10 @@ impl Target {
             }
             Self::SentinelClient(client) => {
                 let (mut client, config) = (client.lock().await, without_timeouts());
-                client.get_async_connection_with_config(&config).await.map(Connection::Single)
+                client
+                    .get_async_connection_with_config(&config)
+                    .await
+                    .map(Connection::Single)
             }
         }
     }

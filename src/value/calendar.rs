@@ -57,11 +57,19 @@ impl Zone {
         if name == "utc" {
             return Ok(&UTC);
         }
-        let zone = TimeZone::get(name).ok().filter(|zone| zone.iana_name().is_some());
+        let zone = TimeZone::get(name)
+            .ok()
+            .filter(|zone| zone.iana_name().is_some());
         let zone = Self(zone.ok_or_else(|| {
-            format!(r#"{} is not a time zone such as "America/New_York""#, excerpt(name))
+            format!(
+                r#"{} is not a time zone such as "America/New_York""#,
+                excerpt(name)
+            )
         })?);
-        Ok(LOADED.lock().entry(zone.name().into()).or_insert_with(|| Box::leak(Box::new(zone))))
+        Ok(LOADED
+            .lock()
+            .entry(zone.name().into())
+            .or_insert_with(|| Box::leak(Box::new(zone))))
     }
 
     fn name(&self) -> &str {
@@ -86,11 +94,20 @@ impl Hash for Zone {
 impl Calendar {
     /// Reads what follows the word "calendar", in lower case: `month from day 17 in europe/berlin`.
     pub(crate) fn parse(text: &str) -> Result<Self, String> {
-        let words: Vec<_> = text.split([' ', ',']).filter(|word| !word.is_empty()).collect();
+        let words: Vec<_> = text
+            .split([' ', ','])
+            .filter(|word| !word.is_empty())
+            .collect();
         let (name, mut rest) = words.split_first().unwrap_or((&"", &[]));
-        let &(unit, ..) = UNITS.iter().find(|unit| unit.2.contains(name)).ok_or_else(|| {
-            format!("{} is not minute, hour, day, week, month or year", excerpt(name))
-        })?;
+        let &(unit, ..) = UNITS
+            .iter()
+            .find(|unit| unit.2.contains(name))
+            .ok_or_else(|| {
+                format!(
+                    "{} is not minute, hour, day, week, month or year",
+                    excerpt(name)
+                )
+            })?;
         let (mut first_day, mut zone) = (None, None);
         loop {
             rest = match rest {
@@ -118,7 +135,11 @@ impl Calendar {
                 }
             };
         }
-        Ok(Self { unit, first_day: first_day.unwrap_or(1), zone: zone.unwrap_or(&UTC) })
+        Ok(Self {
+            unit,
+            first_day: first_day.unwrap_or(1),
+            zone: zone.unwrap_or(&UTC),
+        })
     }
 
     pub(crate) fn is_monthly(self) -> bool {
@@ -127,7 +148,11 @@ impl Calendar {
 
     /// Makes its months start on `day`.
     pub(crate) fn set_first_day(&mut self, day: u8) {
-        self.first_day = if self.is_monthly() { day.clamp(1, 31) } else { 1 };
+        self.first_day = if self.is_monthly() {
+            day.clamp(1, 31)
+        } else {
+            1
+        };
     }
 
     /// In nanoseconds. It identifies the unit, whatever the zone and the first day are.
@@ -169,7 +194,11 @@ impl Calendar {
     }
 
     fn whole_days(self, second: i64) -> Result<Range<i64>, jiff::Error> {
-        let today = self.zone.0.to_datetime(Timestamp::from_second(second)?).date();
+        let today = self
+            .zone
+            .0
+            .to_datetime(Timestamp::from_second(second)?)
+            .date();
         let start = |periods_ahead| self.first_second_of(self.first_date(today, periods_ahead)?);
         // The period around today's date is usually right. It is the one before if the billing day
         // is still to come, and the one after if the clock has been set back across midnight.
@@ -188,7 +217,10 @@ impl Calendar {
             Unit::Year => today.first_of_year().checked_add(periods_ahead.years()),
             Unit::Month => {
                 let month = today.first_of_month().checked_add(periods_ahead.months())?;
-                month.with().day((self.first_day as i8).min(month.days_in_month())).build()
+                month
+                    .with()
+                    .day((self.first_day as i8).min(month.days_in_month()))
+                    .build()
             }
             Unit::Week => {
                 let since_monday = i64::from(today.weekday().to_monday_zero_offset());

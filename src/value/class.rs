@@ -58,9 +58,15 @@ impl FromStr for Priority {
 
     fn from_str(text: &str) -> Result<Self, ConfigError> {
         let is_named = |class: &Self| class.name().eq_ignore_ascii_case(text.trim());
-        Self::LOWEST_FIRST.into_iter().find(is_named).ok_or_else(|| {
-            ConfigError(format!(r#"{} is not "optional", "normal" or "essential""#, excerpt(text)))
-        })
+        Self::LOWEST_FIRST
+            .into_iter()
+            .find(is_named)
+            .ok_or_else(|| {
+                ConfigError(format!(
+                    r#"{} is not "optional", "normal" or "essential""#,
+                    excerpt(text)
+                ))
+            })
     }
 }
 

@@ -9,7 +9,9 @@ pub(crate) fn parse_duration(text: &str) -> Option<Duration> {
     let (mut total, mut rest) = (Duration::ZERO, text);
     loop {
         let unit = rest.find(char::is_alphabetic).unwrap_or(rest.len());
-        let end = rest[unit..].find(|c: char| c.is_ascii_digit()).map_or(rest.len(), |n| unit + n);
+        let end = rest[unit..]
+            .find(|c: char| c.is_ascii_digit())
+            .map_or(rest.len(), |n| unit + n);
         total = total.checked_add(humantime::parse_duration(&rest[..end]).ok()?)?;
         rest = &rest[end..];
         if rest.is_empty() {

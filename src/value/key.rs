@@ -73,7 +73,11 @@ impl Key {
             return Self::pack(Origin::Address, &v4.octets());
         }
         // A site's own translator may put the IPv4 address anywhere after 64:ff9b:1::/48.
-        let prefix = if address.segments().starts_with(&[0x64, 0xff9b, 1]) { 128 } else { prefix };
+        let prefix = if address.segments().starts_with(&[0x64, 0xff9b, 1]) {
+            128
+        } else {
+            prefix
+        };
         let host = u128::MAX.checked_shr(prefix.into()).unwrap_or(0);
         match (address.to_bits() & !host).to_be_bytes() {
             // A masked address ends in zero, so it fits without being hashed.
@@ -108,7 +112,10 @@ impl Key {
         }
         let packed = u128::from_le_bytes(packed);
         let tag = origin as u64 | bytes.len().min(16) as u64;
-        Self([packed as u64, (packed >> 64) as u64 & u64::MAX >> 8 | tag << 56])
+        Self([
+            packed as u64,
+            (packed >> 64) as u64 & u64::MAX >> 8 | tag << 56,
+        ])
     }
 
     /// A digest that is the same in every process.
@@ -179,7 +186,9 @@ impl Fingerprinter {
     #[inline]
     pub(crate) fn of(&self, Key([low, high]): Key) -> Fingerprint {
         let [a, b, c] = self.0;
-        let sum = a.wrapping_mul(low.into()).wrapping_add(b.wrapping_mul(high.into()));
+        let sum = a
+            .wrapping_mul(low.into())
+            .wrapping_add(b.wrapping_mul(high.into()));
         let hash = (sum.wrapping_add(c) >> 64) as u64;
         // A one-to-one scramble, or consecutive keys would land in a regular pattern.
         let hash = (hash ^ hash >> 32).wrapping_mul(0x9e37_79b9_7f4a_7c15);

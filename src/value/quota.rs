@@ -84,7 +84,11 @@ impl Quota {
     /// Admits everything.
     pub const UNLIMITED: Self = Self {
         len: 0,
-        parts: [Part::Bucket(Rate { count: 0, period: 0, burst: 0 }); Self::MAX_PARTS],
+        parts: [Part::Bucket(Rate {
+            count: 0,
+            period: 0,
+            burst: 0,
+        }); Self::MAX_PARTS],
     };
 
     /// A bucket that earns `count` tokens every `period`, and has a burst of `count`.
@@ -98,7 +102,11 @@ impl Quota {
     pub const fn new(count: u64, period: Duration) -> Self {
         let capped = capped_nanos(period);
         let scaled = (count as u128 * capped as u128 / period.as_nanos()) as u64;
-        Self::of(Part::Bucket(Rate { count: scaled, period: capped, burst: count }))
+        Self::of(Part::Bucket(Rate {
+            count: scaled,
+            period: capped,
+            burst: count,
+        }))
     }
 
     /// A bucket that earns `count` tokens a second.
@@ -136,7 +144,10 @@ impl Quota {
     ///
     /// If `period` is zero.
     pub const fn sliding(count: u64, period: Duration) -> Self {
-        Self::of(Part::Window(WindowRule { count, span: Span::Sliding(capped_nanos(period)) }))
+        Self::of(Part::Window(WindowRule {
+            count,
+            span: Span::Sliding(capped_nanos(period)),
+        }))
     }
 
     pub(crate) const fn of(part: Part) -> Self {
@@ -170,7 +181,8 @@ impl Quota {
     /// If the result would have more than four quotas.
     #[must_use]
     pub const fn and(self, other: Self) -> Self {
-        self.checked_and(other).expect("at most four quotas can be joined")
+        self.checked_and(other)
+            .expect("at most four quotas can be joined")
     }
 
     pub(crate) const fn checked_and(mut self, other: Self) -> Option<Self> {
@@ -203,7 +215,11 @@ impl Quota {
     #[allow(dead_code, reason = "only features need it")]
     pub(crate) fn with_billing_day(mut self, day: u8) -> Self {
         for part in &mut self.parts {
-            if let Part::Window(WindowRule { span: Span::Calendar(calendar), .. }) = part {
+            if let Part::Window(WindowRule {
+                span: Span::Calendar(calendar),
+                ..
+            }) = part
+            {
                 calendar.set_first_day(day);
             }
         }
@@ -241,7 +257,11 @@ impl Quota {
 
     /// The largest cost that this quota can ever admit: its smallest burst or window count.
     pub fn max_cost(&self) -> u64 {
-        self.parts().iter().map(Part::capacity).min().unwrap_or(u64::MAX)
+        self.parts()
+            .iter()
+            .map(Part::capacity)
+            .min()
+            .unwrap_or(u64::MAX)
     }
 
     pub(crate) fn parts(&self) -> &[Part] {
@@ -255,8 +275,15 @@ impl Quota {
 
 const fn capped_nanos(period: Duration) -> u64 {
     let nanos = period.as_nanos();
-    assert!(nanos > 0, "a quota's period cannot be zero; use `Quota::UNLIMITED` for no limit");
-    if nanos < MAX_PERIOD as u128 { nanos as u64 } else { MAX_PERIOD }
+    assert!(
+        nanos > 0,
+        "a quota's period cannot be zero; use `Quota::UNLIMITED` for no limit"
+    );
+    if nanos < MAX_PERIOD as u128 {
+        nanos as u64
+    } else {
+        MAX_PERIOD
+    }
 }
 
 impl Part {
@@ -283,7 +310,13 @@ impl Part {
     }
 
     pub(crate) fn is_calendar(&self) -> bool {
-        matches!(self, Self::Window(WindowRule { span: Span::Calendar(_), .. }))
+        matches!(
+            self,
+            Self::Window(WindowRule {
+                span: Span::Calendar(_),
+                ..
+            })
+        )
     }
 }
 

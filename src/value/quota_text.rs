@@ -23,15 +23,23 @@ fn parse(text: &str) -> Result<Quota, String> {
         return Err(format!("the text is longer than {MAX_LEN} bytes"));
     }
     // Lower-casing would silently pick minutes, where other tools read months.
-    if text.split(|c: char| !c.is_alphabetic()).any(|word| word == "M") {
+    if text
+        .split(|c: char| !c.is_alphabetic())
+        .any(|word| word == "M")
+    {
         return Err(r#""M" is ambiguous: write "min" or "month", and counts in digits"#.into());
     }
-    let text = text.split_whitespace().collect::<Vec<_>>().join(" ").to_lowercase();
+    let text = text
+        .split_whitespace()
+        .collect::<Vec<_>>()
+        .join(" ")
+        .to_lowercase();
     if text == "unlimited" {
         return Ok(Quota::UNLIMITED);
     }
     text.split(" and ").try_fold(Quota::UNLIMITED, |all, one| {
-        all.checked_and(parse_one(one)?).ok_or_else(|| "at most four quotas can be joined".into())
+        all.checked_and(parse_one(one)?)
+            .ok_or_else(|| "at most four quotas can be joined".into())
     })
 }
 
@@ -46,9 +54,10 @@ fn parse_one(text: &str) -> Result<Quota, String> {
         (Some(_), [Part::Window(_)]) => {
             Err(r#"a window has no burst; join it to a bucket with "and""#.into())
         }
-        (Some(burst), _) => {
-            Ok(quota.burst(parse_number("burst", burst.trim_start_matches([' ', '=', ':']))?))
-        }
+        (Some(burst), _) => Ok(quota.burst(parse_number(
+            "burst",
+            burst.trim_start_matches([' ', '=', ':']),
+        )?)),
     }
 }
 
@@ -84,21 +93,32 @@ fn parse_number(what: &str, text: &str) -> Result<u64, String> {
         || groups[1..].iter().any(|group| group.len() != 3)
         || !digits.bytes().all(|byte| byte.is_ascii_digit())
     {
-        return Err(format!("the {what} {} is not a whole number", excerpt(text)));
+        return Err(format!(
+            "the {what} {} is not a whole number",
+            excerpt(text)
+        ));
     }
-    digits.parse().map_err(|_| format!("the {what} {} is too large", excerpt(text)))
+    digits
+        .parse()
+        .map_err(|_| format!("the {what} {} is too large", excerpt(text)))
 }
 
 fn parse_period(text: &str) -> Result<Duration, String> {
-    let one = if text.starts_with(char::is_alphabetic) { "1" } else { "" };
+    let one = if text.starts_with(char::is_alphabetic) {
+        "1"
+    } else {
+        ""
+    };
     match parse_duration(&format!("{one}{text}")) {
         Some(Duration::ZERO) => Err("the period is zero".into()),
         Some(period) => Ok(period),
-        None if text.contains(" in ") || text.contains(" from day") => {
-            Err(r#"a time zone or a billing day needs "calendar", as in "9 per calendar day""#
-                .into())
-        }
-        None => Err(format!("the period {} is not a length of time", excerpt(text))),
+        None if text.contains(" in ") || text.contains(" from day") => Err(
+            r#"a time zone or a billing day needs "calendar", as in "9 per calendar day""#.into(),
+        ),
+        None => Err(format!(
+            "the period {} is not a length of time",
+            excerpt(text)
+        )),
     }
 }
 
@@ -113,9 +133,10 @@ impl fmt::Display for Quota {
             match part {
                 Part::Bucket(_) if amount == 1 => write!(f, "/{unit}")?,
                 Part::Bucket(_) => write!(f, "/{amount}{unit}")?,
-                Part::Window(WindowRule { span: Span::Calendar(calendar), .. }) => {
-                    write!(f, " per {calendar}")?
-                }
+                Part::Window(WindowRule {
+                    span: Span::Calendar(calendar),
+                    ..
+                }) => write!(f, " per {calendar}")?,
                 Part::Window(_) => write!(f, " in any {amount}{unit}")?,
             }
             if part.capacity() != part.count() {
@@ -135,7 +156,9 @@ fn in_largest_unit(nanos: u64) -> (u64, &'static str) {
         (1_000_000, "ms"),
         (1_000, "us"),
     ];
-    let unit = UNITS.into_iter().find(|&(length, _)| nanos.is_multiple_of(length));
+    let unit = UNITS
+        .into_iter()
+        .find(|&(length, _)| nanos.is_multiple_of(length));
     unit.map_or((nanos, "ns"), |(length, name)| (nanos / length, name))
 }
 
@@ -149,6 +172,8 @@ impl serde::Serialize for Quota {
 #[cfg(feature = "serde")]
 impl<'de> serde::Deserialize<'de> for Quota {
     fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        String::deserialize(deserializer)?.parse().map_err(serde::de::Error::custom)
+        String::deserialize(deserializer)?
+            .parse()
+            .map_err(serde::de::Error::custom)
     }
 }

@@ -90,9 +90,14 @@ impl Rejection {
     /// assert_eq!(rejection.to_string(), "too many requests in flight (memory)");
     /// ```
     pub fn new(reason: Reason, retry_after: Option<Duration>) -> Self {
-        let own_allowance =
-            matches!(reason, Reason::RateLimited | Reason::TooCostly | Reason::LockedOut);
-        Self { own_allowance, ..Self::by_rate(reason, retry_after) }
+        let own_allowance = matches!(
+            reason,
+            Reason::RateLimited | Reason::TooCostly | Reason::LockedOut
+        );
+        Self {
+            own_allowance,
+            ..Self::by_rate(reason, retry_after)
+        }
     }
 
     /// Names the limit that refused. Clients see the name.
@@ -106,19 +111,31 @@ impl Rejection {
         if let Err(error) = check_name(name) {
             panic!("{error}");
         }
-        Self { name: Some(name.into()), ..self }
+        Self {
+            name: Some(name.into()),
+            ..self
+        }
     }
 
     /// A refusal by a rate limit.
     #[inline]
     pub(crate) fn by_rate(reason: Reason, retry_after: Option<Duration>) -> Self {
-        Self { reason, retry_after, basis: Basis::Exact, own_allowance: true, name: None }
+        Self {
+            reason,
+            retry_after,
+            basis: Basis::Exact,
+            own_allowance: true,
+            name: None,
+        }
     }
 
     /// A refusal for lack of capacity. Nobody knows when there will be room, so the wait is a hint.
     #[inline]
     pub(crate) fn by_capacity(reason: Reason, keyed: bool) -> Self {
-        let hopeless = matches!(reason, Reason::TooCostly | Reason::NoAddress | Reason::Blocked);
+        let hopeless = matches!(
+            reason,
+            Reason::TooCostly | Reason::NoAddress | Reason::Blocked
+        );
         let retry_after = (!hopeless).then_some(Duration::from_secs(1));
         Self {
             reason,
@@ -133,9 +150,11 @@ impl Rejection {
     #[inline]
     pub(crate) fn with_estimate(self, wait: Option<Duration>) -> Self {
         match wait {
-            Some(_) if self.basis == Basis::Guess => {
-                Self { retry_after: wait, basis: Basis::Estimate, ..self }
-            }
+            Some(_) if self.basis == Basis::Guess => Self {
+                retry_after: wait,
+                basis: Basis::Estimate,
+                ..self
+            },
             _ => self,
         }
     }
@@ -143,9 +162,11 @@ impl Rejection {
     /// Lengthens the wait, because another limit is known to have no room before then.
     pub(crate) fn no_sooner_than(self, wait: Duration) -> Self {
         match self.retry_after {
-            Some(own) if own < wait => {
-                Self { retry_after: Some(wait), basis: Basis::Exact, ..self }
-            }
+            Some(own) if own < wait => Self {
+                retry_after: Some(wait),
+                basis: Basis::Exact,
+                ..self
+            },
             _ => self,
         }
     }
@@ -196,7 +217,10 @@ impl Reason {
     /// Whether a refusal for this reason is a 429 when the limit has a key for each client.
     pub(crate) fn can_be_one_clients_fault(self) -> bool {
         use Reason::*;
-        matches!(self, RateLimited | Full | QueueFull | TimedOut | TooCostly | LockedOut)
+        matches!(
+            self,
+            RateLimited | Full | QueueFull | TimedOut | TooCostly | LockedOut
+        )
     }
 
     pub(crate) fn message(self) -> &'static str {

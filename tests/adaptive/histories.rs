@@ -58,7 +58,10 @@ fn incident(service: &mut Service, rng: &mut Rng) -> &'static str {
 /// The share of a healthy load that is admitted once 10 s or `service_times` have passed.
 fn admitted_after_history(seed: u64, service_times: f64) -> (f64, String) {
     let mut rng = Rng::with_seed(seed);
-    let (workers, mean) = ([4, 20, 100][rng.usize(..3)], [0.01, 0.05, 0.2, 2.0][rng.usize(..4)]);
+    let (workers, mean) = (
+        [4, 20, 100][rng.usize(..3)],
+        [0.01, 0.05, 0.2, 2.0][rng.usize(..4)],
+    );
     let shape = SHAPES[rng.usize(..3)];
     let mut service = Service::new(workers, mean, shape, 0.5, 1..=2000, seed);
     let mut story = format!("seed {seed}: {workers} workers, {mean} s, {shape:?}");
@@ -68,7 +71,12 @@ fn admitted_after_history(seed: u64, service_times: f64) -> (f64, String) {
         assert!(service.controller.is_finite(), "{story}");
     }
     service.run(f64::max(10.0, service_times * mean));
-    (service.run(mean * f64::max(50.0, 2000.0 / workers as f64)).admitted, story)
+    (
+        service
+            .run(mean * f64::max(50.0, 2000.0 / workers as f64))
+            .admitted,
+        story,
+    )
 }
 
 /// A service that is slow, small and uneven gives so few samples that chance can hold it back. So
@@ -76,9 +84,14 @@ fn admitted_after_history(seed: u64, service_times: f64) -> (f64, String) {
 fn recovers(seeds: u64) {
     for (service_times, allowed) in [(50.0, seeds / 100), (200.0, 0)] {
         let runs = (0..seeds).map(|seed| admitted_after_history(seed, service_times));
-        let slow: Vec<_> =
-            runs.filter(|run| run.0 < 0.95).map(|run| format!("{run:.3?}")).collect();
-        println!("{} of {seeds} need over 10 s and {service_times} service times", slow.len());
+        let slow: Vec<_> = runs
+            .filter(|run| run.0 < 0.95)
+            .map(|run| format!("{run:.3?}"))
+            .collect();
+        println!(
+            "{} of {seeds} need over 10 s and {service_times} service times",
+            slow.len()
+        );
         assert!(slow.len() as u64 <= allowed, "{}", slow.join("\n"));
     }
 }

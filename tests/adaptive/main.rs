@@ -44,7 +44,14 @@ impl Cell {
             ^ (self.workers as u64) << 8
             ^ self.mean.to_bits()
             ^ self.load.to_bits() >> 20;
-        Service::new(self.workers, self.mean, self.shape, self.load, 1..=2000, seed)
+        Service::new(
+            self.workers,
+            self.mean,
+            self.shape,
+            self.load,
+            1..=2000,
+            seed,
+        )
     }
 
     /// The time allowed for following a change.
@@ -63,10 +70,17 @@ fn grid(shapes: &[Shape], loads: &[f64], seeds: u64, budget: f64) -> Vec<Cell> {
     let mut cells = Vec::new();
     for workers in [4, 20, 100, 500] {
         for mean in [0.002, 0.05, 2.0] {
-            for (&shape, &load) in
-                shapes.iter().flat_map(|shape| loads.iter().map(move |load| (shape, load)))
+            for (&shape, &load) in shapes
+                .iter()
+                .flat_map(|shape| loads.iter().map(move |load| (shape, load)))
             {
-                cells.extend((0..seeds).map(|seed| Cell { workers, mean, shape, load, seed }));
+                cells.extend((0..seeds).map(|seed| Cell {
+                    workers,
+                    mean,
+                    shape,
+                    load,
+                    seed,
+                }));
             }
         }
     }
@@ -90,9 +104,12 @@ fn misses_of(least_goodput: f64, title: &str, runs: Vec<(Cell, Report)>) -> Vec<
         goodput * 100.0
     );
     assert!(!runs.is_empty());
-    let missed =
-        runs.iter().filter(|(_, report)| report.goodput < least_goodput || report.p99 > 2.5);
-    missed.map(|(cell, report)| format!("{title}: {cell:?} {report:.3?}")).collect()
+    let missed = runs
+        .iter()
+        .filter(|(_, report)| report.goodput < least_goodput || report.p99 > 2.5);
+    missed
+        .map(|(cell, report)| format!("{title}: {cell:?} {report:.3?}"))
+        .collect()
 }
 
 fn overload(seeds: u64, budget: f64) {
@@ -114,20 +131,35 @@ fn overload(seeds: u64, budget: f64) {
         misses("capacity at a fifth", dropped),
         misses("capacity back", back),
     ];
-    assert!(missed.iter().all(Vec::is_empty), "{}", missed.concat().join("\n"));
+    assert!(
+        missed.iter().all(Vec::is_empty),
+        "{}",
+        missed.concat().join("\n")
+    );
 }
 
 fn healthy(seeds: u64, budget: f64) {
     let (mut worst, mut starts) = (1.0f64, std::collections::BTreeMap::<_, Vec<_>>::new());
     let cells = grid(&SHAPES, &[0.5, 0.8], seeds, budget);
-    for cell in cells.into_iter().filter(|cell| cell.load < 0.8 || cell.workers >= 20) {
+    for cell in cells
+        .into_iter()
+        .filter(|cell| cell.load < 0.8 || cell.workers >= 20)
+    {
         let mut service = cell.service();
         let step = cell.mean * 2.5;
-        let steps = (0..1000).find(|_| service.run(step).admitted >= 0.985).unwrap_or(1000);
+        let steps = (0..1000)
+            .find(|_| service.run(step).admitted >= 0.985)
+            .unwrap_or(1000);
         let throttled = f64::from(steps) * 2.5;
-        starts.entry((cell.workers, (cell.mean * 1e3) as u64)).or_default().push(throttled);
+        starts
+            .entry((cell.workers, (cell.mean * 1e3) as u64))
+            .or_default()
+            .push(throttled);
         let report = service.run(cell.grace() + cell.span());
-        assert!(report.admitted >= 0.985 && throttled <= 20.0, "{cell:?} {throttled} {report:?}");
+        assert!(
+            report.admitted >= 0.985 && throttled <= 20.0,
+            "{cell:?} {throttled} {report:?}"
+        );
         worst = worst.min(report.admitted);
     }
     println!(
@@ -169,10 +201,17 @@ fn the_whole_overloaded_grid() {
 #[test]
 fn an_hour_of_overload_does_not_raise_the_limit() {
     let mut runs = Vec::new();
-    for (workers, mean, shape) in
-        SHAPES.into_iter().flat_map(|shape| [(4, 0.05, shape), (20, 0.2, shape), (100, 2.0, shape)])
+    for (workers, mean, shape) in SHAPES
+        .into_iter()
+        .flat_map(|shape| [(4, 0.05, shape), (20, 0.2, shape), (100, 2.0, shape)])
     {
-        let cell = Cell { workers, mean, shape, load: 2.0, seed: 1 };
+        let cell = Cell {
+            workers,
+            mean,
+            shape,
+            load: 2.0,
+            seed: 1,
+        };
         let mut service = cell.service();
         service.run(cell.grace());
         let (first, last) = (service.run(1800.0), service.run(1800.0));
@@ -198,24 +237,34 @@ fn capacity_that_drops_during_a_probe_is_followed() {
         service.run(cell.grace());
         (cell, service.run(cell.span()))
     };
-    let runs = grid(&SHAPES, &[2.0], 2, 1e5).into_iter().map(during_a_probe).collect();
+    let runs = grid(&SHAPES, &[2.0], 2, 1e5)
+        .into_iter()
+        .map(during_a_probe)
+        .collect();
     assert_eq!(misses("a fifth, during a probe", runs), [""; 0]);
 }
 
 #[test]
 fn a_service_that_gets_slower_or_faster_for_good_is_followed() {
-    for (title, factor, load) in
-        [("three times slower", 3.0, 2.0), ("three times faster", 1.0 / 3.0, 10.0)]
-    {
+    for (title, factor, load) in [
+        ("three times slower", 3.0, 2.0),
+        ("three times faster", 1.0 / 3.0, 10.0),
+    ] {
         let changed = |cell: Cell| {
             let mut service = cell.service();
             service.run(cell.grace());
-            let cell = Cell { mean: cell.mean * factor, ..cell };
+            let cell = Cell {
+                mean: cell.mean * factor,
+                ..cell
+            };
             service.mean = cell.mean;
             service.run(cell.grace());
             (cell, service.run(cell.span()))
         };
-        let runs = grid(&SHAPES, &[load], 1, load * 1e5).into_iter().map(changed).collect();
+        let runs = grid(&SHAPES, &[load], 1, load * 1e5)
+            .into_iter()
+            .map(changed)
+            .collect();
         assert_eq!(misses(title, runs), [""; 0]);
     }
 }
@@ -228,7 +277,10 @@ fn mixed_fast_and_slow_requests_keep_most_of_their_goodput() {
         service.run(cell.grace());
         (cell, service.run(cell.span()))
     };
-    let runs: Vec<_> = grid(&[Shape::Mixed], &[2.0, 10.0], 2, 1e6).into_iter().map(run).collect();
+    let runs: Vec<_> = grid(&[Shape::Mixed], &[2.0, 10.0], 2, 1e6)
+        .into_iter()
+        .map(run)
+        .collect();
     assert_eq!(misses_of(0.92, "mixed", runs), [""; 0]);
 }
 

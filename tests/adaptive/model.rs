@@ -113,19 +113,28 @@ impl Service {
 
     pub fn run(&mut self, span: f64) -> Report {
         let end = self.now + span;
-        let mut report = Report { lowest_limit: u64::MAX, ..Report::default() };
+        let mut report = Report {
+            lowest_limit: u64::MAX,
+            ..Report::default()
+        };
         let (mut latencies, mut admitted, mut refused) = (Vec::new(), 0.0, 0.0);
         while self.now < end {
-            while let Some(arrived) =
-                (self.running.len() < self.workers).then(|| self.queued.pop_front()).flatten()
+            while let Some(arrived) = (self.running.len() < self.workers)
+                .then(|| self.queued.pop_front())
+                .flatten()
             {
                 let work = self.mean * self.shape.draw(&mut self.rng);
-                self.running
-                    .push(Reverse((nanos(self.now.max(self.stalled_until) + work), arrived)));
+                self.running.push(Reverse((
+                    nanos(self.now.max(self.stalled_until) + work),
+                    arrived,
+                )));
             }
             let limit = self.controller.limit();
             let full = (self.running.len() + self.queued.len()) as u64 >= limit;
-            let done = self.running.peek().map_or(f64::MAX, |next| next.0.0 as f64 / 1e9);
+            let done = self
+                .running
+                .peek()
+                .map_or(f64::MAX, |next| next.0.0 as f64 / 1e9);
             let arrival = self.now + exponential(&mut self.rng) / self.arrivals_per_second;
             let next = arrival.min(done).min(end);
 
@@ -138,8 +147,12 @@ impl Service {
             if next == done {
                 let Reverse((ended, arrived)) = self.running.pop().unwrap();
                 self.outcomes.rotate_left(1);
-                let sample =
-                    Sample { started: arrived, queued: 0, weight: 1, outcome: self.outcomes[0] };
+                let sample = Sample {
+                    started: arrived,
+                    queued: 0,
+                    weight: 1,
+                    outcome: self.outcomes[0],
+                };
                 self.controller.on_done(ended, sample);
                 latencies.push(ended.saturating_sub(arrived));
             } else if next == arrival && full {

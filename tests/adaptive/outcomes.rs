@@ -16,7 +16,13 @@ fn settled(workers: usize, load: f64) -> Service {
 }
 
 pub fn mix(successes: usize, failures: usize, overloads: usize) -> VecDeque<Outcome> {
-    [vec![Success; successes], vec![Failure; failures], vec![Overload; overloads]].concat().into()
+    [
+        vec![Success; successes],
+        vec![Failure; failures],
+        vec![Overload; overloads],
+    ]
+    .concat()
+    .into()
 }
 
 #[test]
@@ -30,7 +36,10 @@ fn fast_failures_neither_raise_the_limit_nor_become_normal() {
         (service.mean, service.outcomes) = (0.1, [Success].into());
         service.run(10.0);
         let report = service.run(20.0);
-        assert!(report.goodput > 0.95 && report.p99 < 2.5, "{outcome:?} {report:?}");
+        assert!(
+            report.goodput > 0.95 && report.p99 < 2.5,
+            "{outcome:?} {report:?}"
+        );
     }
 }
 
@@ -78,13 +87,20 @@ fn a_probe_that_meets_failures_is_given_up() {
 
 #[test]
 fn only_more_than_a_tenth_of_overloads_lowers_the_limit() {
-    for (outcomes, falls) in [(mix(19, 0, 1), false), (mix(10, 9, 1), false), (mix(3, 2, 1), true)]
-    {
+    for (outcomes, falls) in [
+        (mix(19, 0, 1), false),
+        (mix(10, 9, 1), false),
+        (mix(3, 2, 1), true),
+    ] {
         let mut service = settled(20, 2.0);
         service.outcomes = outcomes;
         service.run(60.0);
         let report = service.run(30.0);
-        let as_expected = if falls { report.highest_limit < 5 } else { report.goodput > 0.95 };
+        let as_expected = if falls {
+            report.highest_limit < 5
+        } else {
+            report.goodput > 0.95
+        };
         assert!(as_expected, "{:?} {report:?}", service.outcomes);
     }
 }
@@ -101,7 +117,10 @@ fn a_service_that_starts_out_failing_is_learned_once_it_recovers() {
         service.outcomes = [Success].into();
         service.run(30.0);
         let report = service.run(30.0);
-        assert!(report.goodput > 0.95 && report.p99 < 2.5, "{outcome:?} {report:?}");
+        assert!(
+            report.goodput > 0.95 && report.p99 < 2.5,
+            "{outcome:?} {report:?}"
+        );
     }
 }
 

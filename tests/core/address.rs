@@ -43,7 +43,10 @@ fn x_forwarded_for_is_read_from_the_right() {
         (&[], PROXY),
         (&[b"192.0.2.1, 203.0.113.7, 10.0.0.2"], "203.0.113.7"),
         (&[b"192.0.2.1", b"203.0.113.7"], "203.0.113.7"),
-        (&[b"192.0.2.1, 203.0.113.7", b"10.0.0.2,,", b""], "203.0.113.7"),
+        (
+            &[b"192.0.2.1, 203.0.113.7", b"10.0.0.2,,", b""],
+            "203.0.113.7",
+        ),
         (&[b"10.0.0.3, 10.0.0.2"], "10.0.0.3"),
         (&[b"203.0.113.7, junk"], PROXY),
         (&[b"203.0.113.7, junk, 10.0.0.2"], "10.0.0.2"),
@@ -56,7 +59,8 @@ fn x_forwarded_for_is_read_from_the_right() {
         (&[b"fe80::1%eth0"], "fe80::1"),
         (&[b"::ffff:203.0.113.7,\t::ffff:10.0.0.2"], "203.0.113.7"),
     ];
-    rows.iter().for_each(|(lines, client)| assert_client("x-forwarded-for", lines, client));
+    rows.iter()
+        .for_each(|(lines, client)| assert_client("x-forwarded-for", lines, client));
     assert_client("cf-connecting-ip", &[b"203.0.113.7"], "203.0.113.7");
 }
 
@@ -64,8 +68,14 @@ fn x_forwarded_for_is_read_from_the_right() {
 fn forwarded_is_read_as_rfc_7239_writes_it() {
     let rows: &[(&[u8], &str)] = &[
         (br#"for=192.0.2.7, For="[2001:db8::7]:4711""#, "2001:db8::7"),
-        (br#"proto=https;for="203.0.113.7:_hidden";by=10.0.0.9, for=10.0.0.2"#, "203.0.113.7"),
-        (br#"for=203.0.113.7;host="a,for=192.0.2.1;\",for=192.0.2.2\\""#, "203.0.113.7"),
+        (
+            br#"proto=https;for="203.0.113.7:_hidden";by=10.0.0.9, for=10.0.0.2"#,
+            "203.0.113.7",
+        ),
+        (
+            br#"for=203.0.113.7;host="a,for=192.0.2.1;\",for=192.0.2.2\\""#,
+            "203.0.113.7",
+        ),
         (br#"for="192.0.2.1, for=203.0.113.7"#, "203.0.113.7"),
         (br#"for=192.0.2.1;x=", for="[2001:db8::7]""#, "2001:db8::7"),
         (b"for=192.0.2.1, for=unknown", PROXY),
@@ -73,7 +83,8 @@ fn forwarded_is_read_as_rfc_7239_writes_it() {
         (b"for=192.0.2.1, proto=https", PROXY),
         (b"for=192.0.2.1;for=192.0.2.2", PROXY),
     ];
-    rows.iter().for_each(|(line, client)| assert_client("forwarded", &[line], client));
+    rows.iter()
+        .for_each(|(line, client)| assert_client("forwarded", &[line], client));
 }
 
 #[test]
@@ -81,16 +92,28 @@ fn a_header_is_believed_only_from_trusted_peers_and_only_the_chosen_one() {
     let claim = |peer| request(peer, "x-forwarded-for", &[b"203.0.113.7"]);
     let rows = [
         (behind_proxies("x-forwarded-for"), "192.0.2.1", "192.0.2.1"),
-        (behind_proxies("x-forwarded-for"), "::ffff:10.0.0.1", "203.0.113.7"),
+        (
+            behind_proxies("x-forwarded-for"),
+            "::ffff:10.0.0.1",
+            "203.0.113.7",
+        ),
         (behind_proxies("forwarded"), PROXY, PROXY),
         (ClientAddress::new(), PROXY, PROXY),
     ];
     for (address, peer, client) in rows {
         assert_eq!(address.ip(&claim(peer)), client.parse().ok());
     }
-    for range in ["10.0.0.1", " 10.9.9.9 / 8 ", "::ffff:10.0.0.0/104", "[::ffff:10.0.0.1]"] {
+    for range in [
+        "10.0.0.1",
+        " 10.9.9.9 / 8 ",
+        "::ffff:10.0.0.0/104",
+        "[::ffff:10.0.0.1]",
+    ] {
         assert_eq!(
-            ClientAddress::new().trusted_proxies([range]).unwrap().ip(&claim(PROXY)),
+            ClientAddress::new()
+                .trusted_proxies([range])
+                .unwrap()
+                .ip(&claim(PROXY)),
             "203.0.113.7".parse().ok(),
             "{range}"
         );
@@ -119,11 +142,18 @@ fn ipv6_is_grouped_by_prefix_and_mapped_addresses_are_ipv4() {
         (56, "::ffff:203.0.113.7", "::ffff:203.0.113.8", false),
     ];
     for (bits, a, b, same) in rows {
-        let key =
-            |peer| ClientAddress::new().ipv6_prefix(bits).key(&request(peer, "x", &[])).unwrap();
+        let key = |peer| {
+            ClientAddress::new()
+                .ipv6_prefix(bits)
+                .key(&request(peer, "x", &[]))
+                .unwrap()
+        };
         assert_eq!(key(a) == key(b), same, "{a} {b}");
     }
-    assert_eq!(ClientAddress::default(), ClientAddress::new().ipv6_prefix(56));
+    assert_eq!(
+        ClientAddress::default(),
+        ClientAddress::new().ipv6_prefix(56)
+    );
     assert_ne!(
         ClientAddress::new().key(&request("97.98.99.100", "x", &[])),
         Some(Key::new("abcd"))
@@ -147,10 +177,18 @@ async fn a_new_leftmost_value_each_time_is_still_one_client() {
 
 #[tokio::test]
 async fn a_server_without_connect_info_is_told_the_fix() {
-    let service =
-        RateLayer::new(Quota::per_hour(5)).key_by_address(ClientAddress::new()).layer(hello());
-    let response = send(&service, with_headers("/", &[("x-forwarded-for", "203.0.113.7")])).await;
-    assert_eq!((response.status().as_u16(), header(&response, "retry-after")), (500, None));
+    let service = RateLayer::new(Quota::per_hour(5))
+        .key_by_address(ClientAddress::new())
+        .layer(hello());
+    let response = send(
+        &service,
+        with_headers("/", &[("x-forwarded-for", "203.0.113.7")]),
+    )
+    .await;
+    assert_eq!(
+        (response.status().as_u16(), header(&response, "retry-after")),
+        (500, None)
+    );
     let problem: serde_json::Value = serde_json::from_str(&text(response).await).unwrap();
     assert!(
         problem["detail"]
@@ -182,15 +220,24 @@ fn no_bytes_on_the_left_change_what_a_proxy_appended() {
         b"\xc3",
     ];
     for _ in 0..10_000 {
-        let mut junk: Vec<u8> =
-            (0..rng.usize(..12)).flat_map(|_| pieces[rng.usize(..16)].to_vec()).collect();
+        let mut junk: Vec<u8> = (0..rng.usize(..12))
+            .flat_map(|_| pieces[rng.usize(..16)].to_vec())
+            .collect();
         junk.extend((0..rng.usize(..3)).map(|_| rng.u8(0x80..)));
         for (header, appended) in [
             ("x-forwarded-for", ", 2001:db8::7"),
             ("forwarded", r#", for="[2001:db8::7]";proto=https"#),
         ] {
-            assert!(behind_proxies(header).key(&request(PROXY, header, &[&junk])).is_some());
-            assert_client(header, &[&[&junk, appended.as_bytes()].concat()], "2001:db8::7");
+            assert!(
+                behind_proxies(header)
+                    .key(&request(PROXY, header, &[&junk]))
+                    .is_some()
+            );
+            assert_client(
+                header,
+                &[&[&junk, appended.as_bytes()].concat()],
+                "2001:db8::7",
+            );
         }
     }
 }

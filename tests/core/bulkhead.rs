@@ -10,15 +10,27 @@ use crate::support::*;
 fn weights_add_up_to_the_limit_without_a_runtime() {
     for limit in [5, u64::from(u32::MAX) - 1, u64::from(u32::MAX), u64::MAX] {
         let db = Bulkhead::new(limit);
-        let (most, rest) =
-            (db.try_acquire(limit - 2).unwrap(), at_once(db.acquire(2, secs(1))).unwrap());
+        let (most, rest) = (
+            db.try_acquire(limit - 2).unwrap(),
+            at_once(db.acquire(2, secs(1))).unwrap(),
+        );
         let rejection = db.try_acquire(1).unwrap_err();
-        assert_eq!((rejection.reason(), rejection.retry_after()), (Reason::Full, Some(secs(1))));
+        assert_eq!(
+            (rejection.reason(), rejection.retry_after()),
+            (Reason::Full, Some(secs(1)))
+        );
         assert_eq!(db.try_acquire(limit).unwrap_err().reason(), Reason::Full);
         drop((db.try_acquire(0).unwrap(), most));
         assert_eq!(db.in_flight(), 2);
         drop(rest);
-        assert_eq!((db.in_flight(), db.snapshot().admitted(), db.snapshot().refused()), (0, 2, 2));
+        assert_eq!(
+            (
+                db.in_flight(),
+                db.snapshot().admitted(),
+                db.snapshot().refused()
+            ),
+            (0, 2, 2)
+        );
     }
 }
 
@@ -26,10 +38,14 @@ fn weights_add_up_to_the_limit_without_a_runtime() {
 fn what_can_never_fit_is_refused_at_once() {
     for (limit, weight) in [(0, 1), (3, 4)] {
         let db = Bulkhead::new(limit);
-        for rejection in
-            [at_once(db.acquire(weight, FOREVER)).unwrap_err(), db.try_acquire(weight).unwrap_err()]
-        {
-            assert_eq!((rejection.reason(), rejection.retry_after()), (Reason::TooCostly, None));
+        for rejection in [
+            at_once(db.acquire(weight, FOREVER)).unwrap_err(),
+            db.try_acquire(weight).unwrap_err(),
+        ] {
+            assert_eq!(
+                (rejection.reason(), rejection.retry_after()),
+                (Reason::TooCostly, None)
+            );
         }
     }
 }
@@ -78,7 +94,10 @@ async fn room_for_three_wakes_three() {
 async fn dropping_a_heavy_waiter_admits_the_light_one_behind_it() {
     let db = Bulkhead::new(4);
     let _held = db.try_acquire(2).unwrap();
-    let (heavy, light) = (queued(db.acquire(4, FOREVER)), queued(db.acquire(1, FOREVER)));
+    let (heavy, light) = (
+        queued(db.acquire(4, FOREVER)),
+        queued(db.acquire(1, FOREVER)),
+    );
     assert!(db.try_acquire(1).is_err());
     drop(heavy);
     assert_eq!((db.in_flight(), db.queued()), (3, 0));
@@ -104,16 +123,29 @@ async fn a_waiter_that_is_drained_just_as_its_slot_comes_counts_only_as_refused(
     drop(held);
     drop(db.drain());
     assert_eq!(at_once(waiter).unwrap_err().reason(), Reason::Draining);
-    assert_eq!((db.snapshot().admitted(), db.snapshot().refused(), db.in_flight()), (1, 1, 0));
+    assert_eq!(
+        (
+            db.snapshot().admitted(),
+            db.snapshot().refused(),
+            db.in_flight()
+        ),
+        (1, 1, 0)
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_lower_limit_lets_work_finish_and_refuses_waiters_that_cannot_fit() {
     let db = Bulkhead::new(4);
     let mut held: Vec<_> = (0..4).map(|_| db.try_acquire(1).unwrap()).collect();
-    let (heavy, mut light) = (queued(db.acquire(3, FOREVER)), queued(db.acquire(2, FOREVER)));
+    let (heavy, mut light) = (
+        queued(db.acquire(3, FOREVER)),
+        queued(db.acquire(2, FOREVER)),
+    );
     db.set_limit(2);
-    assert_eq!((at_once(heavy).unwrap_err().reason(), db.in_flight()), (Reason::TooCostly, 4));
+    assert_eq!(
+        (at_once(heavy).unwrap_err().reason(), db.in_flight()),
+        (Reason::TooCostly, 4)
+    );
     held.truncate(1);
     assert!(poll_once(&mut light).is_pending());
     held.clear();
@@ -134,7 +166,11 @@ async fn a_spent_task_budget_refuses_nothing() {
 
 #[tokio::test(start_paused = true)]
 async fn a_wait_of_years_is_not_cut_short() {
-    let (db, start, years) = (Bulkhead::new(1), tokio::time::Instant::now(), secs(600_000_000));
+    let (db, start, years) = (
+        Bulkhead::new(1),
+        tokio::time::Instant::now(),
+        secs(600_000_000),
+    );
     let _held = db.try_acquire(1).unwrap();
     assert!(db.acquire(1, years).await.is_err() && start.elapsed() >= years);
 }
@@ -145,7 +181,10 @@ async fn a_snapshot_and_debug_output_show_the_present_state() {
     let permit = db.try_acquire(2).unwrap();
     let _waiter = queued(db.acquire(2, FOREVER));
     let state = db.snapshot();
-    assert_eq!((state.limit(), state.in_flight(), state.queued()), (3, 2, 1));
+    assert_eq!(
+        (state.limit(), state.in_flight(), state.queued()),
+        (3, 2, 1)
+    );
     assert_eq!(format!("{permit:?}"), "Permit { weight: 2 }");
     assert!(format!("{db:?}").contains("limit: 3, in_flight: 2"));
 }

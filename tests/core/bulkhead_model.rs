@@ -60,7 +60,11 @@ impl Model {
 fn weights_classes_keys_cancellations_and_resizes_agree_with_the_model() {
     for seed in 0..300 {
         let mut rng = Rng::with_seed(seed);
-        let mut model = Model { limit: 6, reserved: seed % 3, ..Model::default() };
+        let mut model = Model {
+            limit: 6,
+            reserved: seed % 3,
+            ..Model::default()
+        };
         let db = Bulkhead::new(model.limit).reserved(model.reserved);
         let (mut permits, mut waiters) = (Vec::new(), Vec::new());
         for id in 0..300 {
@@ -75,7 +79,8 @@ fn weights_classes_keys_cancellations_and_resizes_agree_with_the_model() {
             let scope = if ask.key == 0 {
                 db.with_priority(priority)
             } else {
-                db.for_key(Key::new([ask.key as u8])).with_priority(priority)
+                db.for_key(Key::new([ask.key as u8]))
+                    .with_priority(priority)
             };
             match rng.u8(..10) {
                 0 | 1 => {
@@ -113,7 +118,9 @@ fn weights_classes_keys_cancellations_and_resizes_agree_with_the_model() {
             model.serve();
             let mut decided = Vec::new();
             waiters.retain_mut(|(id, acquire)| {
-                let Poll::Ready(result) = poll_once(acquire) else { return true };
+                let Poll::Ready(result) = poll_once(acquire) else {
+                    return true;
+                };
                 decided.push((*id, result.is_ok()));
                 permits.extend(result.map(|permit| (*id, permit)));
                 false
@@ -121,9 +128,17 @@ fn weights_classes_keys_cancellations_and_resizes_agree_with_the_model() {
             model.decided.sort_unstable();
             assert_eq!(decided, std::mem::take(&mut model.decided), "seed {seed}");
             let held = model.held.iter().map(|held| held.weight).sum();
-            assert_eq!((db.in_flight(), db.queued()), (held, model.line.len()), "seed {seed}");
+            assert_eq!(
+                (db.in_flight(), db.queued()),
+                (held, model.line.len()),
+                "seed {seed}"
+            );
         }
         drop((permits, waiters));
-        assert_eq!((db.in_flight(), db.queued(), db.snapshot().keys()), (0, 0, 0), "seed {seed}");
+        assert_eq!(
+            (db.in_flight(), db.queued(), db.snapshot().keys()),
+            (0, 0, 0),
+            "seed {seed}"
+        );
     }
 }

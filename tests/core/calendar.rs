@@ -20,9 +20,17 @@ async fn periods_start_when_pythons_zoneinfo_says() {
     let lines = include_str!("../data/calendar_starts.txt").lines();
     assert_eq!(lines.clone().count(), 54);
     for (period, starts) in lines.map(|line| line.split_once(": ").unwrap()) {
-        let starts: Vec<u64> = starts.split(' ').map(|start| start.parse().unwrap()).collect();
+        let starts: Vec<u64> = starts
+            .split(' ')
+            .map(|start| start.parse().unwrap())
+            .collect();
         for pair in starts.windows(2) {
-            for now in [pair[0], pair[0] + 3599, pair[0].midpoint(pair[1]), pair[1] - 1] {
+            for now in [
+                pair[0],
+                pair[0] + 3599,
+                pair[0].midpoint(pair[1]),
+                pair[1] - 1,
+            ] {
                 let rate = starting_at(&format!("1 per calendar {period}"), now);
                 rate.try_acquire(1).unwrap();
                 let wait = rate.try_acquire(1).unwrap_err().retry_after();
@@ -41,8 +49,10 @@ async fn an_hour_follows_a_zone_that_is_off_the_hour() {
 #[tokio::test(start_paused = true)]
 async fn a_refund_returns_only_to_the_period_that_was_charged() {
     let rate = starting_at("100 per calendar month", END_OF_JANUARY);
-    let service =
-        RateLayer::from(rate.clone()).cost(|_| 50).settle(|_| Some(0)).layer(taking(secs(120)));
+    let service = RateLayer::from(rate.clone())
+        .cost(|_| 50)
+        .settle(|_| Some(0))
+        .layer(taking(secs(120)));
     let in_january = tokio::spawn(status(&service, get("/")));
     tokio::time::sleep(secs(90)).await;
     rate.try_acquire(70).unwrap();
@@ -53,9 +63,15 @@ async fn a_refund_returns_only_to_the_period_that_was_charged() {
 #[tokio::test(start_paused = true)]
 async fn a_changed_billing_day_applies_from_the_next_period() {
     let (rate, day) = (starting_at("9 per calendar month", END_OF_JANUARY), 86_400);
-    let from = |first| rate.for_key(Key::new("acme")).with_plan(rate.quota().billing_day(first));
+    let from = |first| {
+        rate.for_key(Key::new("acme"))
+            .with_plan(rate.quota().billing_day(first))
+    };
     from(10).try_acquire(9).unwrap();
-    assert_eq!(from(3).try_acquire(1).unwrap_err().retry_after(), Some(secs(9 * day + 60)));
+    assert_eq!(
+        from(3).try_acquire(1).unwrap_err().retry_after(),
+        Some(secs(9 * day + 60))
+    );
     advance(secs(9 * day + 60)).await;
     from(3).try_acquire(9).unwrap();
     assert_eq!(from(3).usage()[0].resets_in(), Some(secs(21 * day)));
@@ -64,8 +80,17 @@ async fn a_changed_billing_day_applies_from_the_next_period() {
 #[test]
 fn the_text_round_trips_and_mistakes_are_named() {
     let text = "4999 per calendar month from day 17 in Europe/Berlin and 10/s";
-    assert_eq!(text.to_uppercase().parse::<Quota>().unwrap().to_string(), text);
-    assert_eq!("9/calendar day in UTC".parse::<Quota>().unwrap().to_string(), "9 per calendar day");
+    assert_eq!(
+        text.to_uppercase().parse::<Quota>().unwrap().to_string(),
+        text
+    );
+    assert_eq!(
+        "9/calendar day in UTC"
+            .parse::<Quota>()
+            .unwrap()
+            .to_string(),
+        "9 per calendar day"
+    );
     let rows = [
         ("1 per calendar day in Mars/Olympus", "time zone"),
         ("1 per calendar week from day 3", "only a calendar month"),
@@ -73,6 +98,12 @@ fn the_text_round_trips_and_mistakes_are_named() {
         ("1 per calendar fortnight", "minute, hour"),
     ];
     for (text, cause) in rows {
-        assert!(text.parse::<Quota>().unwrap_err().to_string().contains(cause), "{text}");
+        assert!(
+            text.parse::<Quota>()
+                .unwrap_err()
+                .to_string()
+                .contains(cause),
+            "{text}"
+        );
     }
 }

@@ -53,21 +53,30 @@ fn frontend(backend: Handler) -> Handler {
 }
 
 fn priority(req: &Parts) -> Priority {
-    if req.headers.contains_key("x-priority") { Priority::Essential } else { Priority::Normal }
+    if req.headers.contains_key("x-priority") {
+        Priority::Essential
+    } else {
+        Priority::Normal
+    }
 }
 
 /// The shares of ordinary and of essential tasks that finish, at five times the capacity.
 async fn finished(at_the_start: Bulkhead, at_the_backend: Bulkhead) -> [f64; 2] {
     fastrand::seed(1);
     let backend = backend(BulkheadLayer::from(at_the_backend).priority(priority));
-    let service = BulkheadLayer::from(at_the_start).priority(priority).layer(frontend(backend));
+    let service = BulkheadLayer::from(at_the_start)
+        .priority(priority)
+        .layer(frontend(backend));
     let (mut rng, mut due, mut tasks) = (Rng::with_seed(1), Instant::now(), [vec![], vec![]]);
     for n in 0..6000 {
         due += Duration::from_secs_f64(-(1.0 - rng.f64()).ln() / 125.0);
         sleep_until(due).await;
         let essential = n % 50 == 0;
-        let req =
-            if essential { with_headers("/", &[("x-priority", "essential")]) } else { get("/") };
+        let req = if essential {
+            with_headers("/", &[("x-priority", "essential")])
+        } else {
+            get("/")
+        };
         tasks[usize::from(essential)].push(tokio::spawn(status(&service, req)));
     }
     let [ordinary, essential] = tasks.map(join_all);

@@ -55,7 +55,14 @@ struct Setup {
 impl Setup {
     fn bucket(first_rate: u64, burst_seconds: f64) -> Self {
         let (provider, callers) = (Provider::Bucket(burst_seconds), 4 + first_rate / 12);
-        Self { provider, first_rate, hint: Hint::Bare, callers, jitter: 0, latency: 30 }
+        Self {
+            provider,
+            first_rate,
+            hint: Hint::Bare,
+            callers,
+            jitter: 0,
+            latency: 30,
+        }
     }
 }
 
@@ -72,12 +79,24 @@ struct Server {
 
 impl Server {
     fn new(provider: Provider, rate: f64) -> Self {
-        let (bucket, start) = (RateLimiter::new(Self::quota(provider, rate)), Instant::now());
-        Self { provider, rate, bucket, start, expiries: VecDeque::new(), counts: [0.0; 2] }
+        let (bucket, start) = (
+            RateLimiter::new(Self::quota(provider, rate)),
+            Instant::now(),
+        );
+        Self {
+            provider,
+            rate,
+            bucket,
+            start,
+            expiries: VecDeque::new(),
+            counts: [0.0; 2],
+        }
     }
 
     fn quota(provider: Provider, rate: f64) -> Quota {
-        let Provider::Bucket(burst) = provider else { return Quota::UNLIMITED };
+        let Provider::Bucket(burst) = provider else {
+            return Quota::UNLIMITED;
+        };
         Quota::new((rate * 1000.0) as u64, secs(1000)).burst(((rate * burst) as u64).max(2))
     }
 
@@ -92,13 +111,23 @@ impl Server {
         let now = self.start.elapsed().as_secs_f64() + 23.37;
         let (window, expiry) = match self.provider {
             Provider::Bucket(_) => {
-                return Some(self.bucket.try_acquire(1).err()?.retry_after()?.as_secs_f64());
+                return Some(
+                    self.bucket
+                        .try_acquire(1)
+                        .err()?
+                        .retry_after()?
+                        .as_secs_f64(),
+                );
             }
             Provider::Fixed(window) => (window, ((now / window).floor() + 1.0) * window),
             Provider::Sliding(window) => (window, now + window),
         };
-        self.expiries.drain(..self.expiries.partition_point(|&expiry| expiry <= now));
-        let excess = self.expiries.len().checked_sub((self.rate * window) as usize);
+        self.expiries
+            .drain(..self.expiries.partition_point(|&expiry| expiry <= now));
+        let excess = self
+            .expiries
+            .len()
+            .checked_sub((self.rate * window) as usize);
         if excess.is_none() {
             self.expiries.push_back(expiry);
         }
@@ -108,7 +137,9 @@ impl Server {
     fn answer(&mut self, hint: Hint) -> http::response::Builder {
         let wait = self.refusal();
         self.counts[usize::from(wait.is_some())] += 1.0;
-        let Some(wait) = wait else { return Response::builder() };
+        let Some(wait) = wait else {
+            return Response::builder();
+        };
         let refusal = Response::builder().status(429);
         match hint {
             Hint::Bare => refusal,
@@ -122,7 +153,14 @@ impl Server {
 /// each rate it gives the share that was used and the share of calls that were refused, once 20 s,
 /// 200 calls and 20 windows have passed.
 async fn run(client: Client, setup: Setup) -> [[f64; 2]; 3] {
-    let Setup { provider, first_rate, hint, jitter, latency, .. } = setup;
+    let Setup {
+        provider,
+        first_rate,
+        hint,
+        jitter,
+        latency,
+        ..
+    } = setup;
     let server = Arc::new(Mutex::new(Server::new(provider, first_rate as f64)));
     let (far_side, sent) = (server.clone(), Arc::new(AtomicU64::new(0)));
     let network = handler(move |_| {
@@ -141,7 +179,10 @@ async fn run(client: Client, setup: Setup) -> [[f64; 2]; 3] {
         Client::Fixed => RateLayer::new(Quota::per_second(first_rate).burst(1)),
         Client::Backoff => RateLayer::new(Quota::UNLIMITED),
     };
-    let service = service.wait(FOREVER).obey_retry_after(secs(60)).layer(network);
+    let service = service
+        .wait(FOREVER)
+        .obey_retry_after(secs(60))
+        .layer(network);
     let mut callers = tokio::task::JoinSet::new();
     for _ in 0..setup.callers {
         let service = service.clone();
@@ -187,7 +228,14 @@ async fn run(client: Client, setup: Setup) -> [[f64; 2]; 3] {
 async fn worst(provider: Provider, first_rate: u64, hint: Hint) -> [f64; 2] {
     let [mut least, mut most] = [f64::MAX, 0.0];
     for (callers, jitter, latency) in [(1, 0, 0), (8, 0, 30), (32, 50, 150)] {
-        let setup = Setup { provider, first_rate, hint, callers, jitter, latency };
+        let setup = Setup {
+            provider,
+            first_rate,
+            hint,
+            callers,
+            jitter,
+            latency,
+        };
         for [used, refused] in run(Client::Adapting, setup).await {
             [least, most] = [least.min(used), most.max(refused)];
         }
@@ -247,8 +295,10 @@ async fn an_outage_gets_few_calls_and_does_not_lower_the_rate() {
         };
         async move { response.body("".into()).unwrap() }
     });
-    let client =
-        RateLayer::new(Quota::per_second(2000)).adapt_to_refusals().wait(FOREVER).layer(network);
+    let client = RateLayer::new(Quota::per_second(2000))
+        .adapt_to_refusals()
+        .wait(FOREVER)
+        .layer(network);
     let counts_until = async |second| {
         while start.elapsed() < secs(second) {
             status(&client, get("/")).await;
@@ -258,20 +308,32 @@ async fn an_outage_gets_few_calls_and_does_not_lower_the_rate() {
     counts_until(30).await;
     let [_, refused] = counts_until(110).await;
     let [accepted, _] = counts_until(140).await;
-    println!("outage: {refused} refused, then used {:.3}", accepted / 600.0);
+    println!(
+        "outage: {refused} refused, then used {:.3}",
+        accepted / 600.0
+    );
     assert!(refused < 50.0 && accepted >= 0.9 * 600.0);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_client_finds_the_rate_and_follows_a_halving_and_a_tripling() {
     let mut misses = Vec::new();
-    for (rate, burst_seconds) in
-        [(1, 1.0), (1, 10.0), (10, 0.0), (10, 1.0), (100, 0.1), (100, 1.0), (1000, 1.0)]
-    {
+    for (rate, burst_seconds) in [
+        (1, 1.0),
+        (1, 10.0),
+        (10, 0.0),
+        (10, 1.0),
+        (100, 0.1),
+        (100, 1.0),
+        (1000, 1.0),
+    ] {
         let results = run(Client::Adapting, Setup::bucket(rate, burst_seconds)).await;
         println!("{rate}/s, burst of {burst_seconds} s: used and refused {results:.3?}");
         misses.extend(
-            results.iter().any(|[used, refused]| *used < 0.9 || *refused >= 0.02).then_some(rate),
+            results
+                .iter()
+                .any(|[used, refused]| *used < 0.9 || *refused >= 0.02)
+                .then_some(rate),
         );
     }
     assert_eq!(misses, [0; 0]);
@@ -291,18 +353,29 @@ async fn neither_a_fixed_rate_nor_plain_backoff_does() {
 #[tokio::test(start_paused = true)]
 async fn a_pause_holds_for_every_key_or_for_one() {
     let rate = RateLimiter::new(Quota::per_second(10));
-    let wait =
-        |key: u64| rate.for_key(Key::from(key)).try_acquire(1).err().and_then(|e| e.retry_after());
+    let wait = |key: u64| {
+        rate.for_key(Key::from(key))
+            .try_acquire(1)
+            .err()
+            .and_then(|e| e.retry_after())
+    };
     rate.for_key(Key::from(1)).pause(secs(9));
     assert_eq!([wait(1), wait(2)], [Some(secs(9)), None]);
     rate.pause(secs(5));
-    assert_eq!([wait(1), wait(2), wait(3)], [9, 5, 5].map(|seconds| Some(secs(seconds))));
+    assert_eq!(
+        [wait(1), wait(2), wait(3)],
+        [9, 5, 5].map(|seconds| Some(secs(seconds)))
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_retry_after_with_a_fraction_is_obeyed() {
     let provider = handler(async |_| {
-        Response::builder().status(429).header("retry-after", "2.5").body("".into()).unwrap()
+        Response::builder()
+            .status(429)
+            .header("retry-after", "2.5")
+            .body("".into())
+            .unwrap()
     });
     let client = RateLayer::new(Quota::per_second(100))
         .wait(secs(9))

@@ -18,7 +18,9 @@ fn all<B>(response: &Response<B>, name: &str) -> String {
 }
 
 fn named(name: &str, quota: Quota) -> RateLayer {
-    RateLayer::from(RateLimiter::new(quota).named(name)).rate_limit_headers().x_rate_limit_headers()
+    RateLayer::from(RateLimiter::new(quota).named(name))
+        .rate_limit_headers()
+        .x_rate_limit_headers()
 }
 
 #[tokio::test(start_paused = true)]
@@ -56,7 +58,10 @@ async fn stacked_layers_add_items_with_distinct_names_and_show_the_tightest() {
         r#""api";a=8;w=7, "api-2";a=1;w=1, "API-3";a=2;w=1200"#
     );
     assert_eq!(
-        (all(&response, "x-ratelimit-limit"), all(&response, "x-ratelimit-remaining")),
+        (
+            all(&response, "x-ratelimit-limit"),
+            all(&response, "x-ratelimit-remaining")
+        ),
         ("2".into(), "1".into())
     );
 }
@@ -66,11 +71,17 @@ async fn policies_are_valid_structured_fields() {
     let rows = [
         (Quota::new(5, ms(250)), r#""\"\\";q=20;w=1"#),
         (Quota::new(3, ms(1500)), r#""\"\\";q=4;w=2"#),
-        (Quota::per_second(u64::MAX), r#""\"\\";q=999999999999999;w=1"#),
+        (
+            Quota::per_second(u64::MAX),
+            r#""\"\\";q=999999999999999;w=1"#,
+        ),
     ];
     for (quota, policy) in rows {
         assert_eq!(
-            all(&send(&named(r#""\"#, quota).layer(hello()), get("/")).await, "ratelimit-policy"),
+            all(
+                &send(&named(r#""\"#, quota).layer(hello()), get("/")).await,
+                "ratelimit-policy"
+            ),
             policy
         );
     }
@@ -79,34 +90,58 @@ async fn policies_are_valid_structured_fields() {
 #[tokio::test(start_paused = true)]
 async fn there_are_none_unless_asked_for_nor_on_redirects_or_exempt_requests() {
     let quota = Quota::per_second(9);
-    assert!(send(&RateLayer::new(quota).layer(hello()), get("/")).await.headers().is_empty());
     assert!(
-        send(&named("api", quota).layer(echo_status()), get("/302")).await.headers().is_empty()
+        send(&RateLayer::new(quota).layer(hello()), get("/"))
+            .await
+            .headers()
+            .is_empty()
     );
     assert!(
-        send(&named("api", quota).cost(|_| 0).layer(hello()), get("/")).await.headers().is_empty()
+        send(&named("api", quota).layer(echo_status()), get("/302"))
+            .await
+            .headers()
+            .is_empty()
     );
     assert!(
-        send(&named("api", Quota::UNLIMITED).layer(hello()), get("/")).await.headers().is_empty()
+        send(&named("api", quota).cost(|_| 0).layer(hello()), get("/"))
+            .await
+            .headers()
+            .is_empty()
+    );
+    assert!(
+        send(&named("api", Quota::UNLIMITED).layer(hello()), get("/"))
+            .await
+            .headers()
+            .is_empty()
     );
 }
 
 #[tokio::test(start_paused = true)]
 async fn they_include_what_was_settled() {
     for (cost, actual, left) in [(10, 100, "0"), (10, 10, "90"), (10, 0, "100"), (1, 5, "95")] {
-        let layer =
-            RateLayer::new(Quota::per_minute(100)).cost(move |_| cost).x_rate_limit_headers();
-        let response = send(&layer.settle(move |_| Some(actual)).layer(hello()), get("/")).await;
+        let layer = RateLayer::new(Quota::per_minute(100))
+            .cost(move |_| cost)
+            .x_rate_limit_headers();
+        let response = send(
+            &layer.settle(move |_| Some(actual)).layer(hello()),
+            get("/"),
+        )
+        .await;
         assert_eq!(header(&response, "x-ratelimit-remaining"), Some(left));
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn they_show_what_a_request_left_and_not_what_later_ones_took() {
-    let layer = RateLayer::new(Quota::per_hour(9)).x_rate_limit_headers().settle(|_| Some(1));
+    let layer = RateLayer::new(Quota::per_hour(9))
+        .x_rate_limit_headers()
+        .settle(|_| Some(1));
     let service = layer.layer(taking(ms(10)));
     let (first, second) = tokio::join!(send(&service, get("/")), send(&service, get("/")));
-    assert_eq!([first, second].map(|response| all(&response, "x-ratelimit-remaining")), ["8", "7"]);
+    assert_eq!(
+        [first, second].map(|response| all(&response, "x-ratelimit-remaining")),
+        ["8", "7"]
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -114,6 +149,14 @@ async fn the_longest_name_and_the_largest_numbers_fit() {
     let name = "\"".repeat(64);
     let layer = named(&name, Quota::new(u64::MAX, secs(3_000_000_000)));
     let response = send(&(layer.clone(), layer).layer(hello()), get("/")).await;
-    let last = response.headers().get_all("ratelimit-policy").iter().next_back().unwrap();
-    assert_eq!(last, &format!("\"{}-2\";q=999999999999999;w=3000000000", "\\\"".repeat(64)));
+    let last = response
+        .headers()
+        .get_all("ratelimit-policy")
+        .iter()
+        .next_back()
+        .unwrap();
+    assert_eq!(
+        last,
+        &format!("\"{}-2\";q=999999999999999;w=3000000000", "\\\"".repeat(64))
+    );
 }

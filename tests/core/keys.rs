@@ -28,19 +28,39 @@ async fn a_layer_and_a_handler_share_keys_and_requests_without_one_share_a_bucke
         .key(|req| req.headers.get("x-api-key").map(Key::new))
         .layer(hello());
     rate.for_key(Key::new("secret-a")).try_acquire(1).unwrap();
-    assert_eq!(passing(&service, 9, |_| with_headers("/", &[("x-api-key", "secret-a")])).await, 2);
+    assert_eq!(
+        passing(&service, 9, |_| with_headers(
+            "/",
+            &[("x-api-key", "secret-a")]
+        ))
+        .await,
+        2
+    );
     assert_eq!(passing(&service, 9, |_| get("/")).await, 3);
-    assert_eq!(passing(&service, 9, |_| with_headers("/", &[("x-api-key", "secret-b")])).await, 3);
+    assert_eq!(
+        passing(&service, 9, |_| with_headers(
+            "/",
+            &[("x-api-key", "secret-b")]
+        ))
+        .await,
+        3
+    );
 
     let refusal = send(&service, with_headers("/", &[("x-api-key", "secret-a")])).await;
-    let shown = format!("{refusal:?} {service:?} {:?}", rate.for_key(Key::new("secret-a")));
+    let shown = format!(
+        "{refusal:?} {service:?} {:?}",
+        rate.for_key(Key::new("secret-a"))
+    );
     assert!(!shown.contains("secret") && !text(refusal).await.contains("secret"));
 }
 
 #[tokio::test(start_paused = true)]
 async fn reading_a_key_stores_nothing_and_a_reset_reaches_one_key() {
     let rate = RateLimiter::new(Quota::per_hour(3));
-    assert_eq!((rate.for_key(key(0)).available(), rate.snapshot().keys()), (3, 0));
+    assert_eq!(
+        (rate.for_key(key(0)).available(), rate.snapshot().keys()),
+        (3, 0)
+    );
     (0..2).for_each(|n| rate.for_key(key(n)).try_acquire(3).unwrap());
     let waiter = queued(rate.for_key(key(0)).acquire(1, FOREVER));
     rate.for_key(key(0)).reset();
@@ -55,7 +75,10 @@ async fn a_new_quota_or_limit_reaches_every_key() {
     let waiter = tokio::spawn(rate.for_key(key(9)).acquire(1, FOREVER));
     tokio::task::yield_now().await;
     let start = Instant::now();
-    for quota in [Quota::per_second(5).and(Quota::per_minute(50)), Quota::per_second(5)] {
+    for quota in [
+        Quota::per_second(5).and(Quota::per_minute(50)),
+        Quota::per_second(5),
+    ] {
         rate.set_quota(quota);
         assert!((0..1000).all(|n| rate.for_key(key(n)).available() == (9 - n as u64 % 10).min(5)));
     }
@@ -78,7 +101,10 @@ async fn a_flood_neither_resets_spent_clients_nor_locks_newcomers_out() {
             rate.for_key(key(1_000_000 + n)).try_acquire(1).unwrap();
             assert!(n % 64 != 0 || rate.snapshot().keys() <= cap);
         }
-        assert!((0..spent).all(|n| rate.for_key(key(n)).available() == 0), "cap {cap}");
+        assert!(
+            (0..spent).all(|n| rate.for_key(key(n)).available() == 0),
+            "cap {cap}"
+        );
     }
 }
 
@@ -98,13 +124,20 @@ async fn among_equally_spent_keys_the_one_spent_longest_ago_gives_way() {
         rate.for_key(key(n)).try_acquire(1).unwrap();
         advance(secs(1)).await;
     }
-    assert_eq!([0, 1, 2, 3, 4].map(|n| rate.for_key(key(n)).available()), [1, 0, 0, 0, 0]);
+    assert_eq!(
+        [0, 1, 2, 3, 4].map(|n| rate.for_key(key(n)).available()),
+        [1, 0, 0, 0, 0]
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn lowering_the_cap_keeps_the_most_spent_keys_and_those_with_waiters() {
     let rate = RateLimiter::new(Quota::per_second(5));
-    (0..3000).for_each(|n| rate.for_key(key(n)).try_acquire(if n < 9 { 5 } else { 1 }).unwrap());
+    (0..3000).for_each(|n| {
+        rate.for_key(key(n))
+            .try_acquire(if n < 9 { 5 } else { 1 })
+            .unwrap()
+    });
     let waiter = queued(rate.for_key(key(9)).acquire(5, FOREVER));
     rate.set_max_keys(10);
     assert!(rate.snapshot().keys() == 10 && (0..10).all(|n| rate.for_key(key(n)).available() == 0));
@@ -126,15 +159,26 @@ async fn refilled_keys_go_without_a_clean_up_task() {
 #[tokio::test(start_paused = true)]
 async fn a_key_with_work_in_flight_is_never_forgotten() {
     let db = Bulkhead::new(2);
-    let layer =
-        BulkheadLayer::from(db.clone()).key(|req| Some(Key::new(req.uri.path()))).max_keys(4);
+    let layer = BulkheadLayer::from(db.clone())
+        .key(|req| Some(Key::new(req.uri.path())))
+        .max_keys(4);
     let service = layer.layer(hello());
-    let busy = [send(&service, get("/a")).await, send(&service, get("/a")).await];
+    let busy = [
+        send(&service, get("/a")).await,
+        send(&service, get("/a")).await,
+    ];
     let flood = join_all((0..100).map(|n| send(&service, get(&format!("/{n}"))))).await;
     assert_eq!(flood[3].status(), 503);
-    assert_eq!(db.for_key(key(0)).try_acquire(1).unwrap_err().reason(), Reason::TooManyKeys);
     assert_eq!(
-        (status(&service, get("/a")).await, db.snapshot().keys(), db.in_flight()),
+        db.for_key(key(0)).try_acquire(1).unwrap_err().reason(),
+        Reason::TooManyKeys
+    );
+    assert_eq!(
+        (
+            status(&service, get("/a")).await,
+            db.snapshot().keys(),
+            db.in_flight()
+        ),
         (429, 4, 5)
     );
     drop((busy, flood));
@@ -143,11 +187,17 @@ async fn a_key_with_work_in_flight_is_never_forgotten() {
 
 #[tokio::test(start_paused = true)]
 async fn each_key_waits_in_its_own_line_with_its_own_weights() {
-    let layer =
-        BulkheadLayer::new(4).wait(FOREVER).cost(|_| 2).key(|req| Some(Key::new(req.uri.path())));
+    let layer = BulkheadLayer::new(4)
+        .wait(FOREVER)
+        .cost(|_| 2)
+        .key(|req| Some(Key::new(req.uri.path())));
     let (meter, start) = (Meter::default(), Instant::now());
     assert_eq!(
-        passing(&layer.layer(meter.service(ms(10))), 12, |i| get(&format!("/{}", i % 2))).await,
+        passing(&layer.layer(meter.service(ms(10))), 12, |i| get(&format!(
+            "/{}",
+            i % 2
+        )))
+        .await,
         12
     );
     assert_eq!((meter.peak(), start.elapsed()), (4, ms(30)));
@@ -171,7 +221,13 @@ async fn a_client_that_is_throttled_during_a_flood_outlasts_it() {
     flood(1000..1010);
     rate.for_key(key(100)).try_acquire(10).unwrap();
     flood(2000..2200);
-    assert_eq!((rate.for_key(key(100)).available(), rate.snapshot().keys() <= 100), (0, true));
+    assert_eq!(
+        (
+            rate.for_key(key(100)).available(),
+            rate.snapshot().keys() <= 100
+        ),
+        (0, true)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -188,6 +244,9 @@ async fn a_new_cap_forgets_keys_only_if_there_are_too_many() {
 #[test]
 fn a_key_reports_its_own_weight_in_flight() {
     let db = Bulkhead::new(9);
-    let _held = (db.for_key(key(0)).try_acquire(3).unwrap(), db.try_acquire(2).unwrap());
+    let _held = (
+        db.for_key(key(0)).try_acquire(3).unwrap(),
+        db.try_acquire(2).unwrap(),
+    );
     assert_eq!([0, 1].map(|n| db.for_key(key(n)).in_flight()), [3, 0]);
 }

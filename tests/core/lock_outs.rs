@@ -31,7 +31,10 @@ async fn a_lock_outlasts_the_window_is_not_lengthened_and_ends() {
             futures::future::join_all((0..50).map(|_| status(&service, get("/401?ada")))).await;
         assert_eq!(guesses.iter().filter(|&&status| status == 401).count(), 5);
         for left in ["900", "600", "300"] {
-            assert_eq!(header(&send(&service, get("/200?ada")).await, "retry-after"), Some(left));
+            assert_eq!(
+                header(&send(&service, get("/200?ada")).await, "retry-after"),
+                Some(left)
+            );
             advance(secs(300)).await;
         }
         assert_eq!(status(&service, get("/200?ada")).await, 200);
@@ -42,7 +45,12 @@ async fn a_lock_outlasts_the_window_is_not_lengthened_and_ends() {
 async fn successes_never_lead_to_a_lock_even_beside_a_failure() {
     let service = login("5 in any 10min").layer(slow_echo());
     assert_eq!(
-        passing(&service, 5, |i| get(if i == 0 { "/401?ada" } else { "/200?ada" })).await,
+        passing(&service, 5, |i| get(if i == 0 {
+            "/401?ada"
+        } else {
+            "/200?ada"
+        }))
+        .await,
         4
     );
     assert_eq!(passing(&service, 9, |_| get("/200?ada")).await, 4);

@@ -41,7 +41,12 @@ where
             calls.push(tokio::spawn(status(&service, get(uri))));
             sleep(ms(gap)).await;
         }
-        join_all(calls).await.into_iter().flatten().filter(|&status| status == 200).count() as f64
+        join_all(calls)
+            .await
+            .into_iter()
+            .flatten()
+            .filter(|&status| status == 200)
+            .count() as f64
             / (span / gap) as f64
     })
 }
@@ -68,15 +73,38 @@ fn worker_pool(workers: usize, time: u64) -> Handler {
 
 #[tokio::test(start_paused = true)]
 async fn higher_classes_go_first_and_take_the_lowest_seat_of_a_full_queue() {
-    let service =
-        BulkheadLayer::new(1).wait(FOREVER).max_queue(3).priority(by_path).layer(taking(ms(10)));
+    let service = BulkheadLayer::new(1)
+        .wait(FOREVER)
+        .max_queue(3)
+        .priority(by_path)
+        .layer(taking(ms(10)));
     let start = Instant::now();
-    let paths = ["/normal", "/optional", "/optional", "/normal", "/essential", "/optional"];
-    let results = join_all(
-        paths.map(async |path| (status(&service, get(path)).await, start.elapsed().as_millis())),
-    )
+    let paths = [
+        "/normal",
+        "/optional",
+        "/optional",
+        "/normal",
+        "/essential",
+        "/optional",
+    ];
+    let results = join_all(paths.map(async |path| {
+        (
+            status(&service, get(path)).await,
+            start.elapsed().as_millis(),
+        )
+    }))
     .await;
-    assert_eq!(results, [(200, 10), (200, 40), (503, 0), (200, 30), (200, 20), (503, 0)]);
+    assert_eq!(
+        results,
+        [
+            (200, 10),
+            (200, 40),
+            (503, 0),
+            (200, 30),
+            (200, 20),
+            (503, 0)
+        ]
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -95,7 +123,11 @@ async fn an_arrival_displaces_waiters_of_any_key_but_only_of_its_own_layer() {
     let victim = queued(status(&ours, get("/normal?a")));
     let _winner = queued(status(&ours, get("/essential?b")));
     assert_eq!(
-        (at_once(victim), at_once(status(&ours, get("/essential?a"))), db.queued()),
+        (
+            at_once(victim),
+            at_once(status(&ours, get("/essential?a"))),
+            db.queued()
+        ),
         (429, 429, 2)
     );
     assert!(poll_once(&mut bystander).is_pending());
@@ -105,15 +137,21 @@ async fn an_arrival_displaces_waiters_of_any_key_but_only_of_its_own_layer() {
 async fn optional_work_at_ten_times_capacity_refuses_no_essential_work() {
     for wait in [0, 50] {
         let db = Bulkhead::new(100).reserved(20);
-        let service =
-            BulkheadLayer::from(db.clone()).wait(ms(wait)).priority(by_path).layer(timed());
+        let service = BulkheadLayer::from(db.clone())
+            .wait(ms(wait))
+            .priority(by_path)
+            .layer(timed());
         let (optional, essential) = (
             load(&service, "/optional?1000", 1, 10_000),
             load(&service, "/essential?1000", 51, 10_000),
         );
         assert_eq!(essential.await.unwrap(), 1.0);
         assert!((0.075..0.09).contains(&optional.await.unwrap()));
-        assert!(db.with_priority(Priority::Essential).try_acquire(100).is_ok());
+        assert!(
+            db.with_priority(Priority::Essential)
+                .try_acquire(100)
+                .is_ok()
+        );
         assert_eq!(db.try_acquire(81).unwrap_err().reason(), Reason::TooCostly);
     }
 }
@@ -128,10 +166,16 @@ async fn a_flooding_tenant_leaves_a_modest_one_its_share() {
     for (flood, modest, gap) in rows {
         let layer = BulkheadLayer::new(10).wait(ms(500)).max_queue(200);
         let service = layer
-            .tenant(|req| Some(req.uri.path()).filter(|path| *path != "/").map(Key::new))
+            .tenant(|req| {
+                Some(req.uri.path())
+                    .filter(|path| *path != "/")
+                    .map(Key::new)
+            })
             .layer(timed());
-        let (flood, modest) =
-            (load(&service, flood, 1, 10_000), load(&service, modest, gap, 10_000));
+        let (flood, modest) = (
+            load(&service, flood, 1, 10_000),
+            load(&service, modest, gap, 10_000),
+        );
         let (flood, modest) = (flood.await.unwrap(), modest.await.unwrap());
         assert!(modest >= 0.99 && flood > 0.02, "{modest} {flood}");
     }
@@ -186,15 +230,19 @@ async fn an_adaptive_layer_finds_the_capacity_in_every_mode() {
 
 #[tokio::test(start_paused = true)]
 async fn permits_taken_directly_teach_an_adaptive_bulkhead_too() {
-    for (outcome, expected) in
-        [(None, 64), (Some(Outcome::Failure), 8), (Some(Outcome::Overload), 2)]
-    {
+    for (outcome, expected) in [
+        (None, 64),
+        (Some(Outcome::Failure), 8),
+        (Some(Outcome::Overload), 2),
+    ] {
         let db = Bulkhead::adaptive(2..=64);
         join_all((0..100).map(async |_| {
             for _ in 0..20 {
                 let mut permit = db.acquire(1, FOREVER).await.unwrap();
                 sleep(ms(10)).await;
-                outcome.into_iter().for_each(|outcome| permit.report(outcome));
+                outcome
+                    .into_iter()
+                    .for_each(|outcome| permit.report(outcome));
             }
         }))
         .await;
@@ -216,10 +264,15 @@ async fn one_key_cannot_move_an_adaptive_limit() {
 #[tokio::test(start_paused = true)]
 async fn an_adaptive_limit_is_found_in_weights() {
     let db = Bulkhead::adaptive(5..=1000);
-    let service = BulkheadLayer::from(db.clone()).cost(|_| 5).layer(worker_pool(20, 100));
+    let service = BulkheadLayer::from(db.clone())
+        .cost(|_| 5)
+        .layer(worker_pool(20, 100));
     load(&service, "/200", 2, 15_000).await.unwrap();
     let passed = load(&service, "/200", 2, 10_000).await.unwrap();
-    assert!(passed > 0.4 * 0.95 && (70..=200).contains(&db.limit()), "{passed} {db:?}");
+    assert!(
+        passed > 0.4 * 0.95 && (70..=200).contains(&db.limit()),
+        "{passed} {db:?}"
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -234,12 +287,17 @@ async fn responses_say_whether_the_service_is_overloaded() {
         let db = Bulkhead::adaptive(2..=32);
         let mut layer = BulkheadLayer::from(db.clone());
         if custom {
-            layer =
-                layer.outcome(
-                    |res| if res.status == 429 { Outcome::Overload } else { Outcome::Success },
-                );
+            layer = layer.outcome(|res| {
+                if res.status == 429 {
+                    Outcome::Overload
+                } else {
+                    Outcome::Success
+                }
+            });
         }
-        load(&layer.layer(worker_pool(500, 50)), uri, 1, 10_000).await.unwrap();
+        load(&layer.layer(worker_pool(500, 50)), uri, 1, 10_000)
+            .await
+            .unwrap();
         assert_eq!(db.limit(), expected, "{uri}");
     }
 
@@ -278,22 +336,32 @@ async fn slow_readers_are_not_taken_for_a_slow_service() {
 async fn a_fixed_limit_ends_the_adapting() {
     let db = Bulkhead::adaptive(2..=32);
     db.set_limit(3);
-    load(&BulkheadLayer::from(db.clone()).layer(worker_pool(500, 50)), "/200", 1, 3000)
-        .await
-        .unwrap();
+    load(
+        &BulkheadLayer::from(db.clone()).layer(worker_pool(500, 50)),
+        "/200",
+        1,
+        3000,
+    )
+    .await
+    .unwrap();
     assert_eq!(db.limit(), 3);
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_tenant_takes_a_seat_only_from_one_that_would_still_have_as_many() {
     let layer = BulkheadLayer::new(1).wait(FOREVER).max_queue(3);
-    let service = layer.tenant(|req| Some(Key::new(req.uri.path()))).layer(hello());
+    let service = layer
+        .tenant(|req| Some(Key::new(req.uri.path())))
+        .layer(hello());
     let _running = send(&service, get("/a")).await;
     let [_, newest, _] = &mut ["/a", "/a", "/b"].map(|path| queued(status(&service, get(path))));
     assert_eq!(at_once(status(&service, get("/b"))), 503);
     assert!(poll_once(newest).is_pending());
     let _seated = queued(status(&service, get("/c")));
-    assert_eq!((at_once(newest), at_once(status(&service, get("/d")))), (503, 503));
+    assert_eq!(
+        (at_once(newest), at_once(status(&service, get("/d")))),
+        (503, 503)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -302,7 +370,10 @@ async fn requests_without_a_tenant_count_as_one_with_the_weight_that_they_hold()
     let named = db.with_tenant(Key::new("a"));
     let (_three, _one) = (named.try_acquire(3).unwrap(), db.try_acquire(1).unwrap());
     let freed = db.try_acquire(1).unwrap();
-    let (_first, second) = (queued(named.acquire(1, FOREVER)), queued(db.acquire(1, FOREVER)));
+    let (_first, second) = (
+        queued(named.acquire(1, FOREVER)),
+        queued(db.acquire(1, FOREVER)),
+    );
     drop(freed);
     assert!(at_once(second).is_ok());
 }
@@ -326,7 +397,9 @@ async fn work_that_is_heavier_than_an_adaptive_limit_runs_alone() {
 
 #[tokio::test(start_paused = true)]
 async fn an_adaptive_limit_rises_for_requests_that_are_all_heavier_than_its_start() {
-    let service = BulkheadLayer::adaptive(4..=1000).cost(|_| 10).layer(worker_pool(500, 50));
+    let service = BulkheadLayer::adaptive(4..=1000)
+        .cost(|_| 10)
+        .layer(worker_pool(500, 50));
     load(&service, "/200", 5, 5000).await.unwrap();
     assert_eq!(load(&service, "/200", 5, 1000).await.unwrap(), 1.0);
 }

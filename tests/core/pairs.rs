@@ -14,17 +14,34 @@ async fn local_pairs_match_the_table() {
         true => BulkheadLayer::adaptive(2..=2),
         false => BulkheadLayer::new(2),
     };
-    pairs::check(|on| !on.needs_redis(), |_, quota| Ok(RateLayer::new(quota)), bulkhead).await;
+    pairs::check(
+        |on| !on.needs_redis(),
+        |_, quota| Ok(RateLayer::new(quota)),
+        bulkhead,
+    )
+    .await;
 }
 
 #[test]
 fn contradictions_name_both_settings() {
-    let (rate, slots) = (|| RateLayer::new(Quota::per_hour(1)), || BulkheadLayer::new(1));
+    let (rate, slots) = (
+        || RateLayer::new(Quota::per_hour(1)),
+        || BulkheadLayer::new(1),
+    );
     let forwarded = || ClientAddress::new().forwarded_header(http::header::FORWARDED);
     let rows: [(&dyn Fn(), [&str; 2]); 12] = [
-        (&|| drop(rate().cost(|_| 1).backpressure(FOREVER)), [".cost", ".backpressure"]),
-        (&|| drop(rate().backpressure(FOREVER).key(|_| None)), [".key", ".backpressure"]),
-        (&|| drop(rate().wait(FOREVER).backpressure(FOREVER)), [".wait", ".backpressure"]),
+        (
+            &|| drop(rate().cost(|_| 1).backpressure(FOREVER)),
+            [".cost", ".backpressure"],
+        ),
+        (
+            &|| drop(rate().backpressure(FOREVER).key(|_| None)),
+            [".key", ".backpressure"],
+        ),
+        (
+            &|| drop(rate().wait(FOREVER).backpressure(FOREVER)),
+            [".wait", ".backpressure"],
+        ),
         (
             &|| drop(rate().with_errors().rate_limit_headers()),
             [".with_errors", ".rate_limit_headers"],
@@ -37,12 +54,27 @@ fn contradictions_name_both_settings() {
             &|| drop(slots().key(|_| None).key_by_address(ClientAddress::new())),
             [".key", ".key_by_address"],
         ),
-        (&|| drop(rate().key(|_| None).key(|_| None)), [".key", "limits file"]),
-        (&|| drop(rate().only(["/a"]).only(["/b"])), [".only", "limits file"]),
-        (&|| drop(slots().key_by_address(forwarded())), [".forwarded_header", ".trusted_proxies"]),
+        (
+            &|| drop(rate().key(|_| None).key(|_| None)),
+            [".key", "limits file"],
+        ),
+        (
+            &|| drop(rate().only(["/a"]).only(["/b"])),
+            [".only", "limits file"],
+        ),
+        (
+            &|| drop(slots().key_by_address(forwarded())),
+            [".forwarded_header", ".trusted_proxies"],
+        ),
         (&|| drop(Bulkhead::new(5).reserved(6)), ["reserved(6)", "5"]),
-        (&|| drop(Bulkhead::adaptive(4..=9).reserved(4)), ["reserved(4)", "adaptive(4..=9)"]),
-        (&|| drop(Bulkhead::adaptive(0..=9)), ["adaptive(0..=9)", "min"]),
+        (
+            &|| drop(Bulkhead::adaptive(4..=9).reserved(4)),
+            ["reserved(4)", "adaptive(4..=9)"],
+        ),
+        (
+            &|| drop(Bulkhead::adaptive(0..=9)),
+            ["adaptive(0..=9)", "min"],
+        ),
     ];
     for (build, names) in rows {
         let panic = catch_unwind(AssertUnwindSafe(build)).unwrap_err();

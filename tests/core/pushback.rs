@@ -27,16 +27,36 @@ async fn the_pause_is_what_was_asked_up_to_the_cap() {
     let rows = &[
         ("/429", &[("retry-after", "2")][..], 2000),
         ("/503", &[("retry-after", "999999")], 30_000),
-        ("/503", &[("retry-after", "99999999999999999999999999")], 30_000),
+        (
+            "/503",
+            &[("retry-after", "99999999999999999999999999")],
+            30_000,
+        ),
         ("/429", &[("retry-after", &soon)], 30_000),
-        ("/429", &[("retry-after", "Fri Dec 31 23:59:59 9999")], 30_000),
+        (
+            "/429",
+            &[("retry-after", "Fri Dec 31 23:59:59 9999")],
+            30_000,
+        ),
         ("/429", &[("retry-after", &past)], 0),
         ("/429", &[("retry-after", "-5")], 0),
         ("/429", &[], 0),
         ("/200", &[("retry-after", "2")], 0),
-        ("/200", &[("grpc-status", "8"), ("grpc-retry-pushback-ms", "250")], 250),
-        ("/200", &[("grpc-status", "8"), ("grpc-retry-pushback-ms", "-1")], 0),
-        ("/200", &[("grpc-status", "0"), ("grpc-retry-pushback-ms", "250")], 0),
+        (
+            "/200",
+            &[("grpc-status", "8"), ("grpc-retry-pushback-ms", "250")],
+            250,
+        ),
+        (
+            "/200",
+            &[("grpc-status", "8"), ("grpc-retry-pushback-ms", "-1")],
+            0,
+        ),
+        (
+            "/200",
+            &[("grpc-status", "0"), ("grpc-retry-pushback-ms", "250")],
+            0,
+        ),
     ];
     for quota in [Quota::per_second(100), Quota::UNLIMITED] {
         for &(path, headers, pause) in rows {
@@ -59,7 +79,10 @@ async fn the_pause_is_what_was_asked_up_to_the_cap() {
 async fn clones_resume_at_the_steady_rate_and_not_with_a_burst() {
     let quota = Quota::per_hour(1000).and(Quota::per_second(10));
     let (service, start) = (
-        RateLayer::new(quota).wait(FOREVER).obey_retry_after(secs(60)).layer(mirror()),
+        RateLayer::new(quota)
+            .wait(FOREVER)
+            .obey_retry_after(secs(60))
+            .layer(mirror()),
         Instant::now(),
     );
     send(&service, with_headers("/429", &[("retry-after", "5")])).await;
@@ -76,13 +99,23 @@ async fn a_pause_is_for_one_key_and_outlasts_a_change_of_quota() {
     let layer = RateLayer::from(rate.clone())
         .key(|req| req.uri.query().map(Key::new))
         .obey_retry_after(secs(60));
-    send(&layer.layer(mirror()), with_headers("/429?a", &[("retry-after", "5")])).await;
+    send(
+        &layer.layer(mirror()),
+        with_headers("/429?a", &[("retry-after", "5")]),
+    )
+    .await;
     rate.set_quota(Quota::per_second(1));
     assert_eq!(
-        rate.for_key(Key::new("a")).try_acquire(1).unwrap_err().retry_after(),
+        rate.for_key(Key::new("a"))
+            .try_acquire(1)
+            .unwrap_err()
+            .retry_after(),
         Some(secs(5))
     );
-    assert_eq!(["a", "b"].map(|key| rate.for_key(Key::new(key)).available()), [0, 1]);
+    assert_eq!(
+        ["a", "b"].map(|key| rate.for_key(Key::new(key)).available()),
+        [0, 1]
+    );
 }
 
 async fn pause(rate: &RateLimiter, uri: &str) {
@@ -93,7 +126,10 @@ async fn pause(rate: &RateLimiter, uri: &str) {
 
 #[tokio::test(start_paused = true)]
 async fn a_pause_neither_yields_to_a_refund_nor_spends_a_quota_that_never_refills() {
-    for (quota, afterwards) in [(Quota::per_second(10), 1), (Quota::per_second(0).burst(10), 10)] {
+    for (quota, afterwards) in [
+        (Quota::per_second(10), 1),
+        (Quota::per_second(0).burst(10), 10),
+    ] {
         let rate = RateLimiter::new(quota);
         pause(&rate, "/429").await;
         rate.settle(100, 0);
@@ -134,7 +170,9 @@ async fn a_paused_key_counts_as_spent_when_keys_must_go() {
 
 #[tokio::test(start_paused = true)]
 async fn an_answer_to_a_request_outside_the_limit_pauses_nothing() {
-    let layer = RateLayer::new(Quota::per_second(9)).only(["/200"]).obey_retry_after(secs(30));
+    let layer = RateLayer::new(Quota::per_second(9))
+        .only(["/200"])
+        .obey_retry_after(secs(30));
     let service = layer.layer(mirror());
     send(&service, with_headers("/429", &[("retry-after", "2")])).await;
     assert_eq!(status(&service, get("/200")).await, 200);

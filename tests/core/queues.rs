@@ -12,15 +12,25 @@ fn by_query(req: &http::request::Parts) -> Option<Key> {
 
 #[tokio::test(start_paused = true)]
 async fn no_key_can_take_every_place() {
-    let rate = RateLayer::new(Quota::per_second(1)).key(by_query).wait(FOREVER).max_queue(20);
-    let slots = BulkheadLayer::new(1).key(by_query).wait(FOREVER).max_queue(20);
+    let rate = RateLayer::new(Quota::per_second(1))
+        .key(by_query)
+        .wait(FOREVER)
+        .max_queue(20);
+    let slots = BulkheadLayer::new(1)
+        .key(by_query)
+        .wait(FOREVER)
+        .max_queue(20);
     for service in [rate.layer(taking(secs(1))), slots.layer(taking(secs(1)))] {
-        let greedy: Vec<_> =
-            (0..30).map(|_| tokio::spawn(status(&service, get("/?greedy")))).collect();
+        let greedy: Vec<_> = (0..30)
+            .map(|_| tokio::spawn(status(&service, get("/?greedy"))))
+            .collect();
         sleep(ms(1)).await;
         assert_eq!(passing(&service, 4, |_| get("/?modest")).await, 4);
         let statuses = futures::future::try_join_all(greedy).await.unwrap();
-        assert_eq!(statuses.iter().filter(|&&status| status == 200).count(), 1 + 20 - 3);
+        assert_eq!(
+            statuses.iter().filter(|&&status| status == 200).count(),
+            1 + 20 - 3
+        );
     }
 }
 
@@ -29,8 +39,13 @@ async fn shadow_mode_lets_through_everyone_who_waits() {
     let (rate, slots) = (RateLayer::new(Quota::per_hour(1)), BulkheadLayer::new(1));
     let (rate, slots) = (rate.wait(FOREVER), slots.wait(FOREVER));
     let services = [rate.layer(hello()), slots.layer(hello())];
-    let _unread = [send(&services[0], get("/")).await, send(&services[1], get("/")).await];
-    let waiters = services.each_ref().map(|service| tokio::spawn(status(service, get("/"))));
+    let _unread = [
+        send(&services[0], get("/")).await,
+        send(&services[1], get("/")).await,
+    ];
+    let waiters = services
+        .each_ref()
+        .map(|service| tokio::spawn(status(service, get("/"))));
     sleep(ms(1)).await;
     rate.set_shadow(true);
     slots.set_shadow(true);
@@ -52,9 +67,18 @@ async fn callers_without_a_layer_can_be_bounded() {
     let _taken = (rate.try_acquire(1), db.try_acquire(1));
     rate.set_max_queue(1);
     db.set_max_queue(1);
-    let _waiting = (queued(rate.acquire(1, FOREVER)), queued(db.acquire(1, FOREVER)));
-    assert_eq!(at_once(rate.acquire(1, FOREVER)).unwrap_err().reason(), Reason::QueueFull);
-    assert_eq!(at_once(db.acquire(1, FOREVER)).unwrap_err().reason(), Reason::QueueFull);
+    let _waiting = (
+        queued(rate.acquire(1, FOREVER)),
+        queued(db.acquire(1, FOREVER)),
+    );
+    assert_eq!(
+        at_once(rate.acquire(1, FOREVER)).unwrap_err().reason(),
+        Reason::QueueFull
+    );
+    assert_eq!(
+        at_once(db.acquire(1, FOREVER)).unwrap_err().reason(),
+        Reason::QueueFull
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -83,7 +107,11 @@ fn a_limit_below_the_reserve_is_a_refusal_that_can_be_retried() {
 
 #[tokio::test(start_paused = true)]
 async fn a_long_queue_under_two_quotas_is_served_in_order_and_on_time_after_cancels() {
-    let rate = RateLimiter::new(Quota::per_second(100).burst(1).and(Quota::per_hour(1_000_000)));
+    let rate = RateLimiter::new(
+        Quota::per_second(100)
+            .burst(1)
+            .and(Quota::per_hour(1_000_000)),
+    );
     rate.try_acquire(1).unwrap();
     let start = tokio::time::Instant::now();
     let waiter = |_| {

@@ -22,14 +22,31 @@ fn text_as_people_type_it_means_the_same_as_clean_text() {
         ),
         (
             Quota::per_second(100).burst(10),
-            &["100/s burst 10", "100/s, burst 10", "100/s; Burst=10", "100/s burst: 10\r\n"],
+            &[
+                "100/s burst 10",
+                "100/s, burst 10",
+                "100/s; Burst=10",
+                "100/s burst: 10\r\n",
+            ],
         ),
         (
             Quota::per_minute(60),
-            &["60/min", "60/m", "60/minute", "60 requests per minute", "60/60s"],
+            &[
+                "60/min",
+                "60/m",
+                "60/minute",
+                "60 requests per minute",
+                "60/60s",
+            ],
         ),
-        (Quota::per_hour(1000), &["1000/h", "1,000/hour", "1_000/hr", "1 000 an hour"]),
-        (Quota::new(5, secs(10)), &["5/10s", "5 every 10 seconds", "5 per 10 s"]),
+        (
+            Quota::per_hour(1000),
+            &["1000/h", "1,000/hour", "1_000/hr", "1 000 an hour"],
+        ),
+        (
+            Quota::new(5, secs(10)),
+            &["5/10s", "5 every 10 seconds", "5 per 10 s"],
+        ),
         (Quota::new(2, ms(1500)), &["2/1.5s", "2/1500ms"]),
         (
             Quota::per_second(10).and(Quota::per_hour(1000)),
@@ -75,7 +92,10 @@ fn bad_or_ambiguous_text_names_its_cause() {
 
 #[test]
 fn display_round_trips() {
-    assert_eq!(Quota::per_second(100).burst(10).to_string(), "100/s burst 10");
+    assert_eq!(
+        Quota::per_second(100).burst(10).to_string(),
+        "100/s burst 10"
+    );
     assert_eq!(Quota::new(5, secs(10)).to_string(), "5/10s");
     assert_eq!(Quota::per_minute(60).to_string(), "60/min");
     let mut rng = fastrand::Rng::with_seed(1);

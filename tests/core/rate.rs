@@ -26,7 +26,10 @@ pub async fn waiter(
 ) -> tokio::task::JoinHandle<Result<u128, Reason>> {
     let (start, acquire) = (Instant::now(), rate.acquire(cost, max));
     let task = tokio::spawn(async move {
-        acquire.await.map(|()| start.elapsed().as_millis()).map_err(|e| e.reason())
+        acquire
+            .await
+            .map(|()| start.elapsed().as_millis())
+            .map_err(|e| e.reason())
     });
     tokio::task::yield_now().await;
     task
@@ -38,7 +41,10 @@ fn calls_that_do_not_wait_need_no_runtime() {
     rate.try_acquire(1).unwrap();
     at_once(rate.acquire(1, secs(1))).unwrap();
     assert_eq!(rate.reserve(1).unwrap().delay(), Duration::ZERO);
-    assert_eq!(at_once(rate.acquire(1, secs(1))).unwrap_err().reason(), Reason::RateLimited);
+    assert_eq!(
+        at_once(rate.acquire(1, secs(1))).unwrap_err().reason(),
+        Reason::RateLimited
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -56,7 +62,12 @@ async fn no_window_edge_lets_more_than_the_rate_and_the_burst_through() {
 #[tokio::test(start_paused = true)]
 async fn the_rate_is_exact_from_one_a_month_to_a_billion_a_second() {
     let month = secs(30 * 86_400);
-    for (count, period) in [(1, month), (7, secs(86_400)), (333, secs(1)), (999_999_937, secs(1))] {
+    for (count, period) in [
+        (1, month),
+        (7, secs(86_400)),
+        (333, secs(1)),
+        (999_999_937, secs(1)),
+    ] {
         let (rate, mut granted) = (emptied(Quota::new(count, period).burst(count + 1)), 0);
         for _ in 0..1000 {
             advance(period / 10).await;
@@ -70,7 +81,10 @@ async fn the_rate_is_exact_from_one_a_month_to_a_billion_a_second() {
 
 #[tokio::test(start_paused = true)]
 async fn no_cost_rounds_down_to_nothing() {
-    assert_eq!(drain(&RateLimiter::new(Quota::per_second(2_000_000_000).burst(1))), 1);
+    assert_eq!(
+        drain(&RateLimiter::new(Quota::per_second(2_000_000_000).burst(1))),
+        1
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -82,7 +96,10 @@ async fn extreme_values_overflow_nothing() {
             sizes.map(|burst| (Quota::new(count, period).burst(burst), burst))
         })
     });
-    let limiters: Vec<_> = quotas.clone().map(|(quota, _)| RateLimiter::new(quota)).collect();
+    let limiters: Vec<_> = quotas
+        .clone()
+        .map(|(quota, _)| RateLimiter::new(quota))
+        .collect();
     for _ in 0..3 {
         for (rate, (next, burst)) in limiters.iter().zip(quotas.clone().cycle().skip(7)) {
             for cost in sizes {
@@ -91,7 +108,9 @@ async fn extreme_values_overflow_nothing() {
                     rate.reserve(cost),
                     rate.for_key(Key::new("k")).reserve(cost),
                 );
-                rate.reserve(cost).into_iter().for_each(|booking| booking.cancel());
+                rate.reserve(cost)
+                    .into_iter()
+                    .for_each(|booking| booking.cancel());
                 _ = poll_once(&mut Box::pin(rate.acquire(cost, FOREVER)));
                 (0..5).for_each(|_| rate.for_key(Key::new("k")).settle(0, cost));
             }
@@ -119,9 +138,16 @@ fn a_backward_clock_step_neither_mints_tokens_nor_loses_them() {
     for key in [None, Some(Key::new("k"))] {
         let passes = |clock: &tokio::runtime::Runtime| {
             let _entered = clock.enter();
-            key.map_or_else(|| rate.try_acquire(1), |key| rate.for_key(key).try_acquire(1)).is_ok()
+            key.map_or_else(
+                || rate.try_acquire(1),
+                |key| rate.for_key(key).try_acquire(1),
+            )
+            .is_ok()
         };
-        assert_eq!([&late, &early, &early, &late].map(passes), [true, true, false, false]);
+        assert_eq!(
+            [&late, &early, &early, &late].map(passes),
+            [true, true, false, false]
+        );
     }
 }
 
@@ -129,14 +155,20 @@ fn a_backward_clock_step_neither_mints_tokens_nor_loses_them() {
 async fn zero_means_nothing_and_never_unlimited() {
     let once = RateLimiter::new(Quota::per_second(0).burst(2));
     assert_eq!(drain(&once), 2);
-    assert_eq!(once.try_acquire(1).unwrap_err().reason(), Reason::RateLimited);
+    assert_eq!(
+        once.try_acquire(1).unwrap_err().reason(),
+        Reason::RateLimited
+    );
     advance(secs(1_000_000)).await;
     for rate in [
         once,
         RateLimiter::new(Quota::per_second(0)),
         RateLimiter::new(Quota::per_second(5).burst(0)),
     ] {
-        assert_eq!(at_once(rate.acquire(1, FOREVER)).unwrap_err().retry_after(), None);
+        assert_eq!(
+            at_once(rate.acquire(1, FOREVER)).unwrap_err().retry_after(),
+            None
+        );
         assert!(rate.reserve(1).is_err() && rate.try_acquire(0).is_ok());
     }
     let unlimited = RateLimiter::new(Quota::UNLIMITED);
@@ -148,7 +180,11 @@ async fn a_cost_above_the_burst_is_refused_at_once_and_for_good() {
     let rate = RateLimiter::new(Quota::per_second(3));
     let rejection = at_once(rate.acquire(4, FOREVER)).unwrap_err();
     assert_eq!(
-        (rejection.reason(), rejection.retry_after(), rate.available()),
+        (
+            rejection.reason(),
+            rejection.retry_after(),
+            rate.available()
+        ),
         (Reason::TooCostly, None, 3)
     );
 }
@@ -157,7 +193,10 @@ async fn a_cost_above_the_burst_is_refused_at_once_and_for_good() {
 async fn callers_whose_tokens_would_come_too_late_cost_nothing() {
     let rate = emptied(Quota::per_second(1));
     for _ in 0..1000 {
-        assert_eq!(at_once(rate.acquire(1, ms(100))).unwrap_err().retry_after(), Some(secs(1)));
+        assert_eq!(
+            at_once(rate.acquire(1, ms(100))).unwrap_err().retry_after(),
+            Some(secs(1))
+        );
     }
     assert_eq!(waiter(&rate, 1, secs(1)).await.await.unwrap(), Ok(1000));
 }
@@ -180,11 +219,20 @@ async fn impatient_callers_do_not_waste_the_rate() {
 #[tokio::test(start_paused = true)]
 async fn a_heavy_waiter_is_not_passed() {
     let rate = emptied(Quota::per_second(10));
-    let (heavy, light) = (waiter(&rate, 10, FOREVER).await, waiter(&rate, 1, FOREVER).await);
+    let (heavy, light) = (
+        waiter(&rate, 10, FOREVER).await,
+        waiter(&rate, 1, FOREVER).await,
+    );
     sleep(ms(500)).await;
-    assert_eq!(rate.try_acquire(1).unwrap_err().retry_after(), Some(ms(700)));
+    assert_eq!(
+        rate.try_acquire(1).unwrap_err().retry_after(),
+        Some(ms(700))
+    );
     assert_eq!((rate.available(), rate.snapshot().queued()), (0, 2));
-    assert_eq!((heavy.await.unwrap(), light.await.unwrap()), (Ok(1000), Ok(1100)));
+    assert_eq!(
+        (heavy.await.unwrap(), light.await.unwrap()),
+        (Ok(1000), Ok(1100))
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -197,7 +245,11 @@ async fn when_a_waiter_leaves_those_behind_it_move_up() {
     drop((middle, heavy));
     let newcomer = waiter(&rate, 1, ms(500)).await;
     assert_eq!(
-        join_all([first, last, newcomer]).await.into_iter().flatten().collect::<Vec<_>>(),
+        join_all([first, last, newcomer])
+            .await
+            .into_iter()
+            .flatten()
+            .collect::<Vec<_>>(),
         [Ok(300), Ok(400), Ok(500)]
     );
 }
@@ -233,7 +285,12 @@ async fn waiters_get_the_whole_rate_above_the_timer_tick_with_few_wake_ups() {
             acquire.as_mut().poll(cx)
         }))
     });
-    assert!(join_all(tasks).await.into_iter().all(|result| result.unwrap().is_ok()));
+    assert!(
+        join_all(tasks)
+            .await
+            .into_iter()
+            .all(|result| result.unwrap().is_ok())
+    );
     assert_eq!(start.elapsed(), ms(100));
     assert!(polls.load(SeqCst) <= 3 * 3000, "{polls:?}");
 }
@@ -260,7 +317,15 @@ async fn lowering_the_quota_refuses_the_waiters_that_no_longer_fit() {
     tokio::task::yield_now().await;
     assert_eq!(rate.snapshot().queued(), 2);
     let results: Vec<_> = join_all(waiters).await.into_iter().flatten().collect();
-    assert_eq!(results, [Ok(1000), Err(Reason::TooCostly), Err(Reason::RateLimited), Ok(2000)]);
+    assert_eq!(
+        results,
+        [
+            Ok(1000),
+            Err(Reason::TooCostly),
+            Err(Reason::RateLimited),
+            Ok(2000)
+        ]
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -288,7 +353,10 @@ async fn reservations_run_the_bucket_into_debt() {
     assert_eq!(rate.reserve(5).unwrap().delay(), Duration::ZERO);
     let second = rate.reserve(5).unwrap();
     assert_eq!(
-        (rate.available(), rate.try_acquire(1).unwrap_err().retry_after()),
+        (
+            rate.available(),
+            rate.try_acquire(1).unwrap_err().retry_after()
+        ),
         (0, Some(ms(1200)))
     );
     advance(ms(400)).await;
@@ -330,7 +398,10 @@ async fn a_reservation_neither_delays_earlier_waiters_nor_moves_up() {
     drop(leaver);
     cancelled.cancel();
     assert_eq!(kept.delay(), ms(300));
-    assert_eq!((stayer.await.unwrap(), last.await.unwrap()), (Ok(100), Ok(400)));
+    assert_eq!(
+        (stayer.await.unwrap(), last.await.unwrap()),
+        (Ok(100), Ok(400))
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -358,11 +429,17 @@ fn the_fast_clock_keeps_the_rate_across_threads() {
                 500
             })
         });
-        threads.into_iter().map(|thread| thread.join().unwrap()).sum()
+        threads
+            .into_iter()
+            .map(|thread| thread.join().unwrap())
+            .sum()
     });
     std::thread::sleep(ms(50));
     let granted = granted + drain(&rate);
-    assert!((2045..=2002 + start.elapsed().as_millis() as u64).contains(&granted), "{granted}");
+    assert!(
+        (2045..=2002 + start.elapsed().as_millis() as u64).contains(&granted),
+        "{granted}"
+    );
 }
 
 #[test]
@@ -370,7 +447,13 @@ fn a_snapshot_shows_the_smallest_burst_and_counts_no_free_request() {
     let rate = RateLimiter::new(Quota::per_hour(50).and(Quota::per_minute(9).burst(7)));
     assert_eq!(rate.snapshot().limit(), 7);
     rate.set_quota(Quota::per_hour(1));
-    assert_eq!([0, 1, 0, 1].map(|cost| rate.try_acquire(cost).is_ok()), [true, true, true, false]);
-    assert_eq!((rate.snapshot().admitted(), rate.snapshot().refused()), (1, 1));
+    assert_eq!(
+        [0, 1, 0, 1].map(|cost| rate.try_acquire(cost).is_ok()),
+        [true, true, true, false]
+    );
+    assert_eq!(
+        (rate.snapshot().admitted(), rate.snapshot().refused()),
+        (1, 1)
+    );
     assert!(format!("{rate:?}").contains("1/h"));
 }

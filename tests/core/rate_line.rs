@@ -16,19 +16,31 @@ fn next(rate: &RateLimiter) -> Duration {
 #[tokio::test(start_paused = true)]
 async fn a_refund_moves_the_line_up() {
     let rate = emptied(Quota::per_second(10));
-    let (first, second) = (waiter(&rate, 5, FOREVER).await, waiter(&rate, 5, FOREVER).await);
+    let (first, second) = (
+        waiter(&rate, 5, FOREVER).await,
+        waiter(&rate, 5, FOREVER).await,
+    );
     rate.settle(7, 0);
     assert_eq!(next(&rate), ms(400));
-    assert_eq!((first.await.unwrap(), second.await.unwrap()), (Ok(0), Ok(300)));
+    assert_eq!(
+        (first.await.unwrap(), second.await.unwrap()),
+        (Ok(0), Ok(300))
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_waiter_behind_one_that_is_never_polled_learns_of_a_further_charge() {
     let (rate, start) = (emptied(Quota::per_second(10)), Instant::now());
-    let (_stuck, mut second) = (queued(rate.acquire(1, FOREVER)), queued(rate.acquire(1, ms(900))));
+    let (_stuck, mut second) = (
+        queued(rate.acquire(1, FOREVER)),
+        queued(rate.acquire(1, ms(900))),
+    );
     rate.settle(0, 10);
     advance(ms(200)).await;
-    assert_eq!(at_once(&mut second).unwrap_err().retry_after(), Some(secs(1)));
+    assert_eq!(
+        at_once(&mut second).unwrap_err().retry_after(),
+        Some(secs(1))
+    );
     assert_eq!(start.elapsed(), ms(200));
 }
 
@@ -69,12 +81,17 @@ async fn cancelling_one_of_several_bookings_that_were_due_at_once_returns_it_who
 
 #[tokio::test(start_paused = true)]
 async fn a_full_queue_says_when_the_tokens_would_have_come() {
-    let layer = RateLayer::from(emptied(Quota::per_second(10))).wait(FOREVER).max_queue(1);
+    let layer = RateLayer::from(emptied(Quota::per_second(10)))
+        .wait(FOREVER)
+        .max_queue(1);
     let service = layer.layer(hello());
     let _first = queued(send(&service, get("/")));
     let refusal = send(&service, get("/")).await;
     let rejection = refusal.extensions().get::<Rejection>().unwrap();
-    assert_eq!((rejection.reason(), rejection.retry_after()), (Reason::QueueFull, Some(ms(200))));
+    assert_eq!(
+        (rejection.reason(), rejection.retry_after()),
+        (Reason::QueueFull, Some(ms(200)))
+    );
 }
 
 #[tokio::test(start_paused = true)]

@@ -36,7 +36,10 @@ impl Model {
     fn serve(&mut self) {
         let mut ahead = 0;
         for (id, cost, deadline) in std::mem::take(&mut self.line) {
-            match self.wait_for(ahead, cost).filter(|wait| self.now + wait <= deadline) {
+            match self
+                .wait_for(ahead, cost)
+                .filter(|wait| self.now + wait <= deadline)
+            {
                 None => self.decided.push((id, false)),
                 Some(0) => {
                     self.balance -= cost;

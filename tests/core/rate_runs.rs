@@ -44,7 +44,12 @@ async fn every_answer_and_every_wait_is_exact_to_the_nanosecond() {
         let (count, period, burst) = (any_size(30) + 1, any_size(46) + 1, any_size(22) + 1);
         let rate = RateLimiter::new(Quota::new(count, Duration::from_nanos(period)).burst(burst));
         let [count, period, burst] = [count, period, burst].map(u128::from);
-        let mut model = Model { count, period, burst, balance: burst * period };
+        let mut model = Model {
+            count,
+            period,
+            burst,
+            balance: burst * period,
+        };
         let (mut admitted, mut wait) = (0, Duration::ZERO);
         for step in 0..300 {
             let cost = match rng.u8(..8) {
@@ -53,8 +58,15 @@ async fn every_answer_and_every_wait_is_exact_to_the_nanosecond() {
                 _ => rng.u64(1..4),
             };
             let expected = model.take(cost);
-            for result in [rate.try_acquire(cost), rate.for_key(Key::new("k")).try_acquire(cost)] {
-                assert_eq!(result.map_err(|e| e.retry_after()), expected, "{seed}, {step}");
+            for result in [
+                rate.try_acquire(cost),
+                rate.for_key(Key::new("k")).try_acquire(cost),
+            ] {
+                assert_eq!(
+                    result.map_err(|e| e.retry_after()),
+                    expected,
+                    "{seed}, {step}"
+                );
             }
             admitted += 2 * u64::from(expected.is_ok());
             wait = expected.err().flatten().unwrap_or(wait).min(secs(1000));
@@ -77,26 +89,41 @@ async fn every_answer_and_every_wait_is_exact_to_the_nanosecond() {
 #[tokio::test(start_paused = true)]
 async fn hundreds_of_thousands_in_a_row_are_all_charged_and_counted() {
     let rate = RateLimiter::new(Quota::per_hour(1).burst(200_000));
-    assert_eq!(std::iter::from_fn(|| rate.try_acquire(1).ok()).count(), 200_000);
-    assert_eq!((rate.snapshot().admitted(), rate.snapshot().refused()), (200_000, 1));
+    assert_eq!(
+        std::iter::from_fn(|| rate.try_acquire(1).ok()).count(),
+        200_000
+    );
+    assert_eq!(
+        (rate.snapshot().admitted(), rate.snapshot().refused()),
+        (200_000, 1)
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn headers_say_the_same_with_a_key_and_without() {
     let layer = || RateLayer::new(Quota::new(7, secs(20)).burst(4)).rate_limit_headers();
-    let (plain, keyed) =
-        (layer().layer(hello()), layer().key(|_| Some(Key::new("k"))).layer(hello()));
+    let (plain, keyed) = (
+        layer().layer(hello()),
+        layer().key(|_| Some(Key::new("k"))).layer(hello()),
+    );
     let mut rng = Rng::with_seed(1);
     for _ in 0..500 {
         let (plain, keyed) = (send(&plain, get("/")).await, send(&keyed, get("/")).await);
-        assert_eq!((plain.status(), plain.headers()), (keyed.status(), keyed.headers()));
+        assert_eq!(
+            (plain.status(), plain.headers()),
+            (keyed.status(), keyed.headers())
+        );
         advance(ms(rng.u64(..16_000) >> rng.u8(..8))).await;
     }
 }
 
 /// Each paused runtime has a clock of its own, as two cores do.
 fn clock(ahead: Duration) -> Runtime {
-    let runtime = Builder::new_current_thread().enable_time().start_paused(true).build().unwrap();
+    let runtime = Builder::new_current_thread()
+        .enable_time()
+        .start_paused(true)
+        .build()
+        .unwrap();
     runtime.block_on(advance(secs(10) + ahead));
     runtime
 }
@@ -110,6 +137,9 @@ fn clocks_that_differ_neither_mint_tokens_nor_refuse_within_the_burst() {
         let passes = |clock: &Runtime| clock.block_on(async { rate.try_acquire(1).is_ok() });
         assert!(passes(&behind));
         let in_turn = [&ahead, &behind, &behind, &ahead, &behind, &behind, &ahead];
-        assert_eq!(in_turn.map(passes), [true, true, true, true, true, false, false]);
+        assert_eq!(
+            in_turn.map(passes),
+            [true, true, true, true, true, false, false]
+        );
     }
 }

@@ -83,14 +83,26 @@ async fn readiness_is_taken_once_and_given_back_on_drop() {
 #[tokio::test(start_paused = true)]
 async fn an_inner_service_that_must_be_polled_first_works_in_every_mode() {
     let inner = || Buffer::new(taking(ms(10)), 1);
-    let (slots, rate) = (|| BulkheadLayer::new(2), || RateLayer::new(Quota::per_second(2)));
+    let (slots, rate) = (
+        || BulkheadLayer::new(2),
+        || RateLayer::new(Quota::per_second(2)),
+    );
     let n = |_| get("/");
     assert_eq!(passing(&slots().layer(inner()), 6, n).await, 2);
-    assert_eq!(passing(&slots().wait(FOREVER).layer(inner()), 6, n).await, 6);
-    assert_eq!(passing(&slots().backpressure(FOREVER).layer(inner()), 6, n).await, 6);
+    assert_eq!(
+        passing(&slots().wait(FOREVER).layer(inner()), 6, n).await,
+        6
+    );
+    assert_eq!(
+        passing(&slots().backpressure(FOREVER).layer(inner()), 6, n).await,
+        6
+    );
     assert_eq!(passing(&rate().layer(inner()), 6, n).await, 2);
     assert_eq!(passing(&rate().wait(FOREVER).layer(inner()), 6, n).await, 6);
-    assert_eq!(passing(&rate().backpressure(FOREVER).layer(inner()), 6, n).await, 6);
+    assert_eq!(
+        passing(&rate().backpressure(FOREVER).layer(inner()), 6, n).await,
+        6
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -98,8 +110,14 @@ async fn an_inner_service_that_is_not_ready_is_waited_for_in_every_mode() {
     let late = || Late(Instant::now() + ms(500), ());
     let (start, layer) = (Instant::now(), RateLayer::new(Quota::per_hour(3)));
     assert_eq!(status(&layer.layer(late()), get("/")).await, 200);
-    assert_eq!(status(&layer.clone().wait(ms(1)).layer(late()), get("/")).await, 200);
-    assert_eq!(status(&layer.backpressure(ms(1)).layer(late()), get("/")).await, 200);
+    assert_eq!(
+        status(&layer.clone().wait(ms(1)).layer(late()), get("/")).await,
+        200
+    );
+    assert_eq!(
+        status(&layer.backpressure(ms(1)).layer(late()), get("/")).await,
+        200
+    );
     assert_eq!(start.elapsed(), ms(1500));
 }
 
@@ -115,7 +133,10 @@ async fn callers_held_up_by_the_inner_service_keep_their_tokens() {
 async fn a_token_granted_at_once_is_kept_while_the_inner_service_is_not_ready() {
     let rate = RateLimiter::new(Quota::per_second(1));
     let layer = RateLayer::from(rate.clone()).backpressure(FOREVER);
-    let held_up = queued(status(&layer.layer(Late(Instant::now() + secs(5), ())), get("/")));
+    let held_up = queued(status(
+        &layer.layer(Late(Instant::now() + secs(5), ())),
+        get("/"),
+    ));
     sleep(ms(4500)).await;
     rate.try_acquire(1).unwrap();
     assert_eq!(held_up.await, 200);
@@ -136,7 +157,17 @@ async fn a_waiting_or_refused_request_holds_nothing_of_the_inner_service() {
     let held = db.try_acquire(1).unwrap();
 
     let mut refusing = layer.layer(inner.clone());
-    assert_eq!(refusing.ready().await.unwrap().call(get("/")).await.unwrap().status(), 503);
+    assert_eq!(
+        refusing
+            .ready()
+            .await
+            .unwrap()
+            .call(get("/"))
+            .await
+            .unwrap()
+            .status(),
+        503
+    );
     let mut waiting = layer.clone().wait(FOREVER).layer(inner.clone());
     let response = queued(waiting.ready().await.unwrap().call(get("/")));
     let mut pending = layer.backpressure(FOREVER).layer(inner.clone());
@@ -150,12 +181,23 @@ async fn a_waiting_or_refused_request_holds_nothing_of_the_inner_service() {
 #[tokio::test(start_paused = true)]
 async fn after_max_it_turns_ready_and_call_decides_again() {
     let (db, start) = (Bulkhead::new(1), Instant::now());
-    let mut service =
-        BulkheadLayer::from(db.clone()).backpressure(ms(100)).with_errors().layer(hello());
+    let mut service = BulkheadLayer::from(db.clone())
+        .backpressure(ms(100))
+        .with_errors()
+        .layer(hello());
     let held = db.try_acquire(1).unwrap();
-    let error = service.ready().await.unwrap().call(get("/")).await.unwrap_err();
+    let error = service
+        .ready()
+        .await
+        .unwrap()
+        .call(get("/"))
+        .await
+        .unwrap_err();
     assert_eq!(
-        (error.downcast::<Rejection>().unwrap().reason(), start.elapsed()),
+        (
+            error.downcast::<Rejection>().unwrap().reason(),
+            start.elapsed()
+        ),
         (Reason::TimedOut, ms(100))
     );
 
@@ -168,20 +210,32 @@ async fn after_max_it_turns_ready_and_call_decides_again() {
 #[tokio::test(start_paused = true)]
 async fn a_limit_closed_after_the_wait_ran_out_is_not_reported_as_a_timeout() {
     let db = Bulkhead::new(1);
-    let mut service =
-        BulkheadLayer::from(db.clone()).backpressure(ms(100)).with_errors().layer(hello());
+    let mut service = BulkheadLayer::from(db.clone())
+        .backpressure(ms(100))
+        .with_errors()
+        .layer(hello());
     let _held = db.try_acquire(1).unwrap();
     service.ready().await.unwrap();
     db.set_limit(0);
-    let rejection = service.call(get("/")).await.unwrap_err().downcast::<Rejection>().unwrap();
+    let rejection = service
+        .call(get("/"))
+        .await
+        .unwrap_err()
+        .downcast::<Rejection>()
+        .unwrap();
     assert_eq!(rejection.reason(), db.try_acquire(1).unwrap_err().reason());
     assert_ne!(rejection.reason(), Reason::TimedOut);
 }
 
 #[tokio::test(start_paused = true)]
 async fn it_turns_ready_at_once_if_room_cannot_come_in_time() {
-    let service = RateLayer::new(Quota::per_second(1)).backpressure(ms(100)).layer(hello());
-    assert_eq!([(); 2].map(|()| at_once(status(&service, get("/")))), [200, 429]);
+    let service = RateLayer::new(Quota::per_second(1))
+        .backpressure(ms(100))
+        .layer(hello());
+    assert_eq!(
+        [(); 2].map(|()| at_once(status(&service, get("/")))),
+        [200, 429]
+    );
 
     let mut stale = service.clone();
     assert!(is_ready(&mut stale));
@@ -191,26 +245,43 @@ async fn it_turns_ready_at_once_if_room_cannot_come_in_time() {
 
 #[tokio::test(start_paused = true)]
 async fn readiness_left_unused_does_not_pile_up() {
-    let service =
-        RateLayer::new(Quota::per_second(1).burst(2)).backpressure(FOREVER).layer(hello());
+    let service = RateLayer::new(Quota::per_second(1).burst(2))
+        .backpressure(FOREVER)
+        .layer(hello());
     let mut clones = vec![service; 10];
     for clone in &mut clones {
         clone.ready().await.unwrap();
     }
     advance(secs(60)).await;
     let responses = join_all(clones.iter_mut().map(|clone| clone.call(get("/")))).await;
-    assert_eq!(responses.iter().flatten().filter(|response| response.status() == 200).count(), 2);
+    assert_eq!(
+        responses
+            .iter()
+            .flatten()
+            .filter(|response| response.status() == 200)
+            .count(),
+        2
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn stale_readiness_is_not_charged_twice() {
-    for quota in [Quota::per_hour(1), Quota::per_second(1), Quota::per_second(0).burst(1)] {
+    for quota in [
+        Quota::per_hour(1),
+        Quota::per_second(1),
+        Quota::per_second(0).burst(1),
+    ] {
         let rate = RateLimiter::new(quota);
-        let mut service = RateLayer::from(rate.clone()).backpressure(FOREVER).layer(hello());
+        let mut service = RateLayer::from(rate.clone())
+            .backpressure(FOREVER)
+            .layer(hello());
         service.ready().await.unwrap();
         advance(secs(10)).await;
         assert_eq!(
-            (service.call(get("/")).await.unwrap().status().as_u16(), rate.available()),
+            (
+                service.call(get("/")).await.unwrap().status().as_u16(),
+                rate.available()
+            ),
             (200, 0)
         );
     }
@@ -220,8 +291,14 @@ async fn stale_readiness_is_not_charged_twice() {
 async fn an_inner_readiness_error_frees_the_slot() {
     let (db, (broken, worker)) = (Bulkhead::new(1), Buffer::pair(hello(), 1));
     drop(worker);
-    let mut service = BulkheadLayer::from(db.clone()).backpressure(FOREVER).layer(broken);
-    assert!(ServiceExt::<Request<Body>>::ready(&mut service).await.is_err());
+    let mut service = BulkheadLayer::from(db.clone())
+        .backpressure(FOREVER)
+        .layer(broken);
+    assert!(
+        ServiceExt::<Request<Body>>::ready(&mut service)
+            .await
+            .is_err()
+    );
     assert_eq!(db.in_flight(), 0);
 }
 
@@ -229,7 +306,10 @@ async fn an_inner_readiness_error_frees_the_slot() {
 async fn an_outer_timeout_sees_wait_but_not_backpressure() {
     let (db, start) = (Bulkhead::new(1), Instant::now());
     let _held = db.try_acquire(1).unwrap();
-    let (outer, layer) = (ServiceBuilder::new().timeout(ms(50)), BulkheadLayer::from(db.clone()));
+    let (outer, layer) = (
+        ServiceBuilder::new().timeout(ms(50)),
+        BulkheadLayer::from(db.clone()),
+    );
     assert!(
         outer
             .clone()
@@ -241,7 +321,11 @@ async fn an_outer_timeout_sees_wait_but_not_backpressure() {
     );
     assert_eq!((start.elapsed(), db.queued()), (ms(50), 0));
     assert_eq!(
-        status(&outer.layer(layer.backpressure(secs(5))).service(hello()), get("/")).await,
+        status(
+            &outer.layer(layer.backpressure(secs(5))).service(hello()),
+            get("/")
+        )
+        .await,
         503
     );
     assert_eq!(start.elapsed(), ms(5050));
@@ -249,7 +333,10 @@ async fn an_outer_timeout_sees_wait_but_not_backpressure() {
 
 #[tokio::test(start_paused = true)]
 async fn call_all_is_paced_for_any_request_type() {
-    let (start, double) = (Instant::now(), service_fn(async |n: u32| Ok::<_, BoxError>(n * 2)));
+    let (start, double) = (
+        Instant::now(),
+        service_fn(async |n: u32| Ok::<_, BoxError>(n * 2)),
+    );
     let service = RateLayer::new(Quota::per_second(10).burst(1))
         .with_errors()
         .backpressure(FOREVER)

@@ -78,7 +78,10 @@ async fn no_order_of_giving_back_passes_the_bound() {
                 total += cost;
                 let span = format_args!("seed {seed}: {total} from {start} to {end} ms");
                 assert!(total <= burst + (end - start) / 20, "{span}");
-                assert!(end - start >= 400 || window.is_none_or(|count| total <= count), "{span}");
+                assert!(
+                    end - start >= 400 || window.is_none_or(|count| total <= count),
+                    "{span}"
+                );
             }
         }
     }

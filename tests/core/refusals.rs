@@ -17,14 +17,23 @@ fn spent(quota: Quota, name: &str) -> RateLayer {
 #[tokio::test(start_paused = true)]
 async fn an_http_refusal_is_a_problem_with_a_wait_that_is_rounded_up() {
     for (period, retry_after) in [(1, "1"), (1000, "1"), (1200, "2")] {
-        let response =
-            send(&spent(Quota::new(1, ms(period)), r#"a "b" \"#).layer(hello()), get("/")).await;
+        let response = send(
+            &spent(Quota::new(1, ms(period)), r#"a "b" \"#).layer(hello()),
+            get("/"),
+        )
+        .await;
         assert_eq!(
             (response.status().as_u16(), header(&response, "retry-after")),
             (429, Some(retry_after))
         );
-        assert_eq!(header(&response, "content-type"), Some("application/problem+json"));
-        assert_eq!(response.extensions().get::<Rejection>().unwrap().reason(), Reason::RateLimited);
+        assert_eq!(
+            header(&response, "content-type"),
+            Some("application/problem+json")
+        );
+        assert_eq!(
+            response.extensions().get::<Rejection>().unwrap().reason(),
+            Reason::RateLimited
+        );
         let size = response.body().size_hint().exact();
         let body = text(response).await;
         assert_eq!(size, Some(body.len() as u64));
@@ -42,7 +51,10 @@ async fn an_http_refusal_is_a_problem_with_a_wait_that_is_rounded_up() {
 #[tokio::test(start_paused = true)]
 async fn the_status_table_holds_for_http_and_grpc() {
     let db = Bulkhead::new(1);
-    let _held = (db.try_acquire(1).unwrap(), db.for_key(Key::new("k")).try_acquire(1).unwrap());
+    let _held = (
+        db.try_acquire(1).unwrap(),
+        db.for_key(Key::new("k")).try_acquire(1).unwrap(),
+    );
     let full = || BulkheadLayer::from(db.clone());
     let rows = [
         (
@@ -53,31 +65,70 @@ async fn the_status_table_holds_for_http_and_grpc() {
             Some("334"),
         ),
         (
-            spent(Quota::per_second(3), "r").wait(FOREVER).cost(|_| 4).layer(hello()),
+            spent(Quota::per_second(3), "r")
+                .wait(FOREVER)
+                .cost(|_| 4)
+                .layer(hello()),
             429,
             None,
             "8",
             Some("-1"),
         ),
         (
-            spent(Quota::new(1, secs(3_000_000)), "r").cost(|_| 1).layer(hello()),
+            spent(Quota::new(1, secs(3_000_000)), "r")
+                .cost(|_| 1)
+                .layer(hello()),
             429,
             Some("3000000"),
             "8",
             Some("2147483647"),
         ),
-        (full().cost(|_| 1).layer(hello()), 503, Some("1"), "14", None),
-        (full().cost(|_| 2).layer(hello()), 503, None, "14", Some("-1")),
-        (full().key(|_| Some(Key::new("k"))).layer(hello()), 429, Some("1"), "8", None),
-        (full().key(|_| None).layer(hello()), 429, Some("1"), "8", None),
+        (
+            full().cost(|_| 1).layer(hello()),
+            503,
+            Some("1"),
+            "14",
+            None,
+        ),
+        (
+            full().cost(|_| 2).layer(hello()),
+            503,
+            None,
+            "14",
+            Some("-1"),
+        ),
+        (
+            full().key(|_| Some(Key::new("k"))).layer(hello()),
+            429,
+            Some("1"),
+            "8",
+            None,
+        ),
+        (
+            full().key(|_| None).layer(hello()),
+            429,
+            Some("1"),
+            "8",
+            None,
+        ),
     ];
     for (service, status, retry_after, code, pushback) in rows {
         let http = send(&service, get("/")).await;
-        assert_eq!((http.status().as_u16(), header(&http, "retry-after")), (status, retry_after));
-        let grpc = send(&service, with_headers("/", &[("content-type", "application/grpc")])).await;
+        assert_eq!(
+            (http.status().as_u16(), header(&http, "retry-after")),
+            (status, retry_after)
+        );
+        let grpc = send(
+            &service,
+            with_headers("/", &[("content-type", "application/grpc")]),
+        )
+        .await;
         assert!(grpc.status() == 200 && grpc.body().is_end_stream());
         assert_eq!(
-            (header(&grpc, "grpc-status"), header(&grpc, "grpc-retry-pushback-ms")),
+            (
+                header(&grpc, "grpc-status"),
+                header(&grpc, "grpc-retry-pushback-ms")
+            ),
             (Some(code), pushback)
         );
     }
@@ -96,7 +147,9 @@ async fn grpc_is_known_by_its_content_type() {
     for (sent, answered) in rows {
         let response = send(&service, with_headers("/", &[("content-type", sent)])).await;
         assert_eq!(header(&response, "content-type"), Some(answered));
-        let message = answered.contains("grpc").then_some("rate limit exceeded (100%25)");
+        let message = answered
+            .contains("grpc")
+            .then_some("rate limit exceeded (100%25)");
         assert_eq!(header(&response, "grpc-message"), message);
     }
 }
@@ -107,9 +160,15 @@ async fn problem(response: Response<impl Body<Error: std::fmt::Debug>>) -> Value
 
 #[tokio::test(start_paused = true)]
 async fn a_problem_lists_the_spent_policies_by_their_names_in_the_headers() {
-    let quota = Quota::per_second(10).and(Quota::per_hour(10)).and(Quota::per_minute(10));
+    let quota = Quota::per_second(10)
+        .and(Quota::per_hour(10))
+        .and(Quota::per_minute(10));
     let service = spent(quota, "api").rate_limit_headers().layer(hello());
-    for violated in [&["api", "api-2", "api-3"][..], &["api-2", "api-3"], &["api-2"]] {
+    for violated in [
+        &["api", "api-2", "api-3"][..],
+        &["api-2", "api-3"],
+        &["api-2"],
+    ] {
         assert_eq!(
             problem(send(&service, get("/")).await).await["violated-policies"],
             json!(violated)
@@ -119,19 +178,35 @@ async fn a_problem_lists_the_spent_policies_by_their_names_in_the_headers() {
 
     let named = BulkheadLayer::from(Bulkhead::new(0).named("db")).layer(hello());
     let named = problem(send(&named, get("/")).await).await;
-    assert!(named["type"].as_str().unwrap().ends_with("#temporary-reduced-capacity"));
+    assert!(
+        named["type"]
+            .as_str()
+            .unwrap()
+            .ends_with("#temporary-reduced-capacity")
+    );
     assert_eq!(named["violated-policies"], json!(["db"]));
     let unnamed = problem(send(&BulkheadLayer::new(0).layer(hello()), get("/")).await).await;
-    assert_eq!((unnamed.get("type"), &unnamed["status"]), (None, &json!(503)));
+    assert_eq!(
+        (unnamed.get("type"), &unnamed["status"]),
+        (None, &json!(503))
+    );
 }
 
 #[test]
 fn a_refusal_of_head_has_the_length_of_a_get_and_no_body() {
     let closed = BulkheadLayer::new(0);
-    for layer in [closed.clone().on_refusal(|_, _| Response::new("busy".into())), closed] {
+    for layer in [
+        closed
+            .clone()
+            .on_refusal(|_, _| Response::new("busy".into())),
+        closed,
+    ] {
         let (service, mut req) = (layer.layer(hello()), get("/"));
         *req.method_mut() = Method::HEAD;
-        let (head, get) = (at_once(send(&service, req)), at_once(send(&service, get("/"))));
+        let (head, get) = (
+            at_once(send(&service, req)),
+            at_once(send(&service, get("/"))),
+        );
         assert!(head.status() == get.status() && head.body().is_end_stream());
         let length = at_once(text(get)).len().to_string();
         assert_eq!(header(&head, "content-length"), Some(&*length));
@@ -142,15 +217,19 @@ fn a_refusal_of_head_has_the_length_of_a_get_and_no_body() {
 async fn the_hooks_response_is_sent_unchanged_even_after_a_wait() {
     let db = Bulkhead::new(1);
     let _held = db.try_acquire(1).unwrap();
-    let layer = BulkheadLayer::from(db).wait(ms(10)).on_refusal(|rejection, req| {
-        Response::builder()
-            .status(418)
-            .body(format!("{:?} {}", rejection.reason(), req.uri).into())
-            .unwrap()
-    });
-    let response =
-        send(&layer.layer(hello()), with_headers("/tea", &[("content-type", "application/grpc")]))
-            .await;
+    let layer = BulkheadLayer::from(db)
+        .wait(ms(10))
+        .on_refusal(|rejection, req| {
+            Response::builder()
+                .status(418)
+                .body(format!("{:?} {}", rejection.reason(), req.uri).into())
+                .unwrap()
+        });
+    let response = send(
+        &layer.layer(hello()),
+        with_headers("/tea", &[("content-type", "application/grpc")]),
+    )
+    .await;
     assert!(response.status() == 418 && response.headers().is_empty());
     assert_eq!(text(response).await, "TimedOut /tea");
 }
@@ -163,14 +242,20 @@ fn with_errors_keeps_the_hooks_in_either_order() {
         layer().with_errors().cost(|_| 2).layer(hello()),
     ] {
         let error = at_once(service.oneshot(get("/"))).unwrap_err();
-        assert_eq!(error.downcast_ref::<Rejection>().unwrap().reason(), Reason::TooCostly);
+        assert_eq!(
+            error.downcast_ref::<Rejection>().unwrap().reason(),
+            Reason::TooCostly
+        );
     }
 }
 
 #[test]
 fn a_name_that_could_break_a_header_is_refused() {
     for name in ["", "a\r\nb", "é", &"x".repeat(65)] {
-        assert!(std::panic::catch_unwind(|| Bulkhead::new(1).named(name)).is_err(), "{name:?}");
+        assert!(
+            std::panic::catch_unwind(|| Bulkhead::new(1).named(name)).is_err(),
+            "{name:?}"
+        );
     }
     assert!(std::panic::catch_unwind(|| Bulkhead::new(1).named("a").named("b")).is_err());
 }

@@ -27,19 +27,31 @@ fn hint(db: &Bulkhead) -> Duration {
 }
 
 fn grpc(timeout: &str) -> http::Request<axum::body::Body> {
-    with_headers("/", &[("content-type", "application/grpc"), ("grpc-timeout", timeout)])
+    with_headers(
+        "/",
+        &[
+            ("content-type", "application/grpc"),
+            ("grpc-timeout", timeout),
+        ],
+    )
 }
 
 #[tokio::test(start_paused = true)]
 async fn the_hint_is_the_time_between_free_slots_spread_over_as_much_again() {
-    for (limit, held, between) in [(1, ms(30), ms(30)), (10, secs(40), secs(4)), (50, ms(1), ms(1))]
-    {
+    for (limit, held, between) in [
+        (1, ms(30), ms(30)),
+        (10, secs(40), secs(4)),
+        (50, ms(1), ms(1)),
+    ] {
         let (db, _busy) = full(limit, held).await;
         let mut hints: Vec<_> = (0..300).map(|_| hint(&db)).collect();
         hints.sort();
         for (rank, expected) in [(0, 1.0), (150, 1.5), (299, 2.0)] {
             let factor = hints[rank].div_duration_f64(between);
-            assert!((factor - expected).abs() < 0.05, "{limit}: {factor} is not {expected}");
+            assert!(
+                (factor - expected).abs() < 0.05,
+                "{limit}: {factor} is not {expected}"
+            );
         }
     }
 }
@@ -62,8 +74,14 @@ async fn with_no_history_it_is_one_second_and_grpc_gets_no_pushback() {
     let _busy = db.try_acquire(1).unwrap();
     assert_eq!(hint(&db), secs(1));
     let service = BulkheadLayer::from(db).layer(hello());
-    assert_eq!(header(&send(&service, get("/")).await, "retry-after-ms"), None);
-    assert_eq!(header(&send(&service, grpc("9S")).await, "grpc-retry-pushback-ms"), None);
+    assert_eq!(
+        header(&send(&service, get("/")).await, "retry-after-ms"),
+        None
+    );
+    assert_eq!(
+        header(&send(&service, grpc("9S")).await, "grpc-retry-pushback-ms"),
+        None
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -77,8 +95,14 @@ async fn an_estimate_is_sent_in_milliseconds_unless_it_would_rule_out_a_retry() 
     assert_eq!(header(&http, "retry-after"), Some("1"));
     assert!(matches!(millis(&http, "retry-after-ms"), Some(30..=60)));
     let patient = send(&service, grpc("500m")).await;
-    assert!(matches!(millis(&patient, "grpc-retry-pushback-ms"), Some(30..=60)));
-    assert_eq!(millis(&send(&service, grpc("40m")).await, "grpc-retry-pushback-ms"), None);
+    assert!(matches!(
+        millis(&patient, "grpc-retry-pushback-ms"),
+        Some(30..=60)
+    ));
+    assert_eq!(
+        millis(&send(&service, grpc("40m")).await, "grpc-retry-pushback-ms"),
+        None
+    );
 }
 
 /// The server has 25 slots of 20 ms, and so can answer 1,250 a second. The client sends 700.
@@ -89,10 +113,12 @@ async fn a_client_that_obeys_can_use_a_healthy_bulkhead() {
             sleep(ms(req.uri().query().unwrap().parse().unwrap())).await;
             Response::default()
         });
-        let network = BulkheadLayer::new(25).layer(work).map_response(|mut res: Response<_>| {
-            res.extensions_mut().clear();
-            res
-        });
+        let network = BulkheadLayer::new(25)
+            .layer(work)
+            .map_response(|mut res: Response<_>| {
+                res.extensions_mut().clear();
+                res
+            });
         let pace = RateLayer::new(Quota::per_second(quota).burst(quota / 50)).wait(secs(2));
         let client = pace.obey_retry_after(secs(5)).layer(network);
 
@@ -100,9 +126,16 @@ async fn a_client_that_obeys_can_use_a_healthy_bulkhead() {
         for _ in 0..7000 {
             due += Duration::from_secs_f64(-(1.0 - rng.f64()).ln() / 700.0);
             sleep_until(due).await;
-            calls.push(tokio::spawn(status(&client, get(&format!("/?{}", rng.u64(10..=30))))));
+            calls.push(tokio::spawn(status(
+                &client,
+                get(&format!("/?{}", rng.u64(10..=30))),
+            )));
         }
-        let served = join_all(calls).await.into_iter().flatten().filter(|&status| status == 200);
+        let served = join_all(calls)
+            .await
+            .into_iter()
+            .flatten()
+            .filter(|&status| status == 200);
         let served = served.count();
         assert!(served > 6800, "{served} of 7,000 under a quota of {quota}");
     }
@@ -112,7 +145,11 @@ async fn a_client_that_obeys_can_use_a_healthy_bulkhead() {
 async fn a_clients_own_refusal_is_not_taken_for_the_far_sides() {
     let db = Bulkhead::new(1);
     let worded = BulkheadLayer::from(db.clone()).on_refusal(|_, _| {
-        Response::builder().status(503).header("retry-after", 1).body("".into()).unwrap()
+        Response::builder()
+            .status(503)
+            .header("retry-after", 1)
+            .body("".into())
+            .unwrap()
     });
     for slots in [BulkheadLayer::from(db.clone()), worded] {
         let pace = RateLayer::new(Quota::per_second(100)).obey_retry_after(secs(5));

@@ -11,7 +11,11 @@ use tower_weir::{Bulkhead, Quota, RateLayer, RateLimiter};
 use crate::support::*;
 
 fn paused() -> Runtime {
-    Builder::new_current_thread().enable_time().start_paused(true).build().unwrap()
+    Builder::new_current_thread()
+        .enable_time()
+        .start_paused(true)
+        .build()
+        .unwrap()
 }
 
 #[test]
@@ -30,12 +34,20 @@ fn a_wait_keeps_its_bound_on_a_runtime_whose_clock_is_behind() {
 
 #[test]
 fn a_pending_service_can_move_to_another_runtime() {
-    let mut service = RateLayer::new(Quota::per_second(1)).backpressure(FOREVER).layer(hello());
+    let mut service = RateLayer::new(Quota::per_second(1))
+        .backpressure(FOREVER)
+        .layer(hello());
     paused().block_on(async {
         service.ready().await.unwrap().call(get("/")).await.unwrap();
         assert!(timeout(ms(10), service.ready()).await.is_err());
     });
-    assert_eq!(paused().block_on(service.oneshot(get("/"))).unwrap().status(), 200);
+    assert_eq!(
+        paused()
+            .block_on(service.oneshot(get("/")))
+            .unwrap()
+            .status(),
+        200
+    );
 }
 
 /// It would deadlock if it were woken or dropped under a limiter's lock.
@@ -57,11 +69,17 @@ impl Drop for Reentrant {
 async fn a_waker_may_use_the_limiter_that_wakes_or_drops_it() {
     let (rate, db) = (RateLimiter::new(Quota::per_hour(1)), Bulkhead::new(1));
     let (_, permit) = (rate.try_acquire(1), db.try_acquire(1));
-    let mut both =
-        Box::pin(futures::future::join(rate.acquire(1, FOREVER), db.acquire(1, FOREVER)));
+    let mut both = Box::pin(futures::future::join(
+        rate.acquire(1, FOREVER),
+        db.acquire(1, FOREVER),
+    ));
     for _replaces_the_last in 0..2 {
         let waker = Waker::from(Arc::new(Reentrant(rate.clone(), db.clone())));
-        assert!(both.as_mut().poll(&mut Context::from_waker(&waker)).is_pending());
+        assert!(
+            both.as_mut()
+                .poll(&mut Context::from_waker(&waker))
+                .is_pending()
+        );
     }
     rate.set_quota(Quota::UNLIMITED);
     drop(permit);

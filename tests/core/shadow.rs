@@ -12,7 +12,9 @@ async fn a_shadowed_rate_limit_counts_what_an_enforcing_one_refuses() {
                 .wait(ms(wait))
                 .max_queue(max_queue)
                 .shadow(shadow);
-            layer.key(|req| req.uri.query().map(Key::new)).cost(|req| req.uri.path().len() as u64)
+            layer
+                .key(|req| req.uri.query().map(Key::new))
+                .cost(|req| req.uri.path().len() as u64)
         });
         let [enforcing, shadowed] = layers.each_ref().map(|layer| layer.layer(hello()));
         let mut rng = fastrand::Rng::with_seed(wait);
@@ -36,26 +38,45 @@ async fn a_shadowed_rate_limit_counts_what_an_enforcing_one_refuses() {
 async fn shadow_mode_is_switched_under_running_services() {
     let layer = BulkheadLayer::new(2).wait(ms(5)).shadow(true);
     let (service, start) = (layer.layer(taking(ms(10))), Instant::now());
-    assert_eq!((passing(&service, 5, |_| get("/")).await, start.elapsed()), (5, ms(10)));
+    assert_eq!(
+        (passing(&service, 5, |_| get("/")).await, start.elapsed()),
+        (5, ms(10))
+    );
     layer.set_shadow(false);
     assert_eq!(passing(&service, 5, |_| get("/")).await, 2);
     let counts = layer.snapshot();
     assert_eq!(
-        (counts.admitted(), counts.would_refuse(), counts.refused(), counts.in_flight()),
+        (
+            counts.admitted(),
+            counts.would_refuse(),
+            counts.refused(),
+            counts.in_flight()
+        ),
         (4, 3, 3, 0)
     );
 }
 
 #[tokio::test(start_paused = true)]
 async fn shadow_mode_is_invisible_to_clients() {
-    let layer = RateLayer::new(Quota::per_hour(1)).rate_limit_headers().shadow(true);
-    let (paced, by_address) =
-        (layer.clone().backpressure(secs(1)), layer.clone().key_by_address(ClientAddress::new()));
+    let layer = RateLayer::new(Quota::per_hour(1))
+        .rate_limit_headers()
+        .shadow(true);
+    let (paced, by_address) = (
+        layer.clone().backpressure(secs(1)),
+        layer.clone().key_by_address(ClientAddress::new()),
+    );
     for _ in 0..3 {
-        assert!(at_once(send(&paced.layer(hello()), get("/"))).headers().is_empty());
+        assert!(
+            at_once(send(&paced.layer(hello()), get("/")))
+                .headers()
+                .is_empty()
+        );
     }
     assert_eq!(
-        (at_once(status(&by_address.layer(hello()), get("/"))), layer.snapshot().would_refuse()),
+        (
+            at_once(status(&by_address.layer(hello()), get("/"))),
+            layer.snapshot().would_refuse()
+        ),
         (200, 3)
     );
 }

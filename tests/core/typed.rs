@@ -40,12 +40,24 @@ async fn a_key_a_cost_a_plan_and_a_settlement_come_from_the_services_own_types()
 
 #[tokio::test]
 async fn a_priority_comes_from_the_request() {
-    let class = |job: &Job| if job.owner == 0 { Priority::Essential } else { Priority::Normal };
+    let class = |job: &Job| {
+        if job.owner == 0 {
+            Priority::Essential
+        } else {
+            Priority::Normal
+        }
+    };
     let pool = Bulkhead::new(2).reserved(1);
     let _busy = pool.try_acquire(1);
-    let layer =
-        BulkheadLayer::from(pool).typed().priority(class).tenant(|job| Some(Key::from(job.owner)));
-    let run = |owner| layer.layer(service_fn(half)).oneshot(Job { owner, rows: 2 });
+    let layer = BulkheadLayer::from(pool)
+        .typed()
+        .priority(class)
+        .tenant(|job| Some(Key::from(job.owner)));
+    let run = |owner| {
+        layer
+            .layer(service_fn(half))
+            .oneshot(Job { owner, rows: 2 })
+    };
     assert_eq!(run(1).await, Err(Refused(Reason::Full)));
     assert_eq!(run(0).await, Ok(1));
 }
@@ -58,7 +70,13 @@ async fn a_spawned_task_can_await_a_service_whose_error_is_a_box() {
         .layer(service_fn(async |rows: u64| Ok::<_, BoxError>(rows)));
     let task = tokio::spawn(async move {
         let fits = service.clone().oneshot(1).await.is_ok();
-        (fits, service.oneshot(2).await.is_err_and(|error| error.is::<Rejection>()))
+        (
+            fits,
+            service
+                .oneshot(2)
+                .await
+                .is_err_and(|error| error.is::<Rejection>()),
+        )
     });
     assert_eq!(task.await.unwrap(), (true, true));
 }

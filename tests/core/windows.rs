@@ -28,8 +28,11 @@ async fn up_to_32_grants_it_is_the_exact_log_and_its_waits_are_true() {
     for seed in 0..100 {
         let mut rng = Rng::with_seed(seed);
         let count = rng.u64(4..=32);
-        let (rate, mut log, mut now) =
-            (RateLimiter::new(Quota::sliding(count, ms(PERIOD))), Log::default(), 0);
+        let (rate, mut log, mut now) = (
+            RateLimiter::new(Quota::sliding(count, ms(PERIOD))),
+            Log::default(),
+            0,
+        );
         for _ in 0..300 {
             let cost = rng.u64(1..=4);
             let result = rate.for_key(Key::from(1)).try_acquire(cost);
@@ -58,8 +61,11 @@ async fn up_to_32_grants_it_is_the_exact_log_and_its_waits_are_true() {
 async fn beyond_that_it_never_goes_over_and_admits_97_percent_of_the_exact_log() {
     for seed in 0..24 {
         let mut rng = Rng::with_seed(seed);
-        let (count, most_cost, demand) =
-            ([40, 200, 1000][seed as usize % 3], rng.u64(1..4), [1.3, 3.0][seed as usize % 2]);
+        let (count, most_cost, demand) = (
+            [40, 200, 1000][seed as usize % 3],
+            rng.u64(1..4),
+            [1.3, 3.0][seed as usize % 2],
+        );
         let mean_gap = PERIOD as f64 * (most_cost + 1) as f64 / 2.0 / count as f64 / demand;
         let rate = RateLimiter::new(Quota::sliding(count, ms(PERIOD)));
         let (mut ours, mut exact, mut totals, mut now) =
@@ -85,20 +91,35 @@ async fn beyond_that_it_never_goes_over_and_admits_97_percent_of_the_exact_log()
 
 #[tokio::test(start_paused = true)]
 async fn waiters_are_served_as_the_window_frees_its_tokens() {
-    let (rate, start) = (RateLimiter::new("2 in any 10s and 1/s".parse().unwrap()), Instant::now());
-    let waiters =
-        (0..5).map(async |_| rate.acquire(1, FOREVER).await.map(|()| start.elapsed().as_secs()));
-    assert_eq!(futures::future::try_join_all(waiters).await.unwrap(), [0, 1, 10, 11, 20]);
+    let (rate, start) = (
+        RateLimiter::new("2 in any 10s and 1/s".parse().unwrap()),
+        Instant::now(),
+    );
+    let waiters = (0..5).map(async |_| {
+        rate.acquire(1, FOREVER)
+            .await
+            .map(|()| start.elapsed().as_secs())
+    });
+    assert_eq!(
+        futures::future::try_join_all(waiters).await.unwrap(),
+        [0, 1, 10, 11, 20]
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_window_keeps_what_is_used_through_changes_of_plan_and_settlements() {
     let rate = RateLimiter::new(Quota::UNLIMITED);
-    let on = |plan: &str| rate.for_key(Key::new("acme")).with_plan(plan.parse().unwrap());
+    let on = |plan: &str| {
+        rate.for_key(Key::new("acme"))
+            .with_plan(plan.parse().unwrap())
+    };
     on("10 in any 1h").try_acquire(10).unwrap();
     assert_eq!(on("50 in any 1h").available(), 40);
     on("5/s").try_acquire(1).unwrap();
-    assert!(on("10 in any 1h").try_acquire(1).is_err(), "a detour must not wipe the window");
+    assert!(
+        on("10 in any 1h").try_acquire(1).is_err(),
+        "a detour must not wipe the window"
+    );
 
     on("10 in any 1h").settle(10, 14);
     assert_eq!(on("20 in any 1h").usage()[0].remaining(), 6);
@@ -108,14 +129,25 @@ async fn a_window_keeps_what_is_used_through_changes_of_plan_and_settlements() {
 
 #[test]
 fn the_text_is_read_as_people_type_it() {
-    for text in ["90000 in any 60s", "90,000 requests IN ANY minute", " 90000  in any 1 min "] {
+    for text in [
+        "90000 in any 60s",
+        "90,000 requests IN ANY minute",
+        " 90000  in any 1 min ",
+    ] {
         assert_eq!(text.parse(), Ok(Quota::sliding(90_000, secs(60))), "{text}");
     }
     assert_eq!(Quota::sliding(5, secs(600)).to_string(), "5 in any 10min");
     assert_eq!("1000 per day".parse(), Ok(Quota::per_day(1000)));
-    for (text, cause) in
-        [("5 in any 1s burst 2", "no burst"), ("9 per day in Europe/Berlin", "calendar")]
-    {
-        assert!(text.parse::<Quota>().unwrap_err().to_string().contains(cause), "{text}");
+    for (text, cause) in [
+        ("5 in any 1s burst 2", "no burst"),
+        ("9 per day in Europe/Berlin", "calendar"),
+    ] {
+        assert!(
+            text.parse::<Quota>()
+                .unwrap_err()
+                .to_string()
+                .contains(cause),
+            "{text}"
+        );
     }
 }

@@ -15,7 +15,8 @@ fn read(peer: [u8; 4], name: &'static str, lines: &[&[u8]]) -> IpAddr {
     let (mut req, ()) = Request::new(()).into_parts();
     req.extensions.insert(SocketAddr::from((peer, 1)));
     for line in lines {
-        req.headers.append(&name, HeaderValue::from_bytes(line).unwrap());
+        req.headers
+            .append(&name, HeaderValue::from_bytes(line).unwrap());
     }
     ClientAddress::new()
         .trusted_proxies(["10.0.0.0/8"])
@@ -34,7 +35,10 @@ libfuzzer_sys::fuzz_target!(|forged: &[u8]| {
         ("forwarded", b"for=\"203.0.113.7:4711\";proto=https"),
     ] {
         let client = IpAddr::from(CLIENT);
-        assert_eq!(read(PROXY, name, &[&[forged, b", ", entry].concat()]), client);
+        assert_eq!(
+            read(PROXY, name, &[&[forged, b", ", entry].concat()]),
+            client
+        );
         assert_eq!(read(PROXY, name, &[forged, entry]), client);
         assert_eq!(read(CLIENT, name, &[forged]), client);
         let passed_on = read(PROXY, name, &[forged]);

@@ -11,7 +11,11 @@ libfuzzer_sys::fuzz_target!(|text: &str| {
             let rate = RateLimiter::new(quota);
             let burst = rate.available();
             assert!(rate.try_acquire(burst).is_ok());
-            assert!(burst.checked_add(1).is_none_or(|more| rate.try_acquire(more).is_err()));
+            assert!(
+                burst
+                    .checked_add(1)
+                    .is_none_or(|more| rate.try_acquire(more).is_err())
+            );
         }
         Err(error) => assert_eq!(error.to_string().lines().count(), 1),
     }

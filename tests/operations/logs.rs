@@ -36,9 +36,14 @@ async fn a_flood_of_refusals_is_one_warning_every_ten_seconds() {
     let lines: Vec<_> = log.lines().collect();
     assert_eq!(lines.len(), 4, "{log}");
     assert!(
-        ["WARN", r#"limit="api""#, "rate limit exceeded", "total=2001"]
-            .iter()
-            .all(|part| lines[2].contains(part)),
+        [
+            "WARN",
+            r#"limit="api""#,
+            "rate limit exceeded",
+            "total=2001"
+        ]
+        .iter()
+        .all(|part| lines[2].contains(part)),
         "{log}"
     );
     assert!(lines[3].contains("limit changed") && lines[3].contains("to=7/s"));

@@ -25,10 +25,17 @@ async fn a_hundred_reloads_under_load_lose_nothing_and_the_metrics_match_the_cli
     write(0);
     let mut server =
         Example::serve("production", &["--config", file.path().to_str().unwrap()]).await;
-    let (stop, start, pid) =
-        (Arc::new(AtomicBool::new(false)), Instant::now(), server.child.id().unwrap());
+    let (stop, start, pid) = (
+        Arc::new(AtomicBool::new(false)),
+        Instant::now(),
+        server.child.id().unwrap(),
+    );
     let clients = [(); 8].map(|()| {
-        let (stop, url, client) = (stop.clone(), format!("{}/search?ms=20", server.url), client());
+        let (stop, url, client) = (
+            stop.clone(),
+            format!("{}/search?ms=20", server.url),
+            client(),
+        );
         tokio::spawn(async move {
             let mut statuses = Vec::new();
             while !stop.load(Relaxed) {
@@ -46,7 +53,10 @@ async fn a_hundred_reloads_under_load_lose_nothing_and_the_metrics_match_the_cli
         tokio::time::sleep(ms(10)).await;
     }
     stop.store(true, Relaxed);
-    let statuses = futures::future::try_join_all(clients).await.unwrap().concat();
+    let statuses = futures::future::try_join_all(clients)
+        .await
+        .unwrap()
+        .concat();
     let [ok, limited, full] = [200, 429, 503]
         .map(|wanted| statuses.iter().filter(|&&status| status == wanted).count() as f64);
     assert!(ok + limited + full == statuses.len() as f64 && ok.min(limited).min(full) > 0.0);
@@ -55,11 +65,17 @@ async fn a_hundred_reloads_under_load_lose_nothing_and_the_metrics_match_the_cli
     let page = text(send(&client(), server.get("/metrics")).await).await;
     let scraped = |name, limit| total(&page, name, &[&format!(r#"limit="{limit}""#)]);
     assert_eq!(
-        (scraped("weir_admitted_total", "api"), scraped("weir_refused_total", "api")),
+        (
+            scraped("weir_admitted_total", "api"),
+            scraped("weir_refused_total", "api")
+        ),
         (ok + full, limited)
     );
     assert_eq!(
-        (scraped("weir_admitted_total", "search"), scraped("weir_refused_total", "search")),
+        (
+            scraped("weir_admitted_total", "search"),
+            scraped("weir_refused_total", "search")
+        ),
         (ok, full)
     );
 }
@@ -77,7 +93,10 @@ async fn a_bad_file_stops_a_start_but_leaves_a_running_server_as_it_was() {
     assert_eq!(passing(&client(), 9, |_| server.get("/checkout")).await, 3);
     assert_eq!(status(&client(), server.get("/healthz")).await, 200);
 
-    let output = Example::command("production", &args).output().await.unwrap();
+    let output = Example::command("production", &args)
+        .output()
+        .await
+        .unwrap();
     assert!(!output.status.success() && String::from_utf8(output.stderr).unwrap().contains("limt"));
 }
 
@@ -85,7 +104,10 @@ async fn a_bad_file_stops_a_start_but_leaves_a_running_server_as_it_was() {
 async fn it_runs_with_the_sample_file_and_no_redis() {
     let server = Example::serve("production", &[]).await;
     assert_eq!(
-        header(&send(&client(), server.get("/search")).await, "ratelimit-policy"),
+        header(
+            &send(&client(), server.get("/search")).await,
+            "ratelimit-policy"
+        ),
         Some(r#""api";q=100;w=1"#)
     );
 }

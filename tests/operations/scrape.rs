@@ -9,20 +9,24 @@ pub fn total(page: &str, name: &str, parts: &[&str]) -> f64 {
     let lines = page.lines().filter(|line| {
         line.starts_with(&format!("{name}{{")) && parts.iter().all(|part| line.contains(part))
     });
-    let values: Vec<f64> =
-        lines.map(|line| line.rsplit(' ').next().unwrap().parse().unwrap()).collect();
+    let values: Vec<f64> = lines
+        .map(|line| line.rsplit(' ').next().unwrap().parse().unwrap())
+        .collect();
     assert!(!values.is_empty(), "no {name} with {parts:?} in\n{page}");
     values.into_iter().sum()
 }
 
 #[tokio::test(start_paused = true)]
 async fn layers_built_before_the_recorder_report_every_metric() {
-    let (rate, db) =
-        (RateLimiter::new(Quota::per_second(9)).named(r#"a"pi"#), Bulkhead::new(9).named("db"));
+    let (rate, db) = (
+        RateLimiter::new(Quota::per_second(9)).named(r#"a"pi"#),
+        Bulkhead::new(9).named("db"),
+    );
     rate.set_quota(Quota::per_second(1));
     db.set_limit(2);
-    let keyed =
-        RateLayer::from(rate.clone()).wait(secs(1)).key(|req| req.uri.query().map(Key::new));
+    let keyed = RateLayer::from(rate.clone())
+        .wait(secs(1))
+        .key(|req| req.uri.query().map(Key::new));
     let (service, unnamed) = (
         (keyed, BulkheadLayer::from(db.clone()).wait(secs(9))).layer(hello()),
         BulkheadLayer::new(0).layer(hello()),
@@ -30,25 +34,43 @@ async fn layers_built_before_the_recorder_report_every_metric() {
 
     let recorder = PrometheusBuilder::new().build_recorder();
     let _installed = metrics::set_default_local_recorder(&recorder);
-    let running =
-        [send(&service, get("/?secret-a")).await, send(&service, get("/?secret-b")).await];
-    let waiting =
-        [queued(status(&service, get("/?secret-a"))), queued(status(&service, get("/?secret-c")))];
+    let running = [
+        send(&service, get("/?secret-a")).await,
+        send(&service, get("/?secret-b")).await,
+    ];
+    let waiting = [
+        queued(status(&service, get("/?secret-a"))),
+        queued(status(&service, get("/?secret-c"))),
+    ];
     assert_eq!(
-        (status(&service, get("/?secret-a")).await, status(&unnamed, get("/")).await),
+        (
+            status(&service, get("/?secret-a")).await,
+            status(&unnamed, get("/")).await
+        ),
         (429, 503)
     );
     assert_eq!(
-        status(&BulkheadLayer::from(db.clone()).shadow(true).layer(hello()), get("/")).await,
+        status(
+            &BulkheadLayer::from(db.clone()).shadow(true).layer(hello()),
+            get("/")
+        )
+        .await,
         200
     );
 
     let page = recorder.handle().render();
-    let (api, slots) = (r#"limit="a\"pi",kind="rate""#, r#"limit="db",kind="bulkhead""#);
+    let (api, slots) = (
+        r#"limit="a\"pi",kind="rate""#,
+        r#"limit="db",kind="bulkhead""#,
+    );
     let rows: [(&str, &[&str], f64); 11] = [
         ("weir_admitted_total", &[api], 3.0),
         ("weir_admitted_total", &[slots], 2.0),
-        ("weir_refused_total", &[api, r#"reason="rate_limited""#], 1.0),
+        (
+            "weir_refused_total",
+            &[api, r#"reason="rate_limited""#],
+            1.0,
+        ),
         ("weir_refused_total", &[], 1.0),
         ("weir_would_refuse_total", &[slots, r#"reason="full""#], 1.0),
         ("weir_limit", &[api], 1.0),
@@ -76,7 +98,10 @@ async fn layers_built_before_the_recorder_report_every_metric() {
         ("weir_wait_seconds_count", ""),
         ("weir_wait_seconds_sum", api),
     ];
-    assert_eq!(after.map(|(name, label)| total(&page, name, &[label])), [0.0, 0.0, 5.0, 2.0, 1.0]);
+    assert_eq!(
+        after.map(|(name, label)| total(&page, name, &[label])),
+        [0.0, 0.0, 5.0, 2.0, 1.0]
+    );
 
     rate.set_max_keys(1);
     assert_eq!(total(&recorder.handle().render(), "weir_keys", &[api]), 1.0);
@@ -85,11 +110,17 @@ async fn layers_built_before_the_recorder_report_every_metric() {
 #[tokio::test]
 async fn requests_that_the_policy_refuses_before_any_limit_are_counted() {
     let file = "requests.block = [{ path = '/secret' }, { path = '/lan', address = '10.0.0.0/8' }]";
-    let service = Limits::new(file.parse().unwrap()).layer().unwrap().layer(hello());
+    let service = Limits::new(file.parse().unwrap())
+        .layer()
+        .unwrap()
+        .layer(hello());
     let recorder = PrometheusBuilder::new().build_recorder();
     let _installed = metrics::set_default_local_recorder(&recorder);
     let counts = || {
-        let (page, series) = (recorder.handle().render(), r#"limit="requests",kind="policy""#);
+        let (page, series) = (
+            recorder.handle().render(),
+            r#"limit="requests",kind="policy""#,
+        );
         ["blocked", "no_address"]
             .map(|reason| total(&page, "weir_refused_total", &[series, reason]))
     };

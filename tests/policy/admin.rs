@@ -28,14 +28,20 @@ const FILE: &str = "
 
 async fn ask(limits: &Limits, line: &str) -> (u16, Value) {
     let response = send(&limits.admin(), request(line, &[])).await;
-    (response.status().as_u16(), serde_json::from_str(&text(response).await).unwrap_or_default())
+    (
+        response.status().as_u16(),
+        serde_json::from_str(&text(response).await).unwrap_or_default(),
+    )
 }
 
 #[tokio::test(start_paused = true)]
 async fn usage_charges_nothing_and_the_list_has_the_counts() {
     let limits = load(FILE);
     let service = limits.layer().unwrap().layer(echo_status());
-    passing(&service, 2, |_| request("GET /200", &[("user", "acme"), ("plan", "pro")])).await;
+    passing(&service, 2, |_| {
+        request("GET /200", &[("user", "acme"), ("plan", "pro")])
+    })
+    .await;
     let usage = json!([{ "quota": "600/min", "limit": 600, "remaining": 598, "resets_in": 0.2 }]);
     for _ in 0..2 {
         assert_eq!(
@@ -54,15 +60,22 @@ async fn usage_charges_nothing_and_the_list_has_the_counts() {
 async fn support_finds_a_locked_key_and_clears_it() {
     let limits = load(FILE);
     let service = limits.layer().unwrap().layer(echo_status());
-    let attempt =
-        || status(&service, request("POST /401", &[("user", "a\"da"), ("peer", "2001:db8::1")]));
+    let attempt = || {
+        status(
+            &service,
+            request("POST /401", &[("user", "a\"da"), ("peer", "2001:db8::1")]),
+        )
+    };
     for expected in [401, 429, 429] {
         assert_eq!(attempt().await, expected);
     }
     let top = json!([{ "key": ["2001:db8::/56", "a\"da"], "refused": 2 }]);
     assert_eq!(ask(&limits, "GET /rate/login/top").await.1, top);
     let usage = "/rate/login/usage?key=2001:db8::9&key=a%22da";
-    assert_eq!(ask(&limits, &format!("GET {usage}")).await.1[0]["resets_in"], 900.0);
+    assert_eq!(
+        ask(&limits, &format!("GET {usage}")).await.1[0]["resets_in"],
+        900.0
+    );
     assert_eq!(ask(&limits, &format!("DELETE {usage}")).await.0, 204);
     assert_eq!(attempt().await, 401);
 }
@@ -70,8 +83,18 @@ async fn support_finds_a_locked_key_and_clears_it() {
 #[tokio::test]
 async fn explain_runs_the_matcher() {
     let rows = [
-        ("method=post&path=//401/&address=192.0.2.7", false, false, json!(["rate.login"])),
-        ("path=/200&host=a.example&header:x-a=1", false, false, json!(["rate.tokens"])),
+        (
+            "method=post&path=//401/&address=192.0.2.7",
+            false,
+            false,
+            json!(["rate.login"]),
+        ),
+        (
+            "path=/200&host=a.example&header:x-a=1",
+            false,
+            false,
+            json!(["rate.tokens"]),
+        ),
         ("path=/200&app:plan=staff", false, false, json!([])),
         ("path=/healthz", true, false, json!([])),
         ("path=/healthz&address=203.0.113.9", false, true, json!([])),
@@ -92,8 +115,16 @@ async fn a_bad_request_names_its_cause() {
         ("GET /rate/nope/usage?key=a", 404, "no [rate.nope]"),
         ("GET /bulkhead/db/top", 404, "show_keys"),
         ("GET /rate/tokens/usage", 400, "`key`"),
-        ("GET /rate/login/usage?key=nonsense&key=a", 400, "not an address"),
-        ("GET /rate/tokens/usage?key=a&billing_day=32", 400, "billing_day"),
+        (
+            "GET /rate/login/usage?key=nonsense&key=a",
+            400,
+            "not an address",
+        ),
+        (
+            "GET /rate/tokens/usage?key=a&billing_day=32",
+            400,
+            "billing_day",
+        ),
         ("GET /rate/tokens/usage?key=a&plna=pro", 400, "plna"),
         ("GET /explain?method=GET", 400, "`path`"),
         ("GET /explain?path=/&app:usr=a", 400, "usr"),
@@ -112,7 +143,10 @@ async fn a_bad_request_names_its_cause() {
 async fn the_top_keys_are_found_among_a_million_and_fade() {
     let limits =
         load("bulkhead.b = { match = 'all', limit = 0, key = 'query:k', show_keys = true }");
-    let (service, mut rng) = (limits.layer().unwrap().layer(hello()), fastrand::Rng::with_seed(1));
+    let (service, mut rng) = (
+        limits.layer().unwrap().layer(hello()),
+        fastrand::Rng::with_seed(1),
+    );
     let mut counts = std::collections::HashMap::<u64, u64>::new();
     for _ in 0..100_000 {
         // Zipf's law: the share of a key is one over its rank.
@@ -125,20 +159,39 @@ async fn the_top_keys_are_found_among_a_million_and_fade() {
     let top = limits.admin().most_refused("bulkhead.b").unwrap();
     let is_found =
         |(key, _): &&(u64, u64)| top[..20].iter().any(|found| found.0 == [key.to_string()]);
-    assert!(truth[..20].iter().filter(is_found).count() >= 19, "{:?}", &top[..20]);
+    assert!(
+        truth[..20].iter().filter(is_found).count() >= 19,
+        "{:?}",
+        &top[..20]
+    );
 
     tokio::time::advance(secs(3 * 3600)).await;
     send(&service, get(&format!("/?k={}", "%C3%A9".repeat(500)))).await;
-    assert_eq!(limits.admin().most_refused("bulkhead.b").unwrap(), [(vec!["é".repeat(48)], 1)]);
+    assert_eq!(
+        limits.admin().most_refused("bulkhead.b").unwrap(),
+        [(vec!["é".repeat(48)], 1)]
+    );
 }
 
 #[tokio::test]
 async fn the_calls_take_a_rate_limits_name_with_or_without_its_kind() {
     let admin = load(FILE).admin();
     for name in ["tokens", "rate.tokens"] {
-        assert_eq!(admin.for_key(name, ["acme"]).unwrap().usage().await.unwrap()[0].limit(), 1);
+        assert_eq!(
+            admin
+                .for_key(name, ["acme"])
+                .unwrap()
+                .usage()
+                .await
+                .unwrap()[0]
+                .limit(),
+            1
+        );
         assert_eq!(admin.most_refused(name).unwrap(), []);
     }
     let error = admin.for_key("bulkhead.db", ["acme"]).unwrap_err();
-    assert_eq!(axum::response::IntoResponse::into_response(error).status(), 404);
+    assert_eq!(
+        axum::response::IntoResponse::into_response(error).status(),
+        404
+    );
 }

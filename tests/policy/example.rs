@@ -5,15 +5,22 @@ use crate::support::*;
 #[tokio::test]
 async fn it_serves_its_sample_reloads_it_and_drains() {
     let directory = tempfile::tempdir().unwrap();
-    let (path, sample) =
-        (directory.path().join("policy.toml"), include_str!("../../examples/policy.toml"));
+    let (path, sample) = (
+        directory.path().join("policy.toml"),
+        include_str!("../../examples/policy.toml"),
+    );
     std::fs::write(&path, sample).unwrap();
-    let mut server =
-        Example::serve("policy", &["--admin", "127.0.0.1:0", "--config", path.to_str().unwrap()])
-            .await;
+    let mut server = Example::serve(
+        "policy",
+        &["--admin", "127.0.0.1:0", "--config", path.to_str().unwrap()],
+    )
+    .await;
     let url = server.url.clone();
     let call = |path: &str, user| {
-        status(&client(), with_headers(&format!("{url}{path}"), &[("x-user", user)]))
+        status(
+            &client(),
+            with_headers(&format!("{url}{path}"), &[("x-user", user)]),
+        )
     };
     assert_eq!(call("/v1/chat?used=20000&status=201", "ada").await, 201);
     assert_eq!(call("/v1/chat", "ada").await, 429);
@@ -33,8 +40,10 @@ async fn it_serves_its_sample_reloads_it_and_drains() {
 #[tokio::test]
 async fn check_reports_on_a_file_and_exits() {
     assert!(Example::run("policy", &["--check"]).await.contains("valid"));
-    let output =
-        Example::command("policy", &["--check", "--config", "Cargo.toml"]).output().await.unwrap();
+    let output = Example::command("policy", &["--check", "--config", "Cargo.toml"])
+        .output()
+        .await
+        .unwrap();
     assert!(
         !output.status.success()
             && String::from_utf8_lossy(&output.stderr).contains("Cargo.toml, line")

@@ -25,7 +25,9 @@ fn load(file: &str) -> Limits {
     ["user", "plan", "tokens", "day"].into_iter().fold(
         Limits::new(file.parse().unwrap()),
         |limits, name| {
-            limits.app_text(name, move |req| Some(req.headers.get(name)?.to_str().ok()?.into()))
+            limits.app_text(name, move |req| {
+                Some(req.headers.get(name)?.to_str().ok()?.into())
+            })
         },
     )
 }
@@ -36,7 +38,10 @@ fn request(line: &str, headers: &[(&str, &str)]) -> Request<Body> {
     let mut req = support::with_headers("/", headers);
     *req.method_mut() = method.parse().unwrap();
     *req.uri_mut() = http::Uri::builder().path_and_query(path).build().unwrap();
-    let peer = req.headers().get("peer").map_or("198.51.100.1", |peer| peer.to_str().unwrap());
+    let peer = req
+        .headers()
+        .get("peer")
+        .map_or("198.51.100.1", |peer| peer.to_str().unwrap());
     let peer = SocketAddr::new(peer.parse().unwrap(), 4711);
     req.extensions_mut().insert(peer);
     req

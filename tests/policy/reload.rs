@@ -19,8 +19,11 @@ async fn a_hundred_reloads_lose_no_request_and_grant_no_extra_burst() {
         format!("{kept}\n{}", if n.is_multiple_of(3) { "" } else { &extra })
     };
     let limits = load(&file(0));
-    let (service, start, mut calls) =
-        (limits.layer().unwrap().layer(taking(ms(15))), Instant::now(), Vec::new());
+    let (service, start, mut calls) = (
+        limits.layer().unwrap().layer(taking(ms(15))),
+        Instant::now(),
+        Vec::new(),
+    );
     for n in 1..=100 {
         for _ in 0..10 {
             calls.push(tokio::spawn(status(&service, request("GET /", &[]))));
@@ -32,7 +35,11 @@ async fn a_hundred_reloads_lose_no_request_and_grant_no_extra_burst() {
     let statuses = futures::future::try_join_all(calls).await.unwrap();
     let count = |wanted| statuses.iter().filter(|&&status| status == wanted).count();
     assert_eq!(count(200) + count(429), 1000);
-    assert!((most - 2..=most).contains(&count(200)), "{} of {most}", count(200));
+    assert!(
+        (most - 2..=most).contains(&count(200)),
+        "{} of {most}",
+        count(200)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -63,9 +70,20 @@ async fn a_watched_file_is_applied_once_it_is_stable_and_never_when_empty() {
     assert_eq!(reports.recv().await, Some(Ok(())));
     assert_eq!(start.elapsed(), ms(500));
 
-    for (text, cause) in [("# nothing\n", "empty"), ("requests.blok = 1", "unknown field")] {
+    for (text, cause) in [
+        ("# nothing\n", "empty"),
+        ("requests.blok = 1", "unknown field"),
+    ] {
         std::fs::write(&path, text).unwrap();
-        assert!(reports.recv().await.unwrap().unwrap_err().to_string().contains(cause));
+        assert!(
+            reports
+                .recv()
+                .await
+                .unwrap()
+                .unwrap_err()
+                .to_string()
+                .contains(cause)
+        );
         assert_eq!(status(&service, get("/")).await, 403);
     }
 }
@@ -91,7 +109,13 @@ async fn a_drain_refuses_those_who_wait_for_a_limit_that_a_reload_has_removed() 
     assert_eq!(status(&service, get("/")).await, 200);
     let waiting = queued(status(&service, get("/")));
     for _ in 0..2 {
-        limits.reload("rate.new = { match = 'all', quota = '1/h' }".parse().unwrap()).unwrap();
+        limits
+            .reload(
+                "rate.new = { match = 'all', quota = '1/h' }"
+                    .parse()
+                    .unwrap(),
+            )
+            .unwrap();
     }
     limits.drain().await;
     assert_eq!(at_once(waiting), 503);

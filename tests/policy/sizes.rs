@@ -16,22 +16,37 @@ fn a_file_loads_at_each_stated_limit_and_not_beyond() {
     type FileOfSize<'a> = &'a dyn Fn(usize) -> String;
     let rows: [(usize, &str, FileOfSize<'_>); 7] = [
         (1 << 20, "1 MiB", &|len| "#".repeat(len)),
-        (10_000, "10000 limits", &|len| list(len, |n| format!("rate.r{n}.quota = '1/s'\n"))),
+        (10_000, "10000 limits", &|len| {
+            list(len, |n| format!("rate.r{n}.quota = '1/s'\n"))
+        }),
         (200_000, "200000 entries", &|len| {
             format!("requests.block.path = [{}]", "'/',".repeat(len))
         }),
-        (64, "64", &|len| format!("rate.{}.quota = '1/s'", "n".repeat(len))),
+        (64, "64", &|len| {
+            format!("rate.{}.quota = '1/s'", "n".repeat(len))
+        }),
         (8, "eight parts", &|len| {
-            rate(format!("key = [{}]", list(len, |n| format!("'query:q{n}',"))))
+            rate(format!(
+                "key = [{}]",
+                list(len, |n| format!("'query:q{n}',"))
+            ))
         }),
         (4, "four quotas", &|len| {
-            format!("rate.a.quota = [{}]", list(len, |n| format!("'9/{}s',", n + 1)))
+            format!(
+                "rate.a.quota = [{}]",
+                list(len, |n| format!("'9/{}s',", n + 1))
+            )
         }),
-        (64, "64 segments", &|len| rate(format!("match.path = '{}'", "/a".repeat(len)))),
+        (64, "64 segments", &|len| {
+            rate(format!("match.path = '{}'", "/a".repeat(len)))
+        }),
     ];
     for (most, phrase, file) in rows {
         file(most).parse::<LimitsConfig>().unwrap();
-        let error = file(most + 1).parse::<LimitsConfig>().unwrap_err().to_string();
+        let error = file(most + 1)
+            .parse::<LimitsConfig>()
+            .unwrap_err()
+            .to_string();
         assert!(error.contains(phrase), "{error}");
     }
 }
@@ -45,7 +60,9 @@ async fn ten_times_the_default_queue_is_served_and_the_rest_refused() {
         "[bulkhead.a]\nlimit = 100\ntenant = 'app:user'",
     ];
     for limit in limits {
-        let limits = load(&format!("{limit}\nmatch = 'all'\nwait = '1h'\nmax_queue = {QUEUE}"));
+        let limits = load(&format!(
+            "{limit}\nmatch = 'all'\nwait = '1h'\nmax_queue = {QUEUE}"
+        ));
         let service = limits.layer().unwrap().layer(taking(ms(10)));
         let mut calls = Vec::new();
         for user in 0..QUEUE + 200 {

@@ -91,9 +91,10 @@ async fn visit(url: &str, seed: u64) -> Counts {
         };
         let (path, limits): (_, &[_]) = match rng.u8(..10) {
             0 => ("/healthz".into(), &[]),
-            1..5 => {
-                (format!("/login?status={}", [200, 401, 401][rng.usize(..3)]), &["login", "server"])
-            }
+            1..5 => (
+                format!("/login?status={}", [200, 401, 401][rng.usize(..3)]),
+                &["login", "server"],
+            ),
             _ => (
                 format!("/v1/chat?ms={}&used={}", rng.u8(..4), rng.u8(1..)),
                 &["tokens", "monthly", "streams", "server"],
@@ -127,13 +128,18 @@ async fn visit(url: &str, seed: u64) -> Counts {
 
 async fn next_line(lines: &mut Lines<impl AsyncBufRead + Unpin>) -> String {
     let line = tokio::time::timeout(secs(60), lines.next_line()).await;
-    line.expect("the example is silent").unwrap().expect("the example has ended")
+    line.expect("the example is silent")
+        .unwrap()
+        .expect("the example has ended")
 }
 
 /// Leaves out the pages of the program itself, which the kernel loads and drops as it likes.
 fn heap_kib(pid: u32) -> u64 {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
-    let line = status.lines().find(|line| line.starts_with("RssAnon:")).unwrap();
+    let line = status
+        .lines()
+        .find(|line| line.starts_with("RssAnon:"))
+        .unwrap();
     line.split_whitespace().nth(1).unwrap().parse().unwrap()
 }
 
@@ -149,9 +155,15 @@ async fn memory_stays_flat_and_the_counts_match_the_clients() {
     let directory = tempfile::tempdir().unwrap();
     let path = directory.path().join("policy.toml");
     replace(&path, &file(0));
-    let mut command =
-        Example::command("policy", &["--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0"]);
-    command.arg("--config").arg(&path).stdout(Stdio::piped()).stderr(Stdio::piped());
+    let mut command = Example::command(
+        "policy",
+        &["--listen", "127.0.0.1:0", "--admin", "127.0.0.1:0"],
+    );
+    command
+        .arg("--config")
+        .arg(&path)
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
     let mut server = command.spawn().unwrap();
     let mut output = BufReader::new(server.stdout.take().unwrap()).lines();
     let mut log = BufReader::new(server.stderr.take().unwrap()).lines();
@@ -166,20 +178,30 @@ async fn memory_stays_flat_and_the_counts_match_the_clients() {
     for round in 1.. {
         replace(&path, &file(round));
         let visits = (0..CLIENTS).map(|client| visit(&url, round * CLIENTS + client));
-        for (what, count) in futures::future::join_all(visits).await.into_iter().flatten() {
+        for (what, count) in futures::future::join_all(visits)
+            .await
+            .into_iter()
+            .flatten()
+        {
             *seen.entry(what).or_default() += count;
         }
         assert_eq!(next_line(&mut log).await, "reloaded the limits");
 
         // A client can have its answer just before the server lets go of the slot.
         eventually("all is quiet", async || {
-            limits().await.iter().all(|limit| limit["in_flight"] == 0 && limit["queued"] == 0)
+            limits()
+                .await
+                .iter()
+                .all(|limit| limit["in_flight"] == 0 && limit["queued"] == 0)
         })
         .await;
         for limit in limits().await {
             let (_, name) = limit["name"].as_str().unwrap().split_once('.').unwrap();
             assert!(limit["keys"].as_u64().unwrap() <= MAX_KEYS, "{limit}");
-            for what in ["admitted", "refused"].into_iter().filter(|_| !name.contains("passing")) {
+            for what in ["admitted", "refused"]
+                .into_iter()
+                .filter(|_| !name.contains("passing"))
+            {
                 let by_clients = seen.get(&(name.into(), what)).copied().unwrap_or(0);
                 assert_eq!(limit[what], by_clients, "{what} in round {round}: {limit}");
             }
@@ -189,7 +211,10 @@ async fn memory_stays_flat_and_the_counts_match_the_clients() {
         let heap = heap_kib(server.id().unwrap());
         let baseline = *baseline.get_or_insert(heap);
         println!("{:>4.0?}: round {round}, {heap} KiB", start.elapsed());
-        assert!(heap <= baseline + ALLOWED_GROWTH_KIB, "from {baseline} KiB to {heap} KiB");
+        assert!(
+            heap <= baseline + ALLOWED_GROWTH_KIB,
+            "from {baseline} KiB to {heap} KiB"
+        );
         if round > 1 && start.elapsed() >= span {
             break;
         }

@@ -21,12 +21,28 @@ async fn replicas_share_weighted_slots_and_leave_nothing_behind() {
     );
     let keyed = a.for_key(Key::new("k")).try_acquire(5).await.unwrap();
     assert_eq!(
-        (b.try_acquire(1).await.unwrap_err().status().as_u16(), a.in_flight().await),
+        (
+            b.try_acquire(1).await.unwrap_err().status().as_u16(),
+            a.in_flight().await
+        ),
         (503, Ok(5))
     );
-    assert_eq!(b.for_key(Key::new("k")).try_acquire(1).await.unwrap_err().status(), 429);
-    assert_eq!(a.acquire(6, FOREVER).await.unwrap_err().reason(), Reason::TooCostly);
-    assert_eq!(a.acquire(1, ms(50)).await.unwrap_err().reason(), Reason::TimedOut);
+    assert_eq!(
+        b.for_key(Key::new("k"))
+            .try_acquire(1)
+            .await
+            .unwrap_err()
+            .status(),
+        429
+    );
+    assert_eq!(
+        a.acquire(6, FOREVER).await.unwrap_err().reason(),
+        Reason::TooCostly
+    );
+    assert_eq!(
+        a.acquire(1, ms(50)).await.unwrap_err().reason(),
+        Reason::TimedOut
+    );
     assert!(
         server
             .keys()
@@ -46,7 +62,10 @@ async fn a_lease_is_renewed_while_the_body_lasts() {
     let unread = send(&service, get("/")).await;
     // Longer than one renewal would make it last.
     sleep(ms(4500)).await;
-    assert_eq!((status(&service, get("/")).await, db.snapshot().in_flight()), (503, 1));
+    assert_eq!(
+        (status(&service, get("/")).await, db.snapshot().in_flight()),
+        (503, 1)
+    );
     drop(unread);
     assert_eq!(status(&service, get("/")).await, 200);
 }
@@ -56,10 +75,18 @@ async fn a_handle_keeps_the_lease_past_the_response() {
     let server = Server::start().await;
     let returns_its_slot = handler(async |req| {
         let slot = req.extensions().get::<Slot>().unwrap().clone();
-        http::Response::builder().extension(slot).body("".into()).unwrap()
+        http::Response::builder()
+            .extension(slot)
+            .body("".into())
+            .unwrap()
     });
-    let service = BulkheadLayer::from(replica(&server, 1)).with_handle().layer(returns_its_slot);
-    let slot = send(&service, get("/")).await.extensions_mut().remove::<Slot>();
+    let service = BulkheadLayer::from(replica(&server, 1))
+        .with_handle()
+        .layer(returns_its_slot);
+    let slot = send(&service, get("/"))
+        .await
+        .extensions_mut()
+        .remove::<Slot>();
     assert_eq!(status(&service, get("/")).await, 503);
     drop(slot);
     assert_eq!(status(&service, get("/")).await, 200);
@@ -90,7 +117,10 @@ async fn a_heavy_waiter_is_not_starved_by_a_busy_replica() {
         }
     }));
     let heavy = async {
-        eventually("the other replica queues", async || busy.snapshot().queued() > 0).await;
+        eventually("the other replica queues", async || {
+            busy.snapshot().queued() > 0
+        })
+        .await;
         patient.acquire(4, secs(20)).await
     };
     tokio::select! {
@@ -119,8 +149,13 @@ async fn a_service_that_is_left_pending_holds_nobody_up() {
     let server = Server::start().await;
     let db = replica(&server, 2);
     let held = db.try_acquire(2).await.unwrap();
-    let mut idle = BulkheadLayer::from(db.clone()).backpressure(FOREVER).layer(hello());
-    eventually("it queues", async || !is_ready(&mut idle) && db.snapshot().queued() == 1).await;
+    let mut idle = BulkheadLayer::from(db.clone())
+        .backpressure(FOREVER)
+        .layer(hello());
+    eventually("it queues", async || {
+        !is_ready(&mut idle) && db.snapshot().queued() == 1
+    })
+    .await;
     drop(held);
     assert!(db.acquire(1, secs(20)).await.is_ok());
     drop(idle);

@@ -4,8 +4,10 @@ use crate::server::*;
 use crate::support::*;
 
 async fn node(first: Option<&Server>) -> Server {
-    let settings =
-        format!("cluster-enabled yes\ncluster-port {}\ncluster-node-timeout 1500", free_port());
+    let settings = format!(
+        "cluster-enabled yes\ncluster-port {}\ncluster-node-timeout 1500",
+        free_port()
+    );
     let node = Server::with(free_port(), &settings, &[]).await;
     if let Some(first) = first {
         let (_, bus): (String, u16) = first.run("CONFIG GET cluster-port");
@@ -34,7 +36,10 @@ pub async fn add_replicas(primaries: &[Server], count: usize) -> Vec<Server> {
     }
     for (replica, primary) in replicas.iter().zip(primaries) {
         let id: String = primary.run("CLUSTER MYID");
-        eventually("it meets its primary", async || known_nodes(replica).contains(&id)).await;
+        eventually("it meets its primary", async || {
+            known_nodes(replica).contains(&id)
+        })
+        .await;
         replica.run::<()>(&format!("CLUSTER REPLICATE {id}"));
     }
     until_replicas_are_known(primaries, &replicas).await;
@@ -46,7 +51,10 @@ fn known_nodes(node: &Server) -> String {
 }
 
 pub async fn until_healthy(nodes: &[Server]) {
-    let is_ok = |node: &Server| node.run::<String>("CLUSTER INFO").contains("cluster_state:ok");
+    let is_ok = |node: &Server| {
+        node.run::<String>("CLUSTER INFO")
+            .contains("cluster_state:ok")
+    };
     eventually("the cluster is healthy", async || nodes.iter().all(is_ok)).await;
 }
 

@@ -17,9 +17,16 @@ async fn cluster() -> (Vec<Server>, RedisStore) {
 
 /// How many of 60 keys pass. None of them may be held up.
 async fn sweep(rate: &RedisRateLimiter) -> usize {
-    let all =
-        join_all((0..60).map(|n| rate.for_key(Key::new(format!("{{same}}{n}"))).try_acquire(1)));
-    timeout(secs(10), all).await.unwrap().into_iter().flatten().count()
+    let all = join_all((0..60).map(|n| {
+        rate.for_key(Key::new(format!("{{same}}{n}")))
+            .try_acquire(1)
+    }));
+    timeout(secs(10), all)
+        .await
+        .unwrap()
+        .into_iter()
+        .flatten()
+        .count()
 }
 
 #[tokio::test]
@@ -28,7 +35,10 @@ async fn keys_spread_over_a_cluster_and_survive_a_script_flush() {
     let store = store.timeout(secs(9));
     let rate = RedisRateLimiter::new(&store, "{api}", Quota::per_hour(2)).unwrap();
     for passes in [60, 60, 0] {
-        assert_eq!((sweep(&rate).await, rate.snapshot().store_failures()), (passes, 0));
+        assert_eq!(
+            (sweep(&rate).await, rate.snapshot().store_failures()),
+            (passes, 0)
+        );
         nodes[1].run::<()>("SCRIPT FLUSH");
     }
     assert!(nodes.iter().all(|node| node.keys().len() >= 10));
@@ -49,8 +59,14 @@ async fn a_cluster_node_that_hangs_restarts_or_fails_over_is_outlived() {
     nodes[2].signal("STOP");
     assert!(sweep(&rate).await < 60);
     until_down(&store).await;
-    assert!(matches!(*store.status().borrow(), StoreStatus::Down { partial: true, .. }));
-    assert!((25..55).contains(&sweep(&rate).await), "the other nodes go on deciding");
+    assert!(matches!(
+        *store.status().borrow(),
+        StoreStatus::Down { partial: true, .. }
+    ));
+    assert!(
+        (25..55).contains(&sweep(&rate).await),
+        "the other nodes go on deciding"
+    );
     nodes[2].signal("CONT");
     recovers("a hang").await;
 
@@ -97,14 +113,19 @@ async fn the_store_leaves_a_deposed_primary_that_still_takes_writes() {
     let (old, new) = (Server::start().await, Server::start().await);
     let settings = format!("sentinel monitor main 127.0.0.1 {} 1", old.port);
     let sentinel = Server::with(free_port(), &settings, &["--sentinel"]).await;
-    let store = RedisStore::sentinel([sentinel.url()], "main").unwrap().timeout(secs(20));
+    let store = RedisStore::sentinel([sentinel.url()], "main")
+        .unwrap()
+        .timeout(secs(20));
     let rate = RedisRateLimiter::new(&store, "api", Quota::per_hour(5)).unwrap();
     rate.try_acquire(2).await.unwrap();
 
     // After `SENTINEL FAILOVER`, the old primary goes on like this until the sentinels demote it.
     sentinel.run::<()>("SENTINEL REMOVE main");
     sentinel.run::<()>(&format!("SENTINEL MONITOR main 127.0.0.1 {} 1", new.port));
-    eventually("it asks the new primary", async || rate.available().await.unwrap() == 5).await;
+    eventually("it asks the new primary", async || {
+        rate.available().await.unwrap() == 5
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -112,7 +133,9 @@ async fn a_closed_connection_is_no_outage_even_if_the_sentinels_are_away() {
     let primary = Server::start().await;
     let settings = format!("sentinel monitor main 127.0.0.1 {} 1", primary.port);
     let mut sentinel = Server::with(free_port(), &settings, &["--sentinel"]).await;
-    let store = RedisStore::sentinel([sentinel.url()], "main").unwrap().timeout(secs(20));
+    let store = RedisStore::sentinel([sentinel.url()], "main")
+        .unwrap()
+        .timeout(secs(20));
     let rate = RedisRateLimiter::new(&store, "api", Quota::per_hour(5)).unwrap();
     rate.try_acquire(2).await.unwrap();
 
@@ -130,8 +153,10 @@ async fn when_the_primary_dies_the_store_follows_the_sentinels() {
         old.port
     );
     let sentinel = Server::with(free_port(), &settings, &["--sentinel"]).await;
-    let store =
-        RedisStore::sentinel([sentinel.url()], "main").unwrap().timeout(secs(20)).lease(secs(600));
+    let store = RedisStore::sentinel([sentinel.url()], "main")
+        .unwrap()
+        .timeout(secs(20))
+        .lease(secs(600));
     let db = RedisBulkhead::new(&store, "db", 5).unwrap();
     let _held = db.try_acquire(2).await.unwrap();
     eventually("it knows the replica", async || {
@@ -139,7 +164,10 @@ async fn when_the_primary_dies_the_store_follows_the_sentinels() {
     })
     .await;
     old.kill();
-    eventually("the lease is on the new primary", async || db.in_flight().await == Ok(2)).await;
+    eventually("the lease is on the new primary", async || {
+        db.in_flight().await == Ok(2)
+    })
+    .await;
     assert!(new.script_calls() > 0);
 }
 
@@ -151,19 +179,29 @@ async fn tls_works_through_a_client_of_ones_own() {
         free_port(),
     );
     let pem = files.path().join("server.pem");
-    std::fs::write(&pem, certified.cert.pem() + &certified.signing_key.serialize_pem()).unwrap();
+    std::fs::write(
+        &pem,
+        certified.cert.pem() + &certified.signing_key.serialize_pem(),
+    )
+    .unwrap();
     let settings = format!(
         "tls-port {port}\ntls-cert-file {pem:?}\ntls-key-file {pem:?}\ntls-auth-clients no"
     );
     let server = Server::with(free_port(), &settings, &[]).await;
 
-    let certificates =
-        redis::TlsCertificates { client_tls: None, root_cert: Some(certified.cert.pem().into()) };
+    let certificates = redis::TlsCertificates {
+        client_tls: None,
+        root_cert: Some(certified.cert.pem().into()),
+    };
     let client =
         redis::Client::build_with_tls(format!("rediss://127.0.0.1:{port}"), certificates).unwrap();
     let store = RedisStore::from(client).timeout(secs(20));
     until_up(&store).await;
-    RedisRateLimiter::new(&store, "api", Quota::per_hour(5)).unwrap().try_acquire(1).await.unwrap();
+    RedisRateLimiter::new(&store, "api", Quota::per_hour(5))
+        .unwrap()
+        .try_acquire(1)
+        .await
+        .unwrap();
     assert_eq!(server.keys().len(), 1);
 }
 
@@ -172,19 +210,30 @@ async fn a_key_that_migrates_between_nodes_keeps_its_balance_and_is_no_outage() 
     let (nodes, store) = cluster().await;
     let rate = RedisRateLimiter::new(&store.timeout(secs(20)), "api", Quota::per_hour(5)).unwrap();
     rate.try_acquire(1).await.unwrap();
-    let index = nodes.iter().position(|node| !node.keys().is_empty()).unwrap();
+    let index = nodes
+        .iter()
+        .position(|node| !node.keys().is_empty())
+        .unwrap();
     let (from, to) = (&nodes[index], &nodes[(index + 1) % 3]);
     let id = |node: &Server| node.run::<String>("CLUSTER MYID");
     let slot: u16 = from.run(&format!("CLUSTER KEYSLOT {}", from.keys()[0]));
 
     to.run::<()>(&format!("CLUSTER SETSLOT {slot} IMPORTING {}", id(from)));
     from.run::<()>(&format!("CLUSTER SETSLOT {slot} MIGRATING {}", id(to)));
-    let keys = from.run::<Vec<String>>(&format!("CLUSTER GETKEYSINSLOT {slot} 9")).join(" ");
-    from.run::<()>(&format!("MIGRATE 127.0.0.1 {}  0 20000 KEYS {keys}", to.port));
+    let keys = from
+        .run::<Vec<String>>(&format!("CLUSTER GETKEYSINSLOT {slot} 9"))
+        .join(" ");
+    from.run::<()>(&format!(
+        "MIGRATE 127.0.0.1 {}  0 20000 KEYS {keys}",
+        to.port
+    ));
     rate.try_acquire(1).await.unwrap();
 
     for node in [to, from] {
         node.run::<()>(&format!("CLUSTER SETSLOT {slot} NODE {}", id(to)));
     }
-    assert_eq!((rate.available().await, rate.snapshot().store_failures()), (Ok(3), 0));
+    assert_eq!(
+        (rate.available().await, rate.snapshot().store_failures()),
+        (Ok(3), 0)
+    );
 }

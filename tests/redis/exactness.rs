@@ -58,7 +58,10 @@ async fn slow_answers_and_a_long_backlog_are_no_outage() {
         [&rate, &other][usize::from(n == 1)].try_acquire(1).await
     });
     assert!(join_all(spaced).await.iter().all(Result::is_ok));
-    assert_eq!(rate.snapshot().store_failures() + other.snapshot().store_failures(), 0);
+    assert_eq!(
+        rate.snapshot().store_failures() + other.snapshot().store_failures(),
+        0
+    );
 }
 
 #[tokio::test]
@@ -70,17 +73,27 @@ async fn a_sharded_endpoint_and_a_least_privilege_user_are_served() {
     let settings = format!("cluster-enabled yes\ncluster-port {}\n{acl}", free_port());
     let server = Server::with(free_port(), &settings, &[]).await;
     server.run::<()>("CLUSTER ADDSLOTSRANGE 0 16383");
-    eventually("it is ready", async || server.run::<String>("CLUSTER INFO").contains("state:ok"))
-        .await;
+    eventually("it is ready", async || {
+        server.run::<String>("CLUSTER INFO").contains("state:ok")
+    })
+    .await;
     let store = RedisStore::new(&format!("redis://weir:PASSWORD@127.0.0.1:{}", server.port))
         .unwrap()
         .timeout(secs(20));
-    let (rate, db) =
-        (limiter(&store, "9/day and 2 in any 1h"), RedisBulkhead::new(&store, "db", 1).unwrap());
-    assert_eq!(join_all(["a", "b", "c"].map(|key| granted(&rate, key, 3))).await, [2; 3]);
+    let (rate, db) = (
+        limiter(&store, "9/day and 2 in any 1h"),
+        RedisBulkhead::new(&store, "db", 1).unwrap(),
+    );
+    assert_eq!(
+        join_all(["a", "b", "c"].map(|key| granted(&rate, key, 3))).await,
+        [2; 3]
+    );
     drop(join_all([1, 2].map(|key| db.for_key(key.into()).try_acquire(1))).await);
     store.flush().await.unwrap();
-    assert_eq!(rate.snapshot().store_failures() + db.snapshot().store_failures(), 0);
+    assert_eq!(
+        rate.snapshot().store_failures() + db.snapshot().store_failures(),
+        0
+    );
     assert_eq!(*store.status().borrow(), StoreStatus::Up);
 }
 
@@ -117,26 +130,41 @@ async fn a_sentinel_url_gives_its_password_and_database_to_the_primary() {
     let settings = format!("sentinel monitor main 127.0.0.1 {} 1", primary.port);
     let sentinel = Server::with(free_port(), &settings, &["--sentinel"]).await;
     until_up(
-        &RedisStore::sentinel([format!("redis://:pw@127.0.0.1:{}/2", sentinel.port)], "main")
-            .unwrap(),
+        &RedisStore::sentinel(
+            [format!("redis://:pw@127.0.0.1:{}/2", sentinel.port)],
+            "main",
+        )
+        .unwrap(),
     )
     .await;
 }
 
 #[test]
 fn an_idle_runtime_cuts_nobody_off_and_a_last_settlement_survives_its_end() {
-    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let runtime = || {
+        tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .unwrap()
+    };
     let (idle, server) = (runtime(), runtime().block_on(Server::start()));
     let store = server.store();
     let rate = limiter(&store, "1000/day");
     idle.block_on(rate.try_acquire(1)).unwrap();
     runtime().block_on(async {
-        let _held = RedisBulkhead::new(&store, "db", 1).unwrap().try_acquire(1).await.unwrap();
+        let _held = RedisBulkhead::new(&store, "db", 1)
+            .unwrap()
+            .try_acquire(1)
+            .await
+            .unwrap();
         rate.settle(1, 500);
         store.flush().await.unwrap();
         assert_eq!(server.keys(), ["weir:v1:rate:api:-"]);
     });
-    assert_eq!(runtime().block_on(limiter(&server.store(), "1000/day").available()), Ok(500));
+    assert_eq!(
+        runtime().block_on(limiter(&server.store(), "1000/day").available()),
+        Ok(500)
+    );
 }
 
 #[tokio::test]
@@ -144,7 +172,10 @@ async fn an_outage_grants_a_share_of_what_is_known_to_be_left_and_is_charged_aft
     let (server, proxy, store) = behind_proxy(1000).await;
     let rate = limiter(&store.clone().replicas(2), "3000/month");
     assert_eq!(
-        [granted(&rate, "spent", 3000).await, granted(&rate, "known", 2900).await],
+        [
+            granted(&rate, "spent", 3000).await,
+            granted(&rate, "known", 2900).await
+        ],
         [3000, 2900]
     );
     let outage = async |fault| {
@@ -153,7 +184,10 @@ async fn an_outage_grants_a_share_of_what_is_known_to_be_left_and_is_charged_aft
         proxy.set(Fault::None);
         until_up(&store).await;
         store.flush().await.unwrap();
-        grants.into_iter().map(|count| count as u64).collect::<Vec<_>>()
+        grants
+            .into_iter()
+            .map(|count| count as u64)
+            .collect::<Vec<_>>()
     };
     assert_eq!(outage(Fault::Hang).await, [0, 50, 15]);
     // Redis may have told the replica the true balances in between. It gets half of those at most.
@@ -161,7 +195,10 @@ async fn an_outage_grants_a_share_of_what_is_known_to_be_left_and_is_charged_aft
     assert!(again[0] == 0 && again[1] <= 25, "{again:?}");
     let other = limiter(&server.store(), "3000/month");
     let left = ["spent", "known", "new"].map(|key| other.for_key(Key::new(key)).available());
-    assert_eq!(join_all(left).await, [Ok(0), Ok(50 - again[1]), Ok(2985 - again[2])]);
+    assert_eq!(
+        join_all(left).await,
+        [Ok(0), Ok(50 - again[1]), Ok(2985 - again[2])]
+    );
 }
 
 #[tokio::test]
@@ -189,8 +226,10 @@ async fn a_refund_during_an_outage_reaches_redis_in_full() {
 async fn waiters_keep_their_order_through_an_outage_and_return_to_redis() {
     let (_server, proxy, store) = behind_proxy(1000).await;
     let (store, order) = (store.replicas(1000), std::sync::Mutex::new(Vec::new()));
-    let (rate, db) =
-        (limiter(&store, "20/s burst 1"), RedisBulkhead::new(&store, "db", 2).unwrap());
+    let (rate, db) = (
+        limiter(&store, "20/s burst 1"),
+        RedisBulkhead::new(&store, "db", 2).unwrap(),
+    );
     let _running = (rate.try_acquire(1).await, db.try_acquire(1).await);
     proxy.set(Fault::Cut);
     let waiters = join_all((0..8).map(async |n| {
@@ -198,14 +237,19 @@ async fn waiters_keep_their_order_through_an_outage_and_return_to_redis() {
         let (tokens, slot) = tokio::join!(rate.acquire(1, FOREVER), async {
             db.acquire(1, FOREVER).await.map(drop)
         });
-        order.lock().unwrap().push(tokens.and(slot).map(|()| n).unwrap());
+        order
+            .lock()
+            .unwrap()
+            .push(tokens.and(slot).map(|()| n).unwrap());
     }));
     let recovery = async {
         sleep(ms(600)).await;
         proxy.set(Fault::None);
     };
     // At this replica's share, the tokens would take 400 s.
-    timeout(secs(30), async { tokio::join!(waiters, recovery) }).await.unwrap();
+    timeout(secs(30), async { tokio::join!(waiters, recovery) })
+        .await
+        .unwrap();
     assert!(order.into_inner().unwrap().is_sorted());
 }
 
@@ -215,10 +259,17 @@ async fn a_waiter_that_is_dropped_during_its_booking_gives_its_token_back() {
     let rate = limiter(&store, "1/h");
     assert_eq!(granted(&rate, "k", 2).await, 1);
     proxy.set(Fault::Delay(ms(300)));
-    assert!(timeout(ms(100), rate.for_key(Key::new("k")).acquire(1, FOREVER)).await.is_err());
+    assert!(
+        timeout(ms(100), rate.for_key(Key::new("k")).acquire(1, FOREVER))
+            .await
+            .is_err()
+    );
     store.flush().await.unwrap();
-    let refusal =
-        limiter(&server.store(), "1/h").for_key(Key::new("k")).try_acquire(1).await.unwrap_err();
+    let refusal = limiter(&server.store(), "1/h")
+        .for_key(Key::new("k"))
+        .try_acquire(1)
+        .await
+        .unwrap_err();
     assert!(refusal.retry_after() <= Some(secs(3600)));
 }
 
@@ -226,13 +277,30 @@ async fn a_waiter_that_is_dropped_during_its_booking_gives_its_token_back() {
 async fn any_count_that_a_person_might_sell_is_shared() {
     let server = Server::start().await;
     let [a, b] = [(); 2].map(|()| limiter(&server.store(), "1/s"));
-    for text in ["4999/month", "1000003/day", "999999999989/month", "7/year", "86401/week"] {
+    for text in [
+        "4999/month",
+        "1000003/day",
+        "999999999989/month",
+        "7/year",
+        "86401/week",
+    ] {
         let (key, plan): (_, Quota) = (Key::new(text), text.parse().unwrap());
-        a.for_key(key).with_plan(plan).try_acquire(plan.max_cost()).await.unwrap();
-        let refusal =
-            b.for_key(key).with_plan(plan).try_acquire(plan.max_cost()).await.unwrap_err();
+        a.for_key(key)
+            .with_plan(plan)
+            .try_acquire(plan.max_cost())
+            .await
+            .unwrap();
+        let refusal = b
+            .for_key(key)
+            .with_plan(plan)
+            .try_acquire(plan.max_cost())
+            .await
+            .unwrap_err();
         let (wait, period) = (refusal.retry_after().unwrap(), plan.period().unwrap());
-        assert!((period - secs(10)..period.mul_f64(1.000_001)).contains(&wait), "{text}: {wait:?}");
+        assert!(
+            (period - secs(10)..period.mul_f64(1.000_001)).contains(&wait),
+            "{text}: {wait:?}"
+        );
     }
     assert_eq!(a.snapshot().store_failures(), 0);
 }
@@ -261,7 +329,10 @@ async fn a_grant_that_goes_back_after_its_tokens_were_earned_again_mints_nothing
         let emptied = Instant::now();
         scope.try_acquire(2).await.unwrap();
         drop(unused);
-        assert!(scope.available().await.unwrap() <= emptied.elapsed().as_secs() * 2, "{quota}");
+        assert!(
+            scope.available().await.unwrap() <= emptied.elapsed().as_secs() * 2,
+            "{quota}"
+        );
     };
     tokio::join!(check("a", "1/s burst 2"), check("b", "2 in any 2s"));
 }
@@ -307,7 +378,10 @@ async fn a_resent_request_for_the_last_slot_gets_it() {
     assert_eq!(db.in_flight().await, Ok(0));
     proxy.set(Fault::LoseOneAnswer);
     let _lease = db.try_acquire(1).await.unwrap();
-    assert_eq!((db.in_flight().await, db.snapshot().store_failures()), (Ok(1), 0));
+    assert_eq!(
+        (db.in_flight().await, db.snapshot().store_failures()),
+        (Ok(1), 0)
+    );
 }
 
 #[tokio::test]
@@ -316,7 +390,10 @@ async fn a_booking_that_is_long_past_is_not_passed_on() {
     let [rate, other] = [(); 2].map(|()| limiter(&server.store(), "2/s burst 1"));
     let (mut first, second) = loop {
         while rate.try_acquire(1).await.is_ok() {}
-        let waiters = (queued(rate.acquire(1, FOREVER)), queued(rate.acquire(1, FOREVER)));
+        let waiters = (
+            queued(rate.acquire(1, FOREVER)),
+            queued(rate.acquire(1, FOREVER)),
+        );
         if rate.snapshot().queued() == 2 {
             break waiters;
         }

@@ -18,14 +18,20 @@ fn five_an_hour(store: &RedisStore) -> RedisRateLimiter {
 #[test]
 fn a_server_starts_while_redis_is_down_and_joins_it_later() {
     let port = free_port();
-    let store = RedisStore::new(&format!("redis://127.0.0.1:{port}")).unwrap().timeout(secs(20));
+    let store = RedisStore::new(&format!("redis://127.0.0.1:{port}"))
+        .unwrap()
+        .timeout(secs(20));
     let service = RateLayer::from(five_an_hour(&store)).layer(hello());
     tokio::runtime::Runtime::new().unwrap().block_on(async {
         assert_eq!(passing(&service, 9, |_| get("/")).await, 5);
         assert!(until_down(&store).await.contains(&port.to_string()));
         let server = Server::with(port, "", &[]).await;
         until_up(&store).await;
-        assert_eq!(passing(&service, 9, |_| get("/")).await, 0, "Redis is charged for the outage");
+        assert_eq!(
+            passing(&service, 9, |_| get("/")).await,
+            0,
+            "Redis is charged for the outage"
+        );
         assert_eq!(server.keys().len(), 1);
     });
 }
@@ -45,30 +51,54 @@ async fn the_user_chooses_what_happens_during_an_outage() {
             RateLayer::from(five_an_hour(&store)),
             BulkheadLayer::from(RedisBulkhead::new(&store, "db", 5).unwrap()),
         );
-        for (service, refusal) in
-            [(rate.layer(taking(ms(200))), 429), (slots.layer(taking(ms(200))), 503)]
-        {
-            let refusal = if choice == OnFailure::Refuse { 503 } else { refusal };
+        for (service, refusal) in [
+            (rate.layer(taking(ms(200))), 429),
+            (slots.layer(taking(ms(200))), 503),
+        ] {
+            let refusal = if choice == OnFailure::Refuse {
+                503
+            } else {
+                refusal
+            };
             let statuses = join_all((0..9).map(|_| status(&service, get("/")))).await;
             let count = |wanted| statuses.iter().filter(|&&status| status == wanted).count();
-            assert_eq!((count(200), count(refusal)), (passes, 9 - passes), "{choice:?}");
+            assert_eq!(
+                (count(200), count(refusal)),
+                (passes, 9 - passes),
+                "{choice:?}"
+            );
         }
-        assert_eq!((rate.snapshot().store_failures(), slots.snapshot().store_failures()), (9, 9));
+        assert_eq!(
+            (
+                rate.snapshot().store_failures(),
+                slots.snapshot().store_failures()
+            ),
+            (9, 9)
+        );
     }
 }
 
 #[tokio::test]
 async fn a_hung_server_costs_one_timeout_and_leaks_no_lease() {
     let server = Server::start().await;
-    let store = server.store().timeout(ms(500)).on_failure(OnFailure::Refuse).lease(secs(600));
-    let (rate, db) = (five_an_hour(&store), RedisBulkhead::new(&store, "db", 5).unwrap());
+    let store = server
+        .store()
+        .timeout(ms(500))
+        .on_failure(OnFailure::Refuse)
+        .lease(secs(600));
+    let (rate, db) = (
+        five_an_hour(&store),
+        RedisBulkhead::new(&store, "db", 5).unwrap(),
+    );
     until_up(&store).await;
     let held = db.try_acquire(1).await.unwrap();
 
     server.signal("STOP");
-    let both = timeout(secs(10), async { tokio::join!(rate.try_acquire(1), db.try_acquire(2)) })
-        .await
-        .unwrap();
+    let both = timeout(secs(10), async {
+        tokio::join!(rate.try_acquire(1), db.try_acquire(2))
+    })
+    .await
+    .unwrap();
     assert_eq!(
         [both.0.unwrap_err(), both.1.unwrap_err()].map(|e| e.reason()),
         [Reason::StoreDown; 2]
@@ -93,9 +123,17 @@ async fn work_waiting_on_redis_is_bounded() {
     let rate = five_an_hour(&store);
     until_up(&store).await;
     server.signal("STOP");
-    let mut calls: Vec<_> =
-        (0..70_000).map(|_| Box::pin(unconstrained(rate.try_acquire(1)))).collect();
-    assert_eq!(calls.iter_mut().map(poll_once).filter(|poll| poll.is_pending()).count(), 65_536);
+    let mut calls: Vec<_> = (0..70_000)
+        .map(|_| Box::pin(unconstrained(rate.try_acquire(1))))
+        .collect();
+    assert_eq!(
+        calls
+            .iter_mut()
+            .map(poll_once)
+            .filter(|poll| poll.is_pending())
+            .count(),
+        65_536
+    );
 }
 
 #[tokio::test]
@@ -105,11 +143,14 @@ async fn a_backlog_does_not_lift_a_limit() {
     let rate = five_an_hour(&store);
     until_up(&store).await;
     server.signal("STOP");
-    let _backlog: Vec<_> =
-        (0..65_536).map(|_| queued(unconstrained(rate.try_acquire(1)))).collect();
+    let _backlog: Vec<_> = (0..65_536)
+        .map(|_| queued(unconstrained(rate.try_acquire(1))))
+        .collect();
     for max_wait in [secs(0), secs(9)] {
         assert_eq!(
-            at_once(unconstrained(rate.acquire(1, max_wait))).unwrap_err().reason(),
+            at_once(unconstrained(rate.acquire(1, max_wait)))
+                .unwrap_err()
+                .reason(),
             Reason::StoreDown
         );
     }
@@ -121,7 +162,10 @@ async fn after_script_flush_redis_decides_and_charges_once() {
     let rate = five_an_hour(&server.store());
     for left in [4, 3] {
         rate.try_acquire(1).await.unwrap();
-        assert_eq!((rate.available().await, rate.snapshot().store_failures()), (Ok(left), 0));
+        assert_eq!(
+            (rate.available().await, rate.snapshot().store_failures()),
+            (Ok(left), 0)
+        );
         server.run::<()>("SCRIPT FLUSH");
     }
 }
@@ -136,7 +180,10 @@ async fn running_work_counts_during_an_outage_and_in_a_restarted_server() {
     let _during = db.try_acquire(2).await.unwrap();
     assert_eq!(db.try_acquire(1).await.unwrap_err().reason(), Reason::Full);
     server.restart().await;
-    eventually("both leases are back", async || db.in_flight().await == Ok(5)).await;
+    eventually("both leases are back", async || {
+        db.in_flight().await == Ok(5)
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -161,7 +208,10 @@ async fn a_password_is_used_and_never_shown() {
 
     let wrong = RedisStore::new(&url("s3cret-not")).unwrap();
     let cause = until_down(&wrong).await;
-    assert!(cause.contains(&format!("127.0.0.1:{}", server.port)), "{cause}");
+    assert!(
+        cause.contains(&format!("127.0.0.1:{}", server.port)),
+        "{cause}"
+    );
     let unreadable = [
         "redis://:s3cret@",
         "http://:s3cret@localhost",
@@ -169,6 +219,9 @@ async fn a_password_is_used_and_never_shown() {
         ":s3cret@localhost",
     ];
     let errors = unreadable.map(|url| RedisStore::new(url).unwrap_err());
-    let shown = format!("{cause} {errors:?} {:?}", RateLayer::from(five_an_hour(&right)));
+    let shown = format!(
+        "{cause} {errors:?} {:?}",
+        RateLayer::from(five_an_hour(&right))
+    );
     assert!(!shown.contains("s3cret"), "{shown}");
 }

@@ -16,8 +16,14 @@ const URL: &str = "WEIR_TEST_REPLICA_OF";
 
 fn spawn_replica(test: &str, server: &Server) -> Child {
     let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args(["--exact", &format!("fleet::{test}"), "--nocapture"]).env(URL, server.url());
-    command.stdout(Stdio::piped()).kill_on_drop(true).spawn().unwrap()
+    command
+        .args(["--exact", &format!("fleet::{test}"), "--nocapture"])
+        .env(URL, server.url());
+    command
+        .stdout(Stdio::piped())
+        .kill_on_drop(true)
+        .spawn()
+        .unwrap()
 }
 
 /// The store, in a process that was spawned as a replica.
@@ -36,8 +42,16 @@ async fn results_of_three(test: &str, server: &Server) -> Vec<Vec<f64>> {
     let numbers = outputs.into_iter().flatten().map(|output| {
         let text = String::from_utf8(output.stdout).unwrap();
         assert!(output.status.success(), "{text}");
-        let line = text.split("result ").nth(1).unwrap().lines().next().unwrap();
-        line.split(' ').map(|number| number.parse().unwrap()).collect()
+        let line = text
+            .split("result ")
+            .nth(1)
+            .unwrap()
+            .lines()
+            .next()
+            .unwrap();
+        line.split(' ')
+            .map(|number| number.parse().unwrap())
+            .collect()
     });
     numbers.collect()
 }
@@ -63,7 +77,10 @@ async fn three_processes_get_the_quota_between_them() {
         return println!("result {passed} {last_refused} {}", now());
     }
     let server = Server::start().await;
-    let (rate, asked) = (RedisRateLimiter::new(&server.store(), "api", quota).unwrap(), now());
+    let (rate, asked) = (
+        RedisRateLimiter::new(&server.store(), "api", quota).unwrap(),
+        now(),
+    );
     rate.try_acquire(6000).await.unwrap();
     let emptied = now();
     let results = results_of_three("three_processes_get_the_quota_between_them", &server).await;
@@ -71,16 +88,23 @@ async fn three_processes_get_the_quota_between_them() {
     let earned = |from, to| 100.0 * (column(to).fold(0.0, f64::max) - from);
     // Redis decides somewhere between a question and its answer, which gives two spans.
     let (passed, least, most) = (column(0).sum::<f64>(), earned(emptied, 1), earned(asked, 2));
-    assert!((least - 1.0..=most).contains(&passed), "{passed} of {least} to {most}");
+    assert!(
+        (least - 1.0..=most).contains(&passed),
+        "{passed} of {least} to {most}"
+    );
 }
 
 /// Keeps eight callers busy. Redis counts what runs, apart from the bulkhead. Returns the peak.
 async fn churn(db: &RedisBulkhead, url: &str, span: Duration) -> u64 {
     let connection = redis::Client::open(url).unwrap();
-    let config =
-        redis::AsyncConnectionConfig::new().set_response_timeout(None).set_connection_timeout(None);
+    let config = redis::AsyncConnectionConfig::new()
+        .set_response_timeout(None)
+        .set_connection_timeout(None);
     let (connection, start) = (
-        connection.get_multiplexed_async_connection_with_config(&config).await.unwrap(),
+        connection
+            .get_multiplexed_async_connection_with_config(&config)
+            .await
+            .unwrap(),
         Instant::now(),
     );
     let count = async |by: i64| {
@@ -107,8 +131,10 @@ async fn churn(db: &RedisBulkhead, url: &str, span: Duration) -> u64 {
 #[tokio::test]
 async fn three_processes_never_pass_a_shared_bulkhead() {
     if let Some(store) = as_replica() {
-        let (db, url) =
-            (RedisBulkhead::new(&store, "db", 20).unwrap(), std::env::var(URL).unwrap());
+        let (db, url) = (
+            RedisBulkhead::new(&store, "db", 20).unwrap(),
+            std::env::var(URL).unwrap(),
+        );
         let mut redis = redis::Client::open(&*url).unwrap();
         let mut peak = 0;
         // No process can fill it alone, so each goes on until the fleet has done that a few times.
@@ -121,10 +147,15 @@ async fn three_processes_never_pass_a_shared_bulkhead() {
         }
         return println!("result {peak}");
     }
-    let results =
-        results_of_three("three_processes_never_pass_a_shared_bulkhead", &Server::start().await)
-            .await;
-    assert_eq!(results.iter().map(|result| result[0]).fold(0.0, f64::max), 20.0);
+    let results = results_of_three(
+        "three_processes_never_pass_a_shared_bulkhead",
+        &Server::start().await,
+    )
+    .await;
+    assert_eq!(
+        results.iter().map(|result| result[0]).fold(0.0, f64::max),
+        20.0
+    );
 }
 
 #[tokio::test]
@@ -140,8 +171,10 @@ async fn a_killed_process_gives_its_slots_back_within_the_lease_time() {
     }
     let server = Server::start().await;
     let db = RedisBulkhead::new(&server.store().lease(secs(600)), "db", 20).unwrap();
-    let mut doomed =
-        spawn_replica("a_killed_process_gives_its_slots_back_within_the_lease_time", &server);
+    let mut doomed = spawn_replica(
+        "a_killed_process_gives_its_slots_back_within_the_lease_time",
+        &server,
+    );
     eventually("it holds its slots", async || db.in_flight().await == Ok(3)).await;
     let _busy = db.try_acquire(1).await.unwrap();
     doomed.kill().await.unwrap();
@@ -152,8 +185,18 @@ async fn a_killed_process_gives_its_slots_back_within_the_lease_time() {
 #[tokio::test]
 async fn two_replicas_of_the_example_share_a_quota() {
     let server = Server::start().await;
-    let args = ["--redis", &server.url(), "--quota", "6/hour", "--timeout", "20s"];
-    let mut replicas = [Example::serve("fleet", &args).await, Example::serve("fleet", &args).await];
+    let args = [
+        "--redis",
+        &server.url(),
+        "--quota",
+        "6/hour",
+        "--timeout",
+        "20s",
+    ];
+    let mut replicas = [
+        Example::serve("fleet", &args).await,
+        Example::serve("fleet", &args).await,
+    ];
     for replica in &mut replicas {
         replica.logged("Up").await;
     }
@@ -188,5 +231,11 @@ async fn a_limits_file_shares_and_reloads_its_limits() {
 
     replicas[1].reload(file("3/h", 9, "20s")).unwrap();
     assert_eq!(passing(&services[1], 9, |_| get("/")).await, 3);
-    assert!(replicas[1].reload(file("3/h", 9, "10s")).unwrap_err().to_string().contains("restart"));
+    assert!(
+        replicas[1]
+            .reload(file("3/h", 9, "10s"))
+            .unwrap_err()
+            .to_string()
+            .contains("restart")
+    );
 }

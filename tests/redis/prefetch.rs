@@ -7,15 +7,21 @@ use crate::server::*;
 use crate::support::*;
 
 fn prefetching(store: &RedisStore, quota: &str) -> RedisRateLimiter {
-    RedisRateLimiter::new(store, "api", quota.parse().unwrap()).unwrap().prefetch(ms(50)).unwrap()
+    RedisRateLimiter::new(store, "api", quota.parse().unwrap())
+        .unwrap()
+        .prefetch(ms(50))
+        .unwrap()
 }
 
 #[tokio::test]
 async fn a_busy_fleet_needs_few_calls_and_never_gets_more_than_redis_granted() {
     let server = Server::start().await;
     // The batch is a quarter of the burst anyway, and a long horizon lets a busy machine reach it.
-    let replicas = [(); 3]
-        .map(|()| prefetching(&server.store(), "2000/s burst 400").prefetch(secs(2)).unwrap());
+    let replicas = [(); 3].map(|()| {
+        prefetching(&server.store(), "2000/s burst 400")
+            .prefetch(secs(2))
+            .unwrap()
+    });
     let (start, mut admitted) = (Instant::now(), 0);
     while start.elapsed() < secs(3) || admitted < 3000 {
         for replica in replicas.iter().cycle().take(30) {
@@ -23,8 +29,15 @@ async fn a_busy_fleet_needs_few_calls_and_never_gets_more_than_redis_granted() {
         }
         sleep(ms(1)).await;
     }
-    assert!(admitted <= 400 + 2 * start.elapsed().as_millis() as u64, "{admitted}");
-    assert!(admitted > 8 * server.script_calls(), "{admitted} in {} calls", server.script_calls());
+    assert!(
+        admitted <= 400 + 2 * start.elapsed().as_millis() as u64,
+        "{admitted}"
+    );
+    assert!(
+        admitted > 8 * server.script_calls(),
+        "{admitted} in {} calls",
+        server.script_calls()
+    );
 }
 
 #[tokio::test]
@@ -51,7 +64,10 @@ async fn each_token_is_counted_once_and_those_left_over_go_back() {
     let server = Server::start().await;
     // A slow refill keeps the count exact, and a long horizon still makes batches of ten.
     let (store, quota) = (server.store(), Quota::per_second(1).burst(10_000));
-    let rate = RedisRateLimiter::new(&store, "api", quota).unwrap().prefetch(secs(10)).unwrap();
+    let rate = RedisRateLimiter::new(&store, "api", quota)
+        .unwrap()
+        .prefetch(secs(10))
+        .unwrap();
     let start = Instant::now();
     for _ in 0..500 {
         rate.try_acquire(1).await.unwrap();
@@ -59,7 +75,10 @@ async fn each_token_is_counted_once_and_those_left_over_go_back() {
     store.flush().await.unwrap();
     assert!(server.script_calls() < 400);
     let left = rate.available().await.unwrap();
-    assert!((9500..=9500 + start.elapsed().as_secs()).contains(&left), "{left}");
+    assert!(
+        (9500..=9500 + start.elapsed().as_secs()).contains(&left),
+        "{left}"
+    );
 }
 
 #[tokio::test]
@@ -101,7 +120,10 @@ async fn tokens_that_were_bought_under_an_old_quota_are_not_spent_under_a_new_on
 async fn a_replica_holds_at_most_a_quarter_of_the_burst_and_a_flush_returns_it() {
     let server = Server::start().await;
     let (store, quota) = (server.store(), Quota::per_second(400).burst(4000));
-    let rate = RedisRateLimiter::new(&store, "api", quota).unwrap().prefetch(secs(10)).unwrap();
+    let rate = RedisRateLimiter::new(&store, "api", quota)
+        .unwrap()
+        .prefetch(secs(10))
+        .unwrap();
     // Each request is refunded, so all that Redis is short of is in the replica's hands.
     let held_after_a_request = async || {
         rate.try_acquire(100).await.unwrap();
@@ -111,7 +133,10 @@ async fn a_replica_holds_at_most_a_quarter_of_the_burst_and_a_flush_returns_it()
     for _ in 0..40 {
         assert!(held_after_a_request().await <= 1000);
     }
-    eventually("it buys a batch", async || held_after_a_request().await >= 400).await;
+    eventually("it buys a batch", async || {
+        held_after_a_request().await >= 400
+    })
+    .await;
     store.flush().await.unwrap();
     assert_eq!(rate.available().await, Ok(4000));
 }

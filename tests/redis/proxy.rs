@@ -42,7 +42,11 @@ impl Proxy {
         let listeners = join_all(ports.iter().map(|_| listen())).await;
         let proxy = Self {
             url: format!("redis://{}", listeners[0].1),
-            ports: ports.iter().zip(&listeners).map(|(&far, near)| (far, near.1.port())).collect(),
+            ports: ports
+                .iter()
+                .zip(&listeners)
+                .map(|(&far, near)| (far, near.1.port()))
+                .collect(),
             fault: Arc::new(watch::Sender::new(Fault::None)),
         };
         for (&port, (listener, _)) in ports.iter().zip(listeners) {
@@ -57,7 +61,10 @@ impl Proxy {
     }
 
     pub fn url_of(&self, port: u16) -> String {
-        format!("redis://127.0.0.1:{}", self.ports.iter().find(|pair| pair.0 == port).unwrap().1)
+        format!(
+            "redis://127.0.0.1:{}",
+            self.ports.iter().find(|pair| pair.0 == port).unwrap().1
+        )
     }
 
     pub fn set(&self, fault: Fault) {
@@ -95,7 +102,10 @@ impl Proxy {
     ) -> std::io::Result<()> {
         let (mut buffer, mut faults) = (vec![0; 1 << 16], self.fault.subscribe());
         while let len @ 1.. = from.read(&mut buffer).await? {
-            let fault = *faults.wait_for(|fault| *fault != Fault::Hang).await.unwrap();
+            let fault = *faults
+                .wait_for(|fault| *fault != Fault::Hang)
+                .await
+                .unwrap();
             match fault {
                 Fault::Cut => break,
                 Fault::LoseOneAnswer if are_answers => {

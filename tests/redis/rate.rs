@@ -45,17 +45,29 @@ async fn the_script_agrees_with_the_local_bucket() {
         };
         let (mut rng, start) = (fastrand::Rng::with_seed(seed), Instant::now());
         let mut steps: Vec<_> = (0..250)
-            .map(|_| (rng.u8(..10), rng.u64(1..8), plans[rng.usize(..5)].parse::<Quota>().unwrap()))
+            .map(|_| {
+                (
+                    rng.u8(..10),
+                    rng.u64(1..8),
+                    plans[rng.usize(..5)].parse::<Quota>().unwrap(),
+                )
+            })
             .collect();
         // A new plan starts with a cost that fits. One that never can is refused without asking
         // Redis, so there, unlike here, it would not move the key to that plan.
-        steps.iter_mut().filter(|step| step.0 == 0).for_each(|step| step.1 = 1);
+        steps
+            .iter_mut()
+            .filter(|step| step.0 == 0)
+            .for_each(|step| step.1 = 1);
         let (script, key) = (steps.clone(), Key::new(seed.to_string()));
 
         let expected = tokio::task::spawn_blocking(move || {
             clock().block_on(async {
-                let (local, mut plan, mut seen) =
-                    (RateLimiter::new(Quota::per_hour(1)), script[0].2, Vec::new());
+                let (local, mut plan, mut seen) = (
+                    RateLimiter::new(Quota::per_hour(1)),
+                    script[0].2,
+                    Vec::new(),
+                );
                 for (step, n, other) in script {
                     plan = if step == 0 { other } else { plan };
                     let local = local.for_key(key).with_plan(plan);
@@ -85,7 +97,10 @@ async fn the_script_agrees_with_the_local_bucket() {
                 }
                 _ => {
                     let (result, available) = expected.next().unwrap();
-                    match (shared.try_acquire(n).await.map_err(|e| e.retry_after()), result) {
+                    match (
+                        shared.try_acquire(n).await.map_err(|e| e.retry_after()),
+                        result,
+                    ) {
                         (Err(Some(theirs)), Err(Some(ours))) => {
                             assert!(theirs.abs_diff(ours) <= start.elapsed() * 40, "seed {seed}")
                         }
@@ -118,7 +133,12 @@ async fn a_backward_step_of_the_servers_clock_mints_nothing_and_stops_nothing() 
     let server = Server::start().await;
     limiter(&server, "10/h").try_acquire(10).await.unwrap();
     let future = (std::time::UNIX_EPOCH.elapsed().unwrap() + secs(7200)).as_micros() as f64;
-    server.query::<()>(&[b"SETRANGE", b"weir:v1:rate:api:-", b"0", &future.to_le_bytes()]);
+    server.query::<()>(&[
+        b"SETRANGE",
+        b"weir:v1:rate:api:-",
+        b"0",
+        &future.to_le_bytes(),
+    ]);
     assert!(limiter(&server, "10/h").try_acquire(1).await.is_err());
     age(&server, secs(360));
     assert_eq!(limiter(&server, "10/h").available().await, Ok(1));
@@ -129,30 +149,55 @@ async fn a_backward_step_of_the_servers_clock_mints_nothing_and_stops_nothing() 
 async fn version_1_of_the_layout_is_read_and_written() {
     let server = Server::start().await;
     let now = std::time::UNIX_EPOCH.elapsed().unwrap().as_micros() as f64;
-    let stored = [now, 0.0, 7.0 * 360e6, 3600e6, 360e6, 1.0, 10.0].map(f64::to_le_bytes).concat();
+    let stored = [now, 0.0, 7.0 * 360e6, 3600e6, 360e6, 1.0, 10.0]
+        .map(f64::to_le_bytes)
+        .concat();
     let rate = limiter(&server, "10/h");
     for (text, digest) in [
         ("user-42", "951078f2741cf4119458779ecce19902"),
-        ("a key that is longer than sixteen bytes", "6ab06f45b4ad6189212b90037d112ab2"),
+        (
+            "a key that is longer than sixteen bytes",
+            "6ab06f45b4ad6189212b90037d112ab2",
+        ),
     ] {
         let key = format!("weir:v1:rate:api:{digest}");
         server.query::<()>(&[b"SET", key.as_bytes(), &stored]);
         rate.for_key(Key::new(text)).try_acquire(1).await.unwrap();
-        assert_eq!(rate.for_key(Key::new(text)).available().await, Ok(2), "{:?}", server.keys());
-        assert_eq!(server.run::<Vec<u8>>(&format!("GET {key}"))[24..], stored[24..]);
+        assert_eq!(
+            rate.for_key(Key::new(text)).available().await,
+            Ok(2),
+            "{:?}",
+            server.keys()
+        );
+        assert_eq!(
+            server.run::<Vec<u8>>(&format!("GET {key}"))[24..],
+            stored[24..]
+        );
     }
 
     let expiry = (now / 1000.0) as u64 + 60_000;
-    server.run::<()>(&format!("ZADD weir:v1:bulkhead:db:- -5 held {expiry} 1-1:3 1 1-2:2"));
-    assert_eq!(RedisBulkhead::new(&server.store(), "db", 9).unwrap().in_flight().await, Ok(3));
+    server.run::<()>(&format!(
+        "ZADD weir:v1:bulkhead:db:- -5 held {expiry} 1-1:3 1 1-2:2"
+    ));
+    assert_eq!(
+        RedisBulkhead::new(&server.store(), "db", 9)
+            .unwrap()
+            .in_flight()
+            .await,
+        Ok(3)
+    );
 }
 
 #[tokio::test]
 async fn names_prefixes_and_keys_never_collide_and_keys_are_not_in_the_clear() {
     let (server, key) = (Server::start().await, Key::new("alice"));
-    for (prefix, name) in
-        [("weir", "a"), ("weir", "b"), ("weir", "a:b"), ("weir", "a%3Ab"), ("{x}", "{a}")]
-    {
+    for (prefix, name) in [
+        ("weir", "a"),
+        ("weir", "b"),
+        ("weir", "a:b"),
+        ("weir", "a%3Ab"),
+        ("{x}", "{a}"),
+    ] {
         let rate = RedisRateLimiter::new(
             &server.store().prefix(prefix),
             name,
@@ -164,16 +209,24 @@ async fn names_prefixes_and_keys_never_collide_and_keys_are_not_in_the_clear() {
     let keys = server.keys();
     assert!(
         keys.len() == 5
-            && keys.iter().all(|key| !key.contains(['{', '}']) && !key.contains("alice"))
+            && keys
+                .iter()
+                .all(|key| !key.contains(['{', '}']) && !key.contains("alice"))
     );
-    let first = keys.iter().find(|key| key.starts_with("weir:v1:rate:a:")).unwrap();
+    let first = keys
+        .iter()
+        .find(|key| key.starts_with("weir:v1:rate:a:"))
+        .unwrap();
     assert!(server.run::<i64>(&format!("PTTL {first}")) <= 60_002);
 }
 
 #[tokio::test]
 async fn replicas_with_different_quotas_share_one_balance() {
     let server = Server::start().await;
-    let replicas = [limiter(&server, "10/h"), limiter(&server, "1000/day burst 20 and 50/min")];
+    let replicas = [
+        limiter(&server, "10/h"),
+        limiter(&server, "1000/day burst 20 and 50/min"),
+    ];
     let mut passed = 0;
     for replica in replicas.iter().cycle().take(40) {
         passed += u32::from(replica.try_acquire(1).await.is_ok());
@@ -196,7 +249,13 @@ async fn what_redis_cannot_hold_is_an_error() {
                 .contains(cause)
         );
     }
-    for quota in ["1/month", "1000000000/s", "1000000000/day", "0/s", "unlimited"] {
+    for quota in [
+        "1/month",
+        "1000000000/s",
+        "1000000000/day",
+        "0/s",
+        "unlimited",
+    ] {
         assert!(RedisRateLimiter::new(&store, "a", quota.parse().unwrap()).is_ok());
     }
     assert!(RedisBulkhead::new(&store, "a", 1 << 32).is_err());
@@ -212,10 +271,18 @@ async fn concurrent_checks_share_round_trips_and_a_refused_client_causes_none() 
     let calls = server.script_calls();
     assert!(calls <= 50, "{calls} calls for 200 checks");
     for cost in (1..=2).cycle().take(1000) {
-        let wait = rate.try_acquire(cost).await.unwrap_err().retry_after().unwrap();
+        let wait = rate
+            .try_acquire(cost)
+            .await
+            .unwrap_err()
+            .retry_after()
+            .unwrap();
         assert!((secs(864 * cost - 60)..=secs(864 * cost)).contains(&wait));
     }
-    assert!(server.script_calls() <= calls + 2, "a refusal is repeated for almost a second");
+    assert!(
+        server.script_calls() <= calls + 2,
+        "a refusal is repeated for almost a second"
+    );
 
     rate.settle(1, 0);
     rate.try_acquire(1).await.unwrap();
@@ -244,11 +311,16 @@ async fn a_layer_sends_headers_and_settles() {
     ] {
         let response = send(&service, get(uri)).await;
         assert_eq!(
-            (response.status().as_u16(), response.headers().get_all("ratelimit").iter().count()),
+            (
+                response.status().as_u16(),
+                response.headers().get_all("ratelimit").iter().count()
+            ),
             (status, 2)
         );
         assert!(
-            header(&response, "ratelimit").unwrap().starts_with(&format!(r#""api";a={left};w="#)),
+            header(&response, "ratelimit")
+                .unwrap()
+                .starts_with(&format!(r#""api";a={left};w="#)),
             "{response:?}"
         );
     }
@@ -257,7 +329,10 @@ async fn a_layer_sends_headers_and_settles() {
 #[tokio::test]
 async fn waiters_of_two_replicas_are_paced_together_and_hopeless_ones_do_not_wait() {
     let server = Server::start().await;
-    let (replicas, start) = ([(); 2].map(|()| limiter(&server, "100/s burst 1")), Instant::now());
+    let (replicas, start) = (
+        [(); 2].map(|()| limiter(&server, "100/s burst 1")),
+        Instant::now(),
+    );
     let results = join_all((0..41).map(|i| replicas[i % 2].acquire(1, secs(30)))).await;
     assert!(results.iter().all(Result::is_ok) && start.elapsed() >= ms(400));
 
@@ -268,7 +343,9 @@ async fn waiters_of_two_replicas_are_paced_together_and_hopeless_ones_do_not_wai
         async move { slow.acquire(1, secs(90)).await }
     });
     eventually("it waits", async || slow.snapshot().queued() == 1).await;
-    let second = timeout(secs(20), slow.acquire(1, secs(90))).await.expect("it waited in vain");
+    let second = timeout(secs(20), slow.acquire(1, secs(90)))
+        .await
+        .expect("it waited in vain");
     assert_eq!(second.unwrap_err().reason(), Reason::RateLimited);
 }
 
@@ -277,17 +354,32 @@ async fn waiters_that_leave_give_their_tokens_back() {
     let server = Server::start().await;
     let rate = limiter(&server, "1/h");
     rate.try_acquire(1).await.unwrap();
-    assert!(timeout(ms(300), join_all((0..5).map(|_| rate.acquire(1, FOREVER)))).await.is_err());
+    assert!(
+        timeout(ms(300), join_all((0..5).map(|_| rate.acquire(1, FOREVER))))
+            .await
+            .is_err()
+    );
     // Another replica has no refusal to repeat, so Redis itself answers.
-    let wait = async || limiter(&server, "1/h").try_acquire(1).await.unwrap_err().retry_after();
-    eventually("the tokens are back", async || wait().await <= Some(secs(3600))).await;
+    let wait = async || {
+        limiter(&server, "1/h")
+            .try_acquire(1)
+            .await
+            .unwrap_err()
+            .retry_after()
+    };
+    eventually("the tokens are back", async || {
+        wait().await <= Some(secs(3600))
+    })
+    .await;
     assert_eq!(rate.snapshot().queued(), 0);
 }
 
 #[tokio::test]
 async fn the_queue_of_a_layer_is_bounded() {
     let server = Server::start().await;
-    let layer = RateLayer::from(limiter(&server, "2/s burst 1")).wait(FOREVER).max_queue(2);
+    let layer = RateLayer::from(limiter(&server, "2/s burst 1"))
+        .wait(FOREVER)
+        .max_queue(2);
     assert_eq!(passing(&layer.layer(hello()), 10, |_| get("/")).await, 3);
 }
 
@@ -311,7 +403,9 @@ async fn pairs_with_redis_match_the_table() {
     let store = server.store();
     let rate = |on: pairs::Pair, quota| {
         let horizon = ms(if on.has("prefetch") { 50 } else { 0 });
-        RedisRateLimiter::new(&store, &on.name(), quota)?.prefetch(horizon).map(RateLayer::from)
+        RedisRateLimiter::new(&store, &on.name(), quota)?
+            .prefetch(horizon)
+            .map(RateLayer::from)
     };
     let bulkhead =
         |on: pairs::Pair| BulkheadLayer::from(RedisBulkhead::new(&store, &on.name(), 2).unwrap());
@@ -327,7 +421,10 @@ async fn impatient_callers_do_not_waste_the_rate() {
     while rounds.last().is_none_or(|&served| served < 350) {
         assert!(rounds.len() < 6, "of about 450, it served {rounds:?}");
         server.run::<()>("FLUSHALL");
-        let (rate, start) = (limiter(&server, "100/s burst 5"), tokio::time::Instant::now());
+        let (rate, start) = (
+            limiter(&server, "100/s burst 5"),
+            tokio::time::Instant::now(),
+        );
         let callers = (0..800).map(|n| {
             let rate = rate.clone();
             tokio::spawn(async move {
@@ -335,7 +432,14 @@ async fn impatient_callers_do_not_waste_the_rate() {
                 timeout(ms(500), rate.acquire(1, secs(5))).await == Ok(Ok(()))
             })
         });
-        rounds.push(join_all(callers).await.into_iter().flatten().filter(|&served| served).count());
+        rounds.push(
+            join_all(callers)
+                .await
+                .into_iter()
+                .flatten()
+                .filter(|&served| served)
+                .count(),
+        );
     }
 }
 
@@ -350,5 +454,11 @@ async fn a_new_quota_times_the_waiters_afresh() {
         rate.set_quota(Quota::per_second(100).burst(1)).unwrap();
     };
     let waiters = timeout(secs(20), join_all((0..3).map(|_| rate.acquire(1, FOREVER))));
-    assert!(tokio::join!(waiters, raise).0.unwrap().iter().all(Result::is_ok));
+    assert!(
+        tokio::join!(waiters, raise)
+            .0
+            .unwrap()
+            .iter()
+            .all(Result::is_ok)
+    );
 }

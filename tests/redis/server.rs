@@ -33,7 +33,11 @@ pub fn free_port() -> u16 {
 fn spawn(directory: &tempfile::TempDir, flags: &[&str]) -> Child {
     let program = std::env::var("REDIS_SERVER").unwrap_or("redis-server".into());
     let mut command = Command::new(&program);
-    command.current_dir(directory).arg("./redis.conf").args(flags).stdout(Stdio::null());
+    command
+        .current_dir(directory)
+        .arg("./redis.conf")
+        .args(flags)
+        .stdout(Stdio::null());
     command
         .spawn()
         .unwrap_or_else(|error| panic!("these tests need `{program}` on the PATH: {error}"))
@@ -46,13 +50,21 @@ impl Server {
 
     pub async fn with(port: u16, settings: &str, flags: &[&str]) -> Self {
         let directory = tempfile::tempdir().unwrap();
-        let storage = if flags.is_empty() { "save \"\"\nrepl-diskless-sync-delay 0" } else { "" };
+        let storage = if flags.is_empty() {
+            "save \"\"\nrepl-diskless-sync-delay 0"
+        } else {
+            ""
+        };
         std::fs::write(
             directory.path().join("redis.conf"),
             format!("bind 127.0.0.1\nport {port}\n{storage}\n{settings}\n"),
         )
         .unwrap();
-        let server = Self { port, child: spawn(&directory, flags), directory };
+        let server = Self {
+            port,
+            child: spawn(&directory, flags),
+            directory,
+        };
         server.listening().await;
         server
     }
@@ -78,7 +90,10 @@ impl Server {
     }
 
     pub fn query<T: FromRedisValue>(&self, words: &[&[u8]]) -> T {
-        let mut connection = redis::Client::open(self.url()).unwrap().get_connection().unwrap();
+        let mut connection = redis::Client::open(self.url())
+            .unwrap()
+            .get_connection()
+            .unwrap();
         redis::Cmd::new().arg(words).query(&mut connection).unwrap()
     }
 
@@ -92,13 +107,25 @@ impl Server {
     /// The keys that hold state, without the short-lived records of calls.
     pub fn keys(&self) -> Vec<String> {
         let all: Vec<String> = self.run("KEYS *");
-        all.into_iter().filter(|key| !key.contains(":v1:call:")).collect()
+        all.into_iter()
+            .filter(|key| !key.contains(":v1:call:"))
+            .collect()
     }
 
     pub fn script_calls(&self) -> u64 {
         let info: String = self.run("INFO commandstats");
-        let calls = info.lines().filter(|line| line.starts_with("cmdstat_evalsha:"));
-        calls.map(|line| line.split(['=', ',']).nth(1).unwrap().parse::<u64>().unwrap()).sum()
+        let calls = info
+            .lines()
+            .filter(|line| line.starts_with("cmdstat_evalsha:"));
+        calls
+            .map(|line| {
+                line.split(['=', ','])
+                    .nth(1)
+                    .unwrap()
+                    .parse::<u64>()
+                    .unwrap()
+            })
+            .sum()
     }
 
     pub fn signal(&self, name: &str) {
@@ -117,8 +144,12 @@ impl Server {
     }
 
     pub async fn replica(&self) -> Self {
-        let replica =
-            Self::with(free_port(), &format!("replicaof 127.0.0.1 {}", self.port), &[]).await;
+        let replica = Self::with(
+            free_port(),
+            &format!("replicaof 127.0.0.1 {}", self.port),
+            &[],
+        )
+        .await;
         replica.in_sync().await;
         replica
     }
@@ -139,7 +170,10 @@ impl Drop for Server {
 
 pub async fn until_up(store: &RedisStore) {
     let status = store.status();
-    eventually("the store is up", async || *status.borrow() == StoreStatus::Up).await;
+    eventually("the store is up", async || {
+        *status.borrow() == StoreStatus::Up
+    })
+    .await;
 }
 
 pub async fn until_down(store: &RedisStore) -> String {

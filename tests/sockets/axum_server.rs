@@ -25,7 +25,9 @@ fn endless() -> routing::MethodRouter {
 }
 
 async fn raw(url: &str, request: &str) -> TcpStream {
-    let mut stream = TcpStream::connect(url.trim_start_matches("http://")).await.unwrap();
+    let mut stream = TcpStream::connect(url.trim_start_matches("http://"))
+        .await
+        .unwrap();
     stream.write_all(request.as_bytes()).await.unwrap();
     stream
 }
@@ -33,20 +35,31 @@ async fn raw(url: &str, request: &str) -> TcpStream {
 #[tokio::test(flavor = "multi_thread")]
 async fn one_bulkhead_holds_across_connections_and_routes() {
     let url = serve(
-        Router::new().route("/0", endless()).route("/1", endless()).layer(BulkheadLayer::new(2)),
+        Router::new()
+            .route("/0", endless())
+            .route("/1", endless())
+            .layer(BulkheadLayer::new(2)),
     )
     .await;
     let responses =
         join_all((0..24).map(|i| send(&client(), get(&format!("{url}/{}", i % 2))))).await;
-    let count =
-        |status: u16| responses.iter().filter(|response| response.status() == status).count();
+    let count = |status: u16| {
+        responses
+            .iter()
+            .filter(|response| response.status() == status)
+            .count()
+    };
     assert_eq!((count(200), count(503)), (2, 22));
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn one_quota_holds_across_connections() {
-    let url =
-        serve(Router::new().fallback("hello").layer(RateLayer::new(Quota::per_hour(5)))).await;
+    let url = serve(
+        Router::new()
+            .fallback("hello")
+            .layer(RateLayer::new(Quota::per_hour(5))),
+    )
+    .await;
     let connections = (0..20).map(async |_| {
         let (client, mut passed) = (client(), 0);
         for _ in 0..5 {
@@ -61,7 +74,9 @@ async fn one_quota_holds_across_connections() {
 async fn a_client_that_disconnects_frees_its_place_in_the_queue_and_then_its_slot() {
     let db = Bulkhead::new(1);
     let url = serve(
-        Router::new().route("/", endless()).layer(BulkheadLayer::from(db.clone()).wait(FOREVER)),
+        Router::new()
+            .route("/", endless())
+            .layer(BulkheadLayer::from(db.clone()).wait(FOREVER)),
     )
     .await;
     let mut streaming = send(&client(), get(&url)).await.into_body();
@@ -80,9 +95,12 @@ async fn a_client_that_disconnects_frees_its_place_in_the_queue_and_then_its_slo
 async fn the_deadline_frees_the_place_of_a_client_that_left_with_its_body_unread() {
     let db = Bulkhead::new(1);
     let _held = db.try_acquire(1).unwrap();
-    let url =
-        serve(Router::new().fallback("hello").layer(BulkheadLayer::from(db.clone()).wait(ms(500))))
-            .await;
+    let url = serve(
+        Router::new()
+            .fallback("hello")
+            .layer(BulkheadLayer::from(db.clone()).wait(ms(500))),
+    )
+    .await;
     let request = format!(
         "POST / HTTP/1.1\r\nhost: x\r\ncontent-length: 999999\r\n\r\n{}",
         "x".repeat(60_000)
@@ -98,7 +116,12 @@ async fn a_large_download_holds_its_slot_to_the_end() {
     let db = Bulkhead::new(1);
     let download =
         async || Body::from_stream(stream::repeat(Ok::<_, Infallible>(&CHUNK[..])).take(2048));
-    let url = serve(Router::new().fallback(download).layer(BulkheadLayer::from(db.clone()))).await;
+    let url = serve(
+        Router::new()
+            .fallback(download)
+            .layer(BulkheadLayer::from(db.clone())),
+    )
+    .await;
     let (mut body, mut size) = (send(&client(), get(&url)).await.into_body(), 0);
     assert_eq!(status(&client(), get(&url)).await, 503);
     while let Some(frame) = body.frame().await {
@@ -111,7 +134,9 @@ async fn a_large_download_holds_its_slot_to_the_end() {
 async fn content_length_and_head_pass_unchanged() {
     let db = Bulkhead::new(1);
     let url = serve(
-        Router::new().route("/", get_service(hello())).layer(BulkheadLayer::from(db.clone())),
+        Router::new()
+            .route("/", get_service(hello()))
+            .layer(BulkheadLayer::from(db.clone())),
     )
     .await;
     for client in [client(), http2_client()] {
@@ -134,27 +159,46 @@ async fn a_websocket_keeps_its_slot_through_a_handle() {
             drop(slot);
         })
     };
-    let url =
-        serve(Router::new().fallback(socket).layer(BulkheadLayer::from(db.clone()).with_handle()))
-            .await;
+    let url = serve(
+        Router::new()
+            .fallback(socket)
+            .layer(BulkheadLayer::from(db.clone()).with_handle()),
+    )
+    .await;
     let url = url.replace("http", "ws");
     let open = tokio_tungstenite::connect_async(&url).await.unwrap();
-    assert!(tokio_tungstenite::connect_async(&url).await.unwrap_err().to_string().contains("503"));
+    assert!(
+        tokio_tungstenite::connect_async(&url)
+            .await
+            .unwrap_err()
+            .to_string()
+            .contains("503")
+    );
     drop(open);
     eventually("the slot is freed", async || db.in_flight() == 0).await;
 }
 
 #[tokio::test]
 async fn a_refused_connection_stays_usable() {
-    let url =
-        serve(Router::new().fallback("hello").layer(RateLayer::new(Quota::per_hour(1)))).await;
+    let url = serve(
+        Router::new()
+            .fallback("hello")
+            .layer(RateLayer::new(Quota::per_hour(1))),
+    )
+    .await;
     let request = "GET / HTTP/1.1\r\nhost: x\r\n";
-    let mut stream =
-        raw(&url, &format!("{request}\r\n{request}\r\n{request}connection: close\r\n\r\n")).await;
+    let mut stream = raw(
+        &url,
+        &format!("{request}\r\n{request}\r\n{request}connection: close\r\n\r\n"),
+    )
+    .await;
     let mut replies = String::new();
     stream.read_to_string(&mut replies).await.unwrap();
     assert_eq!(
-        (replies.matches("HTTP/1.1 200").count(), replies.matches("HTTP/1.1 429").count()),
+        (
+            replies.matches("HTTP/1.1 200").count(),
+            replies.matches("HTTP/1.1 429").count()
+        ),
         (1, 2)
     );
 }
@@ -178,7 +222,10 @@ async fn the_peer_comes_from_connect_info_or_its_mock_and_its_absence_is_reporte
         2
     );
 
-    let mocked = limited().layer(MockConnectInfo(std::net::SocketAddr::from(([192, 0, 2, 1], 1))));
+    let mocked = limited().layer(MockConnectInfo(std::net::SocketAddr::from((
+        [192, 0, 2, 1],
+        1,
+    ))));
     assert_eq!(passing(&mocked, 5, |_| get("/")).await, 2);
 
     let (listener, address) = listen().await;
@@ -186,6 +233,8 @@ async fn the_peer_comes_from_connect_info_or_its_mock_and_its_absence_is_reporte
     let response = send(&client(), get(&format!("http://{address}"))).await;
     assert!(
         response.status() == 500
-            && text(response).await.contains("into_make_service_with_connect_info")
+            && text(response)
+                .await
+                .contains("into_make_service_with_connect_info")
     );
 }

@@ -44,8 +44,11 @@ impl<B, E> Policy<Request<Body>, Response<B>, E> for RetryRefusals {
 #[tokio::test]
 async fn calls_are_paced_under_buffer_and_timeout() {
     let (url, start) = (serve(Router::new().fallback("hello")).await, Instant::now());
-    let client =
-        ServiceBuilder::new().buffer(4).timeout(secs(30)).layer(fifty_a_second()).service(client());
+    let client = ServiceBuilder::new()
+        .buffer(4)
+        .timeout(secs(30))
+        .layer(fifty_a_second())
+        .service(client());
     assert_eq!(passing(&client, 11, |_| get(&url)).await, 11);
     assert!(start.elapsed() >= ms(200));
 }
@@ -53,8 +56,10 @@ async fn calls_are_paced_under_buffer_and_timeout() {
 #[tokio::test]
 async fn a_retry_waits_out_the_pause_that_the_server_asked_for() {
     let provider = RateLayer::new(Quota::per_second(1));
-    let (url, start) =
-        (serve(Router::new().fallback("hello").layer(provider.clone())).await, Instant::now());
+    let (url, start) = (
+        serve(Router::new().fallback("hello").layer(provider.clone())).await,
+        Instant::now(),
+    );
     let client = ServiceBuilder::new()
         .retry(RetryRefusals)
         .layer(fifty_a_second().obey_retry_after(secs(5)))
@@ -67,7 +72,10 @@ async fn a_retry_waits_out_the_pause_that_the_server_asked_for() {
 
 #[tokio::test]
 async fn load_shed_turns_backpressure_into_its_own_error() {
-    let (url, db) = (serve(Router::new().fallback("hello")).await, Bulkhead::new(1));
+    let (url, db) = (
+        serve(Router::new().fallback("hello")).await,
+        Bulkhead::new(1),
+    );
     let client = ServiceBuilder::new()
         .load_shed()
         .layer(BulkheadLayer::from(db.clone()).backpressure(FOREVER))
@@ -88,12 +96,25 @@ async fn load_shed_turns_backpressure_into_its_own_error() {
 #[tokio::test]
 async fn a_balancer_prefers_the_endpoint_that_has_room() {
     let url = serve(Router::new().fallback("hello")).await;
-    let layers = [RateLayer::new(Quota::per_hour(1)).backpressure(FOREVER), fifty_a_second()];
+    let layers = [
+        RateLayer::new(Quota::per_hour(1)).backpressure(FOREVER),
+        fifty_a_second(),
+    ];
     let endpoints =
         ServiceList::new::<Request<Body>>(layers.each_ref().map(|layer| layer.layer(client())));
     let mut balance = Balance::new(Constant::new(endpoints, 0));
     for _ in 0..10 {
-        assert_eq!(balance.ready().await.unwrap().call(get(&url)).await.unwrap().status(), 200);
+        assert_eq!(
+            balance
+                .ready()
+                .await
+                .unwrap()
+                .call(get(&url))
+                .await
+                .unwrap()
+                .status(),
+            200
+        );
     }
     assert_eq!(layers[0].snapshot().admitted(), 1);
 }

@@ -8,9 +8,15 @@ async fn the_server_answers_200_503_and_429_and_keeps_its_routes_apart() {
     let client = client();
     let slow = [(); 3].map(|()| tokio::spawn(status(&client, server.get("/search?ms=600000"))));
     assert_eq!(futures::future::select_all(slow).await.0.unwrap(), 503);
-    assert_eq!(passing(&client, 30, |_| server.get("/checkout?ms=10")).await, 30);
+    assert_eq!(
+        passing(&client, 30, |_| server.get("/checkout?ms=10")).await,
+        30
+    );
     assert_eq!(status(&client, server.get("/checkout?ms=soon")).await, 400);
-    assert_eq!(passing(&client, 40, |_| server.get("/checkout?ms=2000")).await, 32);
+    assert_eq!(
+        passing(&client, 40, |_| server.get("/checkout?ms=2000")).await,
+        32
+    );
     passing(&client, 30, |_| server.get("/checkout")).await;
     assert_eq!(status(&client, server.get("/checkout")).await, 429);
     assert_eq!(status(&client, server.get("/healthz")).await, 200);
@@ -52,16 +58,28 @@ async fn the_hyper_client_backs_off_when_told() {
 
 #[tokio::test]
 async fn the_importer_is_never_refused_and_stops_at_the_first_error() {
-    let numbers =
-        |output: &str| output.split(' ').filter_map(|word| word.parse().ok()).collect::<Vec<u64>>();
+    let numbers = |output: &str| {
+        output
+            .split(' ')
+            .filter_map(|word| word.parse().ok())
+            .collect::<Vec<u64>>()
+    };
     let output = Example::run("importer", &[]).await;
-    assert!(matches!(numbers(&output)[..], [10_000, 0, 1..=8]), "{output}");
+    assert!(
+        matches!(numbers(&output)[..], [10_000, 0, 1..=8]),
+        "{output}"
+    );
 
     // A list this long fits in no memory.
-    let output = Example::command("importer", &["1000000000000000", "100"]).output().await.unwrap();
+    let output = Example::command("importer", &["1000000000000000", "100"])
+        .output()
+        .await
+        .unwrap();
     assert!(
         !output.status.success()
-            && String::from_utf8(output.stderr).unwrap().contains("id 100: 422")
+            && String::from_utf8(output.stderr)
+                .unwrap()
+                .contains("id 100: 422")
     );
     assert!(numbers(&String::from_utf8(output.stdout).unwrap())[0] < 5000);
 }
@@ -71,9 +89,13 @@ async fn the_importer_is_never_refused_and_stops_at_the_first_error() {
 async fn the_grpc_example_shows_both_refusals() {
     let output = Example::run("grpc", &[]).await;
     assert!(
-        ["Some(Unavailable)", "call 3: ok", "call 4: ResourceExhausted"]
-            .iter()
-            .all(|text| output.contains(text)),
+        [
+            "Some(Unavailable)",
+            "call 3: ok",
+            "call 4: ResourceExhausted"
+        ]
+        .iter()
+        .all(|text| output.contains(text)),
         "{output}"
     );
 }
@@ -84,7 +106,10 @@ async fn in_the_streams_example_a_handler_returns_a_rejection() {
     let server = Example::serve("streams", &[]).await;
     let both =
         futures::future::join_all([(); 2].map(|()| send(&client(), server.get("/export")))).await;
-    let refusal = both.into_iter().find(|response| response.status() == 503).unwrap();
+    let refusal = both
+        .into_iter()
+        .find(|response| response.status() == 503)
+        .unwrap();
     assert_eq!(header(&refusal, "retry-after"), Some("1"));
     assert!(text(refusal).await.contains(r#""status":503"#));
 }
@@ -93,7 +118,12 @@ async fn in_the_streams_example_a_handler_returns_a_rejection() {
 #[tokio::test]
 async fn the_plans_example_tells_its_clients_apart() {
     let server = Example::serve("plans", &[]).await;
-    for (key, refused) in [("free-key", 7), ("paid-key", 0), ("staff-key", 0), ("made-up", 2)] {
+    for (key, refused) in [
+        ("free-key", 7),
+        ("paid-key", 0),
+        ("staff-key", 0),
+        ("made-up", 2),
+    ] {
         let mut statuses = Vec::new();
         for _ in 0..12 {
             statuses.push(
@@ -104,7 +134,11 @@ async fn the_plans_example_tells_its_clients_apart() {
                 .await,
             );
         }
-        assert_eq!(statuses.iter().filter(|&&status| status == 429).count(), refused, "{key}");
+        assert_eq!(
+            statuses.iter().filter(|&&status| status == 429).count(),
+            refused,
+            "{key}"
+        );
     }
 }
 
@@ -114,8 +148,14 @@ async fn bulkheads_keep_the_fast_route_up_when_queries_are_slow() {
     let output = Example::run("postgres", &[]).await;
     println!("{output}");
     let row = |name: &str| -> Vec<u32> {
-        let figures = output.lines().find_map(|line| line.strip_prefix(name)).unwrap();
-        figures.split_whitespace().map(|figure| figure.parse().unwrap()).collect()
+        let figures = output
+            .lines()
+            .find_map(|line| line.strip_prefix(name))
+            .unwrap();
+        figures
+            .split_whitespace()
+            .map(|figure| figure.parse().unwrap())
+            .collect()
     };
     assert!(matches!(row("peak connections")[..], [20, 12..=20]));
     assert!(matches!(row("fast route: 200")[..], [0..100, 160]));

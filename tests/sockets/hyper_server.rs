@@ -18,8 +18,9 @@ use crate::support::*;
 async fn server(db: &Bulkhead, wait: u64, waiters: usize, window: Option<u32>) -> String {
     let (listener, address) = listen().await;
     let watched = db.clone();
-    let service = BulkheadLayer::from(db.clone()).wait(ms(wait)).layer(service_fn(
-        move |req: Request<Incoming>| {
+    let service = BulkheadLayer::from(db.clone())
+        .wait(ms(wait))
+        .layer(service_fn(move |req: Request<Incoming>| {
             let db = watched.clone();
             async move {
                 while db.snapshot().admitted() == 1
@@ -34,8 +35,7 @@ async fn server(db: &Bulkhead, wait: u64, waiters: usize, window: Option<u32>) -
                     .with_trailers(std::future::ready(Some(Ok(trailers))));
                 Ok::<_, Infallible>(Response::new(body))
             }
-        },
-    ));
+        }));
     tokio::spawn(async move {
         while let Ok((stream, _)) = listener.accept().await {
             let service = TowerToHyperService::new(service.clone());
@@ -43,7 +43,9 @@ async fn server(db: &Bulkhead, wait: u64, waiters: usize, window: Option<u32>) -
             tokio::spawn(async move {
                 let mut builder = auto::Builder::new(TokioExecutor::new());
                 builder.http2().initial_connection_window_size(window);
-                _ = builder.serve_connection(TokioIo::new(stream), service).await;
+                _ = builder
+                    .serve_connection(TokioIo::new(stream), service)
+                    .await;
             });
         }
     });
@@ -54,7 +56,12 @@ async fn server(db: &Bulkhead, wait: u64, waiters: usize, window: Option<u32>) -
 async fn both_versions_of_http_are_admitted_and_refused() {
     let db = Bulkhead::new(1);
     let url = server(&db, 0, 0, None).await;
-    let body = send(&http2_client(), get(&url)).await.into_body().collect().await.unwrap();
+    let body = send(&http2_client(), get(&url))
+        .await
+        .into_body()
+        .collect()
+        .await
+        .unwrap();
     assert_eq!(body.trailers().unwrap()["etag"], "7");
     assert_eq!(text(send(&client(), get(&url)).await).await, "hello");
 
@@ -63,7 +70,11 @@ async fn both_versions_of_http_are_admitted_and_refused() {
         for method in [Method::GET, Method::HEAD] {
             let response = send(
                 &client,
-                Request::builder().method(&method).uri(&url).body(Body::empty()).unwrap(),
+                Request::builder()
+                    .method(&method)
+                    .uri(&url)
+                    .body(Body::empty())
+                    .unwrap(),
             )
             .await;
             assert_eq!(
@@ -78,7 +89,12 @@ async fn both_versions_of_http_are_admitted_and_refused() {
 async fn eight_uploads_on_one_connection(wait: u64, window: Option<u32>) -> usize {
     let url = server(&Bulkhead::new(1), wait, 7, window).await;
     let client = http2_client();
-    let upload = |_| status(&client, Request::post(&url).body(vec![0; 2 << 20].into()).unwrap());
+    let upload = |_| {
+        status(
+            &client,
+            Request::post(&url).body(vec![0; 2 << 20].into()).unwrap(),
+        )
+    };
     let statuses = tokio::time::timeout(secs(60), join_all((0..8).map(upload)))
         .await
         .expect("the stall never ended");
@@ -93,5 +109,8 @@ async fn waiting_uploads_stall_the_admitted_one_until_their_deadline() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_wider_connection_window_avoids_the_stall() {
-    assert_eq!(eight_uploads_on_one_connection(30_000, Some(16 << 20)).await, 8);
+    assert_eq!(
+        eight_uploads_on_one_connection(30_000, Some(16 << 20)).await,
+        8
+    );
 }

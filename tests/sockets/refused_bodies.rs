@@ -43,7 +43,9 @@ async fn serve(app: Router, window: Option<u32>) -> SocketAddr {
 async fn connect(address: SocketAddr) -> SendRequest<Body> {
     let socket = TcpStream::connect(address).await.unwrap();
     socket.set_nodelay(true).unwrap();
-    let (client, connection) = handshake(TokioExecutor::new(), TokioIo::new(socket)).await.unwrap();
+    let (client, connection) = handshake(TokioExecutor::new(), TokioIo::new(socket))
+        .await
+        .unwrap();
     tokio::spawn(connection);
     client
 }
@@ -57,7 +59,9 @@ fn upload(count: usize, size: usize, pause: Duration) -> Request<Body> {
         }
         Some((Ok::<_, Infallible>(Bytes::from(vec![0; size])), left))
     });
-    Request::post("http://localhost/").body(Body::from_stream(frames)).unwrap()
+    Request::post("http://localhost/")
+        .body(Body::from_stream(frames))
+        .unwrap()
 }
 
 async fn read_body(body: Body) {
@@ -65,7 +69,9 @@ async fn read_body(body: Body) {
 }
 
 fn closed() -> Router {
-    Router::new().fallback(read_body).layer(BulkheadLayer::new(0).read_refused_bodies())
+    Router::new()
+        .fallback(read_body)
+        .layer(BulkheadLayer::new(0).read_refused_bodies())
 }
 
 async fn status_line(socket: &mut TcpStream) -> String {
@@ -80,7 +86,10 @@ async fn an_http1_client_that_uploads_first_can_read_its_refusal() {
     let busy = Bulkhead::new(1);
     let _permit = busy.try_acquire(1).unwrap();
     let waits_first = BulkheadLayer::from(busy).wait(ms(20)).read_refused_bodies();
-    for app in [closed(), Router::new().fallback(read_body).layer(waits_first)] {
+    for app in [
+        closed(),
+        Router::new().fallback(read_body).layer(waits_first),
+    ] {
         let mut socket = TcpStream::connect(serve(app, None).await).await.unwrap();
         let head = "POST / HTTP/1.1\r\nhost: x\r\ncontent-length: 65536\r\n\r\n";
         socket.write_all(head.as_bytes()).await.unwrap();
@@ -94,7 +103,9 @@ async fn an_http1_client_that_uploads_first_can_read_its_refusal() {
 
 #[tokio::test]
 async fn a_client_that_expects_100_continue_is_not_asked_for_its_body() {
-    let mut socket = TcpStream::connect(serve(closed(), None).await).await.unwrap();
+    let mut socket = TcpStream::connect(serve(closed(), None).await)
+        .await
+        .unwrap();
     let head = "POST / HTTP/1.1\r\nhost: x\r\nexpect: 100-continue\r\ncontent-length: 9\r\n\r\n";
     socket.write_all(head.as_bytes()).await.unwrap();
     assert_eq!(status_line(&mut socket).await, "HTTP/1.1 503");
@@ -102,7 +113,9 @@ async fn a_client_that_expects_100_continue_is_not_asked_for_its_body() {
 
 #[tokio::test]
 async fn thousands_of_refusals_do_not_end_an_admitted_call_on_their_connection() {
-    let app = Router::new().fallback(read_body).layer(BulkheadLayer::new(1).read_refused_bodies());
+    let app = Router::new()
+        .fallback(read_body)
+        .layer(BulkheadLayer::new(1).read_refused_bodies());
     let client = connect(serve(app, None).await).await;
     let (finish, finished) = oneshot::channel::<()>();
     let held_open = Body::from_stream(futures::stream::once(async { finished.await.map(|()| "") }));
@@ -141,7 +154,11 @@ async fn read_from_an_endless_body(size: usize, pause: Duration) -> (usize, Dura
     let start = Instant::now();
     let response = tower::ServiceExt::oneshot(closed(), Request::new(Body::from_stream(frames)));
     assert_eq!(response.await.unwrap().status(), 503);
-    assert_eq!(start.elapsed(), ms(0), "the refusal does not wait for the body");
+    assert_eq!(
+        start.elapsed(),
+        ms(0),
+        "the refusal does not wait for the body"
+    );
     let mut sent = 0;
     while sender.send(vec![0; size].into()).await.is_ok() {
         sent += 1;

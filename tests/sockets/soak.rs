@@ -14,7 +14,11 @@ use crate::support::*;
 /// Only Linux has this file, so the figure is printed and not asserted.
 fn resident() -> String {
     let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    status.lines().find(|line| line.starts_with("VmRSS")).unwrap_or("memory unknown").into()
+    status
+        .lines()
+        .find(|line| line.starts_with("VmRSS"))
+        .unwrap_or("memory unknown")
+        .into()
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -37,15 +41,27 @@ async fn soak() {
             .tenant(|req| req.uri.query().map(Key::new))
             .with_handle(),
     );
-    let url = serve(Router::new().fallback_service(meter.service(ms(10))).layer(layers)).await;
+    let url = serve(
+        Router::new()
+            .fallback_service(meter.service(ms(10)))
+            .layer(layers),
+    )
+    .await;
     let (sent, start) = (Arc::new(AtomicU64::new(0)), Instant::now());
     let clients = (0..32).map(|seed| {
-        let (url, sent, client, mut rng) =
-            (url.clone(), sent.clone(), client(), fastrand::Rng::with_seed(seed));
+        let (url, sent, client, mut rng) = (
+            url.clone(),
+            sent.clone(),
+            client(),
+            fastrand::Rng::with_seed(seed),
+        );
         tokio::spawn(async move {
             while start.elapsed() < span {
                 let n = sent.fetch_add(1, Relaxed);
-                let req = get(&format!("{url}/?{}", if rng.u8(..4) == 0 { n % 3 } else { n }));
+                let req = get(&format!(
+                    "{url}/?{}",
+                    if rng.u8(..4) == 0 { n % 3 } else { n }
+                ));
                 let patience = ms(if rng.u8(..20) == 0 { 3 } else { 100 });
                 if let Ok(response) = tokio::time::timeout(patience, send(&client, req)).await {
                     assert!([200, 429, 503].contains(&response.status().as_u16()));

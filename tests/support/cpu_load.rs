@@ -43,7 +43,10 @@ pub struct Work {
 
 impl Work {
     pub fn computing(computes: u64) -> Self {
-        Self { computes, ..Self::default() }
+        Self {
+            computes,
+            ..Self::default()
+        }
     }
 
     async fn run(self) {
@@ -80,7 +83,11 @@ pub struct Stage {
 
 impl Stage {
     pub fn new(seconds: f64, per_second: f64) -> Self {
-        Self { seconds, per_second, essential_per_second: 0.0 }
+        Self {
+            seconds,
+            per_second,
+            essential_per_second: 0.0,
+        }
     }
 }
 
@@ -110,7 +117,10 @@ pub struct Run {
 impl Run {
     /// The sorted latencies of the calls that were due from `from` on, and got `answer`.
     pub fn latencies(&self, from: f64, answer: Answer) -> Vec<f64> {
-        let chosen = self.calls.iter().filter(|call| call.due >= from && call.answer == answer);
+        let chosen = self
+            .calls
+            .iter()
+            .filter(|call| call.due >= from && call.answer == answer);
         let mut latencies: Vec<_> = chosen.map(|call| call.latency).collect();
         latencies.sort_by(f64::total_cmp);
         latencies
@@ -125,17 +135,29 @@ impl Setup {
 
     /// `limit` adds the limit to the server. The server and the client each get a fresh runtime.
     pub fn run(&self, limit: impl FnOnce(Router) -> Router, stages: &[Stage]) -> Run {
-        let server = Builder::new_multi_thread().worker_threads(self.workers).enable_all().build();
+        let server = Builder::new_multi_thread()
+            .worker_threads(self.workers)
+            .enable_all()
+            .build();
         let server = server.unwrap();
         let address = self.serve(&server, limit);
-        let run = Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
-            let client = Client::connect(self.protocol, address).await;
-            let (start, process, thread) = (Instant::now(), ProcessTime::now(), ThreadTime::now());
-            let calls = offer(client, stages).await;
-            let cores = |time: Duration| time.as_secs_f64() / start.elapsed().as_secs_f64();
-            let client_cores = cores(thread.elapsed());
-            Run { calls, client_cores, server_cores: cores(process.elapsed()) - client_cores }
-        });
+        let run = Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .unwrap()
+            .block_on(async {
+                let client = Client::connect(self.protocol, address).await;
+                let (start, process, thread) =
+                    (Instant::now(), ProcessTime::now(), ThreadTime::now());
+                let calls = offer(client, stages).await;
+                let cores = |time: Duration| time.as_secs_f64() / start.elapsed().as_secs_f64();
+                let client_cores = cores(thread.elapsed());
+                Run {
+                    calls,
+                    client_cores,
+                    server_cores: cores(process.elapsed()) - client_cores,
+                }
+            });
         drop(server);
         run
     }
@@ -148,12 +170,18 @@ impl Setup {
         let address = listener.local_addr().unwrap();
         if self.protocol == Protocol::Tonic {
             let health = Routes::new(tonic_health::server::health_reporter().1).into_axum_router();
-            let app = limit(health.layer(from_fn(move |req: Request, next: Next| async move {
-                work.run().await;
-                next.run(req).await
-            })));
+            let app = limit(
+                health.layer(from_fn(move |req: Request, next: Next| async move {
+                    work.run().await;
+                    next.run(req).await
+                })),
+            );
             let incoming = TcpIncoming::from(listener).with_nodelay(Some(true));
-            tokio::spawn(Server::builder().add_routes(app.into()).serve_with_incoming(incoming));
+            tokio::spawn(
+                Server::builder()
+                    .add_routes(app.into())
+                    .serve_with_incoming(incoming),
+            );
         } else {
             let app = limit(Router::new().fallback(move || work.run())).with_state(());
             let listener = listener.tap_io(|socket| _ = socket.set_nodelay(true));
@@ -176,12 +204,19 @@ async fn offer(client: Client, stages: &[Stage]) -> Vec<Call> {
             if at > Instant::now() {
                 sleep_until(at).await;
             }
-            let (client, essential) =
-                (client.clone(), rng.f64() * per_second < stage.essential_per_second);
+            let (client, essential) = (
+                client.clone(),
+                rng.f64() * per_second < stage.essential_per_second,
+            );
             calls.push(tokio::spawn(async move {
                 let answer = timeout_at(at + PATIENCE, client.call(essential)).await;
                 let answer = answer.ok().flatten().unwrap_or(Answer::Lost);
-                Call { due, latency: at.elapsed().as_secs_f64(), essential, answer }
+                Call {
+                    due,
+                    latency: at.elapsed().as_secs_f64(),
+                    essential,
+                    answer,
+                }
             }));
         }
     }
@@ -194,7 +229,11 @@ async fn offer(client: Client, stages: &[Stage]) -> Vec<Call> {
 
 enum Client {
     /// The idle connections. A request that finds none opens another, up to a thousand in all.
-    Http1(SocketAddr, Mutex<Vec<http1::SendRequest<String>>>, Semaphore),
+    Http1(
+        SocketAddr,
+        Mutex<Vec<http1::SendRequest<String>>>,
+        Semaphore,
+    ),
     Http2(Vec<http2::SendRequest<String>>),
     Tonic(Channel),
 }
@@ -228,7 +267,9 @@ impl Client {
     }
 
     async fn call(&self, essential: bool) -> Option<Answer> {
-        let mut req = http::Request::get("http://localhost/").body(String::new()).unwrap();
+        let mut req = http::Request::get("http://localhost/")
+            .body(String::new())
+            .unwrap();
         if essential {
             req.headers_mut().insert("x-essential", 1.into());
         }
@@ -266,7 +307,11 @@ impl Client {
                 };
             }
         };
-        Some(if status.is_success() { Answer::Served } else { Answer::Refused })
+        Some(if status.is_success() {
+            Answer::Served
+        } else {
+            Answer::Refused
+        })
     }
 }
 

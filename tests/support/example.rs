@@ -46,10 +46,21 @@ impl Example {
             build.env_remove(name);
         }
         let built = build
-            .args(["build", "--message-format=json", "--features", &features, "--example", name])
+            .args([
+                "build",
+                "--message-format=json",
+                "--features",
+                &features,
+                "--example",
+                name,
+            ])
             .output()
             .unwrap();
-        assert!(built.status.success(), "{}", String::from_utf8_lossy(&built.stderr));
+        assert!(
+            built.status.success(),
+            "{}",
+            String::from_utf8_lossy(&built.stderr)
+        );
         let messages =
             serde_json::Deserializer::from_slice(&built.stdout).into_iter::<serde_json::Value>();
         let program = messages
@@ -63,16 +74,30 @@ impl Example {
     /// Runs to the end, which must be a success, and returns what it printed.
     pub async fn run(name: &str, args: &[&str]) -> String {
         let output = Self::command(name, args).output().await.unwrap();
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        assert!(
+            output.status.success(),
+            "{}",
+            String::from_utf8_lossy(&output.stderr)
+        );
         String::from_utf8(output.stdout).unwrap()
     }
 
     pub async fn serve(name: &str, args: &[&str]) -> Self {
         let mut command = Self::command(name, &[&["--listen", "127.0.0.1:0"], args].concat());
-        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        let mut child = command
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
         let mut output = BufReader::new(child.stdout.take().unwrap()).lines();
-        let url = line_with(&mut output, "listening on ").await.replace("listening on ", "");
-        Self { errors: BufReader::new(child.stderr.take().unwrap()).lines(), child, url }
+        let url = line_with(&mut output, "listening on ")
+            .await
+            .replace("listening on ", "");
+        Self {
+            errors: BufReader::new(child.stderr.take().unwrap()).lines(),
+            child,
+            url,
+        }
     }
 
     pub async fn logged(&mut self, text: &str) -> String {
@@ -98,7 +123,8 @@ async fn line_with(lines: &mut Lines<impl AsyncBufRead + Unpin>, text: &str) -> 
 }
 
 pub fn signal(name: &str, pid: u32) {
-    let kill =
-        std::process::Command::new("sh").args(["-c", &format!("kill -{name} {pid}")]).status();
+    let kill = std::process::Command::new("sh")
+        .args(["-c", &format!("kill -{name} {pid}")])
+        .status();
     assert!(kill.unwrap().success());
 }

@@ -49,12 +49,17 @@ pub fn queued<F: Future>(future: F) -> Pin<Box<F>> {
 
 #[track_caller]
 pub fn at_once<F: Future>(future: F) -> F::Output {
-    let Poll::Ready(output) = poll_once(&mut Box::pin(future)) else { panic!("it waited") };
+    let Poll::Ready(output) = poll_once(&mut Box::pin(future)) else {
+        panic!("it waited")
+    };
     output
 }
 
 pub fn is_ready(service: &mut impl Service<Request<Body>>) -> bool {
-    matches!(service.poll_ready(&mut Context::from_waker(Waker::noop())), Poll::Ready(Ok(())))
+    matches!(
+        service.poll_ready(&mut Context::from_waker(Waker::noop())),
+        Poll::Ready(Ok(()))
+    )
 }
 
 /// Waits for something that other tasks or processes bring about.
@@ -137,7 +142,10 @@ pub fn hello() -> Handler {
 /// Answers with the status in the request's path, such as `/503`.
 pub fn echo_status() -> Handler {
     handler(async |req| {
-        Response::builder().status(&req.uri().path()[1..]).body("hello".into()).unwrap()
+        Response::builder()
+            .status(&req.uri().path()[1..])
+            .body("hello".into())
+            .unwrap()
     })
 }
 
@@ -148,7 +156,9 @@ pub fn get(uri: &str) -> Request<Body> {
 pub fn with_headers(uri: &str, headers: &[(&str, &str)]) -> Request<Body> {
     let builder = headers
         .iter()
-        .fold(Request::get(uri), |builder, &(name, value)| builder.header(name, value));
+        .fold(Request::get(uri), |builder, &(name, value)| {
+            builder.header(name, value)
+        });
     builder.body(Body::empty()).unwrap()
 }
 
@@ -177,11 +187,23 @@ where
 }
 
 pub fn header<'a, B>(response: &'a Response<B>, name: &str) -> Option<&'a str> {
-    response.headers().get(name).map(|value| value.to_str().unwrap())
+    response
+        .headers()
+        .get(name)
+        .map(|value| value.to_str().unwrap())
 }
 
 pub async fn text(response: Response<impl http_body::Body<Error: std::fmt::Debug>>) -> String {
-    String::from_utf8(response.into_body().collect().await.unwrap().to_bytes().into()).unwrap()
+    String::from_utf8(
+        response
+            .into_body()
+            .collect()
+            .await
+            .unwrap()
+            .to_bytes()
+            .into(),
+    )
+    .unwrap()
 }
 
 pub async fn listen() -> (TcpListener, SocketAddr) {
@@ -194,8 +216,11 @@ pub async fn listen() -> (TcpListener, SocketAddr) {
 pub async fn serve(app: Router) -> String {
     let (listener, address) = listen().await;
     tokio::spawn(
-        axum::serve(listener, app.into_make_service_with_connect_info::<SocketAddr>())
-            .into_future(),
+        axum::serve(
+            listener,
+            app.into_make_service_with_connect_info::<SocketAddr>(),
+        )
+        .into_future(),
     );
     format!("http://{address}")
 }
@@ -206,5 +231,7 @@ pub fn client() -> Client<HttpConnector, Body> {
 }
 
 pub fn http2_client() -> Client<HttpConnector, Body> {
-    Client::builder(TokioExecutor::new()).http2_only(true).build_http()
+    Client::builder(TokioExecutor::new())
+        .http2_only(true)
+        .build_http()
 }

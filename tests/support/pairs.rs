@@ -72,7 +72,11 @@ impl Pair {
 
     /// Applies `setting` if the pair has the feature.
     fn with<L>(self, feature: Feature, layer: L, setting: impl FnOnce(L) -> L) -> L {
-        if self.has(feature) { setting(layer) } else { layer }
+        if self.has(feature) {
+            setting(layer)
+        } else {
+            layer
+        }
     }
 
     fn quota(self, count: u64) -> Quota {
@@ -92,8 +96,12 @@ impl Pair {
             cells(line).nth(index).filter(|cell| !cell.is_empty())
         };
         let [a, b] = self.0;
-        let mut found = page.split("\n\n").filter_map(|t| cell(t, a, b).or_else(|| cell(t, b, a)));
-        found.next().unwrap_or_else(|| panic!("no table has {self:?}"))
+        let mut found = page
+            .split("\n\n")
+            .filter_map(|t| cell(t, a, b).or_else(|| cell(t, b, a)));
+        found
+            .next()
+            .unwrap_or_else(|| panic!("no table has {self:?}"))
     }
 }
 
@@ -112,26 +120,38 @@ trait Kind: Sized {
 
 impl Kind for Rate {
     fn hooks(layer: Hooked<Self>, on: Pair) -> Hooked<Self> {
-        on.with("plans", layer, |layer| layer.plan(move |_| Some(on.quota(4))))
+        on.with("plans", layer, |layer| {
+            layer.plan(move |_| Some(on.quota(4)))
+        })
     }
 
     fn typed_hooks<M>(layer: Typed<Self, M>, on: Pair) -> Typed<Self, M> {
         let layer = on.with("pacing", layer, |layer| layer.adapt_to_refusals(|_| false));
-        on.with("plans", layer, |layer| layer.plan(move |_| Some(on.quota(4))))
+        on.with("plans", layer, |layer| {
+            layer.plan(move |_| Some(on.quota(4)))
+        })
     }
 }
 
 impl Kind for Concurrency {
     fn hooks(layer: Hooked<Self>, on: Pair) -> Hooked<Self> {
         let layer = on.with("plans", layer, |layer| layer.plan(|_| Some(4)));
-        let layer = on.with("priorities", layer, |layer| layer.priority(|_| Priority::Essential));
-        on.with("tenants", layer, |layer| layer.tenant(|req| query(&req.uri)))
+        let layer = on.with("priorities", layer, |layer| {
+            layer.priority(|_| Priority::Essential)
+        });
+        on.with("tenants", layer, |layer| {
+            layer.tenant(|req| query(&req.uri))
+        })
     }
 
     fn typed_hooks<M>(layer: Typed<Self, M>, on: Pair) -> Typed<Self, M> {
         let layer = on.with("plans", layer, |layer| layer.plan(|_| Some(4)));
-        let layer = on.with("priorities", layer, |layer| layer.priority(|_| Priority::Essential));
-        on.with("tenants", layer, |layer| layer.tenant(|req| query(req.uri())))
+        let layer = on.with("priorities", layer, |layer| {
+            layer.priority(|_| Priority::Essential)
+        });
+        on.with("tenants", layer, |layer| {
+            layer.tenant(|req| query(req.uri()))
+        })
     }
 }
 
@@ -148,13 +168,17 @@ struct Built {
 
 /// Most settings change the layer's type, so each branch needs its own copy of the steps after it.
 fn build<K: Kind + 'static>(layer: LimitLayer<K>, on: Pair, inner: Handler) -> Built {
-    let layer = on.with("wait", layer.shadow(on.has("shadow")), |layer| layer.wait(ms(10)));
+    let layer = on.with("wait", layer.shadow(on.has("shadow")), |layer| {
+        layer.wait(ms(10))
+    });
     let (handle, joined) = (layer.clone(), RateLimiter::new(Quota::per_day(AMPLE)));
     let other = RateLayer::from(joined.clone());
 
     macro_rules! boxed {
         ($layer:expr, $inner:expr) => {{
-            let service = $layer.layer($inner).map_response(|response| response.map(drop));
+            let service = $layer
+                .layer($inner)
+                .map_response(|response| response.map(drop));
             BoxCloneSyncService::new(service.map_err(BoxError::from))
         }};
     }
@@ -188,13 +212,21 @@ fn build<K: Kind + 'static>(layer: LimitLayer<K>, on: Pair, inner: Handler) -> B
     } else {
         finish!(layer, other)
     };
-    Built { service, drain: Box::new(move || handle.drain().boxed()), joined }
+    Built {
+        service,
+        drain: Box::new(move || handle.drain().boxed()),
+        joined,
+    }
 }
 
 /// Sends a burst for two keys, and then one more request to see a lock-out or a drain.
 async fn run(built: Built, on: Pair) {
     let refusal = async |key: usize| {
-        let result = built.service.clone().oneshot(get(&format!("/?{key}"))).await;
+        let result = built
+            .service
+            .clone()
+            .oneshot(get(&format!("/?{key}")))
+            .await;
         assert!(result.is_ok() || on.has_any(&["errors", "typed"]), "{on:?}");
         match result {
             Ok(response) if response.status() == 200 => None,
@@ -209,18 +241,30 @@ async fn run(built: Built, on: Pair) {
     let passed = refusals.iter().filter(|refusal| refusal.is_none()).count();
     let [keys, plans, cost] = ["keys", "plans", "cost"].map(|feature| u8::from(on.has(feature)));
     let room = (2 << (keys + plans)) >> cost;
-    assert_eq!(passed, if on.has("shadow") { BURST } else { room }, "{on:?}");
+    assert_eq!(
+        passed,
+        if on.has("shadow") { BURST } else { room },
+        "{on:?}"
+    );
 
     if on.has("joined") {
         assert_eq!(built.joined.available(), AMPLE - passed as u64, "{on:?}");
     }
     let unless_in_shadow = |reason| (!on.has("shadow")).then_some(reason);
     if on.has("lock-outs") {
-        assert_eq!(refusal(0).await, unless_in_shadow(Reason::LockedOut), "{on:?}");
+        assert_eq!(
+            refusal(0).await,
+            unless_in_shadow(Reason::LockedOut),
+            "{on:?}"
+        );
     }
     if on.has("drain") {
         (built.drain)().await;
-        assert_eq!(refusal(0).await, unless_in_shadow(Reason::Draining), "{on:?}");
+        assert_eq!(
+            refusal(0).await,
+            unless_in_shadow(Reason::Draining),
+            "{on:?}"
+        );
     }
 }
 
@@ -239,7 +283,15 @@ pub async fn check(
             let layer = rate(on, on.quota(2))?;
             let layer = on.with("lock-outs", layer, |layer| layer.lock_out(secs(86_400)));
             let paces = on.has("pacing") && !on.has("typed");
-            Ok(build(if paces { layer.adapt_to_refusals() } else { layer }, on, taking(ms(100))))
+            Ok(build(
+                if paces {
+                    layer.adapt_to_refusals()
+                } else {
+                    layer
+                },
+                on,
+                taking(ms(100)),
+            ))
         };
         let bulkhead = || Ok(build(bulkhead(on), on, taking(ms(100))));
         let mut builders: Vec<&dyn Fn() -> Result<Built, ConfigError>> = Vec::new();

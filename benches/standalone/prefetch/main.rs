@@ -48,21 +48,36 @@ struct Decision {
 
 /// Offers requests at a fixed rate, whether or not the earlier ones have been decided.
 async fn offer<R: Replica>(server: SocketAddr, demand: u64, balancer: Balancer) -> Vec<Decision> {
-    let (fleet, mut rng) = (fleet::<R>(server, 10, QUOTA).await, fastrand::Rng::with_seed(1));
+    let (fleet, mut rng) = (
+        fleet::<R>(server, 10, QUOTA).await,
+        fastrand::Rng::with_seed(1),
+    );
     let (start, mut offered) = (Instant::now(), 0);
     let (mut decisions, mut pending) = (Vec::new(), JoinSet::new());
     while let now @ ..END = start.elapsed().as_secs_f64() {
         while offered < (now * demand as f64) as u64 {
             offered += 1;
-            let replica = if rng.u64(..demand) < 100 { QUIET } else { balancer(now, rng.f64()) };
+            let replica = if rng.u64(..demand) < 100 {
+                QUIET
+            } else {
+                balancer(now, rng.f64())
+            };
             let limiter = fleet[replica].clone();
             let mut deciding = Box::pin(async move {
                 let asked = Instant::now();
                 let admitted = limiter.admits().await;
                 let (at, took) = (start.elapsed().as_secs_f64(), asked.elapsed());
-                Decision { replica, at, took, admitted }
+                Decision {
+                    replica,
+                    at,
+                    took,
+                    admitted,
+                }
             });
-            match deciding.as_mut().poll(&mut Context::from_waker(Waker::noop())) {
+            match deciding
+                .as_mut()
+                .poll(&mut Context::from_waker(Waker::noop()))
+            {
                 Poll::Ready(decision) => decisions.push(decision),
                 Poll::Pending => _ = pending.spawn(deciding),
             }
@@ -78,7 +93,9 @@ async fn print_shares<R: Replica>(server: &Server, case: &str, balancer: Balance
     let all = offer::<R>(server.address, 10 * QUOTA, balancer).await;
     let calls = (server.script_calls() - calls_before) as f64;
     let admitted = |only: &dyn Fn(&Decision) -> bool| {
-        all.iter().filter(|decision| decision.admitted && only(decision)).count() as f64
+        all.iter()
+            .filter(|decision| decision.admitted && only(decision))
+            .count() as f64
     };
     let is_judged = |decision: &Decision| (WARM_UP..END).contains(&decision.at);
     let is_quiet = |decision: &Decision| decision.replica == QUIET && is_judged(decision);
@@ -117,8 +134,11 @@ async fn flat_out<R: Replica>(server: SocketAddr, replicas: usize, per_second: u
         decisions += 1000;
     }
     let seconds = start.elapsed().as_secs_f64();
-    let overshoot =
-        if per_second == QUOTA { overshoot::<R>(admitted as f64, seconds) } else { 0.0 };
+    let overshoot = if per_second == QUOTA {
+        overshoot::<R>(admitted as f64, seconds)
+    } else {
+        0.0
+    };
     assert!(per_second == QUOTA || admitted == decisions);
     (decisions as f64 / seconds, overshoot)
 }
@@ -131,9 +151,18 @@ async fn print_speed(server: SocketAddr, case: &str, replicas: usize, per_second
     }
     let cell = |(speeds, overshoots): &(Vec<f64>, Vec<f64>)| {
         let (speed, worst) = (spread(speeds.clone())[1], spread(overshoots.clone())[2]);
-        format!("{:.1} million, {:.0} ns, {worst:.1}%", speed / 1e6, 1e9 / speed)
+        format!(
+            "{:.1} million, {:.0} ns, {worst:.1}%",
+            speed / 1e6,
+            1e9 / speed
+        )
     };
-    println!("| {case} | {} | {} | {} |", cell(&ours), cell(&theirs), ratios(&ours.0, &theirs.0));
+    println!(
+        "| {case} | {} | {} | {} |",
+        cell(&ours),
+        cell(&theirs),
+        ratios(&ours.0, &theirs.0)
+    );
 }
 
 fn evenly(_: f64, random: f64) -> usize {
@@ -141,7 +170,11 @@ fn evenly(_: f64, random: f64) -> usize {
 }
 
 fn mostly_to(replica: usize, random: f64) -> usize {
-    if random < 0.9 { replica } else { evenly(0.0, (random - 0.9) * 10.0) }
+    if random < 0.9 {
+        replica
+    } else {
+        evenly(0.0, (random - 0.9) * 10.0)
+    }
 }
 
 #[tokio::main]
@@ -155,7 +188,9 @@ async fn main() {
         let cases: [(_, Balancer); 3] = [
             ("even", evenly),
             ("90% on one replica", |_, random| mostly_to(0, random)),
-            ("the 90% moves every second", |now, random| mostly_to(now as usize, random)),
+            ("the 90% moves every second", |now, random| {
+                mostly_to(now as usize, random)
+            }),
         ];
         for (case, balancer) in cases {
             print_shares::<Ours<true>>(server, case, balancer).await;
@@ -175,6 +210,12 @@ async fn main() {
     if is_chosen("speed") {
         println!("\n| Case | Ours | trypema | Ratio (range) |\n|---|---|---|---|");
         print_speed(server.address, "ten replicas over their quota", 10, QUOTA).await;
-        print_speed(server.address, "one replica within its quota", 1, 1_000_000_000).await;
+        print_speed(
+            server.address,
+            "one replica within its quota",
+            1,
+            1_000_000_000,
+        )
+        .await;
     }
 }

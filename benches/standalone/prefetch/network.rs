@@ -14,9 +14,19 @@ pub struct Server {
 
 impl Server {
     pub fn start() -> Self {
-        let address = TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap();
+        let address = TcpListener::bind("127.0.0.1:0")
+            .unwrap()
+            .local_addr()
+            .unwrap();
         let child = Command::new(std::env::var("REDIS_SERVER").unwrap_or("redis-server".into()))
-            .args(["--bind", "127.0.0.1", "--port", &address.port().to_string(), "--save", ""])
+            .args([
+                "--bind",
+                "127.0.0.1",
+                "--port",
+                &address.port().to_string(),
+                "--save",
+                "",
+            ])
             .stdout(Stdio::null())
             .spawn()
             .expect("this benchmark needs Redis 7.2 or later, or Valkey");
@@ -28,9 +38,16 @@ impl Server {
 
     pub fn script_calls(&self) -> u64 {
         let mut client = redis::Client::open(format!("redis://{}", self.address)).unwrap();
-        let info: String = redis::cmd("INFO").arg("commandstats").query(&mut client).unwrap();
-        let calls = info.lines().filter_map(|line| line.strip_prefix("cmdstat_evalsha:calls="));
-        calls.map(|rest| rest.split(',').next().unwrap().parse::<u64>().unwrap()).sum()
+        let info: String = redis::cmd("INFO")
+            .arg("commandstats")
+            .query(&mut client)
+            .unwrap();
+        let calls = info
+            .lines()
+            .filter_map(|line| line.strip_prefix("cmdstat_evalsha:calls="));
+        calls
+            .map(|rest| rest.split(',').next().unwrap().parse::<u64>().unwrap())
+            .sum()
     }
 
     /// An address that leads to this server, and adds `delay` to each round trip.
@@ -40,7 +57,11 @@ impl Server {
         thread::spawn(move || {
             for near in listener.incoming().flatten() {
                 let far = TcpStream::connect(server).unwrap();
-                forward(near.try_clone().unwrap(), far.try_clone().unwrap(), Duration::ZERO);
+                forward(
+                    near.try_clone().unwrap(),
+                    far.try_clone().unwrap(),
+                    Duration::ZERO,
+                );
                 forward(far, near, delay);
             }
         });

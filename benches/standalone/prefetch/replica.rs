@@ -29,7 +29,11 @@ fn burst(per_second: u64) -> u64 {
 }
 
 impl<const PREFETCH: bool> Replica for Ours<PREFETCH> {
-    const NAME: &str = if PREFETCH { "with `prefetch`" } else { "without `prefetch`" };
+    const NAME: &str = if PREFETCH {
+        "with `prefetch`"
+    } else {
+        "without `prefetch`"
+    };
 
     async fn connect(server: SocketAddr, name: &str, per_second: u64) -> Self {
         // The long timeout keeps a busy machine from being taken for an outage.

@@ -64,7 +64,10 @@ pub struct AdminError {
 
 impl AdminError {
     fn new(status: StatusCode, message: impl ToString) -> Self {
-        Self { status, message: message.to_string() }
+        Self {
+            status,
+            message: message.to_string(),
+        }
     }
 
     fn bad_query(message: impl ToString) -> Self {
@@ -114,18 +117,32 @@ impl AdminScope {
     /// Says which plan the key is on. As in a request, a plan that the file does not list gets the
     /// default quota, and an override wins over both.
     pub fn with_plan(self, name: &str) -> Self {
-        Self { plan: Some(name.into()), ..self }
+        Self {
+            plan: Some(name.into()),
+            ..self
+        }
     }
 
     /// Says on which day the key's calendar months start.
     pub fn with_billing_day(self, day: u8) -> Self {
-        Self { billing_day: Some(day), ..self }
+        Self {
+            billing_day: Some(day),
+            ..self
+        }
     }
 
     fn demand(&self) -> Demand {
-        let mut demand = Demand { cost: 0, key: self.key, ..Demand::ONE };
-        let plan = self.plan.as_deref().and_then(|name| self.reader.plan_named(name));
-        self.reader.apply_plan(plan, self.billing_day.map(u64::from), &mut demand);
+        let mut demand = Demand {
+            cost: 0,
+            key: self.key,
+            ..Demand::ONE
+        };
+        let plan = self
+            .plan
+            .as_deref()
+            .and_then(|name| self.reader.plan_named(name));
+        self.reader
+            .apply_plan(plan, self.billing_day.map(u64::from), &mut demand);
         demand
     }
 
@@ -135,7 +152,13 @@ impl AdminScope {
     ///
     /// If the limit is shared and Redis does not answer.
     pub async fn usage(&self) -> Result<Vec<Usage>, AdminError> {
-        Ok(self.limit.current_levels(&self.demand()).await?.iter().map(Usage::new).collect())
+        Ok(self
+            .limit
+            .current_levels(&self.demand())
+            .await?
+            .iter()
+            .map(Usage::new)
+            .collect())
     }
 
     /// Gives the key its whole quota again, and ends any lock-out. If the limit is shared, every replica
@@ -151,7 +174,9 @@ impl AdminScope {
 
 impl fmt::Debug for AdminScope {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("AdminScope").field("limit", &self.limit).finish_non_exhaustive()
+        f.debug_struct("AdminScope")
+            .field("limit", &self.limit)
+            .finish_non_exhaustive()
     }
 }
 
@@ -179,14 +204,19 @@ pub enum Explanation {
 impl Admin {
     fn entry(&self, kind: Kind, name: &str) -> Result<(Entry, Vec<Source>), AdminError> {
         let mut registry = self.0.registry();
-        let sources =
-            registry.config.file.section(kind, name).map(|s| s.key_sources().cloned().collect());
+        let sources = registry
+            .config
+            .file
+            .section(kind, name)
+            .map(|s| s.key_sources().cloned().collect());
         let status = if sources.is_some() {
             StatusCode::INTERNAL_SERVER_ERROR
         } else {
             StatusCode::NOT_FOUND
         };
-        let entry = registry.entry(kind, name).map_err(|fault| AdminError::new(status, fault))?;
+        let entry = registry
+            .entry(kind, name)
+            .map_err(|fault| AdminError::new(status, fault))?;
         Ok((entry.clone(), sources.unwrap_or_default()))
     }
 
@@ -212,11 +242,16 @@ impl Admin {
         parts: impl IntoIterator<Item: AsRef<str>>,
     ) -> Result<AdminScope, AdminError> {
         let (Kind::Rate, name) = kind_and_name(limit) else {
-            return Err(AdminError::new(StatusCode::NOT_FOUND, "a bulkhead has no usage to show"));
+            return Err(AdminError::new(
+                StatusCode::NOT_FOUND,
+                "a bulkhead has no usage to show",
+            ));
         };
         let (entry, mut sources) = self.entry(Kind::Rate, name)?;
-        let (reader, in_code) =
-            (entry.reader.load_full(), entry.in_code.as_ref().map(|set| set.lock().clone()));
+        let (reader, in_code) = (
+            entry.reader.load_full(),
+            entry.in_code.as_ref().map(|set| set.lock().clone()),
+        );
         let mut client = reader.client.clone();
         for setting in in_code.into_iter().flatten() {
             match setting {
@@ -231,7 +266,13 @@ impl Admin {
         let parts: Vec<_> = parts.iter().map(AsRef::as_ref).collect();
         let key = key_of_texts(sources.iter(), &parts, &client);
         let key = key.map_err(|cause| AdminError::bad_query(format_args!("`key`: {cause}")))?;
-        Ok(AdminScope { limit: entry.limit().clone(), reader, key, plan: None, billing_day: None })
+        Ok(AdminScope {
+            limit: entry.limit().clone(),
+            reader,
+            key,
+            plan: None,
+            billing_day: None,
+        })
     }
 
     /// The keys that this replica has refused most, each with its parts and its count of refusals.
@@ -246,7 +287,10 @@ impl Admin {
     pub fn most_refused(&self, limit: &str) -> Result<Vec<(Vec<String>, u64)>, AdminError> {
         let (kind, name) = kind_and_name(limit);
         let top_keys = self.entry(kind, name)?.0.top_keys.ok_or_else(|| {
-            AdminError::new(StatusCode::NOT_FOUND, "this limit does not have `show_keys = true`")
+            AdminError::new(
+                StatusCode::NOT_FOUND,
+                "this limit does not have `show_keys = true`",
+            )
         })?;
         Ok(top_keys.lock().list())
     }
@@ -269,13 +313,24 @@ impl Admin {
         let matcher =
             matcher.map_err(|fault| AdminError::new(StatusCode::INTERNAL_SERVER_ERROR, fault))?;
         let mut facts = Facts::new(req, &matcher.client);
-        if let Some(Supposition { address, app_values }) = suppose {
+        if let Some(Supposition {
+            address,
+            app_values,
+        }) = suppose
+        {
             facts = facts.supposing(*address, app_values);
         }
         let name = |index: usize| {
-            format!("{}.{}", matcher.limits[index].kind.label(), matcher.limits[index].name)
+            format!(
+                "{}.{}",
+                matcher.limits[index].kind.label(),
+                matcher.limits[index].name
+            )
         };
-        match matcher.judge(&facts).map_err(|_| Rejection::new(Reason::NoAddress, None))? {
+        match matcher
+            .judge(&facts)
+            .map_err(|_| Rejection::new(Reason::NoAddress, None))?
+        {
             Verdict::Blocked => Ok(Explanation::Blocked),
             Verdict::Exempt => Ok(Explanation::Exempt),
             Verdict::Limited(limits) => {

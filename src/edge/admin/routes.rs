@@ -37,9 +37,14 @@ impl<B> Service<Request<B>> for Admin {
                 response.body_mut().clear();
             }
             if response.status() == StatusCode::METHOD_NOT_ALLOWED {
-                let allowed =
-                    if uri.path().contains("/usage") { "GET, HEAD, DELETE" } else { "GET, HEAD" };
-                response.headers_mut().insert(ALLOW, HeaderValue::from_static(allowed));
+                let allowed = if uri.path().contains("/usage") {
+                    "GET, HEAD, DELETE"
+                } else {
+                    "GET, HEAD"
+                };
+                response
+                    .headers_mut()
+                    .insert(ALLOW, HeaderValue::from_static(allowed));
             }
             Ok(response)
         })
@@ -57,7 +62,10 @@ fn respond(status: StatusCode, json: String) -> Response<String> {
 
 impl AdminError {
     pub(crate) fn to_response(&self) -> Response<String> {
-        respond(self.status, format!("{}\n", json!({ "error": self.message })))
+        respond(
+            self.status,
+            format!("{}\n", json!({ "error": self.message })),
+        )
     }
 }
 
@@ -69,20 +77,28 @@ fn unknown_parameter(name: &str, known: &str) -> AdminError {
 }
 
 fn bad_value(name: &str, value: &str, expected: &str) -> AdminError {
-    AdminError::bad_query(format_args!("`{name}`: {} is not {expected}", excerpt(value)))
+    AdminError::bad_query(format_args!(
+        "`{name}`: {} is not {expected}",
+        excerpt(value)
+    ))
 }
 
 impl Admin {
     async fn route(&self, method: &Method, uri: &Uri) -> Result<Option<Value>, AdminError> {
-        let query: Query =
-            form_urlencoded::parse(uri.query().unwrap_or("").as_bytes()).into_owned().collect();
+        let query: Query = form_urlencoded::parse(uri.query().unwrap_or("").as_bytes())
+            .into_owned()
+            .collect();
         let segments = path::split(uri.path().as_bytes()).filter(|segment| !segment.is_empty());
-        let segments: Vec<_> =
-            segments.map(|s| String::from_utf8_lossy(&path::decode(s)).into_owned()).collect();
+        let segments: Vec<_> = segments
+            .map(|s| String::from_utf8_lossy(&path::decode(s)).into_owned())
+            .collect();
         let segments: Vec<_> = segments.iter().map(String::as_str).collect();
         let reads = method == Method::GET || method == Method::HEAD;
-        let no_query =
-            || query.first().map_or(Ok(()), |(name, _)| Err(unknown_parameter(name, "none")));
+        let no_query = || {
+            query
+                .first()
+                .map_or(Ok(()), |(name, _)| Err(unknown_parameter(name, "none")))
+        };
         Ok(Some(match segments[..] {
             ["limits"] if reads => {
                 no_query().map(|()| self.snapshots().iter().map(limit_json).collect())?
@@ -96,7 +112,8 @@ impl Admin {
             [kind @ ("rate" | "bulkhead"), name, "top"] if reads => {
                 let keys = self.most_refused(&format!("{kind}.{name}"))?.into_iter();
                 no_query()?;
-                keys.map(|(key, refused)| json!({ "key": key, "refused": refused })).collect()
+                keys.map(|(key, refused)| json!({ "key": key, "refused": refused }))
+                    .collect()
             }
             ["explain"] if reads => explanation_json(self.explain_query(&query)?),
             ["limits" | "explain"] | ["rate", _, "usage"] | ["rate" | "bulkhead", _, "top"] => {
@@ -117,7 +134,10 @@ impl Admin {
     }
 
     fn key_in(&self, name: &str, query: &Query) -> Result<AdminScope, AdminError> {
-        let parts = query.iter().filter(|(name, _)| name == "key").map(|(_, part)| part);
+        let parts = query
+            .iter()
+            .filter(|(name, _)| name == "key")
+            .map(|(_, part)| part);
         query.iter().try_fold(
             self.for_key(&format!("rate.{name}"), parts)?,
             |key, (name, value)| match name.as_str() {
@@ -153,8 +173,10 @@ impl Admin {
                         encode_path(value).ok_or_else(|| bad("a path that starts with `/`"))?
                 }
                 ("address", "") => {
-                    let address: std::net::IpAddr =
-                        value.trim_matches(['[', ']']).parse().map_err(|_| bad("an address"))?;
+                    let address: std::net::IpAddr = value
+                        .trim_matches(['[', ']'])
+                        .parse()
+                        .map_err(|_| bad("an address"))?;
                     supposed.address = Some(address.to_canonical());
                 }
                 ("host", "") => add_header(HOST)?,
@@ -162,7 +184,10 @@ impl Admin {
                     add_header(header.parse().map_err(|_| unknown_parameter(name, KNOWN))?)?
                 }
                 ("app", app) => {
-                    self.0.registry().check_registered(app).map_err(AdminError::bad_query)?;
+                    self.0
+                        .registry()
+                        .check_registered(app)
+                        .map_err(AdminError::bad_query)?;
                     supposed.app_values.insert(app.into(), value.into());
                 }
                 _ => return Err(unknown_parameter(name, KNOWN)),
@@ -177,10 +202,18 @@ impl Admin {
 
 /// The path as a client would send it.
 fn encode_path(text: &str) -> Option<Uri> {
-    const UNSENDABLE: &percent_encoding::AsciiSet =
-        &percent_encoding::CONTROLS.add(b' ').add(b'"').add(b'<').add(b'>').add(b'`');
+    const UNSENDABLE: &percent_encoding::AsciiSet = &percent_encoding::CONTROLS
+        .add(b' ')
+        .add(b'"')
+        .add(b'<')
+        .add(b'>')
+        .add(b'`');
     let encoded = percent_encoding::utf8_percent_encode(text, UNSENDABLE).to_string();
-    Uri::builder().path_and_query(encoded).build().ok().filter(|_| text.starts_with('/'))
+    Uri::builder()
+        .path_and_query(encoded)
+        .build()
+        .ok()
+        .filter(|_| text.starts_with('/'))
 }
 
 fn limit_json((name, snapshot): &(String, Snapshot)) -> Value {
@@ -198,8 +231,14 @@ fn limit_json((name, snapshot): &(String, Snapshot)) -> Value {
 }
 
 fn explanation_json(explanation: Explanation) -> Value {
-    let (exempt, blocked) =
-        (explanation == Explanation::Exempt, explanation == Explanation::Blocked);
-    let limits = if let Explanation::Limited(limits) = explanation { limits } else { Vec::new() };
+    let (exempt, blocked) = (
+        explanation == Explanation::Exempt,
+        explanation == Explanation::Blocked,
+    );
+    let limits = if let Explanation::Limited(limits) = explanation {
+        limits
+    } else {
+        Vec::new()
+    };
     json!({ "exempt": exempt, "blocked": blocked, "limits": limits })
 }

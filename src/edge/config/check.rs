@@ -19,7 +19,9 @@ type Rule<'a> = (bool, &'a str, &'a str);
 
 pub(super) fn enforce(path: &[&str], rules: &[Rule<'_>]) -> Result<(), Fault> {
     let broken = rules.iter().find(|rule| rule.0);
-    broken.map_or(Ok(()), |&(_, field, cause)| Err(Fault::at(path, field, cause)))
+    broken.map_or(Ok(()), |&(_, field, cause)| {
+        Err(Fault::at(path, field, cause))
+    })
 }
 
 pub(super) fn file(file: &File) -> Result<(), Fault> {
@@ -29,8 +31,16 @@ pub(super) fn file(file: &File) -> Result<(), Fault> {
     for (kind, name, section) in file.sections() {
         let path = [kind.label(), name];
         check_name(name).map_err(|error| Fault::new(&path, error))?;
-        if kind == Kind::Rate { rate(&path, section) } else { bulkhead(&path, section) }?;
-        if section.matches.is_some() { matched(&path, section) } else { named(&path, section) }?;
+        if kind == Kind::Rate {
+            rate(&path, section)
+        } else {
+            bulkhead(&path, section)
+        }?;
+        if section.matches.is_some() {
+            matched(&path, section)
+        } else {
+            named(&path, section)
+        }?;
         section
             .settings()
             .and(Settings::default())
@@ -53,9 +63,15 @@ fn size(file: &File) -> Result<(), Fault> {
     let all =
         in_limits.sum::<usize>() + entries(&file.requests.block) + entries(&file.requests.exempt);
     if file.sections().count() > MAX_LIMITS {
-        Err(Fault::new(&[], format_args!("a file can have at most {MAX_LIMITS} limits")))
+        Err(Fault::new(
+            &[],
+            format_args!("a file can have at most {MAX_LIMITS} limits"),
+        ))
     } else if all > MAX_ENTRIES {
-        Err(Fault::new(&[], format_args!("a file's lists can have at most {MAX_ENTRIES} entries")))
+        Err(Fault::new(
+            &[],
+            format_args!("a file's lists can have at most {MAX_ENTRIES} entries"),
+        ))
     } else {
         Ok(())
     }
@@ -66,19 +82,30 @@ fn contradiction(path: &[&str], Conflict { between, because }: Conflict) -> Faul
         [Setting::Adaptive, setting] => (setting, "an adaptive `limit`".into()),
         [other, setting] => (setting, format!("`{}`", other.field())),
     };
-    Fault::at(path, blamed.field(), format_args!("this contradicts {other}: {because}"))
+    Fault::at(
+        path,
+        blamed.field(),
+        format_args!("this contradicts {other}: {because}"),
+    )
 }
 
 const LONG_PREFIX: &str = "an address has only 128 bits";
 const NEEDS_PROXIES: &str = "this has no effect without `trusted_proxies`";
 
 fn requests(r: &Requests) -> Result<(), Fault> {
-    let trusts = r.trusted_proxies.as_ref().is_some_and(|list| !list.0.is_empty());
+    let trusts = r
+        .trusted_proxies
+        .as_ref()
+        .is_some_and(|list| !list.0.is_empty());
     enforce(
         &["requests"],
         &[
             (r.ipv6_prefix > Some(128), "ipv6_prefix", LONG_PREFIX),
-            (r.forwarded_header.is_some() && !trusts, "forwarded_header", NEEDS_PROXIES),
+            (
+                r.forwarded_header.is_some() && !trusts,
+                "forwarded_header",
+                NEEDS_PROXIES,
+            ),
         ],
     )
 }
@@ -86,7 +113,10 @@ fn requests(r: &Requests) -> Result<(), Fault> {
 fn rate(path: &[&str], s: &Section) -> Result<(), Fault> {
     const MISPLACED: &str = "this belongs to a [bulkhead.*], not to a rate limit";
     let is_monthly = |part: &Part| match part {
-        Part::Window(WindowRule { span: Span::Calendar(calendar), .. }) => calendar.is_monthly(),
+        Part::Window(WindowRule {
+            span: Span::Calendar(calendar),
+            ..
+        }) => calendar.is_monthly(),
         _ => false,
     };
     let has_month = || s.quotas().any(|quota| quota.parts().iter().any(is_monthly));
@@ -99,20 +129,36 @@ fn rate(path: &[&str], s: &Section) -> Result<(), Fault> {
             (s.essential.is_some(), "essential", MISPLACED),
             (s.optional.is_some(), "optional", MISPLACED),
             (s.tenant.is_some(), "tenant", MISPLACED),
-            (s.quota().is_none(), "quota", "a rate limit needs one to four quotas"),
-            (lacks_quanta, "fast_clock", "this needs tower-weir's `quanta` feature"),
+            (
+                s.quota().is_none(),
+                "quota",
+                "a rate limit needs one to four quotas",
+            ),
+            (
+                lacks_quanta,
+                "fast_clock",
+                "this needs tower-weir's `quanta` feature",
+            ),
             (
                 s.count.as_ref().is_some_and(|list| list.0.is_empty()),
                 "count",
                 "nothing would be counted",
             ),
-            (s.lock.is_some_and(|lock| lock.0.is_zero()), "lock", "this must be above zero"),
+            (
+                s.lock.is_some_and(|lock| lock.0.is_zero()),
+                "lock",
+                "this must be above zero",
+            ),
             (
                 s.billing_day.is_some() && !has_month(),
                 "billing_day",
                 "this needs a quota per calendar month",
             ),
-            (s.prefetch.is_some() && !s.shared, "prefetch", "this has no effect without `shared`"),
+            (
+                s.prefetch.is_some() && !s.shared,
+                "prefetch",
+                "this has no effect without `shared`",
+            ),
         ],
     )
 }
@@ -142,7 +188,11 @@ fn bulkhead(path: &[&str], s: &Section) -> Result<(), Fault> {
                 "limit",
                 "`min` must be at least 1, and at most `max`",
             ),
-            (adaptive && s.reserved >= min, "reserved", "this must be below the `min` of `limit`"),
+            (
+                adaptive && s.reserved >= min,
+                "reserved",
+                "this must be below the `min` of `limit`",
+            ),
             (s.reserved > min, "reserved", "this is more than `limit`"),
         ],
     )
@@ -160,7 +210,11 @@ fn either(path: &[&str], s: &Section, has_redis: bool) -> Result<(), Fault> {
                 "a key has one to eight parts",
             ),
             (s.max_keys == Some(0), "max_keys", "this must be at least 1"),
-            (s.shared && !has_redis, "shared", "this needs a [redis] table with a `url`"),
+            (
+                s.shared && !has_redis,
+                "shared",
+                "this needs a [redis] table with a `url`",
+            ),
             (
                 s.on_failure.is_some() && !s.shared,
                 "on_failure",
@@ -171,17 +225,26 @@ fn either(path: &[&str], s: &Section, has_redis: bool) -> Result<(), Fault> {
                 "plans",
                 "this needs `plan`, to say which one applies",
             ),
-            (!s.overrides.is_empty() && s.key.is_none(), "overrides", NEEDS_KEY),
+            (
+                !s.overrides.is_empty() && s.key.is_none(),
+                "overrides",
+                NEEDS_KEY,
+            ),
             (s.show_keys && s.key.is_none(), "show_keys", NEEDS_KEY),
         ],
     )?;
     for (field, source) in s.sources() {
-        let Source::Param(name) = source else { continue };
+        let Source::Param(name) = source else {
+            continue;
+        };
         let has_it = |clause: &Clause| {
             !clause.paths.is_empty() && clause.paths.iter().all(|path| path.has_param(name))
         };
         if s.matches.is_none() || !clauses(&s.matches).all(has_it) {
-            let cause = format!("every path in `match` must have the parameter {}", excerpt(name));
+            let cause = format!(
+                "every path in `match` must have the parameter {}",
+                excerpt(name)
+            );
             return Err(Fault::at(path, field, cause));
         }
     }
@@ -198,7 +261,11 @@ fn matched(path: &[&str], s: &Section) -> Result<(), Fault> {
                 "match",
                 r#"the list is empty; "all" covers every request"#,
             ),
-            (s.only.is_some(), "only", "this contradicts `match`; put the paths there"),
+            (
+                s.only.is_some(),
+                "only",
+                "this contradicts `match`; put the paths there",
+            ),
             (s.trusted_proxies.is_some(), "trusted_proxies", MOVED),
             (s.forwarded_header.is_some(), "forwarded_header", MOVED),
             (s.ipv6_prefix.is_some(), "ipv6_prefix", MOVED),
@@ -211,15 +278,26 @@ fn named(path: &[&str], s: &Section) -> Result<(), Fault> {
     let mut classes = clauses(&s.essential).chain(clauses(&s.optional));
     let by_address = s.sources().any(|(_, source)| *source == Source::Address)
         || classes.any(|clause| !clause.addresses.is_empty());
-    let trusts = s.trusted_proxies.as_ref().is_some_and(|list| !list.0.is_empty());
+    let trusts = s
+        .trusted_proxies
+        .as_ref()
+        .is_some_and(|list| !list.0.is_empty());
     enforce(
         path,
         &[
             (s.except.is_some(), "except", "this needs a `match`"),
             (trusts && !by_address, "trusted_proxies", NEEDS_IP),
-            (s.ipv6_prefix.is_some() && !by_address, "ipv6_prefix", NEEDS_IP),
+            (
+                s.ipv6_prefix.is_some() && !by_address,
+                "ipv6_prefix",
+                NEEDS_IP,
+            ),
             (s.ipv6_prefix > Some(128), "ipv6_prefix", LONG_PREFIX),
-            (s.forwarded_header.is_some() && !trusts, "forwarded_header", NEEDS_PROXIES),
+            (
+                s.forwarded_header.is_some() && !trusts,
+                "forwarded_header",
+                NEEDS_PROXIES,
+            ),
             (
                 s.only.as_ref().is_some_and(|list| list.0.is_empty()),
                 "only",
@@ -241,8 +319,10 @@ fn plans(path: &[&str], kind: Kind, s: &Section) -> Result<(), Fault> {
                 return Err(fault(r#"this must be a number of slots, or "unlimited""#));
             }
             _ if field == "overrides" => {
-                let parts: Vec<_> =
-                    name.splitn(s.key_sources().count(), ',').map(str::trim).collect();
+                let parts: Vec<_> = name
+                    .splitn(s.key_sources().count(), ',')
+                    .map(str::trim)
+                    .collect();
                 key_of_texts(s.key_sources(), &parts, &client).map_err(|cause| fault(&cause))?;
             }
             _ => {}
@@ -257,8 +337,16 @@ fn redis(r: &Redis) -> Result<(), Fault> {
         &["redis"],
         &[
             (r.url.0.is_empty(), "url", "the list is empty"),
-            (r.cluster && r.sentinel.is_some(), "sentinel", "this contradicts `cluster`"),
-            (r.url.0.len() > 1 && is_one_server, "url", "several need `cluster` or `sentinel`"),
+            (
+                r.cluster && r.sentinel.is_some(),
+                "sentinel",
+                "this contradicts `cluster`",
+            ),
+            (
+                r.url.0.len() > 1 && is_one_server,
+                "url",
+                "several need `cluster` or `sentinel`",
+            ),
             (r.replicas == Some(0), "replicas", "this must be at least 1"),
         ],
     )?;
@@ -290,13 +378,19 @@ pub(super) fn change(
     let gains_or_loses = |setting| old.settings().has(setting) != new.settings().has(setting);
     let differences = [
         (old.key != new.key, "key"),
-        (old.forwarded_header != new.forwarded_header, "forwarded_header"),
+        (
+            old.forwarded_header != new.forwarded_header,
+            "forwarded_header",
+        ),
         (old.ipv6_prefix != new.ipv6_prefix, "ipv6_prefix"),
         (old.client() != new.client(), "trusted_proxies"),
         (old.only != new.only, "only"),
         (old.headers != new.headers, "headers"),
         (old.x_headers != new.x_headers, "x_headers"),
-        (old.obey_retry_after != new.obey_retry_after, "obey_retry_after"),
+        (
+            old.obey_retry_after != new.obey_retry_after,
+            "obey_retry_after",
+        ),
         (old.handle != new.handle, "handle"),
         (old.fast_clock != new.fast_clock, "fast_clock"),
         (old.shared != new.shared, "shared"),
@@ -308,7 +402,10 @@ pub(super) fn change(
         (gains_or_loses(Setting::Priority), "essential"),
         (gains_or_loses(Setting::Tenant), "tenant"),
     ];
-    enforce(path, &differences.map(|(differs, field)| (differs, field, NOT_LIVE)))?;
+    enforce(
+        path,
+        &differences.map(|(differs, field)| (differs, field, NOT_LIVE)),
+    )?;
     for &setting in in_code {
         new.settings()
             .and(Settings::default().with(setting))
@@ -319,7 +416,11 @@ pub(super) fn change(
 
 pub(super) fn clash_with_code(path: &[&str], section: &Section, conflict: Conflict) -> Fault {
     let cause = format!("this clashes with what the code sets: {conflict}");
-    match conflict.between.into_iter().find(|&setting| section.settings().has(setting)) {
+    match conflict
+        .between
+        .into_iter()
+        .find(|&setting| section.settings().has(setting))
+    {
         Some(setting) => Fault::at(path, setting.field(), cause),
         None => Fault::new(path, conflict),
     }

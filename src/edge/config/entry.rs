@@ -50,7 +50,12 @@ impl Entry {
             (.., None) => unreachable!("the file was checked when it was read"),
         };
         let reader = Arc::new(ArcSwap::from_pointee(reader));
-        let mut entry = Self { base: Rule::new(limit), reader, top_keys: None, in_code: None };
+        let mut entry = Self {
+            base: Rule::new(limit),
+            reader,
+            top_keys: None,
+            in_code: None,
+        };
         entry.follow_show_keys(section);
         entry.tune(file, &Section::default(), section);
         Ok(entry)
@@ -62,8 +67,9 @@ impl Entry {
 
     pub(super) fn follow_show_keys(&mut self, section: &Section) {
         let kept = self.top_keys.take();
-        self.top_keys =
-            section.show_keys.then(|| kept.unwrap_or_else(|| Arc::new(TopKeys::new().into())));
+        self.top_keys = section
+            .show_keys
+            .then(|| kept.unwrap_or_else(|| Arc::new(TopKeys::new().into())));
     }
 
     /// Applies the fields that change under running requests. Setting what is already set does nothing.
@@ -82,8 +88,10 @@ impl Entry {
         } else if let Some(redis) = &file.redis {
             shared::tune(limit, redis, new);
         }
-        rule.max_wait.set(new.wait.map_or(0, |wait| wait_nanos(wait.0)));
-        rule.max_queue.set(new.max_queue.unwrap_or(Rule::DEFAULT_MAX_QUEUE));
+        rule.max_wait
+            .set(new.wait.map_or(0, |wait| wait_nanos(wait.0)));
+        rule.max_queue
+            .set(new.max_queue.unwrap_or(Rule::DEFAULT_MAX_QUEUE));
         if old.max_keys != new.max_keys {
             limit.set_max_keys(new.max_keys.unwrap_or(DEFAULT_MAX_KEYS));
         }
@@ -98,10 +106,14 @@ impl Entry {
         rule.settings = section.settings();
         let hooks = &mut rule.response;
         (hooks.headers.standard, hooks.headers.x) = (section.headers, section.x_headers);
-        let has_app_cost = matches!(section.cost.as_ref().map(|cost| &cost.0), Some(Cost::App(_)));
+        let has_app_cost = matches!(
+            section.cost.as_ref().map(|cost| &cost.0),
+            Some(Cost::App(_))
+        );
         hooks.handle = section.handle || (has_app_cost && kind == Kind::Rate);
-        hooks.pause =
-            section.obey_retry_after.and_then(|cap| rule::pause_hook(cap.0, response::pushback));
+        hooks.pause = section
+            .obey_retry_after
+            .and_then(|cap| rule::pause_hook(cap.0, response::pushback));
         hooks.counted = section.count.as_ref().map(|list| Counted {
             http: list.0.iter().flat_map(|one| one.0.http.clone()).collect(),
             grpc: list.0.iter().flat_map(|one| one.0.grpc.clone()).collect(),
@@ -110,7 +122,10 @@ impl Entry {
             rule.set_lock_out(length.0);
         }
         if let Some(top_keys) = self.top_keys.clone() {
-            let (reader, max_len) = (self.reader.clone(), MAX_TEXT / section.key_sources().count());
+            let (reader, max_len) = (
+                self.reader.clone(),
+                MAX_TEXT / section.key_sources().count(),
+            );
             rule.on_refused =
                 rule::hook(move |req| count_refusal(&top_keys, &reader.load(), req, max_len));
         }
@@ -121,10 +136,18 @@ impl Entry {
     pub(super) fn named_rule(&self, kind: Kind, section: &Section, builder: Arc<Builder>) -> Rule {
         let mut rule = self.rule(kind, section);
         rule.origin = Some(builder);
-        let only = section.only.as_ref().map(|list| list.0.iter().map(|path| &*path.0.0));
+        let only = section
+            .only
+            .as_ref()
+            .map(|list| list.0.iter().map(|path| &*path.0.0));
         rule.request.only = only.map(Prefixes::new);
-        let reading =
-            [Setting::Key, Setting::Cost, Setting::Plan, Setting::Priority, Setting::Tenant];
+        let reading = [
+            Setting::Key,
+            Setting::Cost,
+            Setting::Plan,
+            Setting::Priority,
+            Setting::Tenant,
+        ];
         if reading.iter().any(|&setting| rule.settings.has(setting)) {
             let reader = self.reader.clone();
             rule.request.from_file = Some(Arc::new(move |req, demand| {
@@ -141,7 +164,9 @@ impl Entry {
 /// The application's closures are foreign code, so the key is read outside the lock.
 fn count_refusal(top_keys: &Mutex<TopKeys>, reader: &Reader, req: &Parts, max_len: usize) {
     let facts = Facts::new(req, &reader.client);
-    let Ok(Some(key)) = reader.key(&facts) else { return };
+    let Ok(Some(key)) = reader.key(&facts) else {
+        return;
+    };
     let is_counted = top_keys.lock().count(key, None);
     if !is_counted {
         let text = reader.key_texts(&facts, max_len);
@@ -165,6 +190,10 @@ impl Origin for Builder {
     }
 
     fn on_conflict(&self, conflict: Conflict) -> bool {
-        self.conflicts.lock().as_mut().map(|conflicts| conflicts.push(conflict)).is_some()
+        self.conflicts
+            .lock()
+            .as_mut()
+            .map(|conflicts| conflicts.push(conflict))
+            .is_some()
     }
 }

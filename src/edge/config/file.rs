@@ -56,7 +56,11 @@ pub(super) struct Source {
 impl LimitsConfig {
     /// `file` must have been checked.
     fn new(file: File, source: Source) -> Self {
-        Self { client: Arc::new(file.requests.client()), file, source }
+        Self {
+            client: Arc::new(file.requests.client()),
+            file,
+            source,
+        }
     }
 
     /// Reads a TOML file, in UTF-8 and of at most 1 MiB.
@@ -89,7 +93,11 @@ impl LimitsConfig {
 
     /// For a mistake in what code asks for. It is in the file only if it has a field.
     pub(super) fn request_error(&self, fault: &Fault) -> ConfigError {
-        if fault.path.is_empty() { ConfigError(fault.to_string()) } else { self.error(fault) }
+        if fault.path.is_empty() {
+            ConfigError(fault.to_string())
+        } else {
+            self.error(fault)
+        }
     }
 
     pub(super) fn describe(&self, faults: &[Fault]) -> Vec<String> {
@@ -101,7 +109,11 @@ impl FromStr for LimitsConfig {
     type Err = ConfigError;
 
     fn from_str(text: &str) -> Result<Self, ConfigError> {
-        Source { name: None, text: text.into() }.parse()
+        Source {
+            name: None,
+            text: text.into(),
+        }
+        .parse()
     }
 }
 
@@ -125,7 +137,10 @@ impl Source {
         }
         let text =
             String::from_utf8(bytes).map_err(|_| error(&"a limits file must be in UTF-8"))?;
-        Ok(Self { name: Some(name), text })
+        Ok(Self {
+            name: Some(name),
+            text,
+        })
     }
 
     pub(super) fn parse(self) -> Result<LimitsConfig, ConfigError> {
@@ -157,7 +172,11 @@ impl Source {
     fn describe(&self, faults: &[Fault]) -> Vec<String> {
         let root = faults.first().and_then(|_| DeTable::parse(&self.text).ok());
         let offset = |fault: &Fault| find(root.as_ref()?.get_ref(), &fault.path);
-        faults.iter().take(100).map(|fault| self.error(fault, offset(fault)).0).collect()
+        faults
+            .iter()
+            .take(100)
+            .map(|fault| self.error(fault, offset(fault)).0)
+            .collect()
     }
 
     fn locate(&self, fault: &Fault) -> ConfigError {
@@ -171,8 +190,14 @@ impl Source {
     }
 
     fn error(&self, fault: &Fault, offset: Option<usize>) -> ConfigError {
-        let line = offset
-            .map(|offset| 1 + self.text.bytes().take(offset).filter(|&byte| byte == b'\n').count());
+        let line = offset.map(|offset| {
+            1 + self
+                .text
+                .bytes()
+                .take(offset)
+                .filter(|&byte| byte == b'\n')
+                .count()
+        });
         ConfigError(match (&self.name, line) {
             (Some(name), Some(line)) => format!("{name}, line {line}: {fault}"),
             (Some(name), None) => format!("{name}: {fault}"),
@@ -197,11 +222,17 @@ fn find(root: &DeTable<'_>, path: &[String]) -> Option<usize> {
 fn with_example(fault: &Fault) -> Fault {
     let mut cause = fault.cause.clone();
     // A burst is part of the quota's text, but people give it a line of its own.
-    let field = fault.path.last().map(|field| if field == "burst" { "quota" } else { field });
+    let field = fault
+        .path
+        .last()
+        .map(|field| if field == "burst" { "quota" } else { field });
     if let Some((field, value)) = field.and_then(|field| Some((field, example(field)?))) {
         _ = write!(cause, " (example: {field} = {value})");
     }
-    Fault { path: fault.path.clone(), cause }
+    Fault {
+        path: fault.path.clone(),
+        cause,
+    }
 }
 
 impl fmt::Debug for LimitsConfig {

@@ -17,7 +17,9 @@ pub(super) struct Text<T>(pub(super) T);
 
 impl<'de, T: FromText> Deserialize<'de> for Text<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        T::from_text(String::deserialize(deserializer)?.trim()).map(Self).map_err(Error::custom)
+        T::from_text(String::deserialize(deserializer)?.trim())
+            .map(Self)
+            .map_err(Error::custom)
     }
 }
 
@@ -63,7 +65,9 @@ impl<'de, T: Deserialize<'de>> Deserialize<'de> for List<T> {
             }
         }
 
-        deserializer.deserialize_any(OneOrMany(PhantomData)).map(Self)
+        deserializer
+            .deserialize_any(OneOrMany(PhantomData))
+            .map(Self)
     }
 }
 
@@ -118,7 +122,9 @@ impl<'de, T: Flexible> Deserialize<'de> for AnyForm<T> {
 
             fn visit_i64<E: Error>(self, number: i64) -> Result<T, E> {
                 self.visit_u64(
-                    number.try_into().map_err(|_| E::custom(format!("{number} is negative")))?,
+                    number
+                        .try_into()
+                        .map_err(|_| E::custom(format!("{number} is negative")))?,
                 )
             }
 

@@ -125,9 +125,12 @@ impl Limits {
     /// If the file names an `app:` value that is not registered.
     pub fn layer(&self) -> Result<PolicyLayer, ConfigError> {
         let mut registry = self.registry();
-        let policy = registry.build_policy().map_err(|fault| registry.config.error(&fault))?;
-        let live =
-            registry.live_policy.get_or_insert_with(|| Arc::new(ArcSwap::new(policy.clone())));
+        let policy = registry
+            .build_policy()
+            .map_err(|fault| registry.config.error(&fault))?;
+        let live = registry
+            .live_policy
+            .get_or_insert_with(|| Arc::new(ArcSwap::new(policy.clone())));
         live.store(policy);
         Ok(PolicyLayer(live.clone()))
     }
@@ -198,9 +201,14 @@ impl Limits {
         build: impl FnOnce(LimitLayer<K, HttpRequest>) -> L,
     ) -> Result<L, ConfigError> {
         let mut registry = self.registry();
-        let (config, path, on_refusal) =
-            (registry.config.clone(), [kind.label(), name], registry.on_refusal.clone());
-        let entry = registry.entry(kind, name).map_err(|fault| config.request_error(&fault))?;
+        let (config, path, on_refusal) = (
+            registry.config.clone(),
+            [kind.label(), name],
+            registry.on_refusal.clone(),
+        );
+        let entry = registry
+            .entry(kind, name)
+            .map_err(|fault| config.request_error(&fault))?;
         let section = config.file.section(kind, name).expect("it has an entry");
         if section.matches.is_some() {
             let cause =
@@ -208,7 +216,10 @@ impl Limits {
             return Err(config.error(&Fault::at(&path, "match", cause)));
         }
         let in_code = entry.in_code.get_or_insert_default().clone();
-        let builder = Arc::new(Builder { in_code, conflicts: Mutex::new(Some(Vec::new())) });
+        let builder = Arc::new(Builder {
+            in_code,
+            conflicts: Mutex::new(Some(Vec::new())),
+        });
         let mut policy = Policy::new(vec![entry.named_rule(kind, section, builder.clone())], None);
         policy.on_refusal = on_refusal;
         drop(registry);
@@ -240,11 +251,23 @@ impl Limits {
     /// If there is no such limit, or it is not a `T`.
     pub fn limiter<T: Limiter>(&self, name: &str) -> Result<T, ConfigError> {
         let mut registry = self.registry();
-        let (config, kind) =
-            (registry.config.clone(), if T::IS_RATE { Kind::Rate } else { Kind::Bulkhead });
-        let entry = registry.entry(kind, name).map_err(|fault| config.request_error(&fault))?;
+        let (config, kind) = (
+            registry.config.clone(),
+            if T::IS_RATE {
+                Kind::Rate
+            } else {
+                Kind::Bulkhead
+            },
+        );
+        let entry = registry
+            .entry(kind, name)
+            .map_err(|fault| config.request_error(&fault))?;
         // A limit with a `match` stays free to be removed by a reload.
-        if config.file.section(kind, name).is_some_and(|section| section.matches.is_none()) {
+        if config
+            .file
+            .section(kind, name)
+            .is_some_and(|section| section.matches.is_none())
+        {
             entry.in_code.get_or_insert_default();
         }
         T::from_any(&**entry.limit()).ok_or_else(|| {
@@ -286,8 +309,12 @@ impl Limits {
         let (config, has_layer) = (registry.config.clone(), registry.live_policy.is_some());
         let mut unused = Vec::new();
         for (kind, name, section) in config.file.sections() {
-            let is_in_code =
-                || registry.entries.get(&(kind, name.into())).is_some_and(|e| e.in_code.is_some());
+            let is_in_code = || {
+                registry
+                    .entries
+                    .get(&(kind, name.into()))
+                    .is_some_and(|e| e.in_code.is_some())
+            };
             let cause = match section.matches {
                 Some(_) if !has_layer => {
                     "this has no effect, because the code does not use `limits.layer()`"
@@ -338,6 +365,8 @@ impl Limiter for Bulkhead {
 impl fmt::Debug for Limits {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let config = self.registry().config.clone();
-        f.debug_struct("Limits").field("config", &config).finish_non_exhaustive()
+        f.debug_struct("Limits")
+            .field("config", &config)
+            .finish_non_exhaustive()
     }
 }

@@ -17,7 +17,10 @@ use crate::value::excerpt;
 pub(super) type Matches = List<AnyForm<Clause>>;
 
 pub(super) fn clauses(matches: &Option<Matches>) -> impl Iterator<Item = &Clause> + Clone {
-    matches.iter().flat_map(|list| &list.0).map(|clause| &clause.0)
+    matches
+        .iter()
+        .flat_map(|list| &list.0)
+        .map(|clause| &clause.0)
 }
 
 /// Covers the requests for which all these fields hold. Where a field is a list, one entry must hold.
@@ -41,10 +44,15 @@ pub(super) struct MatchTable {
 
 impl FromText for Method {
     fn from_text(text: &str) -> Result<Self, String> {
-        let is_a_word = text.bytes().all(|byte| byte.is_ascii_alphabetic() || byte == b'-');
+        let is_a_word = text
+            .bytes()
+            .all(|byte| byte.is_ascii_alphabetic() || byte == b'-');
         let method = text.to_uppercase().parse().ok().filter(|_| is_a_word);
         method.ok_or_else(|| {
-            format!("{} is not one HTTP method; several go in a list", excerpt(text))
+            format!(
+                "{} is not one HTTP method; several go in a list",
+                excerpt(text)
+            )
         })
     }
 }
@@ -102,7 +110,9 @@ impl MatchTable {
             ..Clause::default()
         };
         let words = |name: &str, list| {
-            filled(name, Some(list), |word: AnyForm<Word>| word.0.0.into_bytes())
+            filled(name, Some(list), |word: AnyForm<Word>| {
+                word.0.0.into_bytes()
+            })
         };
         for (name, values) in self.header.into_iter().flatten() {
             let header = HeaderName::from_text(name.trim())?;
@@ -131,7 +141,8 @@ impl Flexible for Clause {
     type Table = MatchTable;
 
     fn from_text(text: &str) -> Option<Result<Self, String>> {
-        text.eq_ignore_ascii_case("all").then(|| Ok(Self::default()))
+        text.eq_ignore_ascii_case("all")
+            .then(|| Ok(Self::default()))
     }
 
     fn from_table(table: MatchTable) -> Option<Result<Self, String>> {

@@ -9,13 +9,19 @@ pub(super) struct EarlyRefusals {
 }
 
 fn count(reason: Reason, amount: u64) {
-    let labels = [("limit", "requests"), ("kind", "policy"), ("reason", reason.as_str())];
+    let labels = [
+        ("limit", "requests"),
+        ("kind", "policy"),
+        ("reason", reason.as_str()),
+    ];
     metrics::counter!(target: "tower_weir", "weir_refused_total", &labels).increment(amount);
 }
 
 impl EarlyRefusals {
     pub(super) fn new() -> Self {
-        Self { registered: Once::new() }
+        Self {
+            registered: Once::new(),
+        }
     }
 
     /// As a limit's counters do, these start at 0 with the first request.

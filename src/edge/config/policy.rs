@@ -62,7 +62,11 @@ impl Matcher {
         });
         let matches =
             MatchSet::new(Strictness::AnyReading, tagged, values).map_err(|(cause, index)| {
-                Fault::at(&[limits[index].kind.label(), &limits[index].name], "match", cause)
+                Fault::at(
+                    &[limits[index].kind.label(), &limits[index].name],
+                    "match",
+                    cause,
+                )
             })?;
         Ok(Self {
             client: file.requests.client(),
@@ -83,13 +87,15 @@ impl Matcher {
             return Ok(Verdict::Exempt);
         }
         let (mut limits, mut outcome) = (self.matches.tags(facts)?, Ok(()));
-        limits.retain(|&mut index| match self.limits[index].reader.except.holds(facts) {
-            Ok(is_excepted) => !is_excepted,
-            Err(unknown) => {
-                outcome = Err(unknown);
-                false
-            }
-        });
+        limits.retain(
+            |&mut index| match self.limits[index].reader.except.holds(facts) {
+                Ok(is_excepted) => !is_excepted,
+                Err(unknown) => {
+                    outcome = Err(unknown);
+                    false
+                }
+            },
+        );
         outcome.map(|()| Verdict::Limited(limits))
     }
 }

@@ -51,13 +51,16 @@ enum Value {
 impl Value {
     fn with_text<T>(&self, facts: &Facts<'_>, f: impl FnOnce(&[u8]) -> T) -> Option<T> {
         match self {
-            Self::Address => facts.address().map(|address| f(address.to_string().as_bytes())),
+            Self::Address => facts
+                .address()
+                .map(|address| f(address.to_string().as_bytes())),
             Self::Host => facts.with_host(f),
             Self::Header(name) => facts.req.headers.get(name).map(|value| f(value.as_bytes())),
             Self::Query(name) => facts.query(name).map(|value| f(value.as_bytes())),
-            Self::Param(name, paths) => {
-                paths.iter().find_map(|path| path.param(name, facts.path)).map(|value| f(&value))
-            }
+            Self::Param(name, paths) => paths
+                .iter()
+                .find_map(|path| path.param(name, facts.path))
+                .map(|value| f(&value)),
             Self::App(value) => facts.with_app(value, f),
         }
     }
@@ -75,7 +78,11 @@ fn join(parts: &[Option<Key>]) -> Option<Key> {
     match parts {
         [only] => *only,
         _ if parts.iter().all(Option::is_none) => None,
-        _ => Some(Key::join(parts.iter().map(|part| part.unwrap_or_else(|| Key::join([]))))),
+        _ => Some(Key::join(
+            parts
+                .iter()
+                .map(|part| part.unwrap_or_else(|| Key::join([]))),
+        )),
     }
 }
 
@@ -87,7 +94,10 @@ pub(crate) fn key_of_texts<'a>(
 ) -> Result<Option<Key>, String> {
     let wanted = sources.clone().count();
     if texts.len() != wanted {
-        return Err(format!("the limit's key has {wanted} part(s), and this has {}", texts.len()));
+        return Err(format!(
+            "the limit's key has {wanted} part(s), and this has {}",
+            texts.len()
+        ));
     }
     let key = |(source, text): (&Source, &&str)| {
         Ok(Some(match source {
@@ -96,7 +106,12 @@ pub(crate) fn key_of_texts<'a>(
             _ => Key::new(text),
         }))
     };
-    Ok(join(&sources.zip(texts).map(key).collect::<Result<Vec<_>, String>>()?))
+    Ok(join(
+        &sources
+            .zip(texts)
+            .map(key)
+            .collect::<Result<Vec<_>, String>>()?,
+    ))
 }
 
 /// An address, or a range that is one client, as an IPv6 prefix can be.
@@ -128,7 +143,10 @@ impl Reader {
         };
         let single = |field| {
             let mut sources = section.sources().filter(|&(of, _)| of == field);
-            sources.next().map(|(_, source)| value(field, source)).transpose()
+            sources
+                .next()
+                .map(|(_, source)| value(field, source))
+                .transpose()
         };
         let set = |field, strictness, matches: &Option<Matches>| {
             MatchSet::new(strictness, clauses(matches).zip(0..), values)
@@ -136,8 +154,10 @@ impl Reader {
         };
         let mut overrides = FxHashMap::default();
         for (text, allowance) in &section.overrides {
-            let parts: Vec<_> =
-                text.splitn(section.key_sources().count(), ',').map(str::trim).collect();
+            let parts: Vec<_> = text
+                .splitn(section.key_sources().count(), ',')
+                .map(str::trim)
+                .collect();
             let key = key_of_texts(section.key_sources(), &parts, &client)
                 .map_err(|e| fault("overrides", e))?;
             overrides.extend(key.map(|key| (key, allowance.0)));
@@ -145,9 +165,10 @@ impl Reader {
         let (fixed_cost, app_cost) = match section.cost.as_ref().map(|cost| &cost.0) {
             None => (1, None),
             Some(Cost::Fixed(cost)) => (*cost, None),
-            Some(Cost::App(name)) => {
-                (1, Some(values.get(name).map_err(|cause| fault("cost", cause))?))
-            }
+            Some(Cost::App(name)) => (
+                1,
+                Some(values.get(name).map_err(|cause| fault("cost", cause))?),
+            ),
         };
         Ok(Self {
             key: section
@@ -157,7 +178,11 @@ impl Reader {
             fixed_cost,
             app_cost,
             plan: single("plan")?,
-            plans: section.plans.iter().map(|(name, plan)| (name.trim().into(), plan.0)).collect(),
+            plans: section
+                .plans
+                .iter()
+                .map(|(name, plan)| (name.trim().into(), plan.0))
+                .collect(),
             overrides,
             default_quota: section.quota(),
             billing_day: single("billing_day")?,
@@ -177,7 +202,9 @@ impl Reader {
             Source::Query(name) => Value::Query(name),
             Source::Param(name) => Value::Param(
                 name,
-                clauses(&section.matches).flat_map(|c| c.paths.clone()).collect(),
+                clauses(&section.matches)
+                    .flat_map(|c| c.paths.clone())
+                    .collect(),
             ),
             Source::App(name) => Value::App(values.get(&name)?),
         })
@@ -230,7 +257,9 @@ impl Reader {
     /// The parts of the key as an operator would write them, each cut to `max_len` bytes.
     pub(super) fn key_texts(&self, facts: &Facts<'_>, max_len: usize) -> Vec<String> {
         let text = |part: &Value| match part {
-            Value::Address => facts.address().map(|address| facts.client.describe(address)),
+            Value::Address => facts
+                .address()
+                .map(|address| facts.client.describe(address)),
             _ => part.with_text(facts, |text| {
                 let mut text =
                     String::from_utf8_lossy(&text[..text.len().min(max_len + 3)]).into_owned();
@@ -240,7 +269,10 @@ impl Reader {
                 text
             }),
         };
-        self.key.iter().map(|part| text(part).unwrap_or_default()).collect()
+        self.key
+            .iter()
+            .map(|part| text(part).unwrap_or_default())
+            .collect()
     }
 
     #[cfg(feature = "admin")]
@@ -266,8 +298,10 @@ impl Reader {
             (Some(Allowance::Quota(_unlimited)), false) => demand.limit = Some(u64::MAX),
         }
         if let Some(day @ 1..=31) = day {
-            demand.quota =
-                demand.quota.or(self.default_quota).map(|quota| quota.with_billing_day(day as u8));
+            demand.quota = demand
+                .quota
+                .or(self.default_quota)
+                .map(|quota| quota.with_billing_day(day as u8));
         }
     }
 }

@@ -59,7 +59,9 @@ impl Registry {
     pub(crate) fn entry(&mut self, kind: Kind, name: &str) -> Result<&mut Entry, Fault> {
         let (file, id) = (&self.config.file, (kind, name.to_owned()));
         if !self.entries.contains_key(&id) {
-            let section = file.section(kind, name).ok_or_else(|| self.unknown(kind, name))?;
+            let section = file
+                .section(kind, name)
+                .ok_or_else(|| self.unknown(kind, name))?;
             let reader = Reader::new(&self.config, kind, name, &self.values)?;
             let entry = Entry::new((file, &mut self.store), name, section, reader)?;
             if self.is_draining {
@@ -75,18 +77,28 @@ impl Registry {
     pub(super) fn start_draining(&mut self) -> Vec<Arc<dyn Limit>> {
         self.is_draining = true;
         let current = self.entries.values().map(|entry| entry.limit().clone());
-        current.chain(self.retired.iter().filter_map(Weak::upgrade)).collect()
+        current
+            .chain(self.retired.iter().filter_map(Weak::upgrade))
+            .collect()
     }
 
     fn unknown(&self, kind: Kind, name: &str) -> Fault {
         let sections = self.config.file.sections().take(20);
-        let known: Vec<_> =
-            sections.map(|(kind, name, _)| format!("[{}.{name}]", kind.label())).collect();
-        let known = if known.is_empty() { "none".into() } else { known.join(", ") };
+        let known: Vec<_> = sections
+            .map(|(kind, name, _)| format!("[{}.{name}]", kind.label()))
+            .collect();
+        let known = if known.is_empty() {
+            "none".into()
+        } else {
+            known.join(", ")
+        };
         let name: String = name.escape_debug().take(80).collect();
         Fault::new(
             &[],
-            format!("there is no [{}.{name}]; the known limits are: {known}", kind.label()),
+            format!(
+                "there is no [{}.{name}]; the known limits are: {known}",
+                kind.label()
+            ),
         )
     }
 
@@ -95,7 +107,11 @@ impl Registry {
         let (file, mut matched) = (&self.config.file, Vec::new());
         for (kind, name, _) in file.sections() {
             let reader = Arc::new(Reader::new(&self.config, kind, name, &self.values)?);
-            matched.push(MatchedLimit { kind, name: name.into(), reader });
+            matched.push(MatchedLimit {
+                kind,
+                name: name.into(),
+                reader,
+            });
         }
         Matcher::new(file, matched, &self.values).map(drop)
     }
@@ -109,14 +125,18 @@ impl Registry {
                 continue;
             }
             let entry = self.entry(kind, name)?;
-            let matched =
-                MatchedLimit { kind, name: name.into(), reader: entry.reader.load_full() };
+            let matched = MatchedLimit {
+                kind,
+                name: name.into(),
+                reader: entry.reader.load_full(),
+            };
             limits.push((entry.rule(kind, section), matched));
         }
         limits.sort_by_key(|(rule, _)| Policy::order(rule));
         let (rules, limits) = limits.into_iter().unzip();
         let matcher =
-            self.matcher.insert(Arc::new(Matcher::new(&config.file, limits, &self.values)?));
+            self.matcher
+                .insert(Arc::new(Matcher::new(&config.file, limits, &self.values)?));
         let mut policy = Policy::new(rules, Some(matcher.clone()));
         policy.on_refusal = self.on_refusal.clone();
         Ok(Arc::new(policy))
@@ -165,9 +185,19 @@ impl Registry {
             entries.insert(id.clone(), entry.clone());
             kept.push((id.clone(), entry, reader));
         }
-        let removed = self.entries.iter().filter(|(id, _)| !entries.contains_key(id));
-        let mut retired: Vec<_> = removed.map(|(_, entry)| Arc::downgrade(entry.limit())).collect();
-        retired.extend(self.retired.iter().filter(|limit| limit.strong_count() > 0).cloned());
+        let removed = self
+            .entries
+            .iter()
+            .filter(|(id, _)| !entries.contains_key(id));
+        let mut retired: Vec<_> = removed
+            .map(|(_, entry)| Arc::downgrade(entry.limit()))
+            .collect();
+        retired.extend(
+            self.retired
+                .iter()
+                .filter(|limit| limit.strong_count() > 0)
+                .cloned(),
+        );
         let mut next = Self {
             config: config.clone(),
             entries,
@@ -183,7 +213,12 @@ impl Registry {
             Some(_) => Some(next.build_policy()?),
             None => next.check_values().map(|()| None)?,
         };
-        Ok(Reload { old: std::mem::replace(self, next), config, kept, policy })
+        Ok(Reload {
+            old: std::mem::replace(self, next),
+            config,
+            kept,
+            policy,
+        })
     }
 }
 

@@ -186,12 +186,19 @@ impl File {
     pub(crate) fn sections(&self) -> impl Iterator<Item = (Kind, &str, &Section)> {
         let kinds = [(Kind::Rate, &self.rate), (Kind::Bulkhead, &self.bulkhead)].into_iter();
         kinds.flat_map(|(kind, sections)| {
-            sections.iter().map(move |(name, section)| (kind, &**name, section))
+            sections
+                .iter()
+                .map(move |(name, section)| (kind, &**name, section))
         })
     }
 
     pub(crate) fn section(&self, kind: Kind, name: &str) -> Option<&Section> {
-        if kind == Kind::Rate { &self.rate } else { &self.bulkhead }.get(name)
+        if kind == Kind::Rate {
+            &self.rate
+        } else {
+            &self.bulkhead
+        }
+        .get(name)
     }
 }
 
@@ -200,30 +207,46 @@ fn client(
     header: &Option<Text<HeaderName>>,
     ipv6_prefix: Option<u8>,
 ) -> ClientAddress {
-    let proxies = proxies.iter().flat_map(|list| &list.0).flat_map(|proxies| &proxies.0.0);
-    let mut client =
-        ClientAddress::new().trusted_proxies(proxies).expect("they were checked when read");
+    let proxies = proxies
+        .iter()
+        .flat_map(|list| &list.0)
+        .flat_map(|proxies| &proxies.0.0);
+    let mut client = ClientAddress::new()
+        .trusted_proxies(proxies)
+        .expect("they were checked when read");
     if let Some(Text(header)) = header {
         client = client.forwarded_header(header.clone());
     }
-    ipv6_prefix.into_iter().fold(client, ClientAddress::ipv6_prefix)
+    ipv6_prefix
+        .into_iter()
+        .fold(client, ClientAddress::ipv6_prefix)
 }
 
 impl Requests {
     pub(super) fn client(&self) -> ClientAddress {
-        client(&self.trusted_proxies, &self.forwarded_header, self.ipv6_prefix)
+        client(
+            &self.trusted_proxies,
+            &self.forwarded_header,
+            self.ipv6_prefix,
+        )
     }
 }
 
 impl Section {
     pub(super) fn client(&self) -> ClientAddress {
-        client(&self.trusted_proxies, &self.forwarded_header, self.ipv6_prefix)
+        client(
+            &self.trusted_proxies,
+            &self.forwarded_header,
+            self.ipv6_prefix,
+        )
     }
 
     /// `None` if there is none, or there are too many.
     pub(super) fn quota(&self) -> Option<Quota> {
         let List(quotas) = self.quota.as_ref().filter(|list| !list.0.is_empty())?;
-        quotas.iter().try_fold(Quota::UNLIMITED, |all, &Text(one)| all.checked_and(one))
+        quotas
+            .iter()
+            .try_fold(Quota::UNLIMITED, |all, &Text(one)| all.checked_and(one))
     }
 
     pub(super) fn size(&self) -> Option<Size> {
@@ -231,34 +254,48 @@ impl Section {
     }
 
     pub(crate) fn key_sources(&self) -> impl Iterator<Item = &Source> + Clone {
-        self.key.iter().flat_map(|list| &list.0).map(|source| &source.0)
+        self.key
+            .iter()
+            .flat_map(|list| &list.0)
+            .map(|source| &source.0)
     }
 
     /// Every source, with the field that has it.
     pub(super) fn sources(&self) -> impl Iterator<Item = (&'static str, &Source)> {
-        let single =
-            [("plan", &self.plan), ("tenant", &self.tenant), ("billing_day", &self.billing_day)];
-        let single =
-            single.into_iter().filter_map(|(field, source)| Some((field, &source.as_ref()?.0)));
-        self.key_sources().map(|source| ("key", source)).chain(single)
+        let single = [
+            ("plan", &self.plan),
+            ("tenant", &self.tenant),
+            ("billing_day", &self.billing_day),
+        ];
+        let single = single
+            .into_iter()
+            .filter_map(|(field, source)| Some((field, &source.as_ref()?.0)));
+        self.key_sources()
+            .map(|source| ("key", source))
+            .chain(single)
     }
 
     /// Every plan and override, with its field and its name.
     pub(super) fn allowances(&self) -> impl Iterator<Item = (&'static str, &str, Allowance)> {
         let tables = [("plans", &self.plans), ("overrides", &self.overrides)].into_iter();
         tables.flat_map(|(field, table)| {
-            table.iter().map(move |(name, value)| (field, &**name, value.0))
+            table
+                .iter()
+                .map(move |(name, value)| (field, &**name, value.0))
         })
     }
 
     /// The default quota, and those of the plans and overrides.
     pub(super) fn quotas(&self) -> impl Iterator<Item = Quota> {
-        self.quota().into_iter().chain(self.allowances().filter_map(|(.., allowance)| {
-            match allowance {
-                Allowance::Quota(quota) => Some(quota),
-                Allowance::Slots(_) => None,
-            }
-        }))
+        self.quota()
+            .into_iter()
+            .chain(
+                self.allowances()
+                    .filter_map(|(.., allowance)| match allowance {
+                        Allowance::Quota(quota) => Some(quota),
+                        Allowance::Slots(_) => None,
+                    }),
+            )
     }
 
     pub(super) fn is_by_address_alone(&self) -> bool {
@@ -268,18 +305,30 @@ impl Section {
     pub(super) fn settings(&self) -> Settings {
         Settings::from_iter([
             (self.is_by_address_alone(), Setting::KeyByAddress),
-            (self.key.is_some() && !self.is_by_address_alone(), Setting::Key),
+            (
+                self.key.is_some() && !self.is_by_address_alone(),
+                Setting::Key,
+            ),
             (self.only.is_some(), Setting::Only),
             (self.cost.is_some(), Setting::Cost),
-            (self.allowances().next().is_some() || self.billing_day.is_some(), Setting::Plan),
-            (self.essential.is_some() || self.optional.is_some(), Setting::Priority),
+            (
+                self.allowances().next().is_some() || self.billing_day.is_some(),
+                Setting::Plan,
+            ),
+            (
+                self.essential.is_some() || self.optional.is_some(),
+                Setting::Priority,
+            ),
             (self.tenant.is_some(), Setting::Tenant),
             (self.headers, Setting::Headers),
             (self.x_headers, Setting::XHeaders),
             (self.count.is_some(), Setting::Settle),
             (self.obey_retry_after.is_some(), Setting::ObeyRetryAfter),
             (self.lock.is_some(), Setting::LockOut),
-            (matches!(self.size(), Some(Size::Adaptive(_))), Setting::Adaptive),
+            (
+                matches!(self.size(), Some(Size::Adaptive(_))),
+                Setting::Adaptive,
+            ),
             (self.shared, Setting::Shared),
             (self.reserved > 0, Setting::Reserved),
             (self.fast_clock, Setting::FastClock),

@@ -62,7 +62,10 @@ impl<S> Layer<S> for PolicyLayer {
     type Service = PolicyService<S>;
 
     fn layer(&self, inner: S) -> PolicyService<S> {
-        PolicyService { inner, policy: self.0.clone() }
+        PolicyService {
+            inner,
+            policy: self.0.clone(),
+        }
     }
 }
 
@@ -99,8 +102,13 @@ where
 
     fn call(&mut self, req: Request<ReqBody>) -> Self::Future {
         let (inner, policy) = (&mut self.inner, &*self.policy.load());
-        ServiceParts::<_, InCall, ReadBodies> { inner, policy, kept: &mut (), refusal: PhantomData }
-            .decide(req)
+        ServiceParts::<_, InCall, ReadBodies> {
+            inner,
+            policy,
+            kept: &mut (),
+            refusal: PhantomData,
+        }
+        .decide(req)
     }
 }
 
@@ -112,6 +120,8 @@ impl fmt::Debug for PolicyLayer {
 
 impl<S: fmt::Debug> fmt::Debug for PolicyService<S> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("PolicyService").field("inner", &self.inner).finish_non_exhaustive()
+        f.debug_struct("PolicyService")
+            .field("inner", &self.inner)
+            .finish_non_exhaustive()
     }
 }

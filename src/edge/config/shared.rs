@@ -51,14 +51,29 @@ fn open(r: &Redis) -> Result<RedisStore, Fault> {
         (None, _) => RedisStore::cluster(urls),
     };
     let mut store = store.map_err(|error| Fault::new(&["redis", "url"], error))?;
-    store = r.timeout.iter().fold(store, |store, timeout| store.timeout(timeout.0));
-    store = r.lease.iter().fold(store, |store, lease| store.lease(lease.0));
-    store = r.prefix.iter().fold(store, |store, prefix| store.prefix(prefix));
-    Ok(store.on_failure(on_failure(r, None)).replicas(r.replicas.unwrap_or(1)))
+    store = r
+        .timeout
+        .iter()
+        .fold(store, |store, timeout| store.timeout(timeout.0));
+    store = r
+        .lease
+        .iter()
+        .fold(store, |store, lease| store.lease(lease.0));
+    store = r
+        .prefix
+        .iter()
+        .fold(store, |store, prefix| store.prefix(prefix));
+    Ok(store
+        .on_failure(on_failure(r, None))
+        .replicas(r.replicas.unwrap_or(1)))
 }
 
 fn on_failure(r: &Redis, section: Option<&Section>) -> OnFailure {
-    match section.and_then(|section| section.on_failure).or(r.on_failure).map(|choice| choice.0) {
+    match section
+        .and_then(|section| section.on_failure)
+        .or(r.on_failure)
+        .map(|choice| choice.0)
+    {
         None | Some(values::OnFailure::Local) => OnFailure::Local,
         Some(values::OnFailure::Allow) => OnFailure::Allow,
         Some(values::OnFailure::Refuse) => OnFailure::Refuse,
@@ -70,12 +85,20 @@ fn prefetch(section: &Section) -> Duration {
 }
 
 pub(super) fn check_table(r: &Redis) -> Result<(), Fault> {
-    let bad_timeout = r.timeout.is_some_and(|time| !RedisStore::TIMEOUTS.contains(&time.0));
-    let bad_lease = r.lease.is_some_and(|time| !RedisStore::LEASES.contains(&time.0));
+    let bad_timeout = r
+        .timeout
+        .is_some_and(|time| !RedisStore::TIMEOUTS.contains(&time.0));
+    let bad_lease = r
+        .lease
+        .is_some_and(|time| !RedisStore::LEASES.contains(&time.0));
     enforce(
         &["redis"],
         &[
-            (bad_timeout, "timeout", "this must be above zero, and at most a minute"),
+            (
+                bad_timeout,
+                "timeout",
+                "this must be above zero, and at most a minute",
+            ),
             (bad_lease, "lease", "this must be from 100 ms to a day"),
         ],
     )?;
@@ -98,7 +121,9 @@ pub(super) fn check_limit(path: &[&str], section: &Section) -> Result<(), Fault>
         (_, Some(Size::Fixed(limit))) => check("limit", Allowance::Slots(limit))?,
         _ => {}
     }
-    section.allowances().try_for_each(|(field, _, allowance)| check(field, allowance))
+    section
+        .allowances()
+        .try_for_each(|(field, _, allowance)| check(field, allowance))
 }
 
 impl Store {

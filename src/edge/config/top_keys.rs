@@ -78,7 +78,11 @@ impl TopKeys {
             *shared = self.entries.swap_remove(index).estimate().max(*shared);
         }
         self.ids.push(id);
-        self.entries.push(Entry { count: 1, earlier, text });
+        self.entries.push(Entry {
+            count: 1,
+            earlier,
+            text,
+        });
         true
     }
 
@@ -105,8 +109,11 @@ impl TopKeys {
     #[cfg(feature = "admin")]
     pub(crate) fn list(&mut self) -> Vec<(Vec<String>, u64)> {
         self.fade();
-        let mut list: Vec<_> =
-            self.entries.iter().map(|e| (e.text.clone(), u64::from(e.count))).collect();
+        let mut list: Vec<_> = self
+            .entries
+            .iter()
+            .map(|e| (e.text.clone(), u64::from(e.count)))
+            .collect();
         list.sort_by(|a, b| b.1.cmp(&a.1).then_with(|| a.0.cmp(&b.0)));
         list
     }

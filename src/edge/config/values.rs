@@ -22,9 +22,10 @@ impl FromText for Duration {
     fn from_text(text: &str) -> Result<Self, String> {
         match text.to_lowercase().as_str() {
             "forever" => Ok(Self::MAX),
-            _ if text.ends_with('M') => {
-                Err(format!(r#"{} is ambiguous: write "min" or "ms""#, excerpt(text)))
-            }
+            _ if text.ends_with('M') => Err(format!(
+                r#"{} is ambiguous: write "min" or "ms""#,
+                excerpt(text)
+            )),
             lower => parse_duration(lower)
                 .ok_or_else(|| format!("{} is not a time with a unit", excerpt(text))),
         }
@@ -33,7 +34,8 @@ impl FromText for Duration {
 
 impl FromText for HeaderName {
     fn from_text(text: &str) -> Result<Self, String> {
-        text.parse().map_err(|_| format!("{} is not a header's name", excerpt(text)))
+        text.parse()
+            .map_err(|_| format!("{} is not a header's name", excerpt(text)))
     }
 }
 
@@ -49,8 +51,14 @@ pub(super) struct Proxies(pub(super) Vec<String>);
 
 impl FromText for Proxies {
     fn from_text(text: &str) -> Result<Self, String> {
-        let ranges: Vec<_> = text.split(',').map(|range| range.trim().to_owned()).collect();
-        ClientAddress::new().trusted_proxies(&ranges).map(|_| Self(ranges)).map_err(|error| error.0)
+        let ranges: Vec<_> = text
+            .split(',')
+            .map(|range| range.trim().to_owned())
+            .collect();
+        ClientAddress::new()
+            .trusted_proxies(&ranges)
+            .map(|_| Self(ranges))
+            .map_err(|error| error.0)
     }
 }
 
@@ -76,7 +84,10 @@ impl FromText for OnFailure {
             "local" => Ok(Self::Local),
             "allow" => Ok(Self::Allow),
             "refuse" => Ok(Self::Refuse),
-            _ => Err(format!(r#"{} is not "local", "allow" or "refuse""#, excerpt(text))),
+            _ => Err(format!(
+                r#"{} is not "local", "allow" or "refuse""#,
+                excerpt(text)
+            )),
         }
     }
 }
@@ -158,19 +169,36 @@ impl Flexible for Counted {
 
     fn from_text(text: &str) -> Option<Result<Self, String>> {
         let letters = |name: &str| name.replace(['_', '-', ' '], "").to_uppercase();
-        if let Some(code) = GRPC_CODES.split(' ').position(|name| letters(name) == letters(text)) {
-            return Some(Ok(Self { grpc: vec![code as u64], http: Vec::new() }));
+        if let Some(code) = GRPC_CODES
+            .split(' ')
+            .position(|name| letters(name) == letters(text))
+        {
+            return Some(Ok(Self {
+                grpc: vec![code as u64],
+                http: Vec::new(),
+            }));
         } else if let &[class @ b'1'..=b'5', b'X', b'X'] = letters(text).as_bytes() {
             let first = u16::from(class - b'0') * 100;
-            return Some(Ok(Self { http: (first..first + 100).collect(), grpc: Vec::new() }));
+            return Some(Ok(Self {
+                http: (first..first + 100).collect(),
+                grpc: Vec::new(),
+            }));
         }
         let unknown = || Err(format!("{} is not {}", excerpt(text), Self::EXPECTED));
-        Some(text.parse().ok().and_then(Self::from_number).unwrap_or_else(unknown))
+        Some(
+            text.parse()
+                .ok()
+                .and_then(Self::from_number)
+                .unwrap_or_else(unknown),
+        )
     }
 
     fn from_number(status: u64) -> Option<Result<Self, String>> {
         Some(match status {
-            100..=599 => Ok(Self { http: vec![status as u16], grpc: Vec::new() }),
+            100..=599 => Ok(Self {
+                http: vec![status as u16],
+                grpc: Vec::new(),
+            }),
             _ => Err(format!(
                 r#"{status} is not an HTTP status; write a gRPC code by name, as "NOT_FOUND""#
             )),

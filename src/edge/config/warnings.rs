@@ -16,7 +16,9 @@ pub(super) fn of(file: &File) -> Vec<Fault> {
         let mut warn =
             |field, cause: &str| warnings.push(Fault::at(&[kind.label(), name], field, cause));
         for prefix in section.only.iter().flat_map(|list| &list.0) {
-            path::doubt_prefix(&prefix.0.0).into_iter().for_each(|doubt| warn("only", &doubt));
+            path::doubt_prefix(&prefix.0.0)
+                .into_iter()
+                .for_each(|doubt| warn("only", &doubt));
         }
         if section.matches.is_some() && can_never_apply(file, section, &mut budget) {
             warn(
@@ -24,7 +26,9 @@ pub(super) fn of(file: &File) -> Vec<Fault> {
                 "this limit can never apply, because all that it matches is exempt, blocked or excepted",
             );
         }
-        let by_address = section.key_sources().any(|source| *source == Source::Address);
+        let by_address = section
+            .key_sources()
+            .any(|source| *source == Source::Address);
         let trusts_nobody = section.matches.is_none() && section.trusted_proxies.is_none();
         if by_address && trusts_nobody && file.requests.trusted_proxies.is_some() {
             warn(
@@ -52,16 +56,24 @@ pub(super) fn of(file: &File) -> Vec<Fault> {
             );
         }
         if section.tenant.is_some() && never_waits {
-            warn("tenant", "this has no effect without `wait`, because tenants share the queue");
+            warn(
+                "tenant",
+                "this has no effect without `wait`, because tenants share the queue",
+            );
         }
         if section.matches.is_some() && section.lock.is_some() && section.count.is_none() {
-            warn("lock", "without `count`, successful requests lead to a lock-out too");
+            warn(
+                "lock",
+                "without `count`, successful requests lead to a lock-out too",
+            );
         }
     }
     if let Some(redis) = &file.redis
         && redis.replicas.is_none()
         && redis.on_failure.is_none()
-        && file.sections().any(|(.., section)| section.shared && section.on_failure.is_none())
+        && file
+            .sections()
+            .any(|(.., section)| section.shared && section.on_failure.is_none())
     {
         let cause = "this is not set, so during an outage each replica grants all that is left";
         warnings.push(Fault::at(&["redis"], "replicas", cause));

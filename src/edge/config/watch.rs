@@ -43,7 +43,10 @@ impl Limits {
                 else {
                     return;
                 };
-                let text = read.as_ref().map(|source| source.text.clone()).map_err(Clone::clone);
+                let text = read
+                    .as_ref()
+                    .map(|source| source.text.clone())
+                    .map_err(Clone::clone);
                 if previous.as_ref() == Some(&text) && text != acted_on {
                     acted_on = text.clone();
                     // A large file takes long enough to parse that it would hold up other tasks.

@@ -40,7 +40,11 @@ impl AddressIndex {
         ranges.sort_unstable_by_key(|(range, _)| (range.network(), range.prefix_len()));
         let mut index = Self::default();
         for (range, id) in ranges {
-            let family = if range.addr().is_ipv4() { &mut index.v4 } else { &mut index.v6 };
+            let family = if range.addr().is_ipv4() {
+                &mut index.v4
+            } else {
+                &mut index.v6
+            };
             family.push(bits(range.network()), bits(range.broadcast()), id);
         }
         index
@@ -76,13 +80,20 @@ impl Family {
             _ => {
                 let parent = self.around(self.ranges.len().checked_sub(1), start).next();
                 self.starts.push(start);
-                self.ranges.push(Range { last, ids: vec![id], parent });
+                self.ranges.push(Range {
+                    last,
+                    ids: vec![id],
+                    parent,
+                });
             }
         }
     }
 
     fn find(&self, address: u128, found: &mut impl FnMut(usize)) {
-        let nearest = self.starts.partition_point(|&start| start <= address).checked_sub(1);
+        let nearest = self
+            .starts
+            .partition_point(|&start| start <= address)
+            .checked_sub(1);
         for index in self.around(nearest, address) {
             self.ranges[index].ids.iter().for_each(|&id| found(id));
         }

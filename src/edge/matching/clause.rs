@@ -33,8 +33,11 @@ pub(crate) type Values = BTreeSet<Vec<u8>>;
 
 impl Clause {
     pub(crate) fn entries(&self) -> usize {
-        let named =
-            self.headers.iter().map(|field| &field.1).chain(self.app.iter().map(|field| &field.1));
+        let named = self
+            .headers
+            .iter()
+            .map(|field| &field.1)
+            .chain(self.app.iter().map(|field| &field.1));
         let others =
             self.methods.len() + self.paths.len() + self.hosts.len() + self.addresses.len();
         others + named.map(Values::len).sum::<usize>()
@@ -47,11 +50,17 @@ impl Clause {
             ours.is_empty() || (!theirs.is_empty() && theirs.iter().all(is_covered))
         }
         fn named<N: PartialEq>(ours: &[(N, Values)], theirs: &[(N, Values)]) -> bool {
-            ours.iter().all(|ours| theirs.iter().any(|t| t.0 == ours.0 && t.1.is_subset(&ours.1)))
+            ours.iter().all(|ours| {
+                theirs
+                    .iter()
+                    .any(|t| t.0 == ours.0 && t.1.is_subset(&ours.1))
+            })
         }
         field(&self.methods, &other.methods, Method::eq)
             && field(&self.paths, &other.paths, Pattern::covers)
-            && field(&self.addresses, &other.addresses, |ours, theirs| ours.contains(theirs))
+            && field(&self.addresses, &other.addresses, |ours, theirs| {
+                ours.contains(theirs)
+            })
             && (self.hosts.is_empty()
                 || (!other.hosts.is_empty() && other.hosts.is_subset(&self.hosts)))
             && named(&self.headers, &other.headers)
@@ -85,7 +94,17 @@ impl Check {
 
     /// Whether all holds but the address. Some reading of the path is already known to match.
     pub(super) fn holds_anywhere(&self, facts: &Facts<'_>, strictness: Strictness) -> bool {
-        let (Clause { methods, paths, hosts, headers, app, .. }, req) = (&self.clause, facts.req);
+        let (
+            Clause {
+                methods,
+                paths,
+                hosts,
+                headers,
+                app,
+                ..
+            },
+            req,
+        ) = (&self.clause, facts.req);
         let is_strict = strictness == Strictness::EveryReading;
         let method_fits = |method: &Method| {
             // HEAD runs the same handler as GET.

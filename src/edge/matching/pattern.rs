@@ -32,13 +32,18 @@ struct Affixes(Vec<u8>, Vec<u8>);
 
 impl Affixes {
     fn strip<'a>(&self, segment: &'a [u8]) -> Option<&'a [u8]> {
-        segment.strip_prefix(&*self.0)?.strip_suffix(&*self.1).filter(|value| !value.is_empty())
+        segment
+            .strip_prefix(&*self.0)?
+            .strip_suffix(&*self.1)
+            .filter(|value| !value.is_empty())
     }
 }
 
 /// As in axum, `{*rest}` does not match nothing.
 fn is_a_rest<T: AsRef<[u8]>>(mut segments: impl Iterator<Item = T>) -> bool {
-    segments.next().is_some_and(|first| !first.as_ref().is_empty() || segments.next().is_some())
+    segments
+        .next()
+        .is_some_and(|first| !first.as_ref().is_empty() || segments.next().is_some())
 }
 
 impl Pattern {
@@ -52,7 +57,11 @@ impl Pattern {
         } else if text.contains(['?', '#']) {
             return Err("has a query or a fragment, which are not part of a path");
         }
-        let mut pattern = Self { segments: Vec::new(), rest: None, ends_in_slash: false };
+        let mut pattern = Self {
+            segments: Vec::new(),
+            rest: None,
+            ends_in_slash: false,
+        };
         // Doubled braces are literal ones.
         let escaped = text.replace("{{", "%7B").replace("}}", "%7D");
         for segment in escaped.split('/').filter(|segment| !segment.is_empty()) {
@@ -93,7 +102,10 @@ impl Pattern {
             return Err("has two parameters of one name");
         } else if !name.starts_with('*') {
             let affixes = Affixes(bytes(before), bytes(after));
-            self.segments.push(Segment::Param { name: bare_name.into(), affixes });
+            self.segments.push(Segment::Param {
+                name: bare_name.into(),
+                affixes,
+            });
         } else if before.is_empty() && after.is_empty() {
             self.rest = Some(bare_name.into());
         } else {
@@ -107,21 +119,32 @@ impl Pattern {
     }
 
     fn position_of(&self, wanted: &str) -> Option<(usize, &Affixes)> {
-        self.segments.iter().enumerate().find_map(|(index, segment)| match segment {
-            Segment::Param { name, affixes } if name == wanted => Some((index, affixes)),
-            _ => None,
-        })
+        self.segments
+            .iter()
+            .enumerate()
+            .find_map(|(index, segment)| match segment {
+                Segment::Param { name, affixes } if name == wanted => Some((index, affixes)),
+                _ => None,
+            })
     }
 
     fn matches<T: AsRef<[u8]>>(&self, mut path: impl Iterator<Item = T>) -> bool {
-        let starts_right = self.segments.iter().all(|segment| match (segment, path.next()) {
-            (Segment::Literal(text), Some(actual)) => text == actual.as_ref(),
-            (Segment::Param { affixes, .. }, Some(actual)) => {
-                affixes.strip(actual.as_ref()).is_some()
+        let starts_right = self
+            .segments
+            .iter()
+            .all(|segment| match (segment, path.next()) {
+                (Segment::Literal(text), Some(actual)) => text == actual.as_ref(),
+                (Segment::Param { affixes, .. }, Some(actual)) => {
+                    affixes.strip(actual.as_ref()).is_some()
+                }
+                (_, None) => false,
+            });
+        starts_right
+            && if self.rest.is_some() {
+                is_a_rest(path)
+            } else {
+                path.next().is_none()
             }
-            (_, None) => false,
-        });
-        starts_right && if self.rest.is_some() { is_a_rest(path) } else { path.next().is_none() }
     }
 
     /// Whether the path matches however a router reads it.
@@ -136,22 +159,31 @@ impl Pattern {
         }
         // A router that does not decode would take `%68ealthz` for another route than `healthz`.
         let is_plainly_spelt = |(segment, sent): (&Segment, &[u8])| {
-            let Segment::Literal(text) = segment else { return true };
+            let Segment::Literal(text) = segment else {
+                return true;
+            };
             let needs_encoding =
                 |byte: &&u8| !byte.is_ascii_graphic() || b"\"#%<>?`{}".contains(byte);
             sent.iter().filter(|&&byte| byte == b'%').count()
                 <= text.iter().filter(needs_encoding).count()
         };
-        self.segments.iter().zip(path::split(path)).all(is_plainly_spelt)
-            && path::readings(path).iter().all(|reading| self.matches(reading.iter()))
+        self.segments
+            .iter()
+            .zip(path::split(path))
+            .all(is_plainly_spelt)
+            && path::readings(path)
+                .iter()
+                .all(|reading| self.matches(reading.iter()))
     }
 
     /// The decoded value of a parameter, from the first reading of the path that matches.
     pub(crate) fn param<'a>(&self, name: &str, path: &'a [u8]) -> Option<Cow<'a, [u8]>> {
         let position = self.position_of(name);
         if path::is_ordinary(path) {
-            let start: usize =
-                path::split(path).take(self.segments.len()).map(|s| 1 + s.len()).sum();
+            let start: usize = path::split(path)
+                .take(self.segments.len())
+                .map(|s| 1 + s.len())
+                .sum();
             return self.matches(path::split(path)).then(|| match position {
                 Some((index, affixes)) => {
                     affixes.strip(path::split(path).nth(index)?).map(Cow::from)
@@ -159,8 +191,9 @@ impl Pattern {
                 None => path.get(start + 1..).map(Cow::from),
             })?;
         }
-        let reading =
-            path::readings(path).into_iter().find(|reading| self.matches(reading.iter()))?;
+        let reading = path::readings(path)
+            .into_iter()
+            .find(|reading| self.matches(reading.iter()))?;
         Some(Cow::Owned(match position {
             Some((index, affixes)) => affixes.strip(&reading[index])?.to_vec(),
             None => reading[self.segments.len()..].join(&b'/'),
@@ -173,9 +206,12 @@ impl Pattern {
             (Segment::Param { affixes, .. }, Segment::Literal(text)) => {
                 affixes.strip(text).is_some()
             }
-            (Segment::Param { affixes, .. }, Segment::Param { affixes: theirs, .. }) => {
-                affixes == theirs || affixes.0.len() + affixes.1.len() == 0
-            }
+            (
+                Segment::Param { affixes, .. },
+                Segment::Param {
+                    affixes: theirs, ..
+                },
+            ) => affixes == theirs || affixes.0.len() + affixes.1.len() == 0,
             (literal, theirs) => literal == theirs,
         };
         let (ours, theirs) = (self.segments.len(), other.segments.len());
@@ -199,12 +235,19 @@ pub(super) struct PathTree {
 
 impl PathTree {
     pub(super) fn insert(&mut self, pattern: &Pattern, id: usize) {
-        let node = pattern.segments.iter().fold(self, |node, segment| match segment {
-            Segment::Literal(text) => node.literals.entry(text.clone()).or_default(),
-            Segment::Param { affixes, .. } => node.params.entry(affixes.clone()).or_default(),
-        });
-        if pattern.rest.is_some() { &mut node.ending_in_rest } else { &mut node.ending_here }
-            .push(id);
+        let node = pattern
+            .segments
+            .iter()
+            .fold(self, |node, segment| match segment {
+                Segment::Literal(text) => node.literals.entry(text.clone()).or_default(),
+                Segment::Param { affixes, .. } => node.params.entry(affixes.clone()).or_default(),
+            });
+        if pattern.rest.is_some() {
+            &mut node.ending_in_rest
+        } else {
+            &mut node.ending_here
+        }
+        .push(id);
     }
 
     /// Finds the patterns that match any reading of the path. It may find one more than once.
@@ -228,7 +271,10 @@ impl PathTree {
         let Some(segment) = path.next() else {
             return self.ending_here.iter().for_each(|&id| found(id));
         };
-        for (_, node) in self.params.iter().filter(|(affixes, _)| affixes.strip(segment).is_some())
+        for (_, node) in self
+            .params
+            .iter()
+            .filter(|(affixes, _)| affixes.strip(segment).is_some())
         {
             node.walk(path.clone(), found);
         }

@@ -26,7 +26,9 @@ type ByValue = FxHashMap<Vec<u8>, Vec<usize>>;
 pub(crate) struct UnknownAddress;
 
 fn file<'a>(index: &mut ByValue, values: impl IntoIterator<Item = &'a Vec<u8>>, id: usize) {
-    values.into_iter().for_each(|value| index.entry(value.clone()).or_default().push(id));
+    values
+        .into_iter()
+        .for_each(|value| index.entry(value.clone()).or_default().push(id));
 }
 
 impl MatchSet {
@@ -37,7 +39,15 @@ impl MatchSet {
         values: &AppValues,
     ) -> Result<Self, (String, usize)> {
         let (checks, by_path, by_address, by_app, by_host, others) = Default::default();
-        let mut set = Self { strictness, checks, by_path, by_address, by_app, by_host, others };
+        let mut set = Self {
+            strictness,
+            checks,
+            by_path,
+            by_address,
+            by_app,
+            by_host,
+            others,
+        };
         let (mut ranges, mut with_ranges) = (Vec::new(), Vec::new());
         for (id, (clause, tag)) in clauses.into_iter().enumerate() {
             let check = Check::new(clause, values).map_err(|cause| (cause, tag))?;
@@ -50,8 +60,11 @@ impl MatchSet {
                 ranges.extend(clause.addresses.iter().map(|&range| (range, id)));
                 with_ranges.push(id);
             } else if let Some((name, wanted)) = clause.app.first() {
-                let index =
-                    set.by_app.iter().position(|known| known.0 == *name).unwrap_or_else(|| {
+                let index = set
+                    .by_app
+                    .iter()
+                    .position(|known| known.0 == *name)
+                    .unwrap_or_else(|| {
                         set.by_app.push((
                             name.clone(),
                             check.app_values[0].clone(),
@@ -79,7 +92,11 @@ impl MatchSet {
         }
         let mut holds = false;
         let result = self.find(facts, |_| holds = true);
-        if holds { Ok(true) } else { result.map(|()| false) }
+        if holds {
+            Ok(true)
+        } else {
+            result.map(|()| false)
+        }
     }
 
     /// The tags of the clauses that hold, in ascending order and each once.
@@ -125,6 +142,10 @@ impl MatchSet {
             ids.flatten().copied().for_each(&mut check);
         }
         self.others.iter().copied().for_each(check);
-        if needs_address { Err(UnknownAddress) } else { Ok(()) }
+        if needs_address {
+            Err(UnknownAddress)
+        } else {
+            Ok(())
+        }
     }
 }

@@ -31,7 +31,8 @@ impl Source {
             ("host", "") => Self::Host,
             ("header", name) if name.eq_ignore_ascii_case("host") => Self::Host,
             ("header", name) => Self::Header(
-                name.parse().map_err(|_| format!("{} is not a header's name", excerpt(name)))?,
+                name.parse()
+                    .map_err(|_| format!("{} is not a header's name", excerpt(name)))?,
             ),
             ("query", name) if !name.is_empty() => Self::Query(name.into()),
             ("param", name) if !name.is_empty() => Self::Param(name.into()),
@@ -66,18 +67,37 @@ pub(crate) struct AppValues(BTreeMap<String, AppValue>);
 
 impl AppValues {
     pub(crate) fn add_text(&mut self, name: &str, read: Arc<ReadText>) {
-        self.0.insert(name.into(), AppValue { name: name.into(), read: Read::Text(read) });
+        self.0.insert(
+            name.into(),
+            AppValue {
+                name: name.into(),
+                read: Read::Text(read),
+            },
+        );
     }
 
     pub(crate) fn add_number(&mut self, name: &str, read: Arc<ReadNumber>) {
-        self.0.insert(name.into(), AppValue { name: name.into(), read: Read::Number(read) });
+        self.0.insert(
+            name.into(),
+            AppValue {
+                name: name.into(),
+                read: Read::Number(read),
+            },
+        );
     }
 
     pub(crate) fn get(&self, name: &str) -> Result<AppValue, String> {
         self.0.get(name).cloned().ok_or_else(|| {
             let known: Vec<_> = self.0.keys().map(String::as_str).collect();
-            let known = if known.is_empty() { "none".into() } else { known.join(", ") };
-            format!("the application has registered no value {}; it has: {known}", excerpt(name))
+            let known = if known.is_empty() {
+                "none".into()
+            } else {
+                known.join(", ")
+            };
+            format!(
+                "the application has registered no value {}; it has: {known}",
+                excerpt(name)
+            )
         })
     }
 }
@@ -95,9 +115,19 @@ pub(crate) struct Facts<'a> {
 
 impl<'a> Facts<'a> {
     pub(crate) fn new(req: &'a Parts, client: &'a ClientAddress) -> Self {
-        let (path, is_ordinary, address) =
-            (path::as_sent(req).as_bytes(), OnceCell::new(), OnceCell::new());
-        Self { req, client, path, is_ordinary, address, supposed: None }
+        let (path, is_ordinary, address) = (
+            path::as_sent(req).as_bytes(),
+            OnceCell::new(),
+            OnceCell::new(),
+        );
+        Self {
+            req,
+            client,
+            path,
+            is_ordinary,
+            address,
+            supposed: None,
+        }
     }
 
     #[cfg(feature = "admin")]
@@ -106,7 +136,11 @@ impl<'a> Facts<'a> {
         address: Option<IpAddr>,
         values: &'a BTreeMap<String, String>,
     ) -> Self {
-        Self { address: address.into(), supposed: Some(values), ..self }
+        Self {
+            address: address.into(),
+            supposed: Some(values),
+            ..self
+        }
     }
 
     /// Whether a request without an address is simply in no range.
@@ -115,7 +149,9 @@ impl<'a> Facts<'a> {
     }
 
     pub(super) fn has_ordinary_path(&self) -> bool {
-        *self.is_ordinary.get_or_init(|| path::is_ordinary(self.path))
+        *self
+            .is_ordinary
+            .get_or_init(|| path::is_ordinary(self.path))
     }
 
     pub(crate) fn address(&self) -> Option<IpAddr> {

@@ -66,7 +66,10 @@ impl FairQueue {
     /// Records a grant or a release. `total` is the weight in flight after it.
     pub(super) fn record(&mut self, id: TenantId, weight: u64, event: Event, total: u64) {
         if let Some(id) = id {
-            for held in [&mut self.named.entry(id).or_default().held, &mut self.held_by_named] {
+            for held in [
+                &mut self.named.entry(id).or_default().held,
+                &mut self.held_by_named,
+            ] {
                 *held = event.apply(*held, weight);
             }
         } else if self.ranks.is_empty() {
@@ -88,12 +91,16 @@ impl FairQueue {
         if let Some(rank) = &old {
             self.ranks.remove(rank);
         }
-        if let Some(class) =
-            CLASSES.into_iter().find(|&class| tenant.queues[class as usize].len() > 0)
+        if let Some(class) = CLASSES
+            .into_iter()
+            .find(|&class| tenant.queues[class as usize].len() > 0)
         {
             self.last_turn += 1;
-            let turn = old.filter(|_| !served).map_or(self.last_turn, |rank| rank.2);
-            self.ranks.insert(*tenant.rank.insert((Reverse(class), tenant.held, turn, id)));
+            let turn = old
+                .filter(|_| !served)
+                .map_or(self.last_turn, |rank| rank.2);
+            self.ranks
+                .insert(*tenant.rank.insert((Reverse(class), tenant.held, turn, id)));
         } else if let Some(id) = id.filter(|_| tenant.held == 0) {
             self.named.remove(&id);
         }

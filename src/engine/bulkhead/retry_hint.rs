@@ -51,7 +51,9 @@ impl RetryHint {
 /// clients do not return together. `serial` must differ from one refusal to the next.
 #[inline]
 pub(crate) fn spread(release_interval: Time, weight: u64, serial: u64) -> Time {
-    let wait = release_interval.saturating_mul(weight).clamp(MILLISECOND, LONGEST);
+    let wait = release_interval
+        .saturating_mul(weight)
+        .clamp(MILLISECOND, LONGEST);
     // Multiples of the golden ratio fill a range evenly.
     let share = serial.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48;
     wait + ((wait * share) >> 16)

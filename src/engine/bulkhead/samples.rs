@@ -67,7 +67,14 @@ impl Window {
         Self {
             opens: now.saturating_add((settling * latency) as Time),
             to_skip: settling * limit + (before - limit).max(0.0),
-            backlog: (now, if settling > 0.0 && limit < before { before } else { 0.0 }),
+            backlog: (
+                now,
+                if settling > 0.0 && limit < before {
+                    before
+                } else {
+                    0.0
+                },
+            ),
             ..Self::default()
         }
     }
@@ -95,7 +102,10 @@ impl Window {
             self.weight += weight;
             self.sum += weight * latency;
             self.queued += weight * latency.min(sample.queued as f64);
-            self.steps += self.last.replace(latency).map_or(0.0, |last| (latency - last).powi(2));
+            self.steps += self
+                .last
+                .replace(latency)
+                .map_or(0.0, |last| (latency - last).powi(2));
         }
         true
     }
@@ -110,13 +120,19 @@ impl Window {
     }
 
     pub(super) fn latency(&self) -> Estimate {
-        Estimate { mean: self.sum / self.weight.max(1.0), samples: self.samples }
+        Estimate {
+            mean: self.sum / self.weight.max(1.0),
+            samples: self.samples,
+        }
     }
 
     /// The latency without the wait for the CPU, if that wait was a good part of it.
     pub(super) fn latency_without_queue(&self) -> Option<Estimate> {
         let mean = ((self.sum - self.queued) / self.weight).max(1.0);
-        (self.queued > self.sum / 5.0).then_some(Estimate { mean, samples: self.samples })
+        (self.queued > self.sum / 5.0).then_some(Estimate {
+            mean,
+            samples: self.samples,
+        })
     }
 
     /// The variance of latency over its squared mean.

@@ -61,13 +61,32 @@ impl Saturation {
         if elapsed < WINDOW {
             return;
         }
-        let Window { busy, served, switches, .. } = self.window;
+        let Window {
+            busy,
+            served,
+            switches,
+            ..
+        } = self.window;
         let offered = 1.0 + f64::from(refused()) / f64::from(served.max(1));
-        let load = if switches < 2 { 0.0 } else { offered * busy as f64 / elapsed as f64 };
-        self.busy_windows = if load >= 0.95 { self.busy_windows.saturating_add(1) } else { 0 };
-        self.saturated =
-            if self.saturated { load >= 0.9 } else { load >= 1.3 || self.busy_windows >= 4 };
-        self.window = Window { start: now, ..Window::default() };
+        let load = if switches < 2 {
+            0.0
+        } else {
+            offered * busy as f64 / elapsed as f64
+        };
+        self.busy_windows = if load >= 0.95 {
+            self.busy_windows.saturating_add(1)
+        } else {
+            0
+        };
+        self.saturated = if self.saturated {
+            load >= 0.9
+        } else {
+            load >= 1.3 || self.busy_windows >= 4
+        };
+        self.window = Window {
+            start: now,
+            ..Window::default()
+        };
     }
 
     pub(crate) fn on_poll(&mut self, took: Time, served: bool) {
@@ -79,7 +98,11 @@ impl Saturation {
     pub(crate) fn on_long_poll(&mut self, now: Time, took: Time, turn: u64, task: usize) {
         let queue = &mut self.queue;
         if queue.turn != turn {
-            *queue = Queue { turn, last_task: queue.last_task, ..Queue::default() };
+            *queue = Queue {
+                turn,
+                last_task: queue.last_task,
+                ..Queue::default()
+            };
         }
         if std::mem::replace(&mut queue.last_task, task) == task {
             return;
@@ -89,7 +112,10 @@ impl Saturation {
         queue.time += took;
         if queue.is_long() && !self.saturated {
             self.saturated = true;
-            self.window = Window { start: now, ..Window::default() };
+            self.window = Window {
+                start: now,
+                ..Window::default()
+            };
         }
     }
 }

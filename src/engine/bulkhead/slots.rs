@@ -22,7 +22,13 @@ pub(crate) struct Claim {
 
 impl Claim {
     pub(crate) fn plain(weight: u64) -> Self {
-        Self { weight, key: None, tenant: None, priority: Priority::Normal, plan: None }
+        Self {
+            weight,
+            key: None,
+            tenant: None,
+            priority: Priority::Normal,
+            plan: None,
+        }
     }
 
     /// Whether its weight is all that needs to be known once it is granted.
@@ -75,12 +81,20 @@ enum Stage {
 
 impl Cap {
     fn of(self, claim: &Claim) -> Self {
-        claim.plan.map_or(self, |limit| Self { limit, max: limit, ..self })
+        claim.plan.map_or(self, |limit| Self {
+            limit,
+            max: limit,
+            ..self
+        })
     }
 
     /// The limit under which `claim` would fit, if nothing else ran.
     fn needed_for(self, claim: &Claim) -> u128 {
-        let reserved = if claim.priority == Priority::Essential { 0 } else { self.reserved };
+        let reserved = if claim.priority == Priority::Essential {
+            0
+        } else {
+            self.reserved
+        };
         u128::from(claim.weight) + u128::from(reserved)
     }
 
@@ -92,7 +106,11 @@ impl Cap {
     /// state, so a later retry makes sense.
     fn reason_against(self, claim: &Claim) -> Reason {
         let all_reserved = self.reserved >= self.max && claim.weight <= self.max;
-        if all_reserved { Reason::Full } else { Reason::TooCostly }
+        if all_reserved {
+            Reason::Full
+        } else {
+            Reason::TooCostly
+        }
     }
 }
 
@@ -159,7 +177,9 @@ impl Slots {
     }
 
     pub(crate) fn held_by_all(&self) -> u64 {
-        (self.held_by_keys + u128::from(self.own.held)).try_into().unwrap_or(u64::MAX)
+        (self.held_by_keys + u128::from(self.own.held))
+            .try_into()
+            .unwrap_or(u64::MAX)
     }
 
     /// The free slots, if claims with no key, tenant or class need nothing but that number.
@@ -187,7 +207,10 @@ impl Slots {
             None if self.keys.len() >= self.max_keys => return Err(Reason::TooManyKeys),
             None => {}
             Some(pool) => {
-                let first = pool.queue.next().is_none_or(|(_, waiting)| waiting < claim.priority);
+                let first = pool
+                    .queue
+                    .next()
+                    .is_none_or(|(_, waiting)| waiting < claim.priority);
                 if !(first && pool.fits(claim, self.cap)) {
                     return Err(Reason::Full);
                 }
@@ -204,7 +227,9 @@ impl Slots {
 
     fn record(&mut self, claim: &Claim, event: Event) {
         let (cap, granted) = (self.cap.of(claim), event == Event::Grant);
-        let pool = claim.key.map_or(&mut self.own, |key| self.keys.entry(key).or_default());
+        let pool = claim
+            .key
+            .map_or(&mut self.own, |key| self.keys.entry(key).or_default());
         let step = |held: u64| event.apply(held, claim.weight);
         let (before, needed) = (pool.held, cap.needed_for(claim));
         if granted && needed > cap.limit.into() {
@@ -219,7 +244,8 @@ impl Slots {
         if claim.key.is_some() {
             self.held_by_keys = self.held_by_keys + u128::from(pool.held) - u128::from(before);
         }
-        pool.queue.record(claim.tenant, claim.weight, event, pool.held);
+        pool.queue
+            .record(claim.tenant, claim.weight, event, pool.held);
     }
 
     pub(crate) fn release(&mut self, claim: &Claim, wakeups: &mut Wakeups) {
@@ -237,16 +263,29 @@ impl Slots {
         if !self.cap.of(&claim).can_ever_fit(&claim) {
             return Err(Reason::Full);
         }
-        let rank = Rank { priority: claim.priority, key: claim.key, tenant: claim.tenant };
+        let rank = Rank {
+            priority: claim.priority,
+            key: claim.key,
+            tenant: claim.tenant,
+        };
         let (place, displaced) =
             QueuePlace::take(bound, rank, Newcomer::Id(self.waiters.next_id()))
                 .ok_or(Reason::QueueFull)?;
         let signal = place.signal.clone();
-        let pool = claim.key.map_or(&mut self.own, |key| self.keys.entry(key).or_default());
-        let waiter = Waiter { claim, stage: Stage::Waiting(place) };
-        let id = self.waiters.push(pool.queue.queue(claim.tenant, claim.priority), waiter);
+        let pool = claim
+            .key
+            .map_or(&mut self.own, |key| self.keys.entry(key).or_default());
+        let waiter = Waiter {
+            claim,
+            stage: Stage::Waiting(place),
+        };
+        let id = self
+            .waiters
+            .push(pool.queue.queue(claim.tenant, claim.priority), waiter);
         pool.queue.rerank(claim.tenant, pool.held);
-        self.heaviest = claim.weight.max(if self.queued == 0 { 0 } else { self.heaviest });
+        self.heaviest = claim
+            .weight
+            .max(if self.queued == 0 { 0 } else { self.heaviest });
         self.queued += 1;
         pool.queued += 1;
         // A queue's places all belong to one bulkhead, so the displaced waiter is one of these.
@@ -259,12 +298,18 @@ impl Slots {
     }
 
     fn decide(&mut self, id: usize, result: Result<(), Reason>, wakeups: &mut Wakeups) {
-        let Waiter { claim, ref mut stage } = self.waiters[id];
+        let Waiter {
+            claim,
+            ref mut stage,
+        } = self.waiters[id];
         if let Stage::Waiting(place) = std::mem::replace(stage, Stage::Decided(result)) {
             wakeups.push(place.signal.clone());
         }
-        let pool = claim.key.map_or(&mut self.own, |key| self.keys.entry(key).or_default());
-        self.waiters.unlink(pool.queue.queue(claim.tenant, claim.priority), id);
+        let pool = claim
+            .key
+            .map_or(&mut self.own, |key| self.keys.entry(key).or_default());
+        self.waiters
+            .unlink(pool.queue.queue(claim.tenant, claim.priority), id);
         self.queued -= 1;
         pool.queued -= 1;
         match result {
@@ -288,7 +333,9 @@ impl Slots {
 
     /// Once this returns a result, `id` is no longer in use.
     pub(crate) fn poll(&mut self, id: usize) -> Option<Result<(), Reason>> {
-        let Stage::Decided(result) = self.waiters[id].stage else { return None };
+        let Stage::Decided(result) = self.waiters[id].stage else {
+            return None;
+        };
         self.waiters.remove(id);
         Some(result)
     }
@@ -310,9 +357,12 @@ impl Slots {
             return;
         }
         if !cap.can_ever_fit(&Claim::plain(self.heaviest)) {
-            let hopeless = self.waiters.iter_mut().filter(|(_, Waiter { claim, stage })| {
-                matches!(stage, Stage::Waiting(_)) && !cap.of(claim).can_ever_fit(claim)
-            });
+            let hopeless = self
+                .waiters
+                .iter_mut()
+                .filter(|(_, Waiter { claim, stage })| {
+                    matches!(stage, Stage::Waiting(_)) && !cap.of(claim).can_ever_fit(claim)
+                });
             for id in hopeless.map(|(id, _)| id).collect::<Vec<_>>() {
                 let claim = &self.waiters[id].claim;
                 self.decide(id, Err(cap.of(claim).reason_against(claim)), wakeups);

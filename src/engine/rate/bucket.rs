@@ -20,7 +20,10 @@ impl Bucket {
     /// A bucket that is `units` short of full at time `now`.
     #[inline]
     pub(crate) fn owing(rate: Rate, now: Time, units: u128) -> Self {
-        Self { rate, mark: (u128::from(now) * u128::from(rate.count)).saturating_add(units) }
+        Self {
+            rate,
+            mark: (u128::from(now) * u128::from(rate.count)).saturating_add(units),
+        }
     }
 
     #[inline]
@@ -45,7 +48,9 @@ impl Bucket {
             return Some(0);
         }
         let time = (self.rate.count > 0).then(|| units.div_ceil(self.rate.count.into()))?;
-        Time::try_from(time).ok().filter(|&time| time <= END_OF_TIME)
+        Time::try_from(time)
+            .ok()
+            .filter(|&time| time <= END_OF_TIME)
     }
 
     /// The first time from `now` on at which the bucket is short of at most `units`.
@@ -67,12 +72,17 @@ impl Bucket {
     /// Takes tokens whether or not they are available.
     #[inline]
     pub(crate) fn take(&mut self, at: Time, cost: u64) {
-        self.mark = self.mark.max(self.earned(at)).saturating_add(self.units(cost));
+        self.mark = self
+            .mark
+            .max(self.earned(at))
+            .saturating_add(self.units(cost));
     }
 
     /// Puts back `cost` tokens, less what the rate earns in `forfeit`.
     pub(super) fn put_back(&mut self, cost: u64, forfeit: Time) {
-        self.mark = self.mark.saturating_sub(self.units(cost).saturating_sub(self.earned(forfeit)));
+        self.mark = self
+            .mark
+            .saturating_sub(self.units(cost).saturating_sub(self.earned(forfeit)));
     }
 
     #[inline]
@@ -82,7 +92,10 @@ impl Bucket {
 
     #[inline]
     pub(crate) fn fits(&self, now: Time, cost: u64) -> bool {
-        self.rate.burst.checked_sub(cost).is_some_and(|spare| self.owed(now) <= self.units(spare))
+        self.rate
+            .burst
+            .checked_sub(cost)
+            .is_some_and(|spare| self.owed(now) <= self.units(spare))
     }
 
     #[inline]
@@ -96,7 +109,8 @@ impl Bucket {
 
     /// The answer of a fast path for a cost that does not fit now.
     pub(crate) fn miss(self, now: Time, cost: u64) -> Miss {
-        self.due(now, cost).map_or(Miss::Undecided, |due| Miss::Short(due - now))
+        self.due(now, cost)
+            .map_or(Miss::Undecided, |due| Miss::Short(due - now))
     }
 
     pub(super) fn available(&self, now: Time) -> u64 {

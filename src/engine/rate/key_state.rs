@@ -86,20 +86,32 @@ impl Shortage {
             Self::QueueFull(due) => (Reason::QueueFull, Some(due)),
             Self::LockedUntil(end) => (Reason::LockedOut, Some(end)),
         };
-        Rejection::by_rate(reason, due.map(|due| between(now, due).max(Duration::from_nanos(1))))
+        Rejection::by_rate(
+            reason,
+            due.map(|due| between(now, due).max(Duration::from_nanos(1))),
+        )
     }
 }
 
 impl KeyState {
     pub(crate) fn new(meters: Meters, on_plan: bool) -> Self {
-        Self { meters, queue: None, booked_until: 0, on_plan, extras: None }
+        Self {
+            meters,
+            queue: None,
+            booked_until: 0,
+            on_plan,
+            extras: None,
+        }
     }
 
     /// Whether it is no different from a key that has never been seen.
     pub(crate) fn is_idle(&self, now: Time) -> bool {
         self.queue.is_none()
             && self.meters.is_full(now)
-            && self.extras.as_ref().is_none_or(|extras| extras.is_idle(now))
+            && self
+                .extras
+                .as_ref()
+                .is_none_or(|extras| extras.is_idle(now))
     }
 
     /// The meters, if they alone decide a request on the default quota.
@@ -119,7 +131,11 @@ impl KeyState {
             self.serve_queue(access);
         }
         self.meters.expire(access.now);
-        if self.extras.take_if(|extras| extras.is_idle(access.now)).is_some() {
+        if self
+            .extras
+            .take_if(|extras| extras.is_idle(access.now))
+            .is_some()
+        {
             self.meters.set_pace(None);
         }
     }
@@ -168,13 +184,19 @@ impl KeyState {
         if self.has_waiters() {
             let mut receipt = access.refunds.issue(due, cost, [due; Quota::MAX_PARTS]);
             receipt.booked = [due; 2];
-            return Booking { receipt, queued_as: Some(self.book_in_queue(access.now, cost, due)) };
+            return Booking {
+                receipt,
+                queued_as: Some(self.book_in_queue(access.now, cost, due)),
+            };
         }
         let mut receipt = self.take_with_receipt(access, (access.now, due), cost);
         if due > access.now {
             receipt.booked[1] = self.note_booking(due);
         }
-        Booking { receipt, queued_as: None }
+        Booking {
+            receipt,
+            queued_as: None,
+        }
     }
 
     pub(super) fn note_booking(&mut self, due: Time) -> Time {
@@ -183,7 +205,10 @@ impl KeyState {
     }
 
     pub(crate) fn cancel(&mut self, access: &mut Access<'_>, booking: &Booking) {
-        match booking.queued_as.filter(|&id| self.is_booked_in_queue(id, &booking.receipt)) {
+        match booking
+            .queued_as
+            .filter(|&id| self.is_booked_in_queue(id, &booking.receipt))
+        {
             Some(id) => self.leave(access, id),
             None => self.give_back(access, &booking.receipt),
         }
@@ -247,7 +272,10 @@ impl KeyState {
     ) {
         self.meters.settle(access.now, at, charged, actual);
         if actual < charged {
-            let refund = Change::Refund { serial: 0, tokens: charged - actual };
+            let refund = Change::Refund {
+                serial: 0,
+                tokens: charged - actual,
+            };
             access.refunds.record(access.key, refund);
         }
         self.rebalance(access);
@@ -272,7 +300,12 @@ impl KeyState {
 
     /// Learns from a provider's answer how fast it may be called.
     pub(crate) fn learn(&mut self, access: &mut Access<'_>, answer: Answer) {
-        if !answer.refused && self.extras.as_ref().is_none_or(|extras| extras.pace.is_none()) {
+        if !answer.refused
+            && self
+                .extras
+                .as_ref()
+                .is_none_or(|extras| extras.pace.is_none())
+        {
             return;
         }
         let ceiling = PaceFinder::ceiling(&self.meters.quota());
@@ -301,26 +334,34 @@ impl KeyState {
         if self.meters.follows(quota) {
             return;
         }
-        access.refunds.record(access.key, Change::Quota { at: access.now });
+        access
+            .refunds
+            .record(access.key, Change::Quota { at: access.now });
         if self.is_idle(access.now) {
             // The key could have been forgotten by now, and then it would start full.
             self.meters = Meters::full(quota);
         } else {
             let extras = self.extras.get_or_insert_default();
-            extras.keep_until = extras.keep_until.max(access.now + self.meters.refill_time());
+            extras.keep_until = extras
+                .keep_until
+                .max(access.now + self.meters.refill_time());
             self.convert(access, quota);
         }
     }
 
     /// Changes the default quota of the key that stands for "no key".
     pub(crate) fn set_quota(&mut self, access: &mut Access<'_>, quota: &Quota) {
-        access.refunds.record(access.key, Change::Quota { at: access.now });
+        access
+            .refunds
+            .record(access.key, Change::Quota { at: access.now });
         self.convert(access, quota);
     }
 
     pub(super) fn convert(&mut self, access: &mut Access<'_>, quota: &Quota) {
-        let mut dormant =
-            self.extras.as_mut().map_or(Vec::new(), |extras| std::mem::take(&mut extras.dormant));
+        let mut dormant = self
+            .extras
+            .as_mut()
+            .map_or(Vec::new(), |extras| std::mem::take(&mut extras.dormant));
         self.meters.set_quota(access.now, quota, &mut dormant);
         if !dormant.is_empty() {
             self.extras.get_or_insert_default().dormant = dormant;
@@ -372,7 +413,9 @@ impl KeyState {
             None => self.behind_waiters(access).levels(now, cost),
         };
         if let Some(end) = self.locked_until(now) {
-            levels.iter_mut().for_each(|level| level.hold_back(between(now, end)));
+            levels
+                .iter_mut()
+                .for_each(|level| level.hold_back(between(now, end)));
         }
         levels
     }

@@ -77,7 +77,10 @@ pub(crate) struct Meters {
 
 impl FromIterator<Meter> for Meters {
     fn from_iter<I: IntoIterator<Item = Meter>>(meters: I) -> Self {
-        Self { each: meters.into_iter().collect(), paused_until: 0 }
+        Self {
+            each: meters.into_iter().collect(),
+            paused_until: 0,
+        }
     }
 }
 
@@ -88,7 +91,10 @@ impl Meters {
 
     /// The inverse of [`mark`](Self::mark).
     pub(super) fn from_mark(rate: Rate, mark: u128) -> Self {
-        Self { each: SmallVec::from_buf([Meter::Bucket(Bucket { rate, mark })]), paused_until: 0 }
+        Self {
+            each: SmallVec::from_buf([Meter::Bucket(Bucket { rate, mark })]),
+            paused_until: 0,
+        }
     }
 
     /// The whole state as one number, if it is just one bucket.
@@ -98,7 +104,9 @@ impl Meters {
 
     /// The bucket, if there is no other meter and no pause.
     pub(crate) fn only_bucket(&self, now: Time) -> Option<&Bucket> {
-        let [Meter::Bucket(only)] = &self.each[..] else { return None };
+        let [Meter::Bucket(only)] = &self.each[..] else {
+            return None;
+        };
         (self.paused_until <= now).then_some(only)
     }
 
@@ -119,21 +127,33 @@ impl Meters {
     }
 
     pub(crate) fn quota(&self) -> Quota {
-        self.each.iter().filter_map(Meter::part).map(Quota::of).fold(Quota::UNLIMITED, Quota::and)
+        self.each
+            .iter()
+            .filter_map(Meter::part)
+            .map(Quota::of)
+            .fold(Quota::UNLIMITED, Quota::and)
     }
 
     pub(crate) fn follows(&self, quota: &Quota) -> bool {
-        self.each.iter().filter_map(Meter::part).eq(quota.parts().iter().copied())
+        self.each
+            .iter()
+            .filter_map(Meter::part)
+            .eq(quota.parts().iter().copied())
     }
 
     pub(super) fn can_ever_fit(&self, cost: u64) -> bool {
-        self.each.iter().filter_map(Meter::part).all(|part| cost <= part.capacity())
+        self.each
+            .iter()
+            .filter_map(Meter::part)
+            .all(|part| cost <= part.capacity())
     }
 
     /// The first time from `now` on at which every meter has `cost` tokens.
     pub(crate) fn due(&self, now: Time, cost: u64) -> Option<Time> {
         let start = now.max(self.paused_until);
-        self.each.iter().try_fold(start, |due, meter| Some(due.max(meter.due(now, cost)?)))
+        self.each
+            .iter()
+            .try_fold(start, |due, meter| Some(due.max(meter.due(now, cost)?)))
     }
 
     /// Lets the windows forget what no longer counts. No later call may ask about an earlier time.
@@ -236,7 +256,10 @@ impl Meters {
     /// How long the slowest bucket takes from empty to full.
     pub(super) fn refill_time(&mut self) -> Time {
         let time = |bucket: &mut Bucket| bucket.time_to_earn(bucket.units(bucket.rate.burst));
-        self.buckets().map(|bucket| time(bucket).unwrap_or(END_OF_TIME)).max().unwrap_or(0)
+        self.buckets()
+            .map(|bucket| time(bucket).unwrap_or(END_OF_TIME))
+            .max()
+            .unwrap_or(0)
     }
 
     pub(crate) fn available(&self, now: Time) -> u64 {
@@ -277,7 +300,10 @@ impl Meters {
             Meter::Window(window) => window.spent(now),
             Meter::Pace(_) => 1.0,
         };
-        self.each.iter().map(spent).fold(if now < self.paused_until { 1.0 } else { 0.0 }, f64::max)
+        self.each
+            .iter()
+            .map(spent)
+            .fold(if now < self.paused_until { 1.0 } else { 0.0 }, f64::max)
     }
 
     /// Moves to another quota.
@@ -303,12 +329,18 @@ impl Meters {
                 |window: &Window| matches!(part, Part::Window(rule) if window.has_span_of(rule));
             let same_period = match old.iter().position(|meter| meter.has_period_of(part)) {
                 Some(index) => Some(old.remove(index)),
-                None => dormant.iter().position(is_heir).map(|i| Meter::Window(dormant.remove(i))),
+                None => dormant
+                    .iter()
+                    .position(is_heir)
+                    .map(|i| Meter::Window(dormant.remove(i))),
             };
             new.push(same_period.and_then(|meter| meter.converted(now, part)));
         }
         for meter in old {
-            let mut unpaired = new.iter_mut().zip(quota.parts()).filter(|(new, _)| new.is_none());
+            let mut unpaired = new
+                .iter_mut()
+                .zip(quota.parts())
+                .filter(|(new, _)| new.is_none());
             if let Some((slot, converted)) =
                 unpaired.find_map(|(slot, &part)| Some((slot, meter.converted(now, part)?)))
             {
@@ -323,7 +355,10 @@ impl Meters {
         dormant.retain(|window| !window.is_empty(now));
         dormant.drain(..dormant.len().saturating_sub(Quota::MAX_PARTS));
         let new = new.into_iter().zip(quota.parts());
-        self.each.insert_many(0, new.map(|(meter, &part)| meter.unwrap_or(Meter::new(part))));
+        self.each.insert_many(
+            0,
+            new.map(|(meter, &part)| meter.unwrap_or(Meter::new(part))),
+        );
         if now < paused_until {
             self.pause(paused_until);
         }

@@ -52,7 +52,11 @@ impl Pace {
     const SLACK: Time = 2_000_000;
 
     pub(super) fn new(spacing: Spacing) -> Self {
-        Self { last_at: 0, last_cost: 0, spacing }
+        Self {
+            last_at: 0,
+            last_cost: 0,
+            spacing,
+        }
     }
 
     pub(super) fn set_spacing(&mut self, spacing: Spacing) {
@@ -61,7 +65,9 @@ impl Pace {
 
     fn next(&self) -> Time {
         let gap = (self.last_cost as f64 * self.spacing.nanos_per_token) as Time;
-        self.last_at.saturating_add(gap.max(self.spacing.backoff)).min(END_OF_TIME)
+        self.last_at
+            .saturating_add(gap.max(self.spacing.backoff))
+            .min(END_OF_TIME)
     }
 
     pub(super) fn due(&self, now: Time) -> Time {
@@ -112,12 +118,21 @@ pub(super) struct PaceFinder {
 impl PaceFinder {
     /// The quota's fastest rate.
     pub(super) fn ceiling(quota: &Quota) -> f64 {
-        let rates = quota.parts().iter().map(|p| p.count() as f64 / p.usual_period() as f64);
-        rates.reduce(f64::max).map_or(1e6, |rate| rate * SECOND).max(SLOWEST)
+        let rates = quota
+            .parts()
+            .iter()
+            .map(|p| p.count() as f64 / p.usual_period() as f64);
+        rates
+            .reduce(f64::max)
+            .map_or(1e6, |rate| rate * SECOND)
+            .max(SLOWEST)
     }
 
     pub(super) fn new(ceiling: f64) -> Self {
-        Self { base: ceiling, ..Self::default() }
+        Self {
+            base: ceiling,
+            ..Self::default()
+        }
     }
 
     pub(super) fn is_stale(&self, now: Time) -> bool {
@@ -132,14 +147,22 @@ impl PaceFinder {
     fn end_run(&mut self, start: Time, sent: Time, paused_until: Time, ceiling: f64) {
         let (rate, pause_end) = (self.rate(ceiling), paused_until.min(sent));
         // If the pace has doubled since the first run, that run was about another limit.
-        self.since_first_run.take_if(|span| rate > 2.0 * span.first_rate);
-        let new = Span { start: sent, first_rate: rate, accepted: 0.0 };
+        self.since_first_run
+            .take_if(|span| rate > 2.0 * span.first_rate);
+        let new = Span {
+            start: sent,
+            first_rate: rate,
+            accepted: 0.0,
+        };
         let Some(short) = self.since_first_run else {
             self.since_first_run = Some(new);
             return;
         };
         // Only a second run tells of a window. A first one may be an outage.
-        let length = seconds(start.max(self.last_acceptance), self.last_refusal.max(pause_end));
+        let length = seconds(
+            start.max(self.last_acceptance),
+            self.last_refusal.max(pause_end),
+        );
         self.window = self.window.max(length);
         // A part of a window says little about the whole.
         if seconds(short.start, sent) < SHORTEST_TICK.max(0.75 * self.window) {
@@ -151,7 +174,11 @@ impl PaceFinder {
         let measured = rate_of(short).max(self.since_measured.replace(new).map_or(0.0, rate_of));
         // An idle client measures too little. So the rate falls by a limited step, and if only a
         // probe was refused, no lower than where the probe began.
-        let floor = if self.ticks > PLATEAU { self.base } else { MARGIN * rate / 16.0 };
+        let floor = if self.ticks > PLATEAU {
+            self.base
+        } else {
+            MARGIN * rate / 16.0
+        };
         self.base = (MARGIN * measured.min(ceiling)).max(floor).max(SLOWEST);
         (self.ticks, self.since_first_run) = (0.0, None);
     }
@@ -174,7 +201,11 @@ impl PaceFinder {
                 backoff = now.saturating_sub(start.max(self.last_acceptance)) / BACKOFF;
             }
         } else {
-            for span in self.since_measured.iter_mut().chain(&mut self.since_first_run) {
+            for span in self
+                .since_measured
+                .iter_mut()
+                .chain(&mut self.since_first_run)
+            {
                 span.accepted += answer.cost as f64;
             }
             if let Some(start) = self.run_start.take_if(|start| answer.sent >= *start) {

@@ -32,7 +32,13 @@ pub(crate) struct Receipt {
 impl Receipt {
     /// For a grant that was made without a receipt. It assumes that the buckets were full.
     pub(crate) fn afterwards(at: Time, cost: u64) -> Self {
-        Self { cost, at, full_times: [at; Quota::MAX_PARTS], booked: [Time::MAX; 2], serial: 0 }
+        Self {
+            cost,
+            at,
+            full_times: [at; Quota::MAX_PARTS],
+            booked: [Time::MAX; 2],
+            serial: 0,
+        }
     }
 }
 
@@ -82,7 +88,12 @@ impl RefundLog {
         logs.fold(Self::default(), |all, log| {
             let last_serial = all.last_serial.max(log.last_serial + 1);
             let last_grant = all.last_grant.max(log.last_grant);
-            Self { last_serial, last_grant, forgotten: last_serial, ..all }
+            Self {
+                last_serial,
+                last_grant,
+                forgotten: last_serial,
+                ..all
+            }
         })
     }
 
@@ -94,7 +105,13 @@ impl RefundLog {
     ) -> Receipt {
         self.last_serial += 1;
         self.last_grant = self.last_grant.max(Some(at));
-        Receipt { cost, at, full_times, booked: [Time::MAX; 2], serial: self.last_serial }
+        Receipt {
+            cost,
+            at,
+            full_times,
+            booked: [Time::MAX; 2],
+            serial: self.last_serial,
+        }
     }
 
     pub(super) fn record(&mut self, key: Option<Fingerprint>, change: Change) {
@@ -105,7 +122,11 @@ impl RefundLog {
             self.forgotten = self.events.pop_front().map_or(0, |event| event.serial);
         }
         self.last_serial += 1;
-        self.events.push_back(Event { serial: self.last_serial, key, change });
+        self.events.push_back(Event {
+            serial: self.last_serial,
+            key,
+            change,
+        });
     }
 
     /// Records that a grant has been given back, unless no later receipt can exist.
@@ -116,7 +137,13 @@ impl RefundLog {
             serial => serial == self.last_serial,
         };
         if !is_latest {
-            self.record(key, Change::Refund { serial: receipt.serial, tokens: receipt.cost });
+            self.record(
+                key,
+                Change::Refund {
+                    serial: receipt.serial,
+                    tokens: receipt.cost,
+                },
+            );
         }
     }
 
@@ -127,7 +154,11 @@ impl RefundLog {
         } else if self.forgotten > receipt.serial {
             history.refunded = u64::MAX;
         }
-        let newer = self.events.iter().rev().take_while(|event| event.serial > receipt.serial);
+        let newer = self
+            .events
+            .iter()
+            .rev()
+            .take_while(|event| event.serial > receipt.serial);
         for event in newer.filter(|event| event.key.is_none() || event.key == key) {
             match event.change {
                 Change::Refund { serial, .. } if serial > receipt.serial => {}

@@ -60,14 +60,22 @@ impl Mark {
 
     #[inline]
     fn bucket(self, quota: &Quota) -> Bucket {
-        let [Part::Bucket(rate)] = *quota.parts() else { unreachable!("only a bucket has a mark") };
-        Bucket { rate, mark: self.get() }
+        let [Part::Bucket(rate)] = *quota.parts() else {
+            unreachable!("only a bucket has a mark")
+        };
+        Bucket {
+            rate,
+            mark: self.get(),
+        }
     }
 }
 
 impl Stored {
     fn new(mut state: KeyState, now: Time) -> Self {
-        state.mark(now).and_then(Mark::new).map_or_else(|| Self::Whole(Box::new(state)), Self::Mark)
+        state
+            .mark(now)
+            .and_then(Mark::new)
+            .map_or_else(|| Self::Whole(Box::new(state)), Self::Mark)
     }
 
     fn update<T>(&mut self, quota: &Quota, now: Time, f: impl FnOnce(&mut KeyState) -> T) -> T {
@@ -128,7 +136,11 @@ impl Table {
         levels: Option<&mut Levels>,
     ) -> Result<(), Miss> {
         let entry = self.entries.find_mut(id.get(), |entry| entry.id == id);
-        match &mut entry.filter(|_| self.paused_until <= now).ok_or(Miss::Undecided)?.stored {
+        match &mut entry
+            .filter(|_| self.paused_until <= now)
+            .ok_or(Miss::Undecided)?
+            .stored
+        {
             Stored::Mark(mark) => {
                 let mut bucket = mark.bucket(&self.quota);
                 let result = bucket.try_take(now, cost);
@@ -174,7 +186,13 @@ impl Table {
         if !state.is_idle(now) {
             self.make_room(now, excess());
             self.newest = Some(id);
-            self.insert(now, Entry { id, stored: Stored::new(state, now) });
+            self.insert(
+                now,
+                Entry {
+                    id,
+                    stored: Stored::new(state, now),
+                },
+            );
         }
         result
     }
@@ -222,11 +240,17 @@ impl Table {
         if needed == 0 {
             return;
         }
-        let ranked =
-            self.entries.iter().map(|entry| (entry.stored.rank(&self.quota, now), entry.id));
+        let ranked = self
+            .entries
+            .iter()
+            .map(|entry| (entry.stored.rank(&self.quota, now), entry.id));
         let mut victims: Vec<_> = ranked.filter(|(rank, _)| rank.is_finite()).collect();
         let with_waiters = self.len() - victims.len();
-        self.evictions_to_skip = if victims.len() < needed { with_waiters / 8 } else { 0 };
+        self.evictions_to_skip = if victims.len() < needed {
+            with_waiters / 8
+        } else {
+            0
+        };
 
         let batch = needed.max(self.len() / BATCH);
         if batch < victims.len() {
@@ -234,11 +258,20 @@ impl Table {
             victims.truncate(batch);
         }
         victims.sort_unstable_by(|a, b| a.0.total_cmp(&b.0));
-        let Some(&(least, _)) = victims.first() else { return };
+        let Some(&(least, _)) = victims.first() else {
+            return;
+        };
         // The rest of the batch only saves time, so it never includes a much emptier or locked key.
         let similar = least.midpoint(least.max(1.0)).min(LOCKED / 2.0);
         let like_the_first = victims.partition_point(|(rank, _)| *rank <= similar);
-        self.lone_victim = (least, if like_the_first <= 1 && batch > 1 { 64 } else { 0 });
+        self.lone_victim = (
+            least,
+            if like_the_first <= 1 && batch > 1 {
+                64
+            } else {
+                0
+            },
+        );
         for &(_, id) in victims.iter().take(needed.max(like_the_first)) {
             if let Ok(entry) = self.entries.find_entry(id.get(), |entry| entry.id == id) {
                 entry.remove();
@@ -249,11 +282,16 @@ impl Table {
     /// In a table of spent keys, each key of a flood only replaces the one before it. That needs no
     /// pass over the table.
     fn evict_newest(&mut self, now: Time) -> bool {
-        let (Some(id), (rank, times @ 1..)) = (self.newest, self.lone_victim) else { return false };
+        let (Some(id), (rank, times @ 1..)) = (self.newest, self.lone_victim) else {
+            return false;
+        };
         self.lone_victim.1 = times - 1;
         // The margin allows for what the last victim had refilled before the pass.
         let highest = (rank * 1.1).min(LOCKED / 2.0);
-        let entry = self.entries.find_entry(id.get(), |entry| entry.id == id).ok();
+        let entry = self
+            .entries
+            .find_entry(id.get(), |entry| entry.id == id)
+            .ok();
         let victim = entry.filter(|entry| entry.get().stored.rank(&self.quota, now) <= highest);
         victim.map(|entry| entry.remove()).is_some()
     }
@@ -271,7 +309,9 @@ impl Table {
                 }
             });
         }
-        access.refunds.record(None, Change::Quota { at: access.now });
+        access
+            .refunds
+            .record(None, Change::Quota { at: access.now });
         self.quota = quota;
     }
 

@@ -62,7 +62,9 @@ impl Entry {
 
     /// When this waiter is due, if it comes next. `None` for anything but a waiter.
     fn check(&self, meters: &Meters, since: Time) -> Option<Result<Time, Shortage>> {
-        let Stage::Waiting { deadline, place } = &self.stage else { return None };
+        let Stage::Waiting { deadline, place } = &self.stage else {
+            return None;
+        };
         Some(match place.signal.is_displaced() {
             true => Err(Shortage::QueueFull(self.due)),
             false => Shortage::check(meters, since, self.cost, *deadline),
@@ -129,7 +131,9 @@ impl WaitQueue {
 impl KeyState {
     /// Grants every waiter whose time has come, each at its own due time.
     pub(super) fn serve_queue(&mut self, access: &mut Access<'_>) {
-        let Some(mut queue) = self.queue.take() else { return };
+        let Some(mut queue) = self.queue.take() else {
+            return;
+        };
         while let Some(first) = queue.order.front() {
             let entry = &mut queue.entries[first];
             match entry.check(&self.meters, queue.since) {
@@ -160,14 +164,22 @@ impl KeyState {
     }
 
     pub(super) fn has_waiters(&self) -> bool {
-        self.queue.as_ref().is_some_and(|queue| queue.order.len() > 0)
+        self.queue
+            .as_ref()
+            .is_some_and(|queue| queue.order.len() > 0)
     }
 
     /// The meters as a newcomer finds them, behind everyone who waits.
     pub(super) fn behind_waiters(&mut self, access: &mut Access<'_>) -> &Meters {
-        let Some(queue) = &mut self.queue else { return &self.meters };
+        let Some(queue) = &mut self.queue else {
+            return &self.meters;
+        };
         queue.update_tail(&self.meters, access);
-        if queue.order.len() > 0 { &queue.tail } else { &self.meters }
+        if queue.order.len() > 0 {
+            &queue.tail
+        } else {
+            &self.meters
+        }
     }
 
     /// The earliest time at which a newcomer can be served, since it cannot pass those who wait.
@@ -184,18 +196,40 @@ impl KeyState {
         (due, deadline): (Time, Time),
         place: QueuePlace,
     ) -> usize {
-        self.push(now, Entry { cost, due, stage: Stage::Waiting { deadline, place } })
+        self.push(
+            now,
+            Entry {
+                cost,
+                due,
+                stage: Stage::Waiting { deadline, place },
+            },
+        )
     }
 
     pub(super) fn book_in_queue(&mut self, now: Time, cost: u64, due: Time) -> usize {
-        self.push(now, Entry { cost, due, stage: Stage::Booked })
+        self.push(
+            now,
+            Entry {
+                cost,
+                due,
+                stage: Stage::Booked,
+            },
+        )
     }
 
     fn push(&mut self, now: Time, entry: Entry) -> usize {
         let queue = self.queue.get_or_insert_with(|| {
             let (entries, order, changes, bookings, cost) = Default::default();
             let tail = self.meters.clone();
-            Box::new(WaitQueue { entries, order, since: now, tail, changes, bookings, cost })
+            Box::new(WaitQueue {
+                entries,
+                order,
+                since: now,
+                tail,
+                changes,
+                bookings,
+                cost,
+            })
         });
         if queue.order.len() == 0 && !queue.entries.is_empty() {
             (queue.tail, queue.changes) = (self.meters.clone(), 0);
@@ -214,7 +248,11 @@ impl KeyState {
     pub(crate) fn poll(&mut self, access: &mut Access<'_>, id: usize) -> Progress {
         let queue = self.queue.as_mut().expect("a waiter keeps its queue");
         let Entry { due, ref stage, .. } = queue.entries[id];
-        if let Stage::Waiting { deadline, ref place } = *stage {
+        if let Stage::Waiting {
+            deadline,
+            ref place,
+        } = *stage
+        {
             if place.signal.is_displaced() {
                 queue.decide(id, Err(Shortage::QueueFull(due)), access.wakeups);
             } else if due <= access.now {
@@ -232,7 +270,10 @@ impl KeyState {
             }
         }
         match queue.entries[id] {
-            Entry { stage: Stage::Decided(result), .. } => {
+            Entry {
+                stage: Stage::Decided(result),
+                ..
+            } => {
                 queue.entries.remove(id);
                 self.serve_queue(access);
                 Progress::Decided(result)
@@ -256,10 +297,13 @@ impl KeyState {
 
     /// Whether `id` is still this booking. Equal bookings are interchangeable.
     pub(super) fn is_booked_in_queue(&self, id: usize, receipt: &Receipt) -> bool {
-        self.queue.as_ref().and_then(|queue| queue.entries.get(id)).is_some_and(|entry| {
-            matches!(entry.stage, Stage::Booked)
-                && (entry.cost, entry.due) == (receipt.cost, receipt.at)
-        })
+        self.queue
+            .as_ref()
+            .and_then(|queue| queue.entries.get(id))
+            .is_some_and(|entry| {
+                matches!(entry.stage, Stage::Booked)
+                    && (entry.cost, entry.due) == (receipt.cost, receipt.at)
+            })
     }
 
     pub(super) fn refuse_waiters(&mut self, access: &mut Access<'_>, shortage: Shortage) {

@@ -52,7 +52,11 @@ impl Entry {
 
 impl Window {
     pub(crate) fn new(rule: WindowRule) -> Self {
-        Self { rule, used: 0, entries: Vec::new() }
+        Self {
+            rule,
+            used: 0,
+            entries: Vec::new(),
+        }
     }
 
     /// When a charge that is made `at` stops counting.
@@ -67,7 +71,11 @@ impl Window {
     fn steps(&self) -> impl Iterator<Item = (Time, u64)> {
         let (mut used, len) = (self.used, self.entries.len());
         self.entries.iter().enumerate().map(move |(index, entry)| {
-            used = if index + 1 == len { 0 } else { used.saturating_sub(entry.cost()) };
+            used = if index + 1 == len {
+                0
+            } else {
+                used.saturating_sub(entry.cost())
+            };
             (entry.expiry(), used)
         })
     }
@@ -81,7 +89,11 @@ impl Window {
 
     /// Forgets what no longer counts at `now`. No later call may ask about an earlier time.
     pub(super) fn expire(&mut self, now: Time) {
-        if self.entries.first().is_some_and(|first| first.expiry() <= now) {
+        if self
+            .entries
+            .first()
+            .is_some_and(|first| first.expiry() <= now)
+        {
             self.used = self.used(now);
             self.entries.retain(|entry| entry.expiry() > now);
         }
@@ -140,7 +152,8 @@ impl Window {
                 Span::Sliding(_) => self.rule.count.min(MAX_ENTRIES as u64) as usize,
                 Span::Calendar(_) => 1,
             };
-            self.entries.reserve_exact(usual.max(2 * len).clamp(1, MAX_ENTRIES) - len);
+            self.entries
+                .reserve_exact(usual.max(2 * len).clamp(1, MAX_ENTRIES) - len);
         }
     }
 
@@ -166,7 +179,10 @@ impl Window {
         let first = match at {
             Some(at) => self.entry_of(at, now),
             None => {
-                let newest = self.entries.iter().rposition(|entry| entry.cost() >= charged);
+                let newest = self
+                    .entries
+                    .iter()
+                    .rposition(|entry| entry.cost() >= charged);
                 newest.or((charged <= self.used).then_some(0))
             }
         };
@@ -189,7 +205,9 @@ impl Window {
     /// The first entry that can hold a charge that was made `at`, if that still counts.
     fn entry_of(&self, at: Time, now: Time) -> Option<usize> {
         let expiry = Some(self.expiry_of(at)).filter(|&expiry| expiry > now)?;
-        self.entries.iter().position(|entry| entry.expiry() >= expiry)
+        self.entries
+            .iter()
+            .position(|entry| entry.expiry() >= expiry)
     }
 
     pub(super) fn clear(&mut self) {
@@ -199,7 +217,10 @@ impl Window {
 
     /// When all that is used now will have expired.
     pub(crate) fn last_expiry(&self, now: Time) -> Option<Time> {
-        self.entries.last().map(|last| last.expiry()).filter(|&expiry| expiry > now)
+        self.entries
+            .last()
+            .map(|last| last.expiry())
+            .filter(|&expiry| expiry > now)
     }
 
     pub(super) fn is_empty(&self, now: Time) -> bool {
@@ -240,7 +261,10 @@ impl Window {
 
     /// The same amount used, under another rule.
     pub(super) fn converted(&self, now: Time, rule: WindowRule) -> Self {
-        let mut window = Self { rule, ..self.clone() };
+        let mut window = Self {
+            rule,
+            ..self.clone()
+        };
         window.expire(now);
         match (self.rule.span, rule.span) {
             _ if self.has_span_of(rule) => {}

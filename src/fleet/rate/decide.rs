@@ -32,7 +32,10 @@ enum Local {
 impl Known {
     /// Repeats the last refusal, if that still holds for this request.
     fn repeat_refusal(&self, now: Time, quota: &Quota, cost: u64) -> Option<Time> {
-        let meters = self.meters.as_ref().filter(|_| now < self.refusal.holds_until)?;
+        let meters = self
+            .meters
+            .as_ref()
+            .filter(|_| now < self.refusal.holds_until)?;
         if cost < self.refusal.cost || !meters.follows(quota) {
             return None;
         }
@@ -113,7 +116,9 @@ impl SharedRate {
     }
 
     fn conclude(&self, taken: Result<SharedTokens, Shortage>) -> Result<Grant, Rejection> {
-        taken.map(Grant::from).map_err(|shortage| shortage.rejection(self.clock.now()))
+        taken
+            .map(Grant::from)
+            .map_err(|shortage| shortage.rejection(self.clock.now()))
     }
 
     /// A waiter on the default quota starts again when that changes, and so is timed afresh.
@@ -147,7 +152,11 @@ impl Limit for Arc<SharedRate> {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities { shared: true, prefetches: self.prefetch_horizon() > 0, ..Default::default() }
+        Capabilities {
+            shared: true,
+            prefetches: self.prefetch_horizon() > 0,
+            ..Default::default()
+        }
     }
 
     fn decide(&self, demand: &Demand, terms: &Terms<'_>) -> Decision {
@@ -167,7 +176,14 @@ impl Limit for Arc<SharedRate> {
             }
             Local::FromStock => {
                 let limit = Some(self.clone());
-                let tokens = SharedTokens { limit, key, quota, cost, due: now, receipt: None };
+                let tokens = SharedTokens {
+                    limit,
+                    key,
+                    quota,
+                    cost,
+                    due: now,
+                    receipt: None,
+                };
                 return Decision::Admit(tokens.into());
             }
             Local::Short(Shortage::TooLate(Some(due)))
@@ -187,7 +203,9 @@ impl Limit for Arc<SharedRate> {
             let asking = async move { limit.conclude(limit.take_now(key, &quota, cost).await?) };
             self.replica.wait(runtime, terms.intent, asking)
         } else {
-            self.take_now_alone(key, &quota, cost).and_then(|taken| self.conclude(taken)).into()
+            self.take_now_alone(key, &quota, cost)
+                .and_then(|taken| self.conclude(taken))
+                .into()
         }
     }
 
@@ -196,7 +214,10 @@ impl Limit for Arc<SharedRate> {
             limit: self.quota().max_cost(),
             queued: self.queues.len(),
             keys: self.known.len(),
-            ..self.common().observer.snapshot(self.replica.admitted.load(Relaxed))
+            ..self
+                .common()
+                .observer
+                .snapshot(self.replica.admitted.load(Relaxed))
         }
     }
 
@@ -221,11 +242,14 @@ impl Limit for Arc<SharedRate> {
         let levels = self.known.get(self.common(), key, |known| {
             // During an outage the fleet's balance is not known, so there is nothing true to report.
             let meters = known.meters.as_ref().filter(|_| known.allowance.is_none());
-            let mut levels =
-                meters.filter(|meters| meters.follows(&quota))?.levels(now, demand.cost);
+            let mut levels = meters
+                .filter(|meters| meters.follows(&quota))?
+                .levels(now, demand.cost);
             if known.locked_until > now {
                 let locked_for = Duration::from_nanos(known.locked_until - now);
-                levels.iter_mut().for_each(|level| level.hold_back(locked_for));
+                levels
+                    .iter_mut()
+                    .for_each(|level| level.hold_back(locked_for));
             }
             Some(levels)
         });

@@ -37,22 +37,37 @@ impl From<SharedTokens> for Grant {
 
 impl BoxedGrant for SharedTokens {
     fn start(mut self: Box<Self>, observer: &Observer) -> Started {
-        let Some(limit) = self.limit.take() else { return Started::default() };
+        let Some(limit) = self.limit.take() else {
+            return Started::default();
+        };
         limit.replica.admitted.fetch_add(1, Relaxed);
         observer.admitted();
-        Started::charged(self.receipt.map_or_else(|| limit.store.store_time(self.due), |r| r.at))
+        Started::charged(
+            self.receipt
+                .map_or_else(|| limit.store.store_time(self.due), |r| r.at),
+        )
     }
 }
 
 impl Drop for SharedTokens {
     fn drop(&mut self) {
-        let Self { key, quota, cost, .. } = *self;
+        let Self {
+            key, quota, cost, ..
+        } = *self;
         match (&self.limit, self.receipt) {
             (None, _) => {}
             (Some(limit), None) => limit.undo_local_grant(key, &quota, cost),
             (Some(limit), Some(receipt)) => {
                 limit.note_settlement(key, cost, 0);
-                limit.owe(key, &quota, RateVerb::Undo { cost, receipt, arrival: Arrival::InTime });
+                limit.owe(
+                    key,
+                    &quota,
+                    RateVerb::Undo {
+                        cost,
+                        receipt,
+                        arrival: Arrival::InTime,
+                    },
+                );
             }
         }
     }

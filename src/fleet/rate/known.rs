@@ -46,13 +46,17 @@ pub(super) struct Refusal {
 
 impl Known {
     pub(super) fn owes_the_store(&self) -> bool {
-        self.allowance.as_ref().is_some_and(|allowance| allowance.owes_the_store())
+        self.allowance
+            .as_ref()
+            .is_some_and(|allowance| allowance.owes_the_store())
     }
 
     /// How much would be lost by forgetting the key. At 0, nothing would be.
     fn worth(&self, now: Time) -> f64 {
         let meters = self.allowance.as_ref().map(|allowance| &allowance.meters);
-        let spent = meters.or(self.meters.as_ref()).map_or(0.0, |meters| meters.spent(now));
+        let spent = meters
+            .or(self.meters.as_ref())
+            .map_or(0.0, |meters| meters.spent(now));
         let is_recent = now < self.heard_at + NANOS_PER_SECOND;
         match self.stock {
             Some(_) => f64::INFINITY,
@@ -65,7 +69,10 @@ impl Known {
 impl KnownKeys {
     pub(super) fn new() -> Self {
         let shards = (0..SHARDS).map(|_| Shard::default()).collect();
-        Self { shards, max_keys: AtomicUsize::new(DEFAULT_MAX_KEYS) }
+        Self {
+            shards,
+            max_keys: AtomicUsize::new(DEFAULT_MAX_KEYS),
+        }
     }
 
     pub(super) fn set_max_keys(&self, max: usize) {
@@ -91,7 +98,11 @@ impl KnownKeys {
         f: impl FnOnce(&mut Known) -> T,
     ) -> Option<T> {
         let (hash, shard) = self.shard(common, key);
-        shard.0.lock().find_mut(hash, |entry| entry.1.key == key).map(|entry| f(&mut entry.1))
+        shard
+            .0
+            .lock()
+            .find_mut(hash, |entry| entry.1.key == key)
+            .map(|entry| f(&mut entry.1))
     }
 
     /// Runs `f` under a lock, on a blank entry if the key is new.
@@ -107,12 +118,27 @@ impl KnownKeys {
             return f(&mut entry.1);
         }
         let before = table.len();
-        make_room(&mut table, self.max_keys.load(Relaxed).div_ceil(SHARDS), now);
+        make_room(
+            &mut table,
+            self.max_keys.load(Relaxed).div_ceil(SHARDS),
+            now,
+        );
         let (meters, heard_at, locked_until, refusal, demand, allowance, stock) =
             Default::default();
-        let known =
-            Known { key, meters, heard_at, locked_until, refusal, demand, allowance, stock };
-        let result = f(&mut table.insert_unique(hash, (hash, known), |entry| entry.0).get_mut().1);
+        let known = Known {
+            key,
+            meters,
+            heard_at,
+            locked_until,
+            refusal,
+            demand,
+            allowance,
+            stock,
+        };
+        let result = f(&mut table
+            .insert_unique(hash, (hash, known), |entry| entry.0)
+            .get_mut()
+            .1);
         let growth = table.len() as f64 - before as f64;
         drop(table);
         common.observer.add(Gauge::Keys, growth);
@@ -131,8 +157,13 @@ fn make_room(table: &mut HashTable<(u64, Known)>, max: usize, now: Time) {
     if table.len() >= max {
         let mut worths: Vec<_> = table.iter().map(|entry| entry.1.worth(now)).collect();
         let mut excess = (table.len() - max + max / 8 + 1).min(table.len());
-        let Some(last) = excess.checked_sub(1) else { return };
-        let highest = worths.select_nth_unstable_by(last, f64::total_cmp).1.min(f64::MAX);
+        let Some(last) = excess.checked_sub(1) else {
+            return;
+        };
+        let highest = worths
+            .select_nth_unstable_by(last, f64::total_cmp)
+            .1
+            .min(f64::MAX);
         table.retain(|entry| {
             let goes = excess > 0 && entry.1.worth(now) <= highest;
             excess -= usize::from(goes);

@@ -75,9 +75,13 @@ impl SharedRate {
     pub(crate) fn set_quota(&self, quota: Quota) {
         let old = std::mem::replace(&mut *self.quota.write(), quota);
         if old != quota {
-            self.known.for_each(|known| known.stock.iter_mut().for_each(|s| s.is_default = false));
+            self.known
+                .for_each(|known| known.stock.iter_mut().for_each(|s| s.is_default = false));
             self.quota_changed.notify_waiters();
-            self.replica.common.observer.configured(quota.max_cost(), quota);
+            self.replica
+                .common
+                .observer
+                .configured(quota.max_cost(), quota);
         }
     }
 
@@ -98,12 +102,18 @@ impl SharedRate {
     /// The key that is charged, and its quota. Requests without a key share one for each plan.
     #[inline]
     fn resolve(&self, demand: &Demand) -> (Option<Key>, Quota) {
-        let key = demand.key.or_else(|| demand.quota.as_ref().map(Key::of_plan_text));
+        let key = demand
+            .key
+            .or_else(|| demand.quota.as_ref().map(Key::of_plan_text));
         (key, demand.quota.unwrap_or_else(|| self.quota()))
     }
 
     fn op(&self, quota: &Quota, verb: RateVerb) -> RateOp {
-        RateOp { quota: *quota, verb, may_be_locked: self.may_be_locked() }
+        RateOp {
+            quota: *quota,
+            verb,
+            may_be_locked: self.may_be_locked(),
+        }
     }
 
     fn owe(&self, key: Option<Key>, quota: &Quota, verb: RateVerb) {
@@ -126,7 +136,15 @@ impl SharedRate {
             if arrival == Arrival::Late {
                 if answer.granted {
                     let receipt = answer.receipt;
-                    limit.owe(key, &quota, RateVerb::Undo { cost, receipt, arrival });
+                    limit.owe(
+                        key,
+                        &quota,
+                        RateVerb::Undo {
+                            cost,
+                            receipt,
+                            arrival,
+                        },
+                    );
                 }
                 return Err(Shortage::TooLate(None));
             }
@@ -134,10 +152,18 @@ impl SharedRate {
             let due = clock::after(now, answer.wait);
             // Counting from before the question errs towards asking again early, and wastes no token.
             let holds_until = clock::after(asked, answer.wait).min(asked + REFUSAL_HOLDS);
-            let refusal = (!answer.granted).then_some(Refusal { holds_until, cost, due });
+            let refusal = (!answer.granted).then_some(Refusal {
+                holds_until,
+                cost,
+                due,
+            });
             limit.remember(key, &quota, &answer, now, refusal);
             match answer {
-                RateAnswer { granted: true, receipt, .. } => Ok(SharedTokens {
+                RateAnswer {
+                    granted: true,
+                    receipt,
+                    ..
+                } => Ok(SharedTokens {
                     limit: Some(limit),
                     key,
                     quota,
@@ -145,7 +171,10 @@ impl SharedRate {
                     due,
                     receipt: Some(receipt),
                 }),
-                RateAnswer { locked_for: Duration::ZERO, .. } => Err(Shortage::TooLate(Some(due))),
+                RateAnswer {
+                    locked_for: Duration::ZERO,
+                    ..
+                } => Err(Shortage::TooLate(Some(due))),
                 _ => Err(Shortage::LockedUntil(due)),
             }
         })
@@ -160,14 +189,18 @@ impl SharedRate {
         refusal: Option<Refusal>,
     ) {
         let meters = answer.meters(quota, now);
-        self.known.update(&self.replica.common, (key, now), |known| {
-            if refusal.is_some() || known.meters.as_ref().is_some_and(|old| !old.follows(quota)) {
-                known.refusal = refusal.unwrap_or_default();
-            }
-            (known.meters, known.heard_at) = (Some(meters), now);
-            known.locked_until = clock::after(now, answer.locked_for);
-            known.allowance.take_if(|allowance| !allowance.owes_the_store());
-        });
+        self.known
+            .update(&self.replica.common, (key, now), |known| {
+                if refusal.is_some() || known.meters.as_ref().is_some_and(|old| !old.follows(quota))
+                {
+                    known.refusal = refusal.unwrap_or_default();
+                }
+                (known.meters, known.heard_at) = (Some(meters), now);
+                known.locked_until = clock::after(now, answer.locked_for);
+                known
+                    .allowance
+                    .take_if(|allowance| !allowance.owes_the_store());
+            });
     }
 
     /// Applies a settlement that is on its way to the store to what this replica knows.
@@ -191,13 +224,23 @@ impl SharedRate {
             return Ok((u64::MAX, Levels::new()));
         }
         self.pay_debt(key);
-        let op = self.op(&quota, RateVerb::Peek { as_plan: demand.quota.is_some() });
-        let answer =
-            self.store.call(key, op, |answer, _| answer).await.map_err(|_| store_down())?;
+        let op = self.op(
+            &quota,
+            RateVerb::Peek {
+                as_plan: demand.quota.is_some(),
+            },
+        );
+        let answer = self
+            .store
+            .call(key, op, |answer, _| answer)
+            .await
+            .map_err(|_| store_down())?;
         let now = self.clock.now();
         let mut levels = answer.meters(&quota, now).levels(now, 0);
         if !answer.locked_for.is_zero() {
-            levels.iter_mut().for_each(|level| level.hold_back(answer.locked_for));
+            levels
+                .iter_mut()
+                .for_each(|level| level.hold_back(answer.locked_for));
         }
         Ok((answer.available, levels))
     }
@@ -206,7 +249,10 @@ impl SharedRate {
         let (key, quota) = self.resolve(demand);
         self.pay_debt(key);
         let op = self.op(&quota, RateVerb::Reset);
-        self.store.call(key, op, |_, _| ()).await.map_err(|_| store_down())?;
+        self.store
+            .call(key, op, |_, _| ())
+            .await
+            .map_err(|_| store_down())?;
         self.known.get(&self.replica.common, key, |known| {
             (known.refusal, known.locked_until) = Default::default();
             (known.meters, known.allowance) = (Some(Meters::full(&quota)), None);
@@ -222,14 +268,21 @@ impl Flush for SharedRate {
             stocks.extend(known.close_stock().map(|stock| (known.key, stock)));
             debts.extend(self.take_debt(known, now).map(|debt| (known.key, debt)));
         });
-        stocks.into_iter().for_each(|(key, stock)| self.return_stock(key, stock));
-        debts.into_iter().for_each(|(key, op)| self.store.send(key, op, Delivery::Owed));
+        stocks
+            .into_iter()
+            .for_each(|(key, stock)| self.return_stock(key, stock));
+        debts
+            .into_iter()
+            .for_each(|(key, op)| self.store.send(key, op, Delivery::Owed));
     }
 }
 
 impl Drop for SharedRate {
     fn drop(&mut self) {
         self.send_everything();
-        self.replica.common.observer.add(Gauge::Keys, -(self.known.len() as f64));
+        self.replica
+            .common
+            .observer
+            .add(Gauge::Keys, -(self.known.len() as f64));
     }
 }

@@ -43,7 +43,10 @@ impl Allowance {
     /// Moves to another plan, and keeps the balance.
     pub(super) fn set_quota(&mut self, quota: &Quota, replicas: u32, now: Time) {
         let share = Self::new(quota, None, replicas, now).meters.quota();
-        for meters in [&mut self.meters].into_iter().chain(&mut self.without_grants) {
+        for meters in [&mut self.meters]
+            .into_iter()
+            .chain(&mut self.without_grants)
+        {
             meters.set_quota(now, &share, &mut Vec::new());
         }
         self.quota = *quota;
@@ -73,7 +76,8 @@ impl Allowance {
 
     /// The meters, for a change that the store must be told about.
     fn charge(&mut self) -> &mut Meters {
-        self.without_grants.get_or_insert_with(|| self.meters.clone());
+        self.without_grants
+            .get_or_insert_with(|| self.meters.clone());
         &mut self.meters
     }
 
@@ -126,9 +130,20 @@ fn share_of(part: Part, known: Option<&Meter>, replicas: u64, now: Time) -> Mete
     let missing = capacity as f64 - balance;
     match part {
         Part::Bucket(Rate { count, period, .. }) => {
-            let rate = match period.checked_mul(replicas).filter(|&period| period < 1 << 62) {
-                Some(period) => Rate { count, period, burst: capacity },
-                None => Rate { count: count / replicas, period, burst: capacity },
+            let rate = match period
+                .checked_mul(replicas)
+                .filter(|&period| period < 1 << 62)
+            {
+                Some(period) => Rate {
+                    count,
+                    period,
+                    burst: capacity,
+                },
+                None => Rate {
+                    count: count / replicas,
+                    period,
+                    burst: capacity,
+                },
             };
             // Whole tokens are converted exactly, so rounding never takes one away.
             let units = missing as u128 * u128::from(rate.period)
@@ -136,7 +151,10 @@ fn share_of(part: Part, known: Option<&Meter>, replicas: u64, now: Time) -> Mete
             Meter::Bucket(Bucket::owing(rate, now, units))
         }
         Part::Window(rule) => {
-            let mut window = Window::new(WindowRule { count: capacity, ..rule });
+            let mut window = Window::new(WindowRule {
+                count: capacity,
+                ..rule
+            });
             let expiry = match known {
                 Some(Meter::Window(known)) => known.last_expiry(now),
                 _ => None,

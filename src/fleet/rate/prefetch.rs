@@ -143,8 +143,10 @@ impl Stock {
             Outcome::AskTheStore
         };
         let is_low = |low: &mut u64| self.booked.0 == 0 && self.tokens <= *low;
-        let errand =
-            self.low_water.take_if(is_low).map(|_| Errand::TopUp(self.running_low.clone()));
+        let errand = self
+            .low_water
+            .take_if(is_low)
+            .map(|_| Errand::TopUp(self.running_low.clone()));
         Lookup { outcome, errand }
     }
 }
@@ -158,7 +160,11 @@ impl Known {
         horizon: Time,
     ) -> Lookup {
         self.demand.record(now, cost, horizon);
-        match self.stock.as_mut().filter(|stock| stock.quota.parts() == quota.parts()) {
+        match self
+            .stock
+            .as_mut()
+            .filter(|stock| stock.quota.parts() == quota.parts())
+        {
             Some(stock) => stock.take(now, cost, self.heard_at),
             None => Lookup {
                 outcome: Outcome::AskTheStore,
@@ -189,7 +195,11 @@ impl Known {
             is_default: false,
             tokens: 0,
             booked: (0, 0),
-            last_wait: self.refusal.due.saturating_sub(self.heard_at).min(NANOS_PER_SECOND),
+            last_wait: self
+                .refusal
+                .due
+                .saturating_sub(self.heard_at)
+                .min(NANOS_PER_SECOND),
             low_water: None,
             running_low: running_low.clone(),
         }));
@@ -204,7 +214,9 @@ impl Known {
 
     /// Ends the stock, and returns what must go back to the store.
     pub(super) fn close_stock(&mut self) -> Option<(Quota, u64)> {
-        self.stock.take().map(|stock| (stock.quota, stock.tokens + stock.booked.0))
+        self.stock
+            .take()
+            .map(|stock| (stock.quota, stock.tokens + stock.booked.0))
     }
 }
 
@@ -243,14 +255,20 @@ impl SharedRate {
     /// It is 0 under a lock-out, which only the store can know of.
     #[inline]
     pub(super) fn usable_horizon(&self) -> Time {
-        if self.may_be_locked() { 0 } else { self.prefetch_horizon() }
+        if self.may_be_locked() {
+            0
+        } else {
+            self.prefetch_horizon()
+        }
     }
 
     pub(super) fn run_errand(self: &Arc<Self>, key: Option<Key>, errand: Errand) {
         match errand {
             Errand::TopUp(running_low) => running_low.notify_one(),
             Errand::Start(running_low) => {
-                self.store.runtime().spawn(keep_stocked(Arc::downgrade(self), key, running_low));
+                self.store
+                    .runtime()
+                    .spawn(keep_stocked(Arc::downgrade(self), key, running_low));
             }
         }
     }
@@ -263,7 +281,10 @@ impl SharedRate {
         f: impl FnOnce(&mut Stock, &DemandRate) -> T,
     ) -> Option<T> {
         self.known.get(&self.replica.common, key, |known| {
-            let stock = known.stock.as_mut().filter(|s| Arc::ptr_eq(&s.running_low, running_low));
+            let stock = known
+                .stock
+                .as_mut()
+                .filter(|s| Arc::ptr_eq(&s.running_low, running_low));
             Some(f(stock?, &known.demand))
         })?
     }
@@ -278,7 +299,11 @@ impl SharedRate {
         let order = batch.saturating_sub(held);
         let taken = match order {
             0 => None,
-            _ => self.take(key, &quota, order, LONGEST_BOOKING).await.ok().and_then(Result::ok),
+            _ => self
+                .take(key, &quota, order, LONGEST_BOOKING)
+                .await
+                .ok()
+                .and_then(Result::ok),
         };
         let now = self.clock.now();
         let due = taken.as_ref().map_or(now, |tokens| tokens.due);
@@ -297,7 +322,15 @@ impl SharedRate {
 
     pub(super) fn return_stock(&self, key: Option<Key>, (quota, tokens): (Quota, u64)) {
         if tokens > 0 {
-            self.owe(key, &quota, RateVerb::Settle { at: None, charged: tokens, actual: 0 });
+            self.owe(
+                key,
+                &quota,
+                RateVerb::Settle {
+                    at: None,
+                    charged: tokens,
+                    actual: 0,
+                },
+            );
         }
     }
 }
@@ -305,17 +338,27 @@ impl SharedRate {
 /// It holds the limit weakly while it sleeps, so that it does not keep the limit alive.
 async fn keep_stocked(limit: Weak<SharedRate>, key: Option<Key>, running_low: Arc<Notify>) {
     loop {
-        let Some(shared) = limit.upgrade() else { return };
-        let Some(expires) = shared.top_up(key, &running_low).await else { return };
+        let Some(shared) = limit.upgrade() else {
+            return;
+        };
+        let Some(expires) = shared.top_up(key, &running_low).await else {
+            return;
+        };
         let time_left = Duration::from_nanos(expires.saturating_sub(shared.clock.now()));
         drop(shared);
-        if clock::Deadline::after(time_left).limit(running_low.notified()).await.is_none() {
+        if clock::Deadline::after(time_left)
+            .limit(running_low.notified())
+            .await
+            .is_none()
+        {
             break;
         }
     }
     if let Some(shared) = limit.upgrade()
         && shared.with_stock(key, &running_low, |_, _| ()).is_some()
-        && let Some(Some(left)) = shared.known.get(&shared.replica.common, key, Known::close_stock)
+        && let Some(Some(left)) = shared
+            .known
+            .get(&shared.replica.common, key, Known::close_stock)
     {
         shared.return_stock(key, left);
     }

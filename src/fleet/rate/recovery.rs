@@ -17,7 +17,10 @@ use crate::value::{Key, NANOS_PER_SECOND, Part, Quota};
 const RETRY_WITHIN: Time = 5 * NANOS_PER_SECOND;
 
 /// What the replica does with a request by itself.
-#[expect(clippy::large_enum_variant, reason = "it is returned once and never stored")]
+#[expect(
+    clippy::large_enum_variant,
+    reason = "it is returned once and never stored"
+)]
 pub(super) enum Fallback {
     Granted(SharedTokens),
     Short(Shortage),
@@ -48,18 +51,22 @@ impl SharedRate {
         if on_failure == OnFailure::Refuse {
             return Fallback::Refused;
         }
-        let due = self.known.update(&self.replica.common, (key, now), |known| {
-            let locked_until = known.locked_until;
-            let allowance = self.allowance(known, quota, now);
-            let locked_until = locked_until.max(allowance.locked_until);
-            let due = match on_failure {
-                OnFailure::Allow => now,
-                _ if locked_until > now => return Err(Shortage::LockedUntil(locked_until)),
-                _ => Shortage::check(&allowance.meters, now, cost, clock::after(now, max_wait))?,
-            };
-            allowance.take(due, cost);
-            Ok(due)
-        });
+        let due = self
+            .known
+            .update(&self.replica.common, (key, now), |known| {
+                let locked_until = known.locked_until;
+                let allowance = self.allowance(known, quota, now);
+                let locked_until = locked_until.max(allowance.locked_until);
+                let due = match on_failure {
+                    OnFailure::Allow => now,
+                    _ if locked_until > now => return Err(Shortage::LockedUntil(locked_until)),
+                    _ => {
+                        Shortage::check(&allowance.meters, now, cost, clock::after(now, max_wait))?
+                    }
+                };
+                allowance.take(due, cost);
+                Ok(due)
+            });
         match due {
             Ok(due) => {
                 self.recover_later();
@@ -87,7 +94,10 @@ impl SharedRate {
         let now = self.clock.now();
         let last_heard = self.known.get(&self.replica.common, key, |known| {
             let meters = known.meters.as_ref().filter(|meters| meters.follows(quota));
-            meters.and_then(|meters| meters.due(now, cost)).unwrap_or(0).max(known.locked_until)
+            meters
+                .and_then(|meters| meters.due(now, cost))
+                .unwrap_or(0)
+                .max(known.locked_until)
         });
         due.min(last_heard.unwrap_or(0).max(now + RETRY_WITHIN))
     }
@@ -129,19 +139,34 @@ impl SharedRate {
                     refund,
                 ))
             };
-            match self.known.get(&self.replica.common, key, put_back).flatten().unwrap_or(refund) {
+            match self
+                .known
+                .get(&self.replica.common, key, put_back)
+                .flatten()
+                .unwrap_or(refund)
+            {
                 0 => return,
                 rest => (rest, 0),
             }
         } else {
             let now = self.clock.now();
-            self.known.update(&self.replica.common, (key, now), |known| {
-                self.allowance(known, quota, now).take(now, actual - charged);
-            });
+            self.known
+                .update(&self.replica.common, (key, now), |known| {
+                    self.allowance(known, quota, now)
+                        .take(now, actual - charged);
+                });
             return self.recover_later();
         };
         self.note_settlement(key, charged, actual);
-        self.owe(key, quota, RateVerb::Settle { at, charged, actual });
+        self.owe(
+            key,
+            quota,
+            RateVerb::Settle {
+                at,
+                charged,
+                actual,
+            },
+        );
     }
 
     /// Gives back tokens that came from the stock or the allowance.
@@ -163,19 +188,22 @@ impl SharedRate {
     ) {
         if self.store.is_up(key) {
             // Requests in flight may have used up the quota already, but the refusal is now longer.
-            self.known.get(&self.replica.common, key, |known| known.refusal = Default::default());
+            self.known.get(&self.replica.common, key, |known| {
+                known.refusal = Default::default()
+            });
             return self.owe(key, quota, RateVerb::Keep { at, cost, lock });
         }
         let now = self.clock.now();
-        self.known.update(&self.replica.common, (key, now), |known| {
-            let locked_until = known.locked_until;
-            let allowance = self.allowance(known, quota, now);
-            if locked_until.max(allowance.locked_until) <= now
-                && allowance.meters.available(now) == 0
-            {
-                allowance.locked_until = clock::after(now, lock);
-            }
-        });
+        self.known
+            .update(&self.replica.common, (key, now), |known| {
+                let locked_until = known.locked_until;
+                let allowance = self.allowance(known, quota, now);
+                if locked_until.max(allowance.locked_until) <= now
+                    && allowance.meters.available(now) == 0
+                {
+                    allowance.locked_until = clock::after(now, lock);
+                }
+            });
     }
 
     pub(super) fn take_debt(&self, known: &mut Known, now: Time) -> Option<RateOp> {
@@ -213,7 +241,8 @@ impl SharedRate {
 
     fn debtors(&self) -> Vec<Option<Key>> {
         let mut keys = Vec::new();
-        self.known.for_each(|known| keys.extend(known.owes_the_store().then_some(known.key)));
+        self.known
+            .for_each(|known| keys.extend(known.owes_the_store().then_some(known.key)));
         keys
     }
 }
@@ -224,7 +253,9 @@ async fn recover(limit: Weak<SharedRate>) {
         return;
     };
     loop {
-        Deadline::after(Duration::from_millis(500)).limit(connections.changed()).await;
+        Deadline::after(Duration::from_millis(500))
+            .limit(connections.changed())
+            .await;
         let Some(limit) = limit.upgrade() else { return };
         let debtors = limit.debtors();
         if debtors.is_empty() {

@@ -43,7 +43,13 @@ pub(super) struct Backlog {
 impl Default for Backlog {
     fn default() -> Self {
         let outage_turn = Arc::new(Semaphore::new(1));
-        Self { quota: None, unbooked: 0, due: None, spare: Vec::new(), outage_turn }
+        Self {
+            quota: None,
+            unbooked: 0,
+            due: None,
+            spare: Vec::new(),
+            outage_turn,
+        }
     }
 }
 
@@ -59,12 +65,20 @@ impl Backlog {
     /// Returns the earliest time at which the newcomer's tokens could come.
     fn join(&mut self, quota: &Quota, cost: u64, first_due: Option<Time>) -> Time {
         let is_same_quota = self.quota.replace(*quota) == Some(*quota);
-        self.due = self.due.filter(|_| is_same_quota).or(first_due.map(|due| (due, cost)));
+        self.due = self
+            .due
+            .filter(|_| is_same_quota)
+            .or(first_due.map(|due| (due, cost)));
         self.unbooked += u128::from(cost);
-        let Some((due, of_cost)) = self.due else { return 0 };
+        let Some((due, of_cost)) = self.due else {
+            return 0;
+        };
         let spare: f64 = self.spare.iter().map(|booking| booking.cost as f64).sum();
         // A window can free all its tokens at once, so only buckets say how soon the next one comes.
-        let buckets = quota.parts().iter().filter(|part| matches!(part, Part::Bucket(_)));
+        let buckets = quota
+            .parts()
+            .iter()
+            .filter(|part| matches!(part, Part::Bucket(_)));
         let behind = (self.unbooked as f64 - spare - of_cost as f64) * interval(buckets);
         due.saturating_add(behind as Time)
     }
@@ -110,7 +124,9 @@ impl Drop for Sleeping<'_> {
     fn drop(&mut self) {
         if let Some(booking) = self.0.take() {
             tidy(self.1, |backlog| {
-                let index = backlog.spare.partition_point(|spare| spare.due < booking.due);
+                let index = backlog
+                    .spare
+                    .partition_point(|spare| spare.due < booking.due);
                 backlog.spare.insert(index, booking);
             });
         }
@@ -145,16 +161,28 @@ impl SharedRate {
         let one_turn = interval(quota.parts().iter()) * cost as f64;
         let after_one_turn = || {
             let due = self.clock.now().saturating_add(one_turn as Time);
-            if self.store.is_up(key) { due } else { self.retry_time(key, quota, cost, due) }
+            if self.store.is_up(key) {
+                due
+            } else {
+                self.retry_time(key, quota, cost, due)
+            }
         };
         let front = (BOOK_AHEAD as f64 / one_turn).clamp(1.0, 4096.0) as usize;
         let Some(member) = self.queues.join(&self.replica.common, key, terms, front) else {
-            return Ok(Err(Shortage::QueueFull(known_due.unwrap_or_else(after_one_turn))));
+            return Ok(Err(Shortage::QueueFull(
+                known_due.unwrap_or_else(after_one_turn),
+            )));
         };
-        let Queue { front, shared: backlog, .. } = &*member.queue;
+        let Queue {
+            front,
+            shared: backlog,
+            ..
+        } = &*member.queue;
         let waiting = async {
             let earliest = backlog.lock().join(quota, cost, known_due);
-            let unbooked = OnDrop(Some(|| tidy(backlog, |all| all.unbooked -= u128::from(cost))));
+            let unbooked = OnDrop(Some(|| {
+                tidy(backlog, |all| all.unbooked -= u128::from(cost))
+            }));
             if earliest > deadline {
                 return Ok(Err(Shortage::TooLate(Some(earliest))));
             }
@@ -171,7 +199,10 @@ impl SharedRate {
             Ok(sleeping.0.take().ok_or(Shortage::TooLate(Some(due))))
         };
         let displaced = || Ok(Err(Shortage::QueueFull(after_one_turn())));
-        member.unless_displaced(waiting).await.unwrap_or_else(displaced)
+        member
+            .unless_displaced(waiting)
+            .await
+            .unwrap_or_else(displaced)
     }
 
     async fn sleep_until(&self, time: Time) {
@@ -218,7 +249,10 @@ impl SharedRate {
             }
             // It books only a little ahead, so that few waiters depend on the allowance when the store
             // comes back.
-            let soon = terms.deadline.time_left().min(Duration::from_nanos(BOOK_AHEAD));
+            let soon = terms
+                .deadline
+                .time_left()
+                .min(Duration::from_nanos(BOOK_AHEAD));
             match self.take_alone(key, quota, cost, soon, deadline) {
                 Break(taken) => return taken,
                 Continue(_) => self.sleep_until(self.clock.now() + BOOK_AHEAD / 2).await,

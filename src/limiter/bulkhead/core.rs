@@ -64,8 +64,17 @@ impl std::panic::RefUnwindSafe for BulkheadCore {}
 
 impl BulkheadCore {
     pub(super) fn new(limit: u64, controller: Option<Controller>) -> Self {
-        let max = controller.as_ref().map_or(limit, |controller| *controller.range().end());
-        let slots = Slots::new(Cap { limit, max, reserved: 0 }, DEFAULT_MAX_KEYS);
+        let max = controller
+            .as_ref()
+            .map_or(limit, |controller| *controller.range().end());
+        let slots = Slots::new(
+            Cap {
+                limit,
+                max,
+                reserved: 0,
+            },
+            DEFAULT_MAX_KEYS,
+        );
         Self {
             fast_path: AtomicU64::new(CLOSED),
             limit_when_opened: AtomicU64::new(0),
@@ -116,7 +125,9 @@ impl BulkheadCore {
     #[inline]
     pub(super) fn try_release(&self, weight: u64) -> bool {
         let release = |word: u64| (word != CLOSED).then(|| word + weight);
-        self.fast_path.fetch_update(AcqRel, Acquire, release).is_ok()
+        self.fast_path
+            .fetch_update(AcqRel, Acquire, release)
+            .is_ok()
     }
 
     /// Runs `f` under the lock, and then wakes whoever that concerned.
@@ -131,7 +142,11 @@ impl BulkheadCore {
         }
         let observer = &self.common.observer;
         let load = |slots: &Slots| {
-            [slots.held_by_all() as f64, slots.queued() as f64, slots.keys() as f64]
+            [
+                slots.held_by_all() as f64,
+                slots.queued() as f64,
+                slots.keys() as f64,
+            ]
         };
         let before = observer.has_metrics().then(|| load(&state.slots));
 
@@ -165,7 +180,8 @@ impl BulkheadCore {
             self.limit_when_opened.store(limit, Relaxed);
             let interval = state.retry_hint.release_interval(limit);
             self.release_interval.store(interval.unwrap_or(0), Relaxed);
-            self.fast_path.store(state.untimed * ADMISSION + free, Release);
+            self.fast_path
+                .store(state.untimed * ADMISSION + free, Release);
             state.is_open = true;
         }
     }
@@ -173,10 +189,16 @@ impl BulkheadCore {
     /// A refusal of `claim`, with an estimate of when there will be room behind those who wait.
     pub(super) fn refusal(&self, state: &mut Locked, claim: &Claim, reason: Reason) -> Rejection {
         let serial = self.common.observer.refusals();
-        let untimed = state.retry_hint.on_timed_refusal(self.clock.now(), state.admitted);
+        let untimed = state
+            .retry_hint
+            .on_timed_refusal(self.clock.now(), state.admitted);
         self.next_timed_refusal.store(serial + 1 + untimed, Relaxed);
-        let weight = claim.weight.saturating_add(state.slots.queued_for(claim.key) as u64);
-        let interval = state.retry_hint.release_interval(claim.plan.unwrap_or(state.slots.limit()));
+        let weight = claim
+            .weight
+            .saturating_add(state.slots.queued_for(claim.key) as u64);
+        let interval = state
+            .retry_hint
+            .release_interval(claim.plan.unwrap_or(state.slots.limit()));
         let wait = interval.map(|interval| retry_hint::spread(interval, weight, serial));
         Rejection::by_capacity(reason, claim.key.is_some())
             .with_estimate(wait.map(Duration::from_nanos))
@@ -184,11 +206,19 @@ impl BulkheadCore {
 
     /// Tells the controller something, if there is one, and applies the limit that it then wants.
     pub(super) fn adapt(&self, state: &mut Locked, f: impl FnOnce(&mut Controller)) {
-        let Some(controller) = &mut state.controller else { return };
+        let Some(controller) = &mut state.controller else {
+            return;
+        };
         f(controller);
         let limit = controller.limit();
         if limit != state.slots.cap().limit {
-            state.slots.resize(Cap { limit, ..state.slots.cap() }, &mut state.wakeups);
+            state.slots.resize(
+                Cap {
+                    limit,
+                    ..state.slots.cap()
+                },
+                &mut state.wakeups,
+            );
             state.adapted_to = Some(limit);
         }
     }

@@ -27,7 +27,11 @@ impl Limit for Bulkhead {
     }
 
     fn capabilities(&self) -> Capabilities {
-        Capabilities { holds_slots: true, adaptive: self.range().is_some(), ..Default::default() }
+        Capabilities {
+            holds_slots: true,
+            adaptive: self.range().is_some(),
+            ..Default::default()
+        }
     }
 
     fn decide(&self, demand: &Demand, terms: &Terms<'_>) -> Decision {
@@ -60,7 +64,12 @@ impl Limit for Bulkhead {
             Outcome::Granted(permit) => Decision::Admit(Grant::Permit(permit)),
             Outcome::Refused(rejection) => Decision::Refuse(rejection),
             Outcome::Queued(id, signal) => {
-                let waiter = Waiter { core: core.clone(), claim, id: Some(id), signal };
+                let waiter = Waiter {
+                    core: core.clone(),
+                    claim,
+                    id: Some(id),
+                    signal,
+                };
                 let deadline = Deadline::after(terms.max_wait);
                 core.common.wait(move || waiter.wait(deadline))
             }
@@ -95,7 +104,9 @@ impl Bulkhead {
     /// Takes slots for a [plain](Claim::is_plain) claim, if the fast path can.
     #[inline]
     pub(in crate::limiter) fn try_take(&self, weight: u64) -> Result<Permit, Miss> {
-        self.core.try_take(weight).map(|()| Permit::plain(&self.core, weight))
+        self.core
+            .try_take(weight)
+            .map(|()| Permit::plain(&self.core, weight))
     }
 
     /// Counts work that a shared store has admitted, even above the limit.
@@ -111,6 +122,7 @@ impl Bulkhead {
     /// Adds this process's retry hint to a refusal that a shared store has made.
     #[allow(dead_code, reason = "only a shared store needs it")]
     pub(crate) fn refusal(&self, demand: &Demand, reason: Reason) -> Rejection {
-        self.core.with(|state| self.core.refusal(state, &self.claim(demand), reason))
+        self.core
+            .with(|state| self.core.refusal(state, &self.claim(demand), reason))
     }
 }

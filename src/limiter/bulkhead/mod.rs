@@ -50,7 +50,9 @@ pub struct Bulkhead {
 impl Bulkhead {
     /// Makes a bulkhead with a fixed limit. A limit of 0 admits nothing.
     pub fn new(limit: u64) -> Self {
-        Self { core: Arc::new(BulkheadCore::new(limit, None)) }
+        Self {
+            core: Arc::new(BulkheadCore::new(limit, None)),
+        }
     }
 
     /// Makes a bulkhead that finds its own limit within `range`, from how long permits are held.
@@ -70,7 +72,9 @@ impl Bulkhead {
     pub fn adaptive(range: RangeInclusive<u64>) -> Self {
         check_range(&range, 0);
         let controller = Controller::new(range);
-        Self { core: Arc::new(BulkheadCore::new(controller.limit(), Some(controller))) }
+        Self {
+            core: Arc::new(BulkheadCore::new(controller.limit(), Some(controller))),
+        }
     }
 
     /// Names the bulkhead, for its rejections and logs. Only a named one reports metrics.
@@ -120,7 +124,13 @@ impl Bulkhead {
             ),
         }
         self.core.with(|state| {
-            state.slots.resize(Cap { reserved: slots, ..state.slots.cap() }, &mut state.wakeups)
+            state.slots.resize(
+                Cap {
+                    reserved: slots,
+                    ..state.slots.cap()
+                },
+                &mut state.wakeups,
+            )
         });
         self
     }
@@ -239,7 +249,10 @@ impl Bulkhead {
 
 #[track_caller]
 fn check_range(range: &RangeInclusive<u64>, reserved: u64) {
-    assert!(*range.start() > 0 && !range.is_empty(), "`adaptive({range:?})` needs 1 <= min <= max");
+    assert!(
+        *range.start() > 0 && !range.is_empty(),
+        "`adaptive({range:?})` needs 1 <= min <= max"
+    );
     assert!(
         reserved < *range.start(),
         "`reserved({reserved})` leaves nothing of `adaptive({range:?})`"
@@ -256,7 +269,8 @@ pub(crate) enum Size {
 
 impl Bulkhead {
     fn range(&self) -> Option<RangeInclusive<u64>> {
-        self.core.with(|state| state.controller.as_ref().map(Controller::range))
+        self.core
+            .with(|state| state.controller.as_ref().map(Controller::range))
     }
 
     /// Changes the size, and keeps what an adaptive limit has learnt. If `reserved` is given, it
@@ -264,8 +278,9 @@ impl Bulkhead {
     pub(crate) fn resize(&self, size: Size, reserved: Option<u64>) {
         let (old_size, cap) = self.core.with(|state| {
             let (old, controller) = (state.slots.limit(), state.controller.take());
-            let old_size =
-                controller.as_ref().map_or(Size::Fixed(old), |c| Size::Adaptive(c.range()));
+            let old_size = controller
+                .as_ref()
+                .map_or(Size::Fixed(old), |c| Size::Adaptive(c.range()));
             let (limit, max) = match &size {
                 Size::Fixed(limit) => (*limit, *limit),
                 Size::Adaptive(range) => {
@@ -275,11 +290,20 @@ impl Bulkhead {
                     (controller.limit(), *range.end())
                 }
             };
-            let cap = Cap { limit, max, reserved: reserved.unwrap_or(state.slots.cap().reserved) };
+            let cap = Cap {
+                limit,
+                max,
+                reserved: reserved.unwrap_or(state.slots.cap().reserved),
+            };
             state.slots.resize(cap, &mut state.wakeups);
             (old_size, cap)
         });
-        let (observer, Cap { limit, reserved, .. }) = (&self.common().observer, cap);
+        let (
+            observer,
+            Cap {
+                limit, reserved, ..
+            },
+        ) = (&self.common().observer, cap);
         match &size {
             _ if size == old_size => return,
             Size::Fixed(_) => observer.configured(limit, limit),

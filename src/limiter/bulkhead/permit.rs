@@ -46,7 +46,12 @@ pub(super) struct Record {
 
 impl Record {
     fn new(claim: Claim, granted: Option<Time>) -> Self {
-        Self { claim, stage: Stage::Idle, granted, carried: InFlightGuard::default() }
+        Self {
+            claim,
+            stage: Stage::Idle,
+            granted,
+            carried: InFlightGuard::default(),
+        }
     }
 }
 
@@ -62,7 +67,10 @@ impl Permit {
     /// For slots from the fast path, or for none.
     #[inline]
     pub(super) fn plain(core: &Arc<BulkheadCore>, weight: u64) -> Self {
-        Self { core: core.clone(), ticket: weight }
+        Self {
+            core: core.clone(),
+            ticket: weight,
+        }
     }
 
     pub(crate) fn observer(&self) -> &Observer {
@@ -82,7 +90,10 @@ impl Permit {
             return Self::plain(core, claim.weight);
         }
         let index = state.records.insert(Record::new(claim, granted)) as u64;
-        Self { core: core.clone(), ticket: RECORDED | if timed { TIMED } else { 0 } | index }
+        Self {
+            core: core.clone(),
+            ticket: RECORDED | if timed { TIMED } else { 0 } | index,
+        }
     }
 
     /// Makes this permit keep `other` until it is dropped.
@@ -93,8 +104,10 @@ impl Permit {
             self.ticket = RECORDED | index as u64;
             index
         });
-        let swap =
-            |guard| self.core.with(|state| replace(&mut state.records[index].carried, guard));
+        let swap = |guard| {
+            self.core
+                .with(|state| replace(&mut state.records[index].carried, guard))
+        };
         // Joining two guards takes other bulkheads' locks, so it is done outside this one.
         other.add(swap(InFlightGuard::default()));
         swap(other);
@@ -129,15 +142,35 @@ impl Permit {
 
     /// The work spent `queued` of its time waiting for the CPU.
     pub(crate) fn report_queued(&mut self, outcome: Outcome, queued: Time) {
-        let Some(index) = self.index().filter(|_| self.is_timed()) else { return };
+        let Some(index) = self.index().filter(|_| self.is_timed()) else {
+            return;
+        };
         self.ticket &= !TIMED;
         let (now, streaming) = (self.core.clock.now(), outcome == Outcome::Success);
         self.core.with(|state| {
-            let Record { claim: Claim { weight, .. }, stage, .. } = state.records[index];
-            let Stage::Working(since, _) = stage else { return };
-            state.records[index].stage = if streaming { Stage::Streaming } else { Stage::Idle };
+            let Record {
+                claim: Claim { weight, .. },
+                stage,
+                ..
+            } = state.records[index];
+            let Stage::Working(since, _) = stage else {
+                return;
+            };
+            state.records[index].stage = if streaming {
+                Stage::Streaming
+            } else {
+                Stage::Idle
+            };
             self.core.adapt(state, |controller| {
-                controller.on_done(now, Sample { started: since, queued, weight, outcome });
+                controller.on_done(
+                    now,
+                    Sample {
+                        started: since,
+                        queued,
+                        weight,
+                        outcome,
+                    },
+                );
                 controller.on_stream_start(if streaming { weight } else { 0 });
             });
         });
@@ -145,19 +178,34 @@ impl Permit {
 
     fn release_under_lock(&self) {
         let carried = self.core.with(|state| {
-            let Record { claim, stage, granted, carried } = match self.index() {
+            let Record {
+                claim,
+                stage,
+                granted,
+                carried,
+            } = match self.index() {
                 Some(index) => state.records.remove(index),
                 None => Record::new(Claim::plain(self.ticket), None),
             };
             if let Some(granted) = granted {
-                state.retry_hint.on_timed_release(self.core.clock.now().saturating_sub(granted));
+                state
+                    .retry_hint
+                    .on_timed_release(self.core.clock.now().saturating_sub(granted));
             }
             self.core.adapt(state, |controller| match stage {
                 Stage::Idle => {}
                 Stage::Working(since, outcome) => {
-                    let outcome = if std::thread::panicking() { Outcome::Failure } else { outcome };
-                    let sample =
-                        Sample { started: since, queued: 0, weight: claim.weight, outcome };
+                    let outcome = if std::thread::panicking() {
+                        Outcome::Failure
+                    } else {
+                        outcome
+                    };
+                    let sample = Sample {
+                        started: since,
+                        queued: 0,
+                        weight: claim.weight,
+                        outcome,
+                    };
                     controller.on_done(self.core.clock.now(), sample);
                 }
                 Stage::Streaming => controller.on_stream_end(claim.weight),

@@ -33,7 +33,10 @@ pub struct BulkheadScope<'a> {
 impl<'a> BulkheadScope<'a> {
     #[inline]
     pub(super) fn new(bulkhead: &'a Bulkhead) -> Self {
-        Self { bulkhead, demand: Demand::ONE }
+        Self {
+            bulkhead,
+            demand: Demand::ONE,
+        }
     }
 
     /// Uses `limit` in place of the bulkhead's own, so that each customer can have their own cap.
@@ -66,7 +69,10 @@ impl<'a> BulkheadScope<'a> {
     /// [`Bulkhead::try_acquire`] in this scope.
     #[inline]
     pub fn try_acquire(&self, weight: u64) -> Result<Permit, Rejection> {
-        let demand = Demand { cost: weight, ..self.demand };
+        let demand = Demand {
+            cost: weight,
+            ..self.demand
+        };
         if demand.is_plain() && demand.key.is_none() {
             match self.bulkhead.try_take(weight).map_err(Miss::rejection) {
                 Ok(permit) => return Ok(permit),
@@ -76,7 +82,9 @@ impl<'a> BulkheadScope<'a> {
                 Err(None) => {}
             }
         }
-        self.bulkhead.try_acquire_directly(&demand).map(|started| permit(self.bulkhead, started))
+        self.bulkhead
+            .try_acquire_directly(&demand)
+            .map(|started| permit(self.bulkhead, started))
     }
 
     /// [`Bulkhead::acquire`] in this scope.
@@ -85,8 +93,19 @@ impl<'a> BulkheadScope<'a> {
         weight: u64,
         max_wait: Duration,
     ) -> impl Future<Output = Result<Permit, Rejection>> + Send + Sync + use<> {
-        let (bulkhead, demand) = (self.bulkhead.clone(), Demand { cost: weight, ..self.demand });
-        async move { Ok(permit(&bulkhead, bulkhead.acquire_directly(&demand, max_wait).await?)) }
+        let (bulkhead, demand) = (
+            self.bulkhead.clone(),
+            Demand {
+                cost: weight,
+                ..self.demand
+            },
+        );
+        async move {
+            Ok(permit(
+                &bulkhead,
+                bulkhead.acquire_directly(&demand, max_wait).await?,
+            ))
+        }
     }
 
     /// The weight that this key has in flight, in all classes and tenants.

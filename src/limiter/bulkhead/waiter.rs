@@ -25,15 +25,16 @@ impl Waiter {
     pub(super) async fn wait(mut self, deadline: Deadline) -> Result<Grant, Rejection> {
         let decided = poll_fn(|cx| {
             self.signal.register(cx.waker());
-            self.end_if(|state, id| state.slots.poll(id)).map_or(Poll::Pending, Poll::Ready)
+            self.end_if(|state, id| state.slots.poll(id))
+                .map_or(Poll::Pending, Poll::Ready)
         });
         let result = deadline.limit(decided).await.or_else(|| self.leave());
         self.core.common.observer.waited(deadline.elapsed());
         match result.unwrap_or(Err(Reason::TimedOut)) {
             Ok(permit) => Ok(Grant::Permit(permit)),
-            Err(reason) => {
-                Err(self.core.with(|state| self.core.refusal(state, &self.claim, reason)))
-            }
+            Err(reason) => Err(self
+                .core
+                .with(|state| self.core.refusal(state, &self.claim, reason))),
         }
     }
 

@@ -53,11 +53,19 @@ pub(super) enum OnOtherPlan {
 
 impl Lookup<'_> {
     pub(super) fn of(key: Option<Fingerprint>) -> Self {
-        Self { key, plan: None, on_other_plan: OnOtherPlan::Stay, not_before: 0 }
+        Self {
+            key,
+            plan: None,
+            on_other_plan: OnOtherPlan::Stay,
+            not_before: 0,
+        }
     }
 
     pub(super) fn not_before(self, time: Time) -> Self {
-        Self { not_before: time, ..self }
+        Self {
+            not_before: time,
+            ..self
+        }
     }
 }
 
@@ -153,7 +161,11 @@ impl RateCore {
     /// Charges what was taken on the fast path, and returns the time.
     fn close_fast_path(&self, shard: &mut Shard<(KeyState, Opening)>, now: Time) -> Time {
         let (state, opening) = &mut shard.state;
-        let Some(taken) = self.fast_path.close(opening).filter(|taken| taken.tokens > 0) else {
+        let Some(taken) = self
+            .fast_path
+            .close(opening)
+            .filter(|taken| taken.tokens > 0)
+        else {
             return shard.advance(now);
         };
         state.take(taken.at, taken.tokens);
@@ -163,9 +175,19 @@ impl RateCore {
     }
 
     pub(super) fn lookup<'a>(&self, demand: &'a Demand, on_other_plan: OnOtherPlan) -> Lookup<'a> {
-        let plan = demand.quota.as_ref().inspect(|plan| self.clock.prepare_for(plan));
-        let key = demand.charged_key().map(|key| self.common.fingerprints.of(key));
-        Lookup { key, plan, on_other_plan, not_before: 0 }
+        let plan = demand
+            .quota
+            .as_ref()
+            .inspect(|plan| self.clock.prepare_for(plan));
+        let key = demand
+            .charged_key()
+            .map(|key| self.common.fingerprints.of(key));
+        Lookup {
+            key,
+            plan,
+            on_other_plan,
+            not_before: 0,
+        }
     }
 
     /// Runs `f` on a key's state, which is up to date. Then it wakes whoever that concerned.
@@ -226,12 +248,17 @@ impl RateCore {
         }
         // Left to chance, shards would drift apart in a flood, and the larger ones double in size.
         let share = max.div_ceil(self.shards_in_use.load(Relaxed));
-        over_max.max(usize::from(self.has_reached_max_keys.load(Relaxed) && shard_len >= share))
+        over_max.max(usize::from(
+            self.has_reached_max_keys.load(Relaxed) && shard_len >= share,
+        ))
     }
 
     #[inline]
     fn lock_shard(&self, key: Fingerprint) -> MutexGuard<'_, Shard<Table>> {
-        let shards = self.shards.get().map_or_else(|| self.make_shards(), Box::as_ref);
+        let shards = self
+            .shards
+            .get()
+            .map_or_else(|| self.make_shards(), Box::as_ref);
         loop {
             let in_use = self.shards_in_use.load(Relaxed);
             let shard = shards[shard_of(key, in_use)].0.lock();
@@ -249,7 +276,11 @@ impl RateCore {
     }
 
     fn each_shard(&self) -> impl Iterator<Item = MutexGuard<'_, Shard<Table>>> {
-        self.shards.get().into_iter().flatten().map(|shard| shard.0.lock())
+        self.shards
+            .get()
+            .into_iter()
+            .flatten()
+            .map(|shard| shard.0.lock())
     }
 
     /// Keeps the count of keys, and returns the change for the gauge.
@@ -272,7 +303,9 @@ impl RateCore {
             return;
         }
         let now = || self.clock.now();
-        self.with_keyless(now(), &mut wakeups, |state, access| state.set_quota(access, &quota));
+        self.with_keyless(now(), &mut wakeups, |state, access| {
+            state.set_quota(access, &quota)
+        });
         for mut shard in self.each_shard() {
             let (table, mut access) = shard.access(now(), None, &mut wakeups);
             let before = table.len();
@@ -288,7 +321,9 @@ impl RateCore {
     pub(super) fn pause_all(&self, length: Duration) {
         let (now, mut wakeups) = (self.clock.now(), Wakeups::new());
         let until = clock::after(now, length);
-        self.with_keyless(now, &mut wakeups, |state, access| state.pause(access, until));
+        self.with_keyless(now, &mut wakeups, |state, access| {
+            state.pause(access, until)
+        });
         for shard in self.make_shards() {
             let mut shard = shard.0.lock();
             let (table, mut access) = shard.access(now, None, &mut wakeups);
@@ -311,10 +346,16 @@ impl RateCore {
         let in_use = shards_for(max);
         self.has_reached_max_keys.store(false, Relaxed);
         self.shards_in_use.store(in_use, Relaxed);
-        let now = shards.iter().map(|shard| shard.now).fold(self.clock.now(), Time::max);
+        let now = shards
+            .iter()
+            .map(|shard| shard.now)
+            .fold(self.clock.now(), Time::max);
         // A receipt may now be redeemed in another shard than the one that issued it.
         let log = RefundLog::after(shards.iter().map(|shard| &shard.refunds));
-        let entries: Vec<_> = shards.iter_mut().map(|shard| shard.state.take_all()).collect();
+        let entries: Vec<_> = shards
+            .iter_mut()
+            .map(|shard| shard.state.take_all())
+            .collect();
         for entry in entries.into_iter().flatten() {
             shards[shard_of(entry.id, in_use)].state.insert(now, entry);
         }
@@ -347,6 +388,8 @@ impl RateCore {
 
 impl Drop for RateCore {
     fn drop(&mut self) {
-        self.common.observer.add(Gauge::Keys, -(*self.keys.0.get_mut() as f64));
+        self.common
+            .observer
+            .add(Gauge::Keys, -(*self.keys.0.get_mut() as f64));
     }
 }

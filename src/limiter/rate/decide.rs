@@ -31,16 +31,29 @@ fn take_or_queue(
     let (now, deadline) = (access.now, clock::after(access.now, terms.max_wait));
     let due = state.due(access, cost, deadline)?;
     if due > now {
-        let rank = Rank { priority: Priority::Normal, key: access.key, tenant: None };
+        let rank = Rank {
+            priority: Priority::Normal,
+            key: access.key,
+            tenant: None,
+        };
         let (place, displaced) = QueuePlace::take(terms.queue, rank, Newcomer::Due { now, due })
             .ok_or(Shortage::QueueFull(due))?;
-        access.wakeups.extend(displaced.map(|displaced| displaced.signal));
+        access
+            .wakeups
+            .extend(displaced.map(|displaced| displaced.signal));
         let signal = place.signal.clone();
-        return Ok(Outcome::Queued(state.join(now, cost, (due, deadline), place), signal));
+        return Ok(Outcome::Queued(
+            state.join(now, cost, (due, deadline), place),
+            signal,
+        ));
     }
     *access.admitted += 1;
     if terms.intent != Intent::Use {
-        return Ok(Outcome::Refundable(state.take_with_receipt(access, (now, now), cost)));
+        return Ok(Outcome::Refundable(state.take_with_receipt(
+            access,
+            (now, now),
+            cost,
+        )));
     }
     state.take(now, cost);
     Ok(Outcome::Charged)
@@ -61,7 +74,10 @@ impl Limit for RateLimiter {
         let (now, outcome) = self.core.with(lookup, |state, access| {
             (access.now, take_or_queue(state, access, demand.cost, terms))
         });
-        let owner = || Owner { core: self.core.clone(), key: lookup.key };
+        let owner = || Owner {
+            core: self.core.clone(),
+            key: lookup.key,
+        };
         match outcome {
             Ok(Outcome::Charged) => Decision::Admit(Grant::Charged(now)),
             Ok(Outcome::Refundable(receipt)) => {
@@ -88,25 +104,33 @@ impl Limit for RateLimiter {
     }
 
     fn adjust(&self, demand: &Demand, charged_at: Option<Time>, adjustment: Adjustment) {
-        self.core.with(self.core.lookup(demand, OnOtherPlan::Stay), |state, access| {
-            let (now, cost) = (access.now, demand.cost);
-            let at = charged_at.unwrap_or(now);
-            let answer = |refused| Answer { sent: at, cost, refused };
-            match adjustment {
-                Adjustment::Settle(actual) => state.settle(access, charged_at, cost, actual),
-                Adjustment::Undo => state.give_back(access, &Receipt::afterwards(at, cost)),
-                Adjustment::Keep(lock) => state.keep(access, at, cost, clock::after(now, lock)),
-                Adjustment::Pause(length) => state.pause(access, clock::after(now, length)),
-                Adjustment::Accepted => state.learn(access, answer(false)),
-                Adjustment::Refused => state.learn(access, answer(true)),
-                Adjustment::Reset => state.reset(access),
-            }
-        });
+        self.core.with(
+            self.core.lookup(demand, OnOtherPlan::Stay),
+            |state, access| {
+                let (now, cost) = (access.now, demand.cost);
+                let at = charged_at.unwrap_or(now);
+                let answer = |refused| Answer {
+                    sent: at,
+                    cost,
+                    refused,
+                };
+                match adjustment {
+                    Adjustment::Settle(actual) => state.settle(access, charged_at, cost, actual),
+                    Adjustment::Undo => state.give_back(access, &Receipt::afterwards(at, cost)),
+                    Adjustment::Keep(lock) => state.keep(access, at, cost, clock::after(now, lock)),
+                    Adjustment::Pause(length) => state.pause(access, clock::after(now, length)),
+                    Adjustment::Accepted => state.learn(access, answer(false)),
+                    Adjustment::Refused => state.learn(access, answer(true)),
+                    Adjustment::Reset => state.reset(access),
+                }
+            },
+        );
     }
 
     fn levels(&self, demand: &Demand) -> Levels {
-        self.core.with(self.core.lookup(demand, OnOtherPlan::Stay), |state, access| {
-            state.levels(access, demand.quota.as_ref(), demand.cost)
-        })
+        self.core.with(
+            self.core.lookup(demand, OnOtherPlan::Stay),
+            |state, access| state.levels(access, demand.quota.as_ref(), demand.cost),
+        )
     }
 }

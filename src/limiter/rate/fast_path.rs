@@ -77,7 +77,14 @@ impl AtomicBucket {
     pub(super) fn closed() -> Self {
         let [word, opened, owed, count, period, burst] =
             [CLOSED, 0, 0, 0, 1, 0].map(AtomicU64::new);
-        Self { word, opened, owed, count, period, burst }
+        Self {
+            word,
+            opened,
+            owed,
+            count,
+            period,
+            burst,
+        }
     }
 
     #[inline(always)]
@@ -97,10 +104,22 @@ impl AtomicBucket {
             let [count, period, burst] =
                 [&self.count, &self.period, &self.burst].map(|n| n.load(Acquire));
             let (full_at, taken) = (offset(word, opened), tokens(word));
-            let owed = if full_at == 0 { self.owed.load(Acquire) } else { 0 };
+            let owed = if full_at == 0 {
+                self.owed.load(Acquire)
+            } else {
+                0
+            };
             // Time starts afresh from the time in the word, so a clock that is behind it earns
             // nothing.
-            let mut bucket = Bucket::owing(Rate { count, period, burst }, 0, owed.into());
+            let mut bucket = Bucket::owing(
+                Rate {
+                    count,
+                    period,
+                    burst,
+                },
+                0,
+                owed.into(),
+            );
             bucket.take(0, taken);
             let since = open_for.saturating_sub(full_at);
 
@@ -127,14 +146,21 @@ impl AtomicBucket {
 
     /// Opens on `bucket` as it is `now`, unless its debt is too large for a word.
     pub(super) fn open(&self, opening: &mut Opening, bucket: &Bucket, now: Time) {
-        let Ok(owed) = bucket.owed(now).try_into() else { return };
-        let Rate { count, period, burst } = bucket.rate;
+        let Ok(owed) = bucket.owed(now).try_into() else {
+            return;
+        };
+        let Rate {
+            count,
+            period,
+            burst,
+        } = bucket.rate;
         self.opened.store(now, Release);
         self.owed.store(owed, Release);
         self.count.store(count, Release);
         self.period.store(period, Release);
         self.burst.store(burst, Release);
-        self.word.store(opening.first_count * ADMISSION + (now & TIME), Release);
+        self.word
+            .store(opening.first_count * ADMISSION + (now & TIME), Release);
         opening.open = true;
     }
 
@@ -145,6 +171,10 @@ impl AtomicBucket {
         let (word, opened) = (self.word.swap(CLOSED, AcqRel), self.opened.load(Acquire));
         let admissions = word / ADMISSION - opening.first_count;
         opening.first_count = (word / ADMISSION + 1) % MOST;
-        Some(Taken { tokens: tokens(word), at: opened + offset(word, opened), admissions })
+        Some(Taken {
+            tokens: tokens(word),
+            at: opened + offset(word, opened),
+            admissions,
+        })
     }
 }

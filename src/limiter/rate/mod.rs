@@ -61,7 +61,9 @@ pub struct RateLimiter {
 impl RateLimiter {
     /// Makes a limiter. It needs no runtime, and in tests it follows `tokio::time::pause`.
     pub fn new(quota: Quota) -> Self {
-        Self { core: Arc::new(RateCore::new(quota, Clock::cheapest())) }
+        Self {
+            core: Arc::new(RateCore::new(quota, Clock::cheapest())),
+        }
     }
 
     /// Makes a limiter that always reads the processor's cycle counter, and so ignores
@@ -78,7 +80,9 @@ impl RateLimiter {
     /// ```
     #[cfg(feature = "quanta")]
     pub fn with_fast_clock(quota: Quota) -> Self {
-        Self { core: Arc::new(RateCore::new(quota, Clock::fast())) }
+        Self {
+            core: Arc::new(RateCore::new(quota, Clock::fast())),
+        }
     }
 
     /// Makes a limiter whose calendar says that it is now `start`. Use it with `tokio::time::pause`
@@ -100,7 +104,9 @@ impl RateLimiter {
     /// ```
     #[cfg(feature = "calendar")]
     pub fn with_start_time(quota: Quota, start: std::time::SystemTime) -> Self {
-        Self { core: Arc::new(RateCore::new(quota, Clock::starting_at(start))) }
+        Self {
+            core: Arc::new(RateCore::new(quota, Clock::starting_at(start))),
+        }
     }
 
     /// Names the limiter in its rejections, headers and logs. Only a named limiter reports metrics.

@@ -45,6 +45,8 @@ impl Reservation {
 
 impl fmt::Debug for Reservation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Reservation").field("delay", &self.delay()).finish()
+        f.debug_struct("Reservation")
+            .field("delay", &self.delay())
+            .finish()
     }
 }

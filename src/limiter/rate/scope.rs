@@ -43,11 +43,20 @@ pub struct RateScope<'a> {
 impl<'a> RateScope<'a> {
     #[inline]
     pub(super) fn new(limiter: &'a RateLimiter, key: Option<Key>) -> Self {
-        Self { limiter, key, plan: None }
+        Self {
+            limiter,
+            key,
+            plan: None,
+        }
     }
 
     fn demand(&self, cost: u64) -> Demand {
-        Demand { cost, key: self.key, quota: self.plan, ..Demand::ONE }
+        Demand {
+            cost,
+            key: self.key,
+            quota: self.plan,
+            ..Demand::ONE
+        }
     }
 
     /// Uses `plan` in place of the limiter's quota. [`Quota::UNLIMITED`] exempts the key.
@@ -63,7 +72,10 @@ impl<'a> RateScope<'a> {
     /// # Ok::<(), tower_weir::Rejection>(())
     /// ```
     pub fn with_plan(self, plan: Quota) -> Self {
-        Self { plan: Some(plan), ..self }
+        Self {
+            plan: Some(plan),
+            ..self
+        }
     }
 
     /// [`RateLimiter::try_acquire`] for this key.
@@ -89,7 +101,12 @@ impl<'a> RateScope<'a> {
         if let Some(rejection) = miss.rejection() {
             return Err(limiter.common().observer.refused(rejection));
         }
-        limiter.try_acquire_directly(&Demand { cost, key, quota: plan.copied(), ..Demand::ONE })?;
+        limiter.try_acquire_directly(&Demand {
+            cost,
+            key,
+            quota: plan.copied(),
+            ..Demand::ONE
+        })?;
         Ok(())
     }
 
@@ -110,7 +127,11 @@ impl<'a> RateScope<'a> {
         max_wait: Duration,
     ) -> impl Future<Output = Result<(), Rejection>> + Send + Sync + use<> {
         let (limiter, demand) = (self.limiter.clone(), self.demand(cost));
-        async move { limiter.acquire_chunks_directly(demand, max_wait, || limiter.quota()).await }
+        async move {
+            limiter
+                .acquire_chunks_directly(demand, max_wait, || limiter.quota())
+                .await
+        }
     }
 
     /// [`RateLimiter::reserve`] for this key.
@@ -121,13 +142,21 @@ impl<'a> RateScope<'a> {
         }
         let lookup = core.lookup(&demand, OnOtherPlan::Switch);
         let booking = core.with(lookup, |state, access| {
-            let due = state.due(access, cost, END_OF_TIME).map_err(|s| s.rejection(access.now))?;
+            let due = state
+                .due(access, cost, END_OF_TIME)
+                .map_err(|s| s.rejection(access.now))?;
             *access.admitted += 1;
             Ok(state.book(access, cost, due))
         });
         let booking = booking.map_err(|rejection| core.common.observer.refused(rejection))?;
         core.common.observer.admitted();
-        Ok(Reservation(Some((Owner { core: core.clone(), key: lookup.key }, booking))))
+        Ok(Reservation(Some((
+            Owner {
+                core: core.clone(),
+                key: lookup.key,
+            },
+            booking,
+        ))))
     }
 
     /// Corrects a charge, now that the `actual` cost is known.
@@ -139,7 +168,8 @@ impl<'a> RateScope<'a> {
     /// that is large enough. A layer does know, and refunds only to the period that it charged.
     pub fn settle(&self, charged: u64, actual: u64) {
         if self.plan != Some(Quota::UNLIMITED) {
-            self.limiter.adjust(&self.demand(charged), None, Adjustment::Settle(actual));
+            self.limiter
+                .adjust(&self.demand(charged), None, Adjustment::Settle(actual));
         }
     }
 
@@ -153,16 +183,22 @@ impl<'a> RateScope<'a> {
 
     /// What this key has left of each quota. It spends nothing, and changes no plan.
     pub fn usage(&self) -> Vec<Usage> {
-        self.limiter.levels(&self.demand(0)).iter().map(Usage::new).collect()
+        self.limiter
+            .levels(&self.demand(0))
+            .iter()
+            .map(Usage::new)
+            .collect()
     }
 
     /// [`RateLimiter::pause`] for this key alone.
     pub fn pause(&self, length: Duration) {
-        self.limiter.adjust(&self.demand(0), None, Adjustment::Pause(length));
+        self.limiter
+            .adjust(&self.demand(0), None, Adjustment::Pause(length));
     }
 
     /// Gives this key its whole quota again, and ends any pause or lock-out.
     pub fn reset(&self) {
-        self.limiter.adjust(&self.demand(0), None, Adjustment::Reset);
+        self.limiter
+            .adjust(&self.demand(0), None, Adjustment::Reset);
     }
 }

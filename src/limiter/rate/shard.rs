@@ -28,7 +28,12 @@ pub(super) struct Shard<T> {
 
 impl<T> Shard<T> {
     pub(super) fn new(state: T) -> Self {
-        Self { now: 0, admitted: 0, state, refunds: RefundLog::default() }
+        Self {
+            now: 0,
+            admitted: 0,
+            state,
+            refunds: RefundLog::default(),
+        }
     }
 
     #[inline]
@@ -44,8 +49,22 @@ impl<T> Shard<T> {
         wakeups: &'a mut Wakeups,
     ) -> (&'a mut T, Access<'a>) {
         let now = self.advance(now);
-        let Self { admitted, state, refunds, .. } = self;
-        (state, Access { now, key, wakeups, refunds, admitted })
+        let Self {
+            admitted,
+            state,
+            refunds,
+            ..
+        } = self;
+        (
+            state,
+            Access {
+                now,
+                key,
+                wakeups,
+                refunds,
+                admitted,
+            },
+        )
     }
 }
 

@@ -35,7 +35,11 @@ pub(crate) struct Tokens {
 
 impl Tokens {
     pub(super) fn new(owner: Owner, receipt: Receipt) -> Self {
-        Self { owner: Some(owner), receipt, offered: receipt.at }
+        Self {
+            owner: Some(owner),
+            receipt,
+            offered: receipt.at,
+        }
     }
 
     pub(crate) fn observer(&self) -> Option<&Observer> {
@@ -50,16 +54,23 @@ impl Tokens {
 
     /// Notes that the service has turned ready only now, after a wait.
     pub(crate) fn offer(&mut self) {
-        self.offered = self.owner.as_ref().map_or(0, |owner| owner.core.clock.now());
+        self.offered = self
+            .owner
+            .as_ref()
+            .map_or(0, |owner| owner.core.clock.now());
     }
 
     /// Decides again if they were offered long ago. Otherwise many idle services, each with a token,
     /// could all start at once.
     pub(crate) fn confirm(&mut self) -> Result<(), Rejection> {
         let is_stale = |owner: &mut Owner| owner.core.clock.now() > self.offered + FRESH;
-        let Some(owner) = self.owner.take_if(is_stale) else { return Ok(()) };
+        let Some(owner) = self.owner.take_if(is_stale) else {
+            return Ok(());
+        };
         self.receipt = owner.with(|state, access| {
-            state.renew(access, &self.receipt).map_err(|shortage| shortage.rejection(access.now))
+            state
+                .renew(access, &self.receipt)
+                .map_err(|shortage| shortage.rejection(access.now))
         })?;
         self.owner = Some(owner);
         Ok(())

@@ -30,7 +30,12 @@ impl Waiter {
     pub(super) fn new(owner: Owner, id: usize, signal: Arc<Signal>, joined: Time) -> Self {
         owner.core.queued.fetch_add(1, Relaxed);
         owner.core.common.observer.add(Gauge::Queued, 1.0);
-        Self { owner, id: Some(id), signal, joined }
+        Self {
+            owner,
+            id: Some(id),
+            signal,
+            joined,
+        }
     }
 
     pub(super) async fn wait(mut self) -> Result<Grant, Rejection> {
@@ -75,7 +80,9 @@ impl Waiter {
                 let result = result
                     .map(|receipt| Grant::Tokens(Tokens::new(self.owner.clone(), receipt)))
                     .map_err(|shortage| shortage.rejection(now));
-                core.common.observer.waited(Duration::from_nanos(now - self.joined));
+                core.common
+                    .observer
+                    .waited(Duration::from_nanos(now - self.joined));
                 Ok(result)
             }
         }

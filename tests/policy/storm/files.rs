@@ -55,7 +55,15 @@ impl Table<'_> {
     }
 
     fn any_limit(&mut self) {
-        self.set("match", &["'all'", "{ path = '/a' }", "{ path = '/b' }", "{ app.plan = 'pro' }"]);
+        self.set(
+            "match",
+            &[
+                "'all'",
+                "{ path = '/a' }",
+                "{ path = '/b' }",
+                "{ app.plan = 'pro' }",
+            ],
+        );
         self.maybe(4, "except", &["{ app.user = '1' }"]);
         self.maybe(2, "cost", &["'app:tokens'", "'app:tokens'", "0", "2"]);
         self.maybe(2, "wait", TIMES);
@@ -66,7 +74,15 @@ impl Table<'_> {
 
     fn keys_and_plans(&mut self, is_keyed: bool, allowances: &[&str]) {
         if is_keyed {
-            self.set("key", &["'app:user'", "'app:user'", "'app:user'", "['ip', 'app:user']"]);
+            self.set(
+                "key",
+                &[
+                    "'app:user'",
+                    "'app:user'",
+                    "'app:user'",
+                    "['ip', 'app:user']",
+                ],
+            );
             self.maybe(2, "max_keys", SIZES);
             self.maybe(2, "show_keys", &["true"]);
         }
@@ -94,7 +110,10 @@ impl Table<'_> {
     }
 
     fn bulkhead(&mut self, is_keyed: bool, is_shared: bool) {
-        let ranges = ["{ min = 2, max = 9 }", "{ min = 2, max = 9223372036854775807 }"];
+        let ranges = [
+            "{ min = 2, max = 9 }",
+            "{ min = 2, max = 9223372036854775807 }",
+        ];
         if is_keyed || is_shared || !self.maybe(2, "limit", &ranges) {
             self.set("limit", SLOTS);
             self.keys_and_plans(is_keyed, SLOTS);
@@ -126,14 +145,18 @@ pub fn random(rng: &mut Rng, redis: Option<&str>) -> String {
     if let Some(url) = redis {
         file += &format!("[redis]\nurl = '{url}'\nlease = '500ms'\n");
     }
-    for (kind, n) in
-        ["rate", "bulkhead"].into_iter().flat_map(|kind| (0..4).map(move |n| (kind, n)))
+    for (kind, n) in ["rate", "bulkhead"]
+        .into_iter()
+        .flat_map(|kind| (0..4).map(move |n| (kind, n)))
     {
         if rng.bool() {
             continue;
         }
         let (is_keyed, is_shared) = (n % 2 == 0, n >= 2 && redis.is_some());
-        let mut table = Table { rng, text: format!("[{kind}.n{n}]\nshared = {is_shared}\n") };
+        let mut table = Table {
+            rng,
+            text: format!("[{kind}.n{n}]\nshared = {is_shared}\n"),
+        };
         table.any_limit();
         if is_shared {
             table.set("on_failure", &["'local'", "'local'", "'allow'", "'refuse'"]);

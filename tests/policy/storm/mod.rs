@@ -28,8 +28,17 @@ use self::files::{GUARD, LEDGER, pick};
 use crate::request;
 use crate::support::*;
 
-const COSTS: &[&str] =
-    &["0", "1", "1", "1", "1", "2", "7", "281474976710656", "18446744073709551615"];
+const COSTS: &[&str] = &[
+    "0",
+    "1",
+    "1",
+    "1",
+    "1",
+    "2",
+    "7",
+    "281474976710656",
+    "18446744073709551615",
+];
 
 fn seeds(default: u64) -> std::ops::Range<u64> {
     0..std::env::var("STORM_SEEDS").map_or(default, |count| count.parse().unwrap())
@@ -47,7 +56,12 @@ fn panic_in(place: &str, req: &Parts) {
 }
 
 fn random_request(rng: &mut Rng) -> Request<Body> {
-    let user = if rng.bool() { rng.u32(..12) } else { rng.u32(..) }.to_string();
+    let user = if rng.bool() {
+        rng.u32(..12)
+    } else {
+        rng.u32(..)
+    }
+    .to_string();
     let places = ["user", "plan", "tokens", "day", "refusal", "handler"];
     let headers = [
         ("user", &*user),
@@ -55,10 +69,23 @@ fn random_request(rng: &mut Rng) -> Request<Body> {
         ("tokens", pick(rng, COSTS)),
         ("used", pick(rng, COSTS)),
         ("day", pick(rng, &["0", "1", "31", "99"])),
-        ("status", pick(rng, &["200", "200", "200", "401", "429", "500"])),
+        (
+            "status",
+            pick(rng, &["200", "200", "200", "401", "429", "500"]),
+        ),
         ("ms", pick(rng, &["0", "1", "5", "15"])),
-        ("panic", if rng.u8(..10) == 0 { pick(rng, &places) } else { "" }),
-        ("grpc-timeout", pick(rng, &["", "", "", "0n", "10m", "99999999H"])),
+        (
+            "panic",
+            if rng.u8(..10) == 0 {
+                pick(rng, &places)
+            } else {
+                ""
+            },
+        ),
+        (
+            "grpc-timeout",
+            pick(rng, &["", "", "", "0n", "10m", "99999999H"]),
+        ),
     ];
     request(pick(rng, &["GET /a", "GET /b", "GET /c"]), &headers)
 }
@@ -75,7 +102,9 @@ fn application(meter: Meter, billed: Arc<AtomicU64>) -> Handler {
             panic_in("handler", &req);
             let charge = req.extensions.get::<Charge>().unwrap();
             for name in ["n0", "n1", "n2", "n3"] {
-                charge.for_limit(name).settle(value(&req, "used").parse().unwrap());
+                charge
+                    .for_limit(name)
+                    .settle(value(&req, "used").parse().unwrap());
             }
             charge.for_limit("ledger").settle(1);
             billed.fetch_sub(2, SeqCst);
@@ -85,7 +114,10 @@ fn application(meter: Meter, billed: Arc<AtomicU64>) -> Handler {
                 drop(outliving);
             });
             let response = Response::builder().status(value(&req, "status"));
-            response.header("retry-after", "1").body("hello".into()).unwrap()
+            response
+                .header("retry-after", "1")
+                .body("hello".into())
+                .unwrap()
         }
     })
 }
@@ -100,7 +132,10 @@ async fn ask_admin(limits: &Limits, rng: &mut Rng) {
         _ => format!("DELETE /rate/n{name}/usage?{key}"),
     };
     let status = status(&limits.admin(), request(&line, &[])).await;
-    assert!([200, 204, 400, 404, 503].contains(&status), "{line}: {status}");
+    assert!(
+        [200, 204, 400, 404, 503].contains(&status),
+        "{line}: {status}"
+    );
 }
 
 /// Returns how many requests ran. `meddle` is called now and then.
@@ -123,7 +158,10 @@ async fn storm(seed: u64, redis: Option<&str>, mut meddle: impl AsyncFnMut(&mut 
         });
     }
     let (meter, billed) = (Meter::default(), Arc::new(AtomicU64::new(0)));
-    let service = limits.layer().unwrap().layer(application(meter.clone(), billed.clone()));
+    let service = limits
+        .layer()
+        .unwrap()
+        .layer(application(meter.clone(), billed.clone()));
 
     let mut calls = JoinSet::new();
     for _ in 0..1000 {
@@ -148,10 +186,15 @@ async fn storm(seed: u64, redis: Option<&str>, mut meddle: impl AsyncFnMut(&mut 
             }
         }
     };
-    timeout(secs(60), ending).await.expect("a request or the drain hangs");
+    timeout(secs(60), ending)
+        .await
+        .expect("a request or the drain hangs");
     let admin = limits.admin();
     eventually("nothing is left behind", async || {
-        admin.snapshots().iter().all(|(_, left)| (left.in_flight(), left.queued()) == (0, 0))
+        admin
+            .snapshots()
+            .iter()
+            .all(|(_, left)| (left.in_flight(), left.queued()) == (0, 0))
     })
     .await;
 
@@ -184,7 +227,12 @@ async fn the_same_holds_on_threads_beside_shared_limits_whose_redis_fails() {
     let mut server = server::Server::start().await;
     let (proxy, mut ran) = (Proxy::to(server.port).await, 0);
     for seed in seeds(1) {
-        let faults = [Fault::Delay(ms(30)), Fault::Hang, Fault::LoseOneAnswer, Fault::Cut];
+        let faults = [
+            Fault::Delay(ms(30)),
+            Fault::Hang,
+            Fault::LoseOneAnswer,
+            Fault::Cut,
+        ];
         let meddle = async |rng: &mut Rng| {
             proxy.set(*faults.get(rng.usize(..8)).unwrap_or(&Fault::None));
             match rng.u8(..8) {

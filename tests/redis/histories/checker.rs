@@ -29,12 +29,27 @@ pub fn check(history: &History, books: &Books, prefetches: bool) -> Vec<String> 
     let verdicts = [
         ("enough happened", enough_happened(history)),
         ("only an outage is one", only_an_outage_is_one(history)),
-        ("credits count once", count_once(history, &history.credits, &books.credits, CREDITS)),
-        ("trials count once", count_once(history, &history.trials, &books.trials, TRIAL)),
-        ("packs stay within the total", packs_stay_within_the_total(history, books)),
+        (
+            "credits count once",
+            count_once(history, &history.credits, &books.credits, CREDITS),
+        ),
+        (
+            "trials count once",
+            count_once(history, &history.trials, &books.trials, TRIAL),
+        ),
+        (
+            "packs stay within the total",
+            packs_stay_within_the_total(history, books),
+        ),
         ("no second allowance", no_second_allowance(history)),
-        ("Redis keeps the rate", redis_keeps_the_rate(history, prefetches)),
-        ("a replica keeps its share of the rate", replicas_keep_their_rate(history)),
+        (
+            "Redis keeps the rate",
+            redis_keeps_the_rate(history, prefetches),
+        ),
+        (
+            "a replica keeps its share of the rate",
+            replicas_keep_their_rate(history),
+        ),
         ("slots", slots_stay_within_the_limit(history, books)),
     ];
     let breach = |(bound, verdict): (_, Verdict)| Some(format!("{bound}: {}", verdict.err()?));
@@ -44,7 +59,9 @@ pub fn check(history: &History, books: &Books, prefetches: bool) -> Vec<String> 
 impl History {
     /// Whether Redis may have lost, by the time `by`, what it wrote for a request.
     fn may_have_lost(&self, request: &Request, by: Duration) -> bool {
-        self.losses.iter().any(|loss| loss.overlaps(request.span) && loss.to <= by)
+        self.losses
+            .iter()
+            .any(|loss| loss.overlaps(request.span) && loss.to <= by)
     }
 
     fn is_in_outage(&self, span: Span) -> bool {
@@ -68,19 +85,33 @@ pub fn enough_happened(history: &History) -> Verdict {
         ("db", work),
     ];
     for (name, requests) in limits {
-        let (alone, by_redis): (Vec<_>, Vec<_>) =
-            requests.into_iter().filter(Request::is_granted).partition(|one| one.is_alone);
+        let (alone, by_redis): (Vec<_>, Vec<_>) = requests
+            .into_iter()
+            .filter(Request::is_granted)
+            .partition(|one| one.is_alone);
         let (alone, by_redis) = (alone.len(), by_redis.len());
-        ensure!(alone > 0 && by_redis >= 50, "{name}: {by_redis} from Redis and {alone} without");
+        ensure!(
+            alone > 0 && by_redis >= 50,
+            "{name}: {by_redis} from Redis and {alone} without"
+        );
     }
     let mut trials = history.trials.iter().map(|trial| trial.request);
-    ensure!(trials.any(|one| !one.is_granted() && !one.is_alone), "no trial ran out");
+    ensure!(
+        trials.any(|one| !one.is_granted() && !one.is_alone),
+        "no trial ran out"
+    );
     Ok(())
 }
 
 fn only_an_outage_is_one(history: &History) -> Verdict {
-    match history.requests().find(|one| one.is_alone && !history.is_in_outage(one.span)) {
-        Some(request) => Err(format!("{request:?}, with the statuses {:?}", history.statuses)),
+    match history
+        .requests()
+        .find(|one| one.is_alone && !history.is_in_outage(one.span))
+    {
+        Some(request) => Err(format!(
+            "{request:?}, with the statuses {:?}",
+            history.statuses
+        )),
         None => Ok(()),
     }
 }
@@ -98,7 +129,11 @@ fn count_once(history: &History, purchases: &[Purchase], charges: &[u64], quota:
                     .iter()
                     .any(|loss| is_near(loss) && loss.overlaps(one.request.span));
                 lost_refunds += if is_split { one.estimate } else { 0 };
-                most += if is_split { one.estimate.max(one.actual) } else { one.actual };
+                most += if is_split {
+                    one.estimate.max(one.actual)
+                } else {
+                    one.actual
+                };
             } else {
                 kept += one.actual;
                 most += one.actual;
@@ -116,18 +151,30 @@ fn count_once(history: &History, purchases: &[Purchase], charges: &[u64], quota:
 /// Prefetching adds nothing to what a customer gets in all, and nothing to what they are charged.
 fn packs_stay_within_the_total(history: &History, books: &Books) -> Verdict {
     for (customer, &charged) in (0..).zip(&books.packs) {
-        let packs = history.packs.iter().filter(|pack| pack.customer == customer);
+        let packs = history
+            .packs
+            .iter()
+            .filter(|pack| pack.customer == customer);
         let requests: Vec<_> = packs.map(|pack| pack.request).collect();
-        let Some(from) = requests.iter().map(|one| one.span.from).min() else { continue };
+        let Some(from) = requests.iter().map(|one| one.span.from).min() else {
+            continue;
+        };
         let earned_by = |time: Duration| (time - from).as_secs();
         let losses_by = |time: Duration| {
-            history.losses.iter().filter(|loss| (from..=time).contains(&loss.to)).count() as u64
+            history
+                .losses
+                .iter()
+                .filter(|loss| (from..=time).contains(&loss.to))
+                .count() as u64
         };
         let grants = || requests.iter().filter(|one| one.is_granted());
         for (count, grant) in (1..).zip(grants().filter(|one| !one.is_alone)) {
             let lost = losses_by(grant.span.to) * (PACK + REPLICAS * PACK_BATCH);
             let most = PACK + earned_by(grant.span.to) + lost;
-            ensure!(count <= most, "customer {customer} got {count} of {most}: {grant:?}");
+            ensure!(
+                count <= most,
+                "customer {customer} got {count} of {most}: {grant:?}"
+            );
         }
         if losses_by(books.read_by) == 0 {
             let used = grants().count() as u64;
@@ -144,18 +191,27 @@ fn packs_stay_within_the_total(history: &History, books: &Books) -> Verdict {
 /// Redis grants no more than the quota, and a replica no more than its share of what it last heard.
 fn no_second_allowance(history: &History) -> Verdict {
     for customer in 0..history.customers() {
-        let trials = history.trials.iter().filter(|trial| trial.customer == customer);
+        let trials = history
+            .trials
+            .iter()
+            .filter(|trial| trial.customer == customer);
         let requests: Vec<_> = trials.map(|trial| trial.request).collect();
         let mut shares = [ASSUMED_TRIAL.div_ceil(REPLICAS); REPLICAS as usize];
         for (index, request) in requests.iter().enumerate() {
             let share = &mut shares[request.replica as usize];
             let grants = || {
                 let is_kept = |one: &&Request| !history.may_have_lost(one, request.span.to);
-                requests[..=index].iter().filter(|one| one.is_granted()).filter(is_kept)
+                requests[..=index]
+                    .iter()
+                    .filter(|one| one.is_granted())
+                    .filter(is_kept)
             };
             match (request.is_alone, request.is_granted()) {
                 (true, true) => {
-                    ensure!(*share > 0, "customer {customer} got more than a share: {request:?}");
+                    ensure!(
+                        *share > 0,
+                        "customer {customer} got more than a share: {request:?}"
+                    );
                     *share -= 1;
                 }
                 (true, false) => {}
@@ -164,8 +220,9 @@ fn no_second_allowance(history: &History) -> Verdict {
                     let is_own = |one: &Request| one.replica == request.replica;
                     let is_earlier =
                         |one: &Request| !one.is_alone && one.span.to < request.span.from;
-                    let counted =
-                        grants().filter(|one| is_own(one) || is_earlier(one)).count() as u64;
+                    let counted = grants()
+                        .filter(|one| is_own(one) || is_earlier(one))
+                        .count() as u64;
                     let by_redis = grants().filter(|one| !one.is_alone).count() as u64;
                     ensure!(
                         counted.max(by_redis) <= TRIAL,
@@ -195,47 +252,84 @@ fn for_each_run(mut grants: Vec<Span>, check: impl Fn(Span, u64) -> Verdict) -> 
 /// An outage adds nothing to what Redis grants. Only a loss of data does.
 fn redis_keeps_the_rate(history: &History, prefetches: bool) -> Verdict {
     // A waiter that takes over such a booking looks as if Redis had served it.
-    let left_behind =
-        history.fast.iter().filter(|one| one.is_alone && one.outcome == Outcome::Abandoned);
+    let left_behind = history
+        .fast
+        .iter()
+        .filter(|one| one.is_alone && one.outcome == Outcome::Abandoned);
     let left_behind: Vec<_> = left_behind.map(|one| one.span.to).collect();
     let check = |span: Span, count, in_stock| {
         let most = BURST + earned(span) + in_stock;
         if count > most {
             let is_in_span = |at: Duration| at <= span.to && span.from <= at + 2 * BOOKING_LASTS;
-            let losses = history.losses.iter().filter(|loss| is_in_span(loss.to)).count() as u64;
+            let losses = history
+                .losses
+                .iter()
+                .filter(|loss| is_in_span(loss.to))
+                .count() as u64;
             let adopted = left_behind.iter().filter(|&&at| is_in_span(at)).count() as u64;
             // With the balance, Redis forgets the bookings of up to three waiters for each replica.
             let most = most + losses * (BURST + 3 * REPLICAS) + adopted;
-            ensure!(count <= most, "{count} grants for at most {most} in {span:?}");
+            ensure!(
+                count <= most,
+                "{count} grants for at most {most} in {span:?}"
+            );
         }
         Ok(())
     };
-    let grants = history.fast.iter().filter(|one| one.is_granted() && !one.is_alone);
+    let grants = history
+        .fast
+        .iter()
+        .filter(|one| one.is_granted() && !one.is_alone);
     let grants: Vec<_> = grants.map(|one| one.span).collect();
     // No replica has a stock at the start, so prefetching adds nothing to the total.
     for (count, grant) in (1..).zip(&grants) {
-        check(Span { from: Duration::ZERO, to: grant.to }, count, 0)?;
+        check(
+            Span {
+                from: Duration::ZERO,
+                to: grant.to,
+            },
+            count,
+            0,
+        )?;
     }
-    let in_stock = if prefetches { REPLICAS * (BURST / 4) } else { 0 };
+    let in_stock = if prefetches {
+        REPLICAS * (BURST / 4)
+    } else {
+        0
+    };
     for_each_run(grants, |span, count| check(span, count, in_stock))
 }
 
 fn replicas_keep_their_rate(history: &History) -> Verdict {
     for replica in 0..REPLICAS {
-        let grants = history.fast.iter().filter(|one| one.replica == replica && one.is_granted());
+        let grants = history
+            .fast
+            .iter()
+            .filter(|one| one.replica == replica && one.is_granted());
         for outage in grants.collect::<Vec<_>>().split(|one| !one.is_alone) {
-            for_each_run(outage.iter().map(|one| one.span).collect(), |span, count| {
-                let most = BURST.div_ceil(REPLICAS) + earned(span).div_ceil(REPLICAS);
-                ensure!(count <= most, "{count} grants for at most {most} in {span:?}");
-                Ok(())
-            })?;
+            for_each_run(
+                outage.iter().map(|one| one.span).collect(),
+                |span, count| {
+                    let most = BURST.div_ceil(REPLICAS) + earned(span).div_ceil(REPLICAS);
+                    ensure!(
+                        count <= most,
+                        "{count} grants for at most {most} in {span:?}"
+                    );
+                    Ok(())
+                },
+            )?;
         }
     }
     Ok(())
 }
 
 fn slots_stay_within_the_limit(history: &History, books: &Books) -> Verdict {
-    for Work { request, could_wait, .. } in &history.work {
+    for Work {
+        request,
+        could_wait,
+        ..
+    } in &history.work
+    {
         let now = request.span.to;
         let running: Vec<_> = history
             .work
@@ -243,7 +337,11 @@ fn slots_stay_within_the_limit(history: &History, books: &Books) -> Verdict {
             .filter(|one| (one.request.span.to..one.ended).contains(&now))
             .collect();
         let weight = |counts: &dyn Fn(&Request) -> bool| -> u64 {
-            running.iter().filter(|one| counts(&one.request)).map(|one| one.weight).sum()
+            running
+                .iter()
+                .filter(|one| counts(&one.request))
+                .map(|one| one.weight)
+                .sum()
         };
         if request.is_alone {
             // A waiter that has met an outage may still get its slots from Redis.

@@ -40,11 +40,20 @@ impl Deployment {
                 sentinels = start_sentinels(&primaries[0]).await;
             }
         }
-        Self { kind, primaries, standbys, sentinels }
+        Self {
+            kind,
+            primaries,
+            standbys,
+            sentinels,
+        }
     }
 
     pub fn ports(&self) -> Vec<u16> {
-        let all = self.primaries.iter().chain(&self.standbys).chain(&self.sentinels);
+        let all = self
+            .primaries
+            .iter()
+            .chain(&self.standbys)
+            .chain(&self.sentinels);
         all.map(|server| server.port).collect()
     }
 
@@ -77,7 +86,10 @@ impl Deployment {
     async fn await_promotion(&mut self, shard: usize) {
         let standby = &self.standbys[shard];
         let names_it = |sentinel: &Server| {
-            sentinel.run::<(String, u16)>("SENTINEL GET-MASTER-ADDR-BY-NAME main").1 == standby.port
+            sentinel
+                .run::<(String, u16)>("SENTINEL GET-MASTER-ADDR-BY-NAME main")
+                .1
+                == standby.port
         };
         eventually("the standby takes over", async || {
             tokio::time::sleep(ms(50)).await;
@@ -107,8 +119,14 @@ async fn start_sentinels(primary: &Server) -> Vec<Server> {
     for _ in 0..3 {
         sentinels.push(Server::with(free_port(), &settings, &["--sentinel"]).await);
     }
-    let is_ready =
-        |server: &Server| server.run::<String>("INFO sentinel").contains("slaves=1,sentinels=3");
-    eventually("the sentinels meet", async || sentinels.iter().all(is_ready)).await;
+    let is_ready = |server: &Server| {
+        server
+            .run::<String>("INFO sentinel")
+            .contains("slaves=1,sentinels=3")
+    };
+    eventually("the sentinels meet", async || {
+        sentinels.iter().all(is_ready)
+    })
+    .await;
     sentinels
 }

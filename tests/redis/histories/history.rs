@@ -87,19 +87,30 @@ impl History {
 
     pub fn requests(&self) -> impl Iterator<Item = &Request> {
         let purchases = self.purchases().map(|purchase| &purchase.request);
-        purchases.chain(&self.fast).chain(self.work.iter().map(|work| &work.request))
+        purchases
+            .chain(&self.fast)
+            .chain(self.work.iter().map(|work| &work.request))
     }
 
     pub fn customers(&self) -> u64 {
-        self.purchases().map(|one| one.customer + 1).max().unwrap_or(0)
+        self.purchases()
+            .map(|one| one.customer + 1)
+            .max()
+            .unwrap_or(0)
     }
 }
 
 impl fmt::Display for History {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let alone = self.requests().filter(|request| request.is_alone).count();
-        write!(f, "{} requests, {alone} without Redis", self.requests().count())?;
-        self.faults.iter().try_for_each(|(name, at)| write!(f, "; {name} at {at:.1?}"))
+        write!(
+            f,
+            "{} requests, {alone} without Redis",
+            self.requests().count()
+        )?;
+        self.faults
+            .iter()
+            .try_for_each(|(name, at)| write!(f, "; {name} at {at:.1?}"))
     }
 }
 
@@ -111,7 +122,11 @@ pub struct Recorder {
 
 impl Recorder {
     pub fn new() -> Self {
-        Self { start: Instant::now(), has_ended: false.into(), history: RefCell::default() }
+        Self {
+            start: Instant::now(),
+            has_ended: false.into(),
+            history: RefCell::default(),
+        }
     }
 
     pub fn now(&self) -> Duration {
@@ -141,7 +156,10 @@ impl Recorder {
             tokio::time::sleep(ms(20)).await;
             if self.now() > from + ms(250) {
                 let mut history = self.history();
-                history.outages.push(Span { from, to: self.now() + secs(1) });
+                history.outages.push(Span {
+                    from,
+                    to: self.now() + secs(1),
+                });
                 history.faults.push(("a stall of the machine".into(), from));
             }
         }

@@ -22,7 +22,9 @@ use crate::proxy::Proxy;
 use crate::support::*;
 
 fn seeds(usual: u64) -> Range<u64> {
-    let Ok(text) = std::env::var("WEIR_SEEDS") else { return usual..usual + 1 };
+    let Ok(text) = std::env::var("WEIR_SEEDS") else {
+        return usual..usual + 1;
+    };
     let (first, end) = text.split_once("..").unwrap_or(("0", &text));
     first.parse().unwrap()..end.parse().unwrap()
 }
@@ -39,7 +41,10 @@ async fn run(kind: Kind, seed: u64) -> Vec<String> {
     }
 
     let recorder = Recorder::new();
-    let work: Vec<_> = replicas.iter().map(|replica| replica.work(rng.fork(), &recorder)).collect();
+    let work: Vec<_> = replicas
+        .iter()
+        .map(|replica| replica.work(rng.fork(), &recorder))
+        .collect();
     tokio::join!(join_all(work), recorder.watch_for_stalls(), async {
         trouble::make(&mut deployment, &replicas, may_wipe, rng, &recorder).await;
         // A busy machine needs longer to make enough requests.
@@ -61,7 +66,9 @@ async fn keeps_the_documented_bounds(kind: Kind, usual_seed: u64) {
     let mut failed = Vec::new();
     for seed in seeds(usual_seed) {
         let broken = run(kind, seed).await;
-        broken.iter().for_each(|bound| println!("{kind:?}, seed {seed}: BROKEN: {bound}"));
+        broken
+            .iter()
+            .for_each(|bound| println!("{kind:?}, seed {seed}: BROKEN: {bound}"));
         failed.extend((!broken.is_empty()).then_some(seed));
     }
     assert!(failed.is_empty(), "these seeds broke a bound: {failed:?}");

@@ -30,7 +30,12 @@ enum Trouble {
 
 impl Trouble {
     fn all_for(kind: Kind, may_wipe: bool) -> Vec<Self> {
-        let faults = [Fault::Delay(ms(40)), Fault::LoseOneAnswer, Fault::Hang, Fault::Cut];
+        let faults = [
+            Fault::Delay(ms(40)),
+            Fault::LoseOneAnswer,
+            Fault::Hang,
+            Fault::Cut,
+        ];
         let mut all = Vec::from(faults.map(Self::Network));
         all.extend([Self::Partition, Self::ScriptFlush]);
         all.extend(may_wipe.then_some(Self::Wipe));
@@ -61,10 +66,27 @@ pub async fn make(
     for trouble in troubles {
         sleep(ms(rng.u64(400..800))).await;
         let (from, shard) = (recorder.now(), rng.usize(..deployment.primaries.len()));
-        let length = if trouble.is_harmless() { ms(300) } else { TIMEOUT + ms(rng.u64(..700)) };
-        let lose = |from| recorder.history().losses.push(Span { from, to: recorder.now() });
-        let on_all = |words| deployment.primaries.iter().for_each(|one| one.run::<()>(words));
-        recorder.history().faults.push((format!("{trouble:?}"), from));
+        let length = if trouble.is_harmless() {
+            ms(300)
+        } else {
+            TIMEOUT + ms(rng.u64(..700))
+        };
+        let lose = |from| {
+            recorder.history().losses.push(Span {
+                from,
+                to: recorder.now(),
+            })
+        };
+        let on_all = |words| {
+            deployment
+                .primaries
+                .iter()
+                .for_each(|one| one.run::<()>(words))
+        };
+        recorder
+            .history()
+            .faults
+            .push((format!("{trouble:?}"), from));
         match trouble {
             Trouble::Network(fault) => disturb(replicas, fault, length).await,
             Trouble::Partition => {
@@ -103,7 +125,10 @@ pub async fn make(
             for replica in replicas {
                 replica.until_leases_are_sent().await;
             }
-            recorder.history().outages.push(Span { from, to: recorder.now() });
+            recorder.history().outages.push(Span {
+                from,
+                to: recorder.now(),
+            });
         }
     }
     sleep(ms(500)).await;
@@ -112,5 +137,7 @@ pub async fn make(
 async fn disturb(replicas: &[Replica], fault: Fault, length: Duration) {
     replicas.iter().for_each(|replica| replica.proxy.set(fault));
     sleep(length).await;
-    replicas.iter().for_each(|replica| replica.proxy.set(Fault::None));
+    replicas
+        .iter()
+        .for_each(|replica| replica.proxy.set(Fault::None));
 }

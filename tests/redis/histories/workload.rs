@@ -32,7 +32,11 @@ pub const LEASE: Duration = Duration::from_secs(3);
 
 /// Customers have a bucket or a window, and neither earns a token during a run.
 fn plan(customer: u64, count: u64) -> Quota {
-    let text = if customer.is_multiple_of(2) { "/year" } else { " in any 1day" };
+    let text = if customer.is_multiple_of(2) {
+        "/year"
+    } else {
+        " in any 1day"
+    };
     format!("{count}{text}").parse().unwrap()
 }
 
@@ -43,7 +47,11 @@ fn pack() -> Quota {
 /// New customers keep arriving, so each fault finds some that are unknown, half spent and spent.
 fn pick_customer(rng: &mut Rng, recorder: &Recorder) -> u64 {
     let newest = recorder.history().trials.len() as u64 / (2 * TRIAL);
-    if rng.u8(..8) == 0 { rng.u64(..=newest) } else { newest.saturating_sub(rng.u64(..3)) }
+    if rng.u8(..8) == 0 {
+        rng.u64(..=newest)
+    } else {
+        newest.saturating_sub(rng.u64(..3))
+    }
 }
 
 pub struct Replica {
@@ -59,35 +67,56 @@ pub struct Replica {
 
 impl Replica {
     pub async fn start(id: u64, store: RedisStore, proxy: Proxy, prefetches: bool) -> Self {
-        let store = store.timeout(TIMEOUT).replicas(REPLICAS as u32).lease(LEASE);
+        let store = store
+            .timeout(TIMEOUT)
+            .replicas(REPLICAS as u32)
+            .lease(LEASE);
         let limiter = |name, quota| RedisRateLimiter::new(&store, name, quota).unwrap();
         let fast = limiter("fast", Quota::per_second(RATE).burst(BURST));
         let fast = fast.prefetch(ms(if prefetches { 100 } else { 0 })).unwrap();
         let packs = limiter("packs", pack());
-        let packs = packs.prefetch(secs(if prefetches { PACK_BATCH } else { 0 })).unwrap();
-        let (credits, trials) =
-            (limiter("credits", plan(0, CREDITS)), limiter("trials", plan(0, TRIAL)));
+        let packs = packs
+            .prefetch(secs(if prefetches { PACK_BATCH } else { 0 }))
+            .unwrap();
+        let (credits, trials) = (
+            limiter("credits", plan(0, CREDITS)),
+            limiter("trials", plan(0, TRIAL)),
+        );
         let db = RedisBulkhead::new(&store, "db", SLOTS).unwrap();
         until_up(&store).await;
-        Self { id, store, proxy, credits, trials, packs, fast, db }
+        Self {
+            id,
+            store,
+            proxy,
+            credits,
+            trials,
+            packs,
+            fast,
+            db,
+        }
     }
 
     /// Makes requests until the run ends, and then shuts down as a server should.
     pub async fn work(&self, mut rng: Rng, recorder: &Recorder) {
-        let callers = (0..10).map(|caller| (caller, rng.fork())).map(async |(caller, mut rng)| {
-            while !recorder.has_ended() {
-                match caller {
-                    0 => self.use_trial(&mut rng, recorder).await,
-                    1..3 => self.use_credits(&mut rng, recorder).await,
-                    3..6 => self.use_fast(&mut rng, recorder).await,
-                    6 => self.use_pack(&mut rng, recorder).await,
-                    _ => self.use_db(&mut rng, recorder).await,
+        let callers = (0..10)
+            .map(|caller| (caller, rng.fork()))
+            .map(async |(caller, mut rng)| {
+                while !recorder.has_ended() {
+                    match caller {
+                        0 => self.use_trial(&mut rng, recorder).await,
+                        1..3 => self.use_credits(&mut rng, recorder).await,
+                        3..6 => self.use_fast(&mut rng, recorder).await,
+                        6 => self.use_pack(&mut rng, recorder).await,
+                        _ => self.use_db(&mut rng, recorder).await,
+                    }
+                    sleep(ms(rng.u64(..20))).await;
                 }
-                sleep(ms(rng.u64(..20))).await;
-            }
-        });
+            });
         callers.collect::<FuturesUnordered<_>>().count().await;
-        eventually("it has sent everything", async || self.store.flush().await.is_ok()).await;
+        eventually("it has sent everything", async || {
+            self.store.flush().await.is_ok()
+        })
+        .await;
     }
 
     /// A replica sends its leases again when it connects, and this is answered after them.
@@ -98,27 +127,52 @@ impl Replica {
     /// One patient caller makes all of these, so the checker can tell what its replica last heard.
     async fn use_trial(&self, rng: &mut Rng, recorder: &Recorder) {
         let customer = pick_customer(rng, recorder);
-        let scope = self.trials.for_key(customer.into()).with_plan(plan(customer, TRIAL));
-        let (request, _) =
-            self.ask(recorder, || self.trials.snapshot(), secs(60), scope.try_acquire(1)).await;
+        let scope = self
+            .trials
+            .for_key(customer.into())
+            .with_plan(plan(customer, TRIAL));
+        let (request, _) = self
+            .ask(
+                recorder,
+                || self.trials.snapshot(),
+                secs(60),
+                scope.try_acquire(1),
+            )
+            .await;
         let actual = request.is_granted().into();
-        recorder.history().trials.push(Purchase { request, customer, estimate: 1, actual });
+        recorder.history().trials.push(Purchase {
+            request,
+            customer,
+            estimate: 1,
+            actual,
+        });
     }
 
     async fn use_pack(&self, rng: &mut Rng, recorder: &Recorder) {
         let customer = pick_customer(rng, recorder);
         let asking = self.packs.for_key(customer.into()).try_acquire(1);
-        let (request, _) = self.ask(recorder, || self.packs.snapshot(), secs(60), asking).await;
+        let (request, _) = self
+            .ask(recorder, || self.packs.snapshot(), secs(60), asking)
+            .await;
         let actual = request.is_granted().into();
-        recorder.history().packs.push(Purchase { request, customer, estimate: 1, actual });
+        recorder.history().packs.push(Purchase {
+            request,
+            customer,
+            estimate: 1,
+            actual,
+        });
     }
 
     async fn use_credits(&self, rng: &mut Rng, recorder: &Recorder) {
         let (customer, estimate) = (pick_customer(rng, recorder), rng.u64(1..30));
-        let scope = self.credits.for_key(customer.into()).with_plan(plan(customer, CREDITS));
+        let scope = self
+            .credits
+            .for_key(customer.into())
+            .with_plan(plan(customer, CREDITS));
         let asking = scope.try_acquire(estimate);
-        let (mut request, _) =
-            self.ask(recorder, || self.credits.snapshot(), patience(rng), asking).await;
+        let (mut request, _) = self
+            .ask(recorder, || self.credits.snapshot(), patience(rng), asking)
+            .await;
         let mut actual = 0;
         if request.is_granted() {
             // A fault can come between the charge and its settlement.
@@ -127,23 +181,38 @@ impl Replica {
             scope.settle(estimate, actual);
             request.span.to = recorder.now();
         }
-        recorder.history().credits.push(Purchase { request, customer, estimate, actual });
+        recorder.history().credits.push(Purchase {
+            request,
+            customer,
+            estimate,
+            actual,
+        });
     }
 
     async fn use_fast(&self, rng: &mut Rng, recorder: &Recorder) {
         let asking = self.fast.acquire(1, ms(rng.u64(..2) * 300));
-        let (request, _) = self.ask(recorder, || self.fast.snapshot(), patience(rng), asking).await;
+        let (request, _) = self
+            .ask(recorder, || self.fast.snapshot(), patience(rng), asking)
+            .await;
         recorder.history().fast.push(request);
     }
 
     async fn use_db(&self, rng: &mut Rng, recorder: &Recorder) {
         let (weight, could_wait) = (rng.u64(1..3), rng.bool());
-        let asking = self.db.acquire(weight, ms(if could_wait { 200 } else { 0 }));
-        let (request, lease) =
-            self.ask(recorder, || self.db.snapshot(), patience(rng), asking).await;
+        let asking = self
+            .db
+            .acquire(weight, ms(if could_wait { 200 } else { 0 }));
+        let (request, lease) = self
+            .ask(recorder, || self.db.snapshot(), patience(rng), asking)
+            .await;
         if let Some(_lease) = lease {
             // Now and then the work outlasts a lease.
-            sleep(if rng.u16(..400) == 0 { LEASE + secs(1) } else { ms(rng.u64(5..60)) }).await;
+            sleep(if rng.u16(..400) == 0 {
+                LEASE + secs(1)
+            } else {
+                ms(rng.u64(5..60))
+            })
+            .await;
             recorder.history().work.push(Work {
                 request,
                 could_wait,
@@ -173,14 +242,29 @@ impl Replica {
             Ok(Err(_)) => (Outcome::Refused, None),
             Err(_) => (Outcome::Abandoned, None),
         };
-        let span = Span { from, to: recorder.now() };
+        let span = Span {
+            from,
+            to: recorder.now(),
+        };
         if is_alone {
             let (status, mut history) = (self.store.status().borrow().clone(), recorder.history());
-            if history.statuses.iter().all(|(earlier, _)| *earlier != status) {
+            if history
+                .statuses
+                .iter()
+                .all(|(earlier, _)| *earlier != status)
+            {
                 history.statuses.push((status, span.to));
             }
         }
-        (Request { replica: self.id, span, outcome, is_alone }, grant)
+        (
+            Request {
+                replica: self.id,
+                span,
+                outcome,
+                is_alone,
+            },
+            grant,
+        )
     }
 }
 
@@ -221,6 +305,15 @@ pub async fn audit(store: RedisStore, recorder: &Recorder) -> Books {
         }
     };
     _ = timeout(LEASE, freed).await;
-    let (credits, trials) = (charges("credits", CREDITS).await, charges("trials", TRIAL).await);
-    Books { credits, trials, packs, slots: db.in_flight().await.unwrap(), read_by }
+    let (credits, trials) = (
+        charges("credits", CREDITS).await,
+        charges("trials", TRIAL).await,
+    );
+    Books {
+        credits,
+        trials,
+        packs,
+        slots: db.in_flight().await.unwrap(),
+        read_by,
+    }
 }

@@ -81,7 +81,10 @@ impl Controller {
             window: Window::default(),
             baseline: Estimate::default(),
             confirmed: false,
-            previous: Load { limit: FIRST_LIMIT, latency: 0.0 },
+            previous: Load {
+                limit: FIRST_LIMIT,
+                latency: 0.0,
+            },
             spread: 0.0,
             capacity: 0.0,
             probed_capacity: 0.0,
@@ -141,10 +144,25 @@ impl Controller {
     }
 
     pub(crate) fn is_finite(&self) -> bool {
-        let Self { limit, baseline, previous, spread, capacity, pressure, .. } = *self;
-        [limit, baseline.mean, previous.latency, spread, capacity, pressure]
-            .into_iter()
-            .all(f64::is_finite)
+        let Self {
+            limit,
+            baseline,
+            previous,
+            spread,
+            capacity,
+            pressure,
+            ..
+        } = *self;
+        [
+            limit,
+            baseline.mean,
+            previous.latency,
+            spread,
+            capacity,
+            pressure,
+        ]
+        .into_iter()
+        .all(f64::is_finite)
     }
 
     fn has_baseline(&self) -> bool {
@@ -154,7 +172,11 @@ impl Controller {
     fn has_enough(&self, now: Time) -> bool {
         let (window, latency) = (&self.window, self.window.latency());
         let seen = window.samples + window.overloads;
-        let length = window.length(now, self.limit, self.baseline.mean.max(self.previous.latency));
+        let length = window.length(
+            now,
+            self.limit,
+            self.baseline.mean.max(self.previous.latency),
+        );
         // A low limit gathers samples slowly, and may be the very thing that needs correcting.
         if seen < (4.0 * self.limit).clamp(11.0, 32.0) || length < self.longest_work(latency) {
             return false;
@@ -207,7 +229,10 @@ impl Controller {
                 _ => self.explore(now, latency, blocked),
             }
         };
-        self.previous = Load { limit: before, latency: latency.mean };
+        self.previous = Load {
+            limit: before,
+            latency: latency.mean,
+        };
         // One window, such as the one after a hang, must leave enough to gather samples with.
         self.limit = self.within_range(next.max((before / LARGEST_STEP).floor().min(FIRST_LIMIT)));
         // After a step the quick requests end first. The wider the spread, the longer that
@@ -227,8 +252,14 @@ impl Controller {
         // A queue adds to the mean more than to the variance, and so hides some of the spread.
         let queueing = (window.latency().mean / self.baseline.mean.max(1.0)).max(1.0);
         // A change of speed inside a window looks like spread too, so each rise is bounded.
-        let spread = (window.spread() * queueing.min(1.5)).min(2.0 * self.spread + 2.0).min(8.0);
-        let trust = if spread > self.spread { 0.5 } else { 0.2 / queueing.powi(2) };
+        let spread = (window.spread() * queueing.min(1.5))
+            .min(2.0 * self.spread + 2.0)
+            .min(8.0);
+        let trust = if spread > self.spread {
+            0.5
+        } else {
+            0.2 / queueing.powi(2)
+        };
         self.spread += (spread - self.spread) * trust;
     }
 
@@ -236,7 +267,11 @@ impl Controller {
     fn mostly_failed(&self, window: &Window) -> bool {
         let starting =
             matches!(self.phase, Phase::Search) && !self.confirmed || !self.has_baseline();
-        let least = if starting { window.samples / 2.0 } else { window.ended() / 3.0 };
+        let least = if starting {
+            window.samples / 2.0
+        } else {
+            window.ended() / 3.0
+        };
         window.successes < least.max(1.0)
     }
 
@@ -276,7 +311,10 @@ impl Controller {
     fn restart(&mut self, latency: Estimate, blocked: f64) -> f64 {
         (self.phase, self.confirmed) = (Phase::Search, false);
         // The quick requests of a first window end first, so it counts for little.
-        self.baseline = Estimate { samples: latency.samples.min(12.0), ..latency };
+        self.baseline = Estimate {
+            samples: latency.samples.min(12.0),
+            ..latency
+        };
         self.grow(blocked)
     }
 
@@ -307,7 +345,12 @@ impl Controller {
             self.grow(blocked)
         } else if self.pressure < 2.0 {
             // A load that nearly fits is cheaper to make room for than to probe.
-            self.limit * if blocked < 0.35 { 1.0 + 1.5 * blocked } else { 1.0 }
+            self.limit
+                * if blocked < 0.35 {
+                    1.0 + 1.5 * blocked
+                } else {
+                    1.0
+                }
         } else {
             // Even the first window may have queued, so the first probe is a deep one.
             self.capacity = self.carried(latency);

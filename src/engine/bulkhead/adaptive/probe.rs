@@ -24,7 +24,11 @@ pub(super) struct Probe {
 
 impl Controller {
     pub(super) fn start_probe(&mut self, now: Time, dip: f64, longest: f64) -> f64 {
-        self.phase = Phase::Probe(Probe { since: now, from: self.limit, longest });
+        self.phase = Phase::Probe(Probe {
+            since: now,
+            from: self.limit,
+            longest,
+        });
         // Rounding up could leave a queue in front of a service with very few workers.
         (self.capacity * dip + 0.2).floor()
     }
@@ -60,16 +64,27 @@ impl Controller {
             let as_busy = speedup * self.limit / loaded.limit > 0.7;
             if (slower || as_busy) && blocked > 0.05 && self.limit > *self.range.start() as f64 {
                 // The new baseline may hold a queue. It does not, if half the load shows the same.
-                self.phase = Phase::Probe(Probe { longest: QUICK_PROBE, ..probe });
+                self.phase = Phase::Probe(Probe {
+                    longest: QUICK_PROBE,
+                    ..probe
+                });
                 return (self.limit / 2.0).floor();
             }
         }
         // A doubtful baseline gets a second opinion soon.
-        let spacing = if doubtful { PROBE_SPACING / 5 } else { PROBE_SPACING };
+        let spacing = if doubtful {
+            PROBE_SPACING / 5
+        } else {
+            PROBE_SPACING
+        };
         self.next_probe =
             now.saturating_add(now.saturating_sub(probe.since).saturating_mul(spacing));
         self.capacity = self.capacity.max(self.carried(latency));
-        self.phase = if surprising { Phase::Search } else { Phase::Steady };
+        self.phase = if surprising {
+            Phase::Search
+        } else {
+            Phase::Steady
+        };
         (self.confirmed, self.pressure, self.probed_capacity) = (true, 0.0, self.capacity);
         self.with_headroom(self.capacity)
     }
