@@ -126,36 +126,61 @@
 #![forbid(unsafe_code)]
 #![cfg_attr(docsrs, feature(doc_cfg))]
 
-mod edge;
-mod engine;
-#[cfg(feature = "redis")]
-mod fleet;
+mod bulkhead;
+mod clock;
+#[cfg(feature = "quanta")]
+mod cycles;
+mod error;
 #[cfg(any(doc, doctest))]
 pub mod guide;
+mod http;
+mod integrations;
+mod key;
 mod layer;
-mod limiter;
-mod protocol;
+mod limit;
+mod name;
+#[cfg(feature = "config")]
+mod policy;
+mod quota;
+mod rate;
 #[cfg(feature = "redis")]
 mod redis;
+mod rejection;
 mod sync;
-mod value;
+mod time;
 
+pub use self::bulkhead::{limiter::Bulkhead, permit::Permit, scope::BulkheadScope};
+pub use self::error::ConfigError;
+pub use self::http::{address::ClientAddress, body::ResponseBody};
+pub use self::key::Key;
+pub use self::layer::builder::{
+    bulkhead::BulkheadLayer, common::LimitLayer, joined::JoinedLayer, rate::RateLayer,
+    typed::TypedLayer,
+};
+pub use self::layer::future::{ErrorFuture, ResponseFuture};
+pub use self::layer::handle::{Charge, Slot};
+pub use self::layer::typed_service::{TypedFuture, TypedService};
+pub use self::layer::{marker, service::LimitService};
+pub use self::limit::class::{Outcome, Priority};
+pub use self::limit::{snapshot::Snapshot, usage::Usage};
 #[cfg(feature = "admin")]
-pub use edge::admin::{Admin, AdminError, AdminScope, Explanation};
+pub use self::policy::admin::api::{Admin, AdminError, AdminScope, Explanation};
 #[cfg(feature = "config")]
-pub use edge::config::{Limits, LimitsConfig, PolicyLayer, PolicyService};
-pub use layer::{
-    BulkheadLayer, Charge, ErrorFuture, JoinedLayer, LimitLayer, LimitService, RateLayer,
-    ResponseFuture, Slot, TypedFuture, TypedLayer, TypedService, marker,
+pub use self::policy::{
+    file::config::LimitsConfig,
+    layer::{PolicyLayer, PolicyService},
+    limits::Limits,
 };
-pub use limiter::{
-    Bulkhead, BulkheadScope, Permit, RateLimiter, RateScope, Reservation, Snapshot, Usage,
-};
-pub use protocol::{ClientAddress, ResponseBody};
-pub use value::{ConfigError, Key, Outcome, Priority, Quota, Reason, Rejection};
-
+pub use self::quota::value::Quota;
+pub use self::rate::{limiter::RateLimiter, reservation::Reservation, scope::RateScope};
 #[cfg(feature = "redis")]
-pub use self::{
-    fleet::{Lease, OnFailure, StoreStatus},
-    redis::{RedisBulkhead, RedisBulkheadScope, RedisRateLimiter, RedisRateScope, RedisStore},
+pub use self::redis::{
+    bulkhead::{
+        lease::Lease,
+        limiter::{RedisBulkhead, RedisBulkheadScope},
+    },
+    link::{OnFailure, StoreStatus},
+    rate::limiter::{RedisRateLimiter, RedisRateScope},
+    store::RedisStore,
 };
+pub use self::rejection::{Reason, Rejection};

@@ -4,12 +4,29 @@
 
 #![allow(dead_code, unused_imports, missing_docs)]
 
-#[path = "../src/engine/mod.rs"]
-mod engine;
-#[path = "../src/limiter/mod.rs"]
-mod limiter;
-#[path = "../src/value/mod.rs"]
-mod value;
+#[path = "../src/bulkhead/mod.rs"]
+mod bulkhead;
+#[path = "../src/clock.rs"]
+mod clock;
+#[cfg(feature = "quanta")]
+#[path = "../src/cycles.rs"]
+mod cycles;
+#[path = "../src/error.rs"]
+mod error;
+#[path = "../src/key.rs"]
+mod key;
+#[path = "../src/limit/mod.rs"]
+mod limit;
+#[path = "../src/name.rs"]
+mod name;
+#[path = "../src/quota/mod.rs"]
+mod quota;
+#[path = "../src/rate/mod.rs"]
+mod rate;
+#[path = "../src/rejection.rs"]
+mod rejection;
+#[path = "../src/time.rs"]
+mod time;
 
 mod sync {
     use std::cell::Cell;
@@ -58,11 +75,12 @@ use std::rc::Rc;
 use std::task::{Context, Waker};
 use std::time::Duration;
 
-use limiter::{Bulkhead, Permit, RateLimiter};
+use bulkhead::{limiter::Bulkhead, permit::Permit};
 use loom::cell::UnsafeCell;
 use loom::future::block_on;
 use loom::thread::spawn;
-use value::Quota;
+use quota::value::Quota;
+use rate::limiter::RateLimiter;
 
 fn model(test: impl Fn() + Send + Sync + 'static) {
     model_with(2, test);

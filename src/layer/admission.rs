@@ -12,14 +12,18 @@ use tokio::time::Instant;
 use tower_service::Service;
 
 use super::attempt::{self, Attempt, Claim, Patience, Progress, Refusal, Stage};
+use super::cpu::yielding::Yielding;
 use super::follow_up::FollowUp;
 use super::marker::sealed::Inspect;
 use super::policy::Policy;
-use super::yielding::Yielding;
-use crate::engine::Time;
-use crate::limiter::{Grant, InFlightGuard, Intent, Limit};
-use crate::protocol::deadline;
-use crate::value::{Outcome, Reason, Rejection};
+use crate::http::grpc;
+use crate::limit::class::Outcome;
+use crate::limit::decision::Intent;
+use crate::limit::grant::Grant;
+use crate::limit::guard::InFlightGuard;
+use crate::limit::interface::Limit;
+use crate::rejection::{Reason, Rejection};
+use crate::time::Time;
 
 pin_project! {
     /// `I` says how to look at the request, and `T` is what a refusal turns into.
@@ -122,7 +126,7 @@ impl<S: Service<Req>, Req, I: Inspect<Req>, T: Answer<Req>> Admission<S, Req, I,
             .iter()
             .find(|claim| matches!(claim.stage, Stage::Waiting(_)));
         let since = (first.map_or(0, |claim| claim.rule), Instant::now());
-        let timeout = I::head(&req).and_then(|(headers, _)| deadline::grpc_timeout(headers));
+        let timeout = I::head(&req).and_then(|(headers, _)| grpc::grpc_timeout(headers));
         let attempt = Attempt(attempt.0.into_iter().collect());
         let claims = OpenClaims {
             attempt,
@@ -288,7 +292,7 @@ impl<S: Service<Req>, Req, I: Inspect<Req>, T: Answer<Req>> Admission<S, Req, I,
             None => {
                 if let Some(left) = time_left() {
                     req = I::edit(req, |parts| {
-                        deadline::set_grpc_timeout(&mut parts.headers, left)
+                        grpc::set_grpc_timeout(&mut parts.headers, left)
                     });
                 }
                 return Poll::Ready(Ok(Self::run(&mut inner, req, policy, claims)));

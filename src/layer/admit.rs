@@ -11,14 +11,14 @@ use tower_service::Service;
 
 use super::admission::{Admission, Form};
 use super::attempt::{self, Attempt, Patience, Progress, Refusal};
+use super::cpu::yielding::Yielding;
 use super::follow_up::FollowUp;
 use super::marker::sealed::{Dispose, Inspect, LetGo, Mode};
 use super::policy::Policy;
-use super::yielding::Yielding;
-use crate::engine::Miss;
-use crate::limiter::Intent;
-use crate::protocol::deadline;
-use crate::value::{Key, Priority};
+use crate::http::grpc;
+use crate::key::Key;
+use crate::limit::class::Priority;
+use crate::limit::decision::{Intent, Miss};
 
 /// The parts of a limited service. `M` says where requests wait, and `R` what a refusal is.
 pub(crate) struct ServiceParts<'a, S, M: Mode, R> {
@@ -141,7 +141,7 @@ impl<S, M: Mode + LetGo<S>, R> ServiceParts<'_, S, M, R> {
                 } else {
                     read = policy.read(&(), &mut attempt);
                 }
-                let time_left = || deadline::grpc_timeout(F::Inspect::head(&req)?.0);
+                let time_left = || grpc::grpc_timeout(F::Inspect::head(&req)?.0);
                 let patience = Patience {
                     intent: Intent::Use,
                     time_left,

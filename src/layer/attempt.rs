@@ -12,9 +12,11 @@ use smallvec::SmallVec;
 
 use super::policy::Policy;
 use super::rule::Rule;
-use crate::engine::rate::Levels;
-use crate::limiter::{Decision, Demand, Grant, Intent, Limit, Pending};
-use crate::value::Rejection;
+use crate::limit::decision::{Decision, Demand, Intent, Pending};
+use crate::limit::grant::Grant;
+use crate::limit::interface::Limit;
+use crate::rate::state::access::Levels;
+use crate::rejection::Rejection;
 
 /// It has room for `N` limits before it allocates.
 #[derive(Default)]

@@ -10,11 +10,13 @@ use smallvec::SmallVec;
 use super::attempt::Claim;
 use super::handle::{Bill, Charge, Slot};
 use super::policy::Policy;
-use crate::engine::Time;
-use crate::engine::rate::Levels;
-use crate::limiter::{Adjustment, InFlightGuard, SharedGuard, Started};
-use crate::protocol::headers::Role;
-use crate::protocol::response;
+use crate::http::headers::Role;
+use crate::http::response;
+use crate::limit::grant::Started;
+use crate::limit::guard::{InFlightGuard, SharedGuard};
+use crate::limit::interface::Adjustment;
+use crate::rate::state::access::Levels;
+use crate::time::Time;
 
 pub(crate) struct FollowUp {
     policy: Arc<Policy>,

@@ -10,15 +10,16 @@ use http_body::Body;
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
-use super::BoxError;
 use super::admission::{Admission, Answer, Ending, Form};
 use super::attempt::{Claim, Refusal};
 use super::marker::sealed::Inspect;
 use super::marker::{AnyRequest, HttpRequest};
 use super::policy::Policy;
-use crate::protocol::headers::Role;
-use crate::protocol::{ResponseBody, refusal, response};
-use crate::value::{Outcome, Rejection};
+use crate::http::body::ResponseBody;
+use crate::http::headers::Role;
+use crate::http::{refusal, response};
+use crate::limit::class::Outcome;
+use crate::rejection::Rejection;
 
 pin_project! {
     /// The future of a [`LimitService`](crate::LimitService) whose refusals are responses.
@@ -204,3 +205,5 @@ impl<S: Service<Req>, Req, Q> fmt::Debug for ErrorFuture<S, Req, Q> {
         f.debug_struct("ErrorFuture").finish_non_exhaustive()
     }
 }
+
+pub(super) type BoxError = Box<dyn std::error::Error + Send + Sync>;

@@ -2,15 +2,19 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
 use http::Extensions;
 
 use super::attempt::Claim;
 use super::policy::Policy;
 use super::rule::Rule;
-use crate::engine::rate::Levels;
-use crate::limiter::{Adjustment, ChargeRecord, Demand, InFlightGuard, Limit, SharedGuard};
+use crate::limit::decision::Demand;
+use crate::limit::grant::ChargeRecord;
+use crate::limit::guard::{InFlightGuard, SharedGuard};
+use crate::limit::interface::{Adjustment, Limit};
+use crate::rate::state::access::Levels;
 
 /// Keeps a request's bulkhead slots for work that outlives the response, such as a WebSocket or
 /// `spawn_blocking`. The slots are freed once the response has ended and every clone is dropped.

@@ -135,7 +135,7 @@ pub(crate) mod sealed {
 
     impl<B: http_body::Body + Send + 'static> Dispose<Request<B>> for ReadBodies {
         fn dispose(req: Request<B>) {
-            crate::protocol::refused_body::read_and_discard(req);
+            crate::http::refused_body::read_and_discard(req);
         }
     }
 

@@ -9,10 +9,10 @@ use http::Response;
 use http::request::Parts;
 
 use super::attempt::Attempt;
+use super::builder::conflicts::Setting;
 use super::rule::Rule;
-use super::settings::Setting;
-use crate::limiter::{self, Limit as _};
-use crate::value::Rejection;
+use crate::limit::interface::{Limit as _, drain};
+use crate::rejection::Rejection;
 
 pub(crate) type OnRefusal = Arc<dyn Fn(&Rejection, &Parts) -> Response<Bytes> + Send + Sync>;
 
@@ -127,7 +127,7 @@ impl Policy {
     }
 
     pub(super) fn drain(&self) -> impl Future<Output = ()> + Send + Sync + use<> {
-        limiter::drain(
+        drain(
             self.rules
                 .iter()
                 .map(|rule| rule.limit.inner.clone())

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::attempt::{self, Attempt, Claim, Patience, Progress, Refusal, Stage};
 use super::policy::Policy;
-use crate::limiter::Intent;
+use crate::limit::decision::Intent;
 
 #[derive(Default)]
 #[expect(

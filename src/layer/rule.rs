@@ -2,20 +2,28 @@
 
 use std::any::Any;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use http::request::Parts;
 
-use super::settings::{Conflict, Setting, Settings};
-use super::yielding::{self, LayerId};
-use crate::engine::queue_limit::QueueLimit;
-use crate::limiter::{Capabilities, Demand, FastPath, Intent, Limit, Shadow, Terms};
-use crate::protocol::headers::QuotaHeaders;
-use crate::protocol::path::Prefixes;
-use crate::protocol::response::Counted;
-use crate::protocol::{ClientAddress, deadline};
-use crate::value::{Key, Outcome, Priority, Quota, Rejection};
+use super::builder::conflicts::{Conflict, Setting, Settings};
+use super::cpu::yielding::{self, LayerId};
+use crate::http::address::ClientAddress;
+use crate::http::grpc;
+use crate::http::headers::QuotaHeaders;
+use crate::http::path::Prefixes;
+use crate::http::response::Counted;
+use crate::key::Key;
+use crate::limit::class::Outcome;
+use crate::limit::class::Priority;
+use crate::limit::decision::{Demand, Intent, Terms};
+use crate::limit::interface::{Capabilities, FastPath, Limit};
+use crate::limit::queue::QueueLimit;
+use crate::limit::shadow::Shadow;
+use crate::quota::value::Quota;
+use crate::rejection::Rejection;
 
 /// A user's closure over a request or a response. The type of its argument is erased, so that one
 /// admission path serves HTTP and every other protocol.
@@ -287,7 +295,7 @@ impl Rule {
         // A local rate limit knows at once whether it will refuse, so it needs no margin.
         let may_refuse_late = self.capabilities.holds_slots || self.capabilities.shared;
         let max_wait = match time_left {
-            Some(time) if may_refuse_late => max_wait.min(deadline::in_time_to_refuse(time)),
+            Some(time) if may_refuse_late => max_wait.min(grpc::in_time_to_refuse(time)),
             Some(time) => max_wait.min(time),
             None => max_wait,
         };

@@ -11,11 +11,11 @@ use http_body::Body;
 use tower_service::Service;
 
 use super::admit::ServiceParts;
+use super::future::{BoxError, ErrorFuture, ResponseFuture};
 use super::marker::sealed::{Inspect, LetGo, Mode};
 use super::marker::{AnyRequest, Errors, InCall, ReadBodies, Responses};
 use super::policy::Policy;
-use super::{BoxError, ErrorFuture, ResponseFuture};
-use crate::protocol::ResponseBody;
+use crate::http::body::ResponseBody;
 
 /// A service behind a [`RateLayer`](crate::RateLayer) or a [`BulkheadLayer`](crate::BulkheadLayer).
 ///

@@ -9,13 +9,14 @@ use std::task::{Context, Poll};
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
-use super::LimitService;
 use super::admission::{Admission, Answer, Ending, Form};
 use super::attempt::{Claim, Refusal};
 use super::marker::sealed::{LetGo, Mode};
 use super::marker::{Errors, InCall, Typed};
 use super::policy::Policy;
-use crate::value::{Outcome, Rejection};
+use super::service::LimitService;
+use crate::limit::class::Outcome;
+use crate::rejection::Rejection;
 
 /// A service behind a [`TypedLayer`](crate::TypedLayer). It has the inner service's own types.
 ///

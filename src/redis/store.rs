@@ -9,13 +9,14 @@ use redis::sentinel::SentinelClient;
 use redis::{ConnectionInfo, IntoConnectionInfo};
 use tokio::sync::watch;
 
-use super::batch::escape;
-use super::connector::Connector;
-use super::sentinel::Sentinels;
-use super::target::Target;
-use crate::fleet::{Flush, OnFailure, Replica, StoreStatus, store_down};
-use crate::limiter::observe::Kind;
-use crate::value::{ConfigError, Rejection};
+use super::link::{Flush, OnFailure, Replica, StoreStatus, store_down};
+use super::transport::batch::escape;
+use super::transport::connector::Connector;
+use super::transport::sentinel::Sentinels;
+use super::transport::target::Target;
+use crate::error::ConfigError;
+use crate::limit::observe::Kind;
+use crate::rejection::Rejection;
 
 /// A Redis or Valkey deployment that limits can be kept in. Clones share its connections,
 /// which run on one background thread.

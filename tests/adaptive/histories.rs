@@ -3,9 +3,9 @@
 use fastrand::Rng;
 
 use crate::SHAPES;
+use crate::limit::class::Outcome;
 use crate::model::Service;
 use crate::outcomes::mix;
-use crate::value::Outcome;
 
 /// A random incident, of 5 to 1,500 service times. Returns its name.
 fn incident(service: &mut Service, rng: &mut Rng) -> &'static str {

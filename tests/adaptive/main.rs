@@ -5,23 +5,25 @@
 //! `cargo test --release --test adaptive -- --include-ignored --nocapture`
 
 #[allow(dead_code)]
-#[path = "../../src/engine/bulkhead/adaptive/mod.rs"]
+#[path = "../../src/bulkhead/state/adaptive/mod.rs"]
 mod adaptive;
 mod histories;
 mod model;
 mod outcomes;
-#[path = "../../src/engine/bulkhead/samples.rs"]
-mod samples;
 
 // What the controller imports from its crate.
-type Time = u64;
-mod value {
-    /// A copy, because only its own crate can match the real one without a wildcard.
-    #[derive(Clone, Copy, Debug, PartialEq)]
-    pub enum Outcome {
-        Success,
-        Failure,
-        Overload,
+#[allow(dead_code)]
+#[path = "../../src/time.rs"]
+mod time;
+mod limit {
+    pub mod class {
+        /// A copy, because only its own crate can match the real one without a wildcard.
+        #[derive(Clone, Copy, Debug, PartialEq)]
+        pub enum Outcome {
+            Success,
+            Failure,
+            Overload,
+        }
     }
 }
 

@@ -5,9 +5,9 @@ use std::collections::{BinaryHeap, VecDeque};
 
 use fastrand::Rng;
 
-use crate::adaptive::Controller;
-use crate::samples::Sample;
-use crate::value::Outcome;
+use crate::adaptive::controller::Controller;
+use crate::adaptive::samples::Sample;
+use crate::limit::class::Outcome;
 
 /// Service times, each with a mean of 1.
 #[derive(Clone, Copy, Debug, PartialEq)]

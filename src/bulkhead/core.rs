@@ -1,0 +1,226 @@
+//! The state that the clones of a bulkhead share: a lock, and a fast path around it.
+//!
+//! While nobody waits, the number of free slots is moved into one atomic word. A plain request takes
+//! and returns slots there with one compare-and-swap. Whoever takes the lock first closes the word
+//! and moves the number back. So the two never disagree, and nobody passes a waiter.
+//!
+//! # Memory ordering
+//!
+//! Every change of the word is `AcqRel`, so a bulkhead of one slot orders work as a mutex does. The
+//! other atomics only shape a refusal or send it to the lock, so a stale value does no harm.
+
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::time::Duration;
+
+use slab::Slab;
+
+use super::permit::Record;
+use super::state::adaptive::controller::Controller;
+use super::state::retry_hint::{self, RetryHint};
+use super::state::slots::{Cap, Claim, Slots};
+use crate::clock::Clock;
+use crate::limit::decision::Miss;
+use crate::limit::interface::{Common, DEFAULT_MAX_KEYS};
+use crate::limit::observe::{Gauge, Kind};
+use crate::limit::queue::Wakeups;
+use crate::rejection::{Reason, Rejection};
+use crate::sync::{AtomicU64, Mutex};
+
+/// The low half of the fast path's word is the free slots. Its high half is how many more admissions may skip the
+/// lock, before one is timed.
+const FREE: u64 = u32::MAX as u64;
+const ADMISSION: u64 = 1 << 32;
+const CLOSED: u64 = u64::MAX;
+
+pub(super) struct BulkheadCore {
+    fast_path: AtomicU64,
+    /// The limit when the fast path was opened.
+    limit_when_opened: AtomicU64,
+    /// [`RetryHint::release_interval`] when the fast path was opened, or 0.
+    release_interval: AtomicU64,
+    /// The count of refusals from which one takes the lock again, to be timed.
+    next_timed_refusal: AtomicU64,
+    state: Mutex<Locked>,
+    pub(super) clock: Clock,
+    pub(super) common: Common,
+}
+
+pub(super) struct Locked {
+    pub(super) slots: Slots,
+    pub(super) controller: Option<Controller>,
+    /// What there is to know about each permit that is more than a plain weight.
+    pub(super) records: Slab<Record>,
+    pub(super) admitted: u64,
+    pub(super) retry_hint: RetryHint,
+    /// How many more grants go untimed.
+    pub(super) untimed: u64,
+    pub(super) wakeups: Wakeups,
+    /// A new adaptive limit, to report once the lock is released.
+    adapted_to: Option<u64>,
+    is_open: bool,
+}
+
+// No foreign code runs under the lock, so a panic cannot leave the state half changed.
+impl std::panic::RefUnwindSafe for BulkheadCore {}
+
+impl BulkheadCore {
+    pub(super) fn new(limit: u64, controller: Option<Controller>) -> Self {
+        let max = controller
+            .as_ref()
+            .map_or(limit, |controller| *controller.range().end());
+        let slots = Slots::new(
+            Cap {
+                limit,
+                max,
+                reserved: 0,
+            },
+            DEFAULT_MAX_KEYS,
+        );
+        Self {
+            fast_path: AtomicU64::new(CLOSED),
+            limit_when_opened: AtomicU64::new(0),
+            release_interval: AtomicU64::new(0),
+            next_timed_refusal: AtomicU64::new(0),
+            state: Mutex::new(Locked {
+                slots,
+                controller,
+                records: Slab::new(),
+                admitted: 0,
+                retry_hint: RetryHint::default(),
+                untimed: 0,
+                wakeups: Vec::new(),
+                adapted_to: None,
+                is_open: false,
+            }),
+            clock: Clock::tokio(),
+            common: Common::new(Kind::Bulkhead, limit),
+        }
+    }
+
+    /// Takes slots for a plain claim.
+    #[inline]
+    pub(super) fn try_take(&self, weight: u64) -> Result<(), Miss> {
+        let fits = |word: u64| word != CLOSED && word & FREE >= weight;
+        let take = |word| (fits(word) && word >= ADMISSION).then(|| word - ADMISSION - weight);
+        match self.fast_path.fetch_update(AcqRel, Acquire, take) {
+            Ok(_) => Ok(()),
+            Err(word) if word == CLOSED || fits(word) => Err(Miss::Undecided),
+            Err(_) => Err(self.miss(weight)),
+        }
+    }
+
+    fn miss(&self, weight: u64) -> Miss {
+        let serial = self.common.observer.refusals();
+        if weight > self.limit_when_opened.load(Relaxed)
+            || serial >= self.next_timed_refusal.load(Relaxed)
+        {
+            return Miss::Undecided;
+        }
+        Miss::Full(match self.release_interval.load(Relaxed) {
+            0 => 0,
+            interval => retry_hint::spread(interval, weight, serial),
+        })
+    }
+
+    /// Whether the slots of a plain claim went back without the lock.
+    #[inline]
+    pub(super) fn try_release(&self, weight: u64) -> bool {
+        let release = |word: u64| (word != CLOSED).then(|| word + weight);
+        self.fast_path
+            .fetch_update(AcqRel, Acquire, release)
+            .is_ok()
+    }
+
+    /// Runs `f` under the lock, and then wakes whoever that concerned.
+    pub(super) fn with<T>(&self, f: impl FnOnce(&mut Locked) -> T) -> T {
+        let mut guard = self.state.lock();
+        let state = &mut *guard;
+        if std::mem::take(&mut state.is_open) {
+            let word = self.fast_path.swap(CLOSED, AcqRel);
+            state.slots.set_plainly_free(word & FREE);
+            state.admitted +=
+                std::mem::replace(&mut state.untimed, word / ADMISSION) - state.untimed;
+        }
+        let observer = &self.common.observer;
+        let load = |slots: &Slots| {
+            [
+                slots.held_by_all() as f64,
+                slots.queued() as f64,
+                slots.keys() as f64,
+            ]
+        };
+        let before = observer.has_metrics().then(|| load(&state.slots));
+
+        let result = f(state);
+
+        let change = before.map(|before| (before, load(&state.slots)));
+        // The fast path would hide admissions from the gauges, and from a drain.
+        if change.is_none() && !self.common.draining.is_on() {
+            self.open_if_possible(state);
+        }
+        let (wakeups, adapted_to) = (std::mem::take(&mut state.wakeups), state.adapted_to.take());
+        drop(guard);
+        wakeups.iter().for_each(|waiter| waiter.wake());
+        if let Some((before, after)) = change {
+            for gauge in [Gauge::InFlight, Gauge::Queued, Gauge::Keys] {
+                observer.add(gauge, after[gauge as usize] - before[gauge as usize]);
+            }
+        }
+        if let Some(limit) = adapted_to {
+            observer.adapted(limit);
+        }
+        result
+    }
+
+    fn open_if_possible(&self, state: &mut Locked) {
+        let limit = state.slots.limit();
+        if state.controller.is_none()
+            && limit < FREE
+            && let Some(free) = state.slots.plainly_free()
+        {
+            self.limit_when_opened.store(limit, Relaxed);
+            let interval = state.retry_hint.release_interval(limit);
+            self.release_interval.store(interval.unwrap_or(0), Relaxed);
+            self.fast_path
+                .store(state.untimed * ADMISSION + free, Release);
+            state.is_open = true;
+        }
+    }
+
+    /// A refusal of `claim`, with an estimate of when there will be room behind those who wait.
+    pub(super) fn refusal(&self, state: &mut Locked, claim: &Claim, reason: Reason) -> Rejection {
+        let serial = self.common.observer.refusals();
+        let untimed = state
+            .retry_hint
+            .on_timed_refusal(self.clock.now(), state.admitted);
+        self.next_timed_refusal.store(serial + 1 + untimed, Relaxed);
+        let weight = claim
+            .weight
+            .saturating_add(state.slots.queued_for(claim.key) as u64);
+        let interval = state
+            .retry_hint
+            .release_interval(claim.plan.unwrap_or(state.slots.limit()));
+        let wait = interval.map(|interval| retry_hint::spread(interval, weight, serial));
+        Rejection::by_capacity(reason, claim.key.is_some())
+            .with_estimate(wait.map(Duration::from_nanos))
+    }
+
+    /// Tells the controller something, if there is one, and applies the limit that it then wants.
+    pub(super) fn adapt(&self, state: &mut Locked, f: impl FnOnce(&mut Controller)) {
+        let Some(controller) = &mut state.controller else {
+            return;
+        };
+        f(controller);
+        let limit = controller.limit();
+        if limit != state.slots.cap().limit {
+            state.slots.resize(
+                Cap {
+                    limit,
+                    ..state.slots.cap()
+                },
+                &mut state.wakeups,
+            );
+            state.adapted_to = Some(limit);
+        }
+    }
+}

@@ -1,0 +1,9 @@
+//! How much work may run at once.
+
+pub(crate) mod core;
+pub(crate) mod decide;
+pub(crate) mod limiter;
+pub(crate) mod permit;
+pub(crate) mod scope;
+pub(crate) mod state;
+pub(crate) mod waiter;

@@ -1,0 +1,93 @@
+//! Measures the baseline, by dipping the limit to where nothing queues.
+
+use super::controller::{Controller, Phase};
+use super::samples::Estimate;
+use crate::time::Time;
+
+/// A probe's limit over the capacity.
+pub(super) const DIP: f64 = 0.75;
+/// The same, when the baseline may include a queue and the capacity would then be too high.
+pub(super) const DEEP_DIP: f64 = 0.5;
+/// Time between probes over the time that one takes, which sets what they cost in goodput.
+pub(super) const PROBE_SPACING: u64 = 25;
+/// How many latencies a probe's window may last.
+pub(super) const ROUTINE_PROBE: f64 = 30.0;
+/// The same after a change, when the service may be healthy and is being throttled meanwhile.
+pub(super) const QUICK_PROBE: f64 = 10.0;
+
+#[derive(Clone, Copy)]
+pub(super) struct Probe {
+    since: Time,
+    /// The limit before the dip.
+    from: f64,
+    /// The most latencies that one of its windows may last.
+    pub(super) longest: f64,
+}
+
+impl Controller {
+    pub(super) fn start_probe(&mut self, now: Time, dip: f64, longest: f64) -> f64 {
+        self.phase = Phase::Probe(Probe {
+            since: now,
+            from: self.limit,
+            longest,
+        });
+        // Rounding up could leave a queue in front of a service with very few workers.
+        (self.capacity * dip + 0.2).floor()
+    }
+
+    pub(super) fn end_probe(
+        &mut self,
+        now: Time,
+        probe: Probe,
+        latency: Estimate,
+        blocked: f64,
+    ) -> f64 {
+        let (before, noise) = (self.baseline.mean, self.noise(latency));
+        let surprising = self.is_surprising(latency);
+        let doubtful = !self.confirmed || latency.ratio_to(before) > noise;
+        let memory = match (surprising, doubtful) {
+            (true, _) => 0.0,
+            (false, true) => 0.5,
+            (false, false) => 3.0,
+        };
+        self.baseline.absorb(latency, memory);
+        self.capacity = (self.capacity * self.baseline.mean / before).min(probe.from);
+        if surprising {
+            let (loaded, slower) = (self.previous, latency.mean > before);
+            let speedup = loaded.latency / latency.mean;
+            if slower
+                && loaded.latency > before * noise
+                && (1.0 / noise..noise.min(1.4)).contains(&speedup)
+            {
+                // Less load made it no faster, so the service itself has slowed down.
+                (self.phase, self.confirmed, self.pressure) = (Phase::Search, false, 0.0);
+                return probe.from;
+            }
+            let as_busy = speedup * self.limit / loaded.limit > 0.7;
+            if (slower || as_busy) && blocked > 0.05 && self.limit > *self.range.start() as f64 {
+                // The new baseline may hold a queue. It does not, if half the load shows the same.
+                self.phase = Phase::Probe(Probe {
+                    longest: QUICK_PROBE,
+                    ..probe
+                });
+                return (self.limit / 2.0).floor();
+            }
+        }
+        // A doubtful baseline gets a second opinion soon.
+        let spacing = if doubtful {
+            PROBE_SPACING / 5
+        } else {
+            PROBE_SPACING
+        };
+        self.next_probe =
+            now.saturating_add(now.saturating_sub(probe.since).saturating_mul(spacing));
+        self.capacity = self.capacity.max(self.carried(latency));
+        self.phase = if surprising {
+            Phase::Search
+        } else {
+            Phase::Steady
+        };
+        (self.confirmed, self.pressure, self.probed_capacity) = (true, 0.0, self.capacity);
+        self.with_headroom(self.capacity)
+    }
+}

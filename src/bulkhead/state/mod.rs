@@ -1,0 +1,6 @@
+//! The arithmetic and the queues of a bulkhead. Nothing here reads a clock or takes a lock.
+
+pub(crate) mod adaptive;
+pub(crate) mod fair_queue;
+pub(crate) mod retry_hint;
+pub(crate) mod slots;

@@ -1,0 +1,223 @@
+//! Tells the time in the engines' nanoseconds, and sleeps.
+
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll};
+use std::time::{Duration, SystemTime};
+
+use pin_project_lite::pin_project;
+use tokio::runtime::{Handle, Id};
+use tokio::time::Sleep;
+
+use crate::quota::value::{NANOS_PER_SECOND, Part, Quota};
+use crate::sync::Instant;
+use crate::time::{END_OF_TIME, Time};
+
+#[cfg(feature = "quanta")]
+use crate::cycles::{FastClock, TIME_CAN_PAUSE};
+
+/// A paused runtime can be behind the real clock that a limiter was built on, so a clock counts
+/// from this long before it was made.
+const HEAD_START: Duration = Duration::from_secs(3600);
+
+/// A monotonic clock that is set to the system's time once, when it is made.
+pub(crate) struct Clock {
+    source: Source,
+    /// The Unix time at which the source reads 0.
+    origin: AtomicU64,
+    /// When to compare with the system's time again. That is never, until a calendar is in use.
+    next_check: AtomicU64,
+    follows_system: bool,
+}
+
+enum Source {
+    Tokio(Instant),
+    #[cfg(feature = "quanta")]
+    Fast(&'static FastClock),
+}
+
+impl Clock {
+    /// The cheapest clock to read that keeps tokio's time.
+    pub(crate) fn cheapest() -> Self {
+        #[cfg(feature = "quanta")]
+        if !TIME_CAN_PAUSE {
+            return Self::fast();
+        }
+        Self::tokio()
+    }
+
+    pub(crate) fn tokio() -> Self {
+        let now = Instant::now();
+        Self::new(
+            Source::Tokio(now.checked_sub(HEAD_START).unwrap_or(now)),
+            None,
+        )
+    }
+
+    /// tokio's clock, on which it is now `start`.
+    #[cfg(feature = "calendar")]
+    pub(super) fn starting_at(start: SystemTime) -> Self {
+        Self::new(Source::Tokio(Instant::now()), Some(start))
+    }
+
+    #[cfg(feature = "quanta")]
+    pub(super) fn fast() -> Self {
+        Self::new(Source::Fast(FastClock::get()), None)
+    }
+
+    fn new(source: Source, start: Option<SystemTime>) -> Self {
+        let origin = unix(start.unwrap_or_else(SystemTime::now)).saturating_sub(source.elapsed());
+        let (origin, next_check) = (origin.into(), Time::MAX.into());
+        Self {
+            source,
+            origin,
+            next_check,
+            follows_system: start.is_none(),
+        }
+    }
+
+    /// Both atomics only ever move the time forward, and no other memory depends on them.
+    #[inline(always)]
+    pub(crate) fn now(&self) -> Time {
+        let now = (self.origin.load(Relaxed) + self.source.elapsed()).min(END_OF_TIME);
+        if now < self.next_check.load(Relaxed) {
+            now
+        } else {
+            self.catch_up(now)
+        }
+    }
+
+    /// Makes the clock follow the system's date from now on, if `quota` depends on the date.
+    pub(super) fn prepare_for(&self, quota: &Quota) {
+        if self.follows_system
+            && self.next_check.load(Relaxed) == Time::MAX
+            && quota.parts().iter().any(Part::is_calendar)
+        {
+            self.next_check.store(0, Relaxed);
+        }
+    }
+
+    /// The monotonic clock stands still while a machine sleeps, and misses a date that is set after
+    /// boot. So it jumps forward to the system's time if that is over a minute ahead. It never
+    /// follows the system backwards, which would open a period that has closed.
+    #[cold]
+    fn catch_up(&self, mut now: Time) -> Time {
+        let system = unix(SystemTime::now());
+        if system > now + 60 * NANOS_PER_SECOND {
+            self.origin
+                .fetch_max(system.saturating_sub(self.source.elapsed()), Relaxed);
+            now = system;
+        }
+        self.next_check.store(now + NANOS_PER_SECOND, Relaxed);
+        now
+    }
+}
+
+impl Source {
+    #[inline(always)]
+    fn elapsed(&self) -> Time {
+        match self {
+            Self::Tokio(start) => nanos(Instant::now().saturating_duration_since(*start)),
+            #[cfg(feature = "quanta")]
+            Self::Fast(clock) => clock.elapsed(),
+        }
+    }
+}
+
+fn unix(time: SystemTime) -> Time {
+    nanos(
+        time.duration_since(SystemTime::UNIX_EPOCH)
+            .unwrap_or_default(),
+    )
+}
+
+#[inline]
+pub(crate) fn nanos(duration: Duration) -> Time {
+    let whole = duration.as_secs().saturating_mul(NANOS_PER_SECOND);
+    whole
+        .saturating_add(duration.subsec_nanos().into())
+        .min(END_OF_TIME)
+}
+
+pub(crate) fn after(now: Time, wait: Duration) -> Time {
+    (now + nanos(wait)).min(END_OF_TIME)
+}
+
+/// When a wait must end.
+#[derive(Clone, Copy)]
+pub(crate) struct Deadline {
+    start: Instant,
+    /// `Duration::MAX` means never.
+    length: Duration,
+}
+
+impl Deadline {
+    pub(crate) fn after(length: Duration) -> Self {
+        Self {
+            start: Instant::now(),
+            length,
+        }
+    }
+
+    pub(crate) fn elapsed(&self) -> Duration {
+        Instant::now().saturating_duration_since(self.start)
+    }
+
+    /// It is never more than the whole length, even on a runtime whose clock is behind.
+    pub(crate) fn time_left(&self) -> Duration {
+        match self.length {
+            Duration::MAX => Duration::MAX,
+            length => length.saturating_sub(self.elapsed()),
+        }
+    }
+
+    pub(crate) fn timer(self) -> Timer {
+        Timer {
+            deadline: self,
+            runtime: None,
+            sleep: None,
+        }
+    }
+
+    /// Runs `future`, and returns `None` if the deadline passes first.
+    pub(crate) async fn limit<F: Future>(self, future: F) -> Option<F::Output> {
+        let (mut future, mut timer) = (pin!(future), pin!(self.timer()));
+        poll_fn(|cx| match future.as_mut().poll(cx) {
+            Poll::Pending => timer.as_mut().poll(cx).map(|()| None),
+            ready => ready.map(Some),
+        })
+        .await
+    }
+}
+
+pin_project! {
+    /// Sleeps on whichever runtime polls it. tokio's own timer belongs to the first one, and panics
+    /// or never fires if a pending service is moved to another.
+    pub(crate) struct Timer {
+        deadline: Deadline,
+        runtime: Option<Id>,
+        #[pin]
+        sleep: Option<Sleep>,
+    }
+}
+
+impl Future for Timer {
+    type Output = ();
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        let mut this = self.project();
+        if this.deadline.length == Duration::MAX {
+            return Poll::Pending;
+        }
+        let runtime = Some(Handle::current().id());
+        if std::mem::replace(this.runtime, runtime) != runtime {
+            this.sleep
+                .set(Some(tokio::time::sleep(this.deadline.time_left())));
+        }
+        this.sleep
+            .as_pin_mut()
+            .map_or(Poll::Pending, |sleep| sleep.poll(cx))
+    }
+}

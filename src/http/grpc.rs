@@ -1,0 +1,49 @@
+//! How long a gRPC caller will wait.
+
+use std::time::Duration;
+
+use http::{HeaderMap, HeaderName, HeaderValue};
+
+use super::text::digits;
+
+const GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
+
+/// `None` if the header is absent or malformed.
+pub(crate) fn grpc_timeout(headers: &HeaderMap) -> Option<Duration> {
+    let (unit, amount) = headers.get(GRPC_TIMEOUT)?.as_bytes().split_last()?;
+    let amount = digits(amount).filter(|_| amount.len() <= 8)?;
+    Some(match unit {
+        b'H' => Duration::from_secs(amount * 3600),
+        b'M' => Duration::from_secs(amount * 60),
+        b'S' => Duration::from_secs(amount),
+        b'm' => Duration::from_millis(amount),
+        b'u' => Duration::from_micros(amount),
+        b'n' => Duration::from_nanos(amount),
+        _ => return None,
+    })
+}
+
+/// The caller stops listening at its deadline, so a wait that may end in a refusal ends before it.
+pub(crate) fn in_time_to_refuse(timeout: Duration) -> Duration {
+    timeout - (timeout / 10).min(Duration::from_millis(50))
+}
+
+/// Says that only `left` remains, in the finest unit that fits into eight digits. It rounds down.
+pub(crate) fn set_grpc_timeout(headers: &mut HeaderMap, left: Duration) {
+    const UNITS: [(char, u128); 6] = [
+        ('n', 1),
+        ('u', 1_000),
+        ('m', 1_000_000),
+        ('S', 1_000_000_000),
+        ('M', 60_000_000_000),
+        ('H', 3_600_000_000_000),
+    ];
+    let amounts = UNITS.map(|(unit, nanos)| (left.as_nanos() / nanos, unit));
+    if let Some((amount, unit)) = amounts
+        .into_iter()
+        .find(|&(amount, _)| amount < 100_000_000)
+        && let Ok(value) = HeaderValue::try_from(format!("{amount}{unit}"))
+    {
+        headers.insert(GRPC_TIMEOUT, value);
+    }
+}

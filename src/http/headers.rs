@@ -1,0 +1,238 @@
+//! The fields that tell a client about its quota.
+
+use std::cmp::Reverse;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use http::header::RETRY_AFTER;
+use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
+
+use super::refusal::RETRY_AFTER_MS;
+use super::text::{digits, number, quote, whole_seconds};
+use crate::quota::value::{NANOS_PER_SECOND, Part};
+use crate::rate::state::access::Level;
+use crate::rejection::Rejection;
+
+const RATE_LIMIT: HeaderName = HeaderName::from_static("ratelimit");
+const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
+const X_LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
+const X_REMAINING: HeaderName = HeaderName::from_static("x-ratelimit-remaining");
+const X_RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
+
+/// A structured field's integers have at most 15 digits.
+const LARGEST: u64 = 999_999_999_999_999;
+
+/// Which fields one limit sends.
+#[derive(Default)]
+pub(crate) struct QuotaHeaders {
+    pub(crate) standard: bool,
+    pub(crate) x: bool,
+    /// What was last added to the limit's name to tell it from another's, as in `"default-2"`. It is
+    /// remembered so that the name stays the same on responses which the other limit never saw.
+    suffix: AtomicU64,
+}
+
+impl Clone for QuotaHeaders {
+    fn clone(&self) -> Self {
+        Self {
+            suffix: AtomicU64::new(0),
+            ..*self
+        }
+    }
+}
+
+/// What the limit did with the request.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Role {
+    Admitted,
+    Refused,
+}
+
+impl QuotaHeaders {
+    pub(crate) fn any(&self) -> bool {
+        self.standard || self.x
+    }
+
+    pub(crate) fn write<B>(
+        &self,
+        response: &mut Response<B>,
+        name: Option<&str>,
+        levels: &[Level],
+        role: Role,
+    ) {
+        if levels.is_empty() || response.status().is_redirection() {
+            return;
+        }
+        let is_refusal = !response.status().is_success() && is_our_refusal(response);
+        let is_rate_refusal = is_refusal && response.status() == StatusCode::TOO_MANY_REQUESTS;
+        let headers = response.headers_mut();
+        if self.standard {
+            let mut suffix = self.suffix.load(Relaxed).max(1);
+            for (index, level) in levels.iter().enumerate() {
+                let used = append_draft_12(headers, name.unwrap_or("default"), suffix, level, role);
+                if index == 0 && used != suffix {
+                    self.suffix.store(used, Relaxed);
+                }
+                suffix = used + 1;
+            }
+        }
+        if self.x && role == Role::Refused {
+            let wait = |level: &&Level| level.until_fits.unwrap_or(Duration::MAX);
+            levels
+                .iter()
+                .max_by_key(wait)
+                .into_iter()
+                .for_each(|l| insert_x(headers, l, role));
+        } else if self.x && !(is_rate_refusal && headers.contains_key(X_LIMIT)) {
+            levels
+                .iter()
+                .for_each(|level| keep_tightest(headers, level));
+        }
+        if is_refusal && role == Role::Admitted {
+            levels.iter().for_each(|level| delay_retry(headers, level));
+        }
+    }
+}
+
+fn is_our_refusal<B>(response: &Response<B>) -> bool {
+    response.extensions().get::<Rejection>().is_some()
+}
+
+/// The seconds for which `available` is all there is, or `None` if that is for ever.
+fn window(level: &Level, role: Role) -> Option<u64> {
+    // `Retry-After` must not fall before the window ends, so a spent quota's window is its wait.
+    let wait = level
+        .until_fits
+        .filter(|wait| role == Role::Refused && !wait.is_zero());
+    wait.or(level.until_full).map(whole_seconds)
+}
+
+/// A request that spent a quota and was then refused further in must not be retried before that
+/// quota has room again.
+fn delay_retry(headers: &mut HeaderMap, level: &Level) {
+    let retry_after = headers
+        .get(RETRY_AFTER)
+        .and_then(|value| digits(value.as_bytes()));
+    if let (Some(retry_after), Some(wait)) = (retry_after, level.until_fits)
+        && !wait.is_zero()
+    {
+        headers.insert(RETRY_AFTER, number(whole_seconds(wait).max(retry_after)));
+        headers.remove(RETRY_AFTER_MS);
+    }
+}
+
+/// One item of a field, on the stack. The longest name, escaped, and three numbers fit.
+struct Item {
+    bytes: [u8; 224],
+    len: usize,
+}
+
+impl Item {
+    fn push(&mut self, text: &str) {
+        self.bytes[self.len..][..text.len()].copy_from_slice(text.as_bytes());
+        self.len += text.len();
+    }
+
+    fn push_number(&mut self, before: &str, number: u64) {
+        self.push(before);
+        self.push(itoa::Buffer::new().format(number));
+    }
+
+    /// Whether the field has an item of this name, in any case, and quoted or not.
+    fn is_in(&self, line: &[u8]) -> bool {
+        let quoted = &self.bytes[..self.len];
+        let is_token = |item: &[u8]| {
+            let name = item.split(|&byte| byte == b';').next().unwrap_or_default();
+            name.trim_ascii()
+                .eq_ignore_ascii_case(&quoted[1..self.len - 1])
+        };
+        line.windows(self.len)
+            .any(|text| text.eq_ignore_ascii_case(quoted))
+            || line.split(|&byte| byte == b',').any(is_token)
+    }
+
+    /// Gives the quoted name the first suffix from `suffix` on that makes it unique. 1 is no suffix.
+    fn make_unique(&mut self, headers: &HeaderMap, mut suffix: u64) -> u64 {
+        let stem = self.len - 1;
+        loop {
+            if suffix > 1 {
+                self.len = stem;
+                self.push_number("-", suffix);
+                self.push("\"");
+            }
+            if headers.is_empty()
+                || !headers
+                    .get_all(POLICY)
+                    .iter()
+                    .any(|l| self.is_in(l.as_bytes()))
+            {
+                return suffix;
+            }
+            suffix += 1;
+        }
+    }
+}
+
+/// Appends one item to each field of draft-ietf-httpapi-ratelimit-headers-12. Returns its suffix.
+fn append_draft_12(
+    headers: &mut HeaderMap,
+    name: &str,
+    suffix: u64,
+    level: &Level,
+    role: Role,
+) -> u64 {
+    let (count, seconds) = (
+        level.part.count(),
+        whole_seconds(Duration::from_nanos(level.period)),
+    );
+    let count = match (level.part, seconds * NANOS_PER_SECOND) {
+        (_, whole) if whole == level.period => count.into(),
+        (Part::Bucket(_), longer) => {
+            u128::from(count) * u128::from(longer) / u128::from(level.period)
+        }
+        (Part::Window(_), longer) => u128::from(count) * u128::from(longer / level.period),
+    };
+    let mut item = Item {
+        bytes: [0; 224],
+        len: 0,
+    };
+    quote(name, |text| item.push(text));
+    let suffix = item.make_unique(headers, suffix);
+    let name_len = item.len;
+    let mut value = |key, amount: u64, window: Option<u64>| {
+        item.len = name_len;
+        item.push_number(key, amount.min(LARGEST));
+        if let Some(seconds) = window {
+            item.push_number(";w=", seconds);
+        }
+        HeaderValue::from_bytes(&item.bytes[..item.len]).expect("names are printable ASCII")
+    };
+    let policy = value(";q=", count.try_into().unwrap_or(u64::MAX), Some(seconds));
+    let limit = value(";a=", level.available, window(level, role));
+    headers.append(POLICY, policy);
+    headers.append(RATE_LIMIT, limit);
+    suffix
+}
+
+/// These fields hold one quota, so they show the one with the least left, then the longest wait.
+fn keep_tightest(headers: &mut HeaderMap, level: &Level) {
+    if headers.contains_key(X_REMAINING) {
+        let read = |name| digits(headers.get(name)?.as_bytes());
+        let rank = |left, reset: Option<u64>| (left, Reverse(reset.unwrap_or(u64::MAX)));
+        let ours = rank(level.available, window(level, Role::Admitted));
+        if read(X_REMAINING).is_some_and(|left| rank(left, read(X_RESET)) <= ours) {
+            return;
+        }
+    }
+    insert_x(headers, level, Role::Admitted);
+}
+
+fn insert_x(headers: &mut HeaderMap, level: &Level, role: Role) {
+    headers.insert(X_REMAINING, number(level.available));
+    headers.insert(X_LIMIT, number(level.part.capacity()));
+    match window(level, role) {
+        Some(seconds) => headers.insert(X_RESET, number(seconds)),
+        None => headers.remove(X_RESET),
+    };
+}

@@ -1,0 +1,13 @@
+//! What HTTP and gRPC say, and how a decision is said in them.
+
+pub(crate) mod address;
+pub(crate) mod body;
+pub(crate) mod forwarded;
+pub(crate) mod grpc;
+pub(crate) mod headers;
+pub(crate) mod host;
+pub(crate) mod path;
+pub(crate) mod refusal;
+pub(crate) mod refused_body;
+pub(crate) mod response;
+pub(crate) mod text;

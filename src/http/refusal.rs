@@ -1,0 +1,198 @@
+//! A rejection as an HTTP or gRPC response.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::header::{CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};
+use http::request::Parts;
+use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode};
+
+use super::grpc;
+use super::text::{number, quote, whole_seconds};
+use crate::rate::state::access::Level;
+use crate::rejection::{Basis, Reason, Rejection};
+
+pub(crate) const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
+const GRPC_MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
+pub(crate) const GRPC_PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
+/// Not a standard, but the Azure and OpenAI clients read it. `Retry-After` cannot say "2 ms".
+pub(crate) const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
+
+impl Rejection {
+    /// The HTTP status. It is 429 if the caller used up its own allowance, and 503 if the service is
+    /// full, draining or without its store. [`Reason::Blocked`] is 403 and [`Reason::NoAddress`] 500.
+    pub fn status(&self) -> StatusCode {
+        self.statuses().0
+    }
+
+    /// The response that a layer would send to `req`, in HTTP or gRPC.
+    ///
+    /// ```
+    /// use tower_weir::{Reason, Rejection};
+    ///
+    /// let (req, ()) = http::Request::new(()).into_parts();
+    /// let response = Rejection::new(Reason::Full, None).to_response(&req);
+    /// assert_eq!(response.status(), 503);
+    /// ```
+    pub fn to_response(&self, req: &Parts) -> Response<Bytes> {
+        let mut response = respond(self, req, &[]);
+        fit_to_method(&mut response, &req.method);
+        response
+    }
+
+    /// The one table of HTTP statuses and gRPC codes.
+    pub(crate) fn statuses(&self) -> (StatusCode, u8) {
+        match self.reason {
+            Reason::NoAddress => (StatusCode::INTERNAL_SERVER_ERROR, 13),
+            Reason::Blocked => (StatusCode::FORBIDDEN, 7),
+            _ if self.own_allowance => (StatusCode::TOO_MANY_REQUESTS, 8),
+            _ => (StatusCode::SERVICE_UNAVAILABLE, 14),
+        }
+    }
+
+    /// Negative tells a gRPC client not to retry. A pushback replaces the client's own backoff, so a
+    /// guess is not sent, and nor is an estimate that would rule out a retry within `timeout`.
+    pub(crate) fn pushback_ms(&self, timeout: Option<Duration>) -> Option<i32> {
+        let Some(wait) = self.retry_after else {
+            return Some(-1);
+        };
+        let worth_sending = match self.basis {
+            Basis::Exact => true,
+            Basis::Estimate => timeout.is_none_or(|timeout| wait < timeout / 2),
+            Basis::Guess => false,
+        };
+        worth_sending.then(|| whole_millis(wait).try_into().unwrap_or(i32::MAX))
+    }
+}
+
+fn whole_millis(wait: Duration) -> u64 {
+    wait.as_nanos()
+        .div_ceil(1_000_000)
+        .max(1)
+        .try_into()
+        .unwrap_or(u64::MAX)
+}
+
+/// `levels` are the quotas that the response's headers will show.
+pub(crate) fn respond(rejection: &Rejection, req: &Parts, levels: &[Level]) -> Response<Bytes> {
+    match grpc_content_type(&req.headers) {
+        Some(content_type) => grpc(rejection, content_type, grpc::grpc_timeout(&req.headers)),
+        None => http(rejection, levels),
+    }
+}
+
+/// hyper would send the body of a reply to HEAD over HTTP/2.
+pub(crate) fn fit_to_method(response: &mut Response<Bytes>, method: &Method) {
+    if method == Method::HEAD {
+        let length = std::mem::take(response.body_mut()).len() as u64;
+        response
+            .headers_mut()
+            .entry(CONTENT_LENGTH)
+            .or_insert(number(length));
+    }
+}
+
+pub(crate) fn http(rejection: &Rejection, levels: &[Level]) -> Response<Bytes> {
+    let mut response = Response::new(problem(rejection, levels));
+    *response.status_mut() = rejection.status();
+    let headers = response.headers_mut();
+    headers.insert(
+        CONTENT_TYPE,
+        HeaderValue::from_static("application/problem+json"),
+    );
+    if let Some(wait) = rejection.retry_after {
+        headers.insert(RETRY_AFTER, number(whole_seconds(wait)));
+        if rejection.basis == Basis::Estimate {
+            headers.insert(RETRY_AFTER_MS, number(whole_millis(wait)));
+        }
+    }
+    response.extensions_mut().insert(rejection.clone());
+    response
+}
+
+/// A named limit's problem has a type from the `RateLimit` draft, which lists the policies.
+fn problem(rejection: &Rejection, levels: &[Level]) -> Bytes {
+    let status = rejection.status();
+    let title = status.canonical_reason().unwrap_or_default();
+    let mut json = String::with_capacity(256);
+    json.extend([r#"{"title":""#, title, r#"","status":"#, status.as_str()]);
+    if rejection.reason != Reason::Blocked {
+        json.extend([r#","detail":""#, rejection.reason.message(), "\""]);
+    }
+    if let Some(name) = rejection
+        .name()
+        .filter(|_| rejection.reason != Reason::NoAddress)
+    {
+        json.push_str(r#","type":"https://iana.org/assignments/http-problem-types#"#);
+        json.push_str(if rejection.own_allowance {
+            "quota-exceeded"
+        } else {
+            "temporary-reduced-capacity"
+        });
+        json.push_str(r#"","violated-policies":["#);
+        let mut spent = (1..)
+            .zip(levels)
+            .filter(|(_, level)| level.until_fits != Some(Duration::ZERO))
+            .map(|(n, _)| n);
+        for (i, number) in [spent.next().unwrap_or(1)]
+            .into_iter()
+            .chain(spent)
+            .enumerate()
+        {
+            json.push_str(if i > 0 { "," } else { "" });
+            match number {
+                1 => quote(name, |text| json.push_str(text)),
+                _ => quote(&format!("{name}-{number}"), |text| json.push_str(text)),
+            }
+        }
+        json.push(']');
+    }
+    json.push('}');
+    json.into()
+}
+
+/// With an empty body, so that it goes out as trailers-only, the only refusal that clients retry.
+fn grpc(
+    rejection: &Rejection,
+    content_type: HeaderValue,
+    timeout: Option<Duration>,
+) -> Response<Bytes> {
+    let mut response = Response::new(Bytes::new());
+    let headers = response.headers_mut();
+    headers.insert(CONTENT_TYPE, content_type);
+    headers.insert(GRPC_STATUS, number(rejection.statuses().1.into()));
+    // Messages and names are printable ASCII, of which only `%` needs encoding.
+    if let Ok(message) = rejection.to_string().replace('%', "%25").try_into() {
+        headers.insert(GRPC_MESSAGE, message);
+    }
+    if let Some(pushback) = rejection.pushback_ms(timeout) {
+        headers.insert(GRPC_PUSHBACK, pushback.into());
+    }
+    response.extensions_mut().insert(rejection.clone());
+    response
+}
+
+/// The content type to answer with, if the request is gRPC or gRPC-Web.
+pub(super) fn grpc_content_type(headers: &HeaderMap) -> Option<HeaderValue> {
+    let value = headers.get(CONTENT_TYPE)?;
+    let media_type = value
+        .as_bytes()
+        .split(|&byte| byte == b';')
+        .next()?
+        .trim_ascii();
+    let protocol = media_type.split(|&byte| byte == b'+').next()?;
+    let is = |text: &[u8], name: &str| text.eq_ignore_ascii_case(name.as_bytes());
+    if is(media_type, "application/grpc") || is(media_type, "application/grpc+proto") {
+        return Some(HeaderValue::from_static("application/grpc"));
+    }
+    // Any other codec must be named again, or the client will not read the answer.
+    let protocols = [
+        "application/grpc",
+        "application/grpc-web",
+        "application/grpc-web-text",
+    ];
+    protocols
+        .iter()
+        .any(|name| is(protocol, name))
+        .then(|| value.clone())
+}

@@ -1,0 +1,129 @@
+//! What a response says about the load on the service that sent it.
+
+use std::mem::take;
+use std::time::{Duration, SystemTime};
+
+use http::header::RETRY_AFTER;
+use http::response::Parts;
+use http::{HeaderMap, Response, StatusCode};
+
+use super::refusal::{GRPC_PUSHBACK, GRPC_STATUS, RETRY_AFTER_MS, grpc_content_type};
+use super::text::digits;
+use crate::limit::class::Outcome;
+use crate::rejection::Rejection;
+
+/// Shows a hook the head of a response, whose body stays where it is.
+pub(crate) fn with_parts<B, T>(response: &mut Response<B>, hook: impl FnOnce(&Parts) -> T) -> T {
+    let (mut parts, ()) = Response::new(()).into_parts();
+    (parts.status, parts.version) = (response.status(), response.version());
+    (parts.headers, parts.extensions) = (
+        take(response.headers_mut()),
+        take(response.extensions_mut()),
+    );
+    let result = hook(&parts);
+    (*response.headers_mut(), *response.extensions_mut()) = (parts.headers, parts.extensions);
+    result
+}
+
+/// A 429 is only a failure: it is about one client, who must not be able to lower everyone's limit.
+pub(crate) fn outcome<B>(response: &Response<B>) -> Outcome {
+    let grpc_status = response
+        .headers()
+        .get(GRPC_STATUS)
+        .map(|code| code.as_bytes());
+    match (response.status().as_u16(), grpc_status) {
+        (..400, None | Some(b"0")) => Outcome::Success,
+        // One route's full bulkhead says nothing about the other routes.
+        _ if response.extensions().get::<Rejection>().is_some() => Outcome::Failure,
+        // gRPC's `DEADLINE_EXCEEDED` and `UNAVAILABLE`.
+        (503 | 504, _) | (_, Some(b"4" | b"14")) => Outcome::Overload,
+        _ => Outcome::Failure,
+    }
+}
+
+/// How long the far side asks to be left alone. A refusal by a layer in this process asks nothing.
+pub(crate) fn pushback(response: &Parts) -> Option<Duration> {
+    let headers = &response.headers;
+    let wait = match response.status {
+        _ if response.extensions.get::<Rejection>().is_some() => return None,
+        StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
+            match headers
+                .get(RETRY_AFTER_MS)
+                .and_then(|millis| digits(millis.as_bytes()))
+            {
+                Some(millis) => Duration::from_millis(millis),
+                None => retry_after(headers.get(RETRY_AFTER)?.to_str().ok()?.trim())?,
+            }
+        }
+        _ if headers.get(GRPC_STATUS)? == "0" => return None,
+        _ => Duration::from_millis(digits(headers.get(GRPC_PUSHBACK)?.as_bytes())?),
+    };
+    Some(wait).filter(|wait| !wait.is_zero())
+}
+
+/// Whether the far side refused the call for coming too fast. `None` if the call never got there.
+pub(crate) fn is_throttled(response: &Parts) -> Option<bool> {
+    const RESOURCE_EXHAUSTED: u64 = 8;
+    let is_throttled = response.status == StatusCode::TOO_MANY_REQUESTS
+        || grpc_status(&response.headers) == Some(RESOURCE_EXHAUSTED);
+    response
+        .extensions
+        .get::<Rejection>()
+        .is_none()
+        .then_some(is_throttled)
+}
+
+fn grpc_status(headers: &HeaderMap) -> Option<u64> {
+    digits(headers.get(GRPC_STATUS)?.as_bytes())
+}
+
+/// The standard allows whole seconds or a date, but some servers send a fraction.
+fn retry_after(text: &str) -> Option<Duration> {
+    if text
+        .bytes()
+        .all(|byte| byte.is_ascii_digit() || byte == b'.')
+    {
+        return Some(Duration::try_from_secs_f64(text.parse().ok()?).unwrap_or(Duration::MAX));
+    }
+    httpdate::parse_http_date(text)
+        .ok()?
+        .duration_since(SystemTime::now())
+        .ok()
+}
+
+/// The statuses with which a request keeps its charge.
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct Counted {
+    pub(crate) http: Vec<u16>,
+    pub(crate) grpc: Vec<u64>,
+}
+
+impl Counted {
+    /// `None` if that depends on a gRPC status which will come in the trailers.
+    pub(crate) fn includes<B>(&self, response: &Response<B>) -> Option<bool> {
+        let headers = response.headers();
+        if self.http.contains(&response.status().as_u16()) {
+            return Some(true);
+        }
+        let status_is_to_come = self.grpc_codes().next().is_some()
+            && !headers.contains_key(GRPC_STATUS)
+            && grpc_content_type(headers).is_some();
+        (!status_is_to_come).then(|| self.includes_grpc_status(headers))
+    }
+
+    pub(crate) fn includes_grpc_status(&self, headers: &HeaderMap) -> bool {
+        grpc_status(headers).is_some_and(|code| self.grpc_codes().any(|one| one == code))
+    }
+
+    /// A rule for failed logins must not miss those of gRPC, whose HTTP status is always 200.
+    fn grpc_codes(&self) -> impl Iterator<Item = u64> {
+        const UNAUTHENTICATED: (u16, u64) = (401, 16);
+        const PERMISSION_DENIED: (u16, u64) = (403, 7);
+        let implied = [UNAUTHENTICATED, PERMISSION_DENIED].into_iter();
+        let implied = implied.filter(|(status, _)| self.http.contains(status));
+        self.grpc
+            .iter()
+            .copied()
+            .chain(implied.map(|(_, code)| code))
+    }
+}

@@ -1,0 +1,199 @@
+//! What only a rate layer can be told.
+
+use std::time::Duration;
+
+use http::{request, response};
+
+use super::common::LimitLayer;
+use super::conflicts::Setting;
+use crate::http::response::{is_throttled, pushback};
+use crate::layer::marker::{AnyRequest, HttpRequest, InCall, Rate, Responses};
+use crate::layer::rule;
+use crate::quota::value::Quota;
+use crate::rate::limiter::RateLimiter;
+
+/// Limits how often requests start. A refusal is a 429, or gRPC's `RESOURCE_EXHAUSTED`.
+///
+/// Its methods are those of [`LimitLayer`]. After one that reads the request, such as `.key`, its
+/// type is `RateLayer<HttpRequest>`; see [`marker`](crate::marker).
+///
+/// ```
+/// use axum::{Router, routing::get};
+/// use tower_weir::{Quota, RateLayer, RateLimiter};
+///
+/// let app: Router = Router::new()
+///     .route("/", get("hello"))
+///     .layer(RateLayer::new(Quota::per_second(100).burst(10)));
+///
+/// // Keep the limiter to change it later, or to share it with a handler.
+/// let rate = RateLimiter::new(Quota::per_second(100));
+/// let layer = RateLayer::from(rate.clone());
+/// rate.set_quota(Quota::per_second(50));
+/// ```
+pub type RateLayer<Q = AnyRequest, M = InCall, R = Responses> = LimitLayer<Rate, Q, M, R>;
+
+impl RateLayer {
+    /// Makes a rate layer with a limiter of its own.
+    pub fn new(quota: Quota) -> Self {
+        RateLimiter::new(quota).into()
+    }
+}
+
+impl From<RateLimiter> for RateLayer {
+    fn from(limiter: RateLimiter) -> Self {
+        Self::over(limiter)
+    }
+}
+
+impl<Q, M, R> RateLayer<Q, M, R> {
+    /// The limiter behind this layer, so that a handler or a worker can share, inspect or reset it.
+    /// It is `None` if the limiter is in Redis.
+    ///
+    /// ```
+    /// use tower_weir::{Key, Quota, RateLayer};
+    ///
+    /// let layer = RateLayer::new(Quota::per_hour(5));
+    /// layer.limiter().unwrap().for_key(Key::new("ada")).reset();
+    /// ```
+    pub fn limiter(&self) -> Option<RateLimiter> {
+        self.limiter_as()
+    }
+
+    /// Lets the request choose its quota. `None` means the limiter's own quota, and
+    /// [`Quota::UNLIMITED`] exempts the request.
+    ///
+    /// When a key's plan changes, a bucket keeps its balance, capped at the new burst. A window keeps
+    /// the amount used. Requests without a key share one quota for each plan.
+    ///
+    /// ```
+    /// use tower_weir::{Key, Quota, RateLayer};
+    ///
+    /// #[derive(Clone)]
+    /// struct Account { id: String, paid: bool }
+    ///
+    /// let layer = RateLayer::new(Quota::per_minute(10))
+    ///     .key(|req| Some(Key::new(&req.extensions.get::<Account>()?.id)))
+    ///     .plan(|req| req.extensions.get::<Account>()?.paid.then_some(Quota::per_minute(1000)));
+    /// ```
+    #[track_caller]
+    pub fn plan(
+        self,
+        hook: impl Fn(&request::Parts) -> Option<Quota> + Send + Sync + 'static,
+    ) -> RateLayer<HttpRequest, M, R> {
+        let hook = rule::hook(hook);
+        self.set(Setting::Plan, |rule| rule.request.quota = hook.clone())
+    }
+
+    /// Reads a request's actual cost from its response, and refunds or charges the difference.
+    /// `None` lets the charge stand.
+    ///
+    /// ```
+    /// use tower_weir::{Quota, RateLayer};
+    ///
+    /// // Only failed logins count.
+    /// let layer = RateLayer::new(Quota::per_hour(5))
+    ///     .settle(|res| res.status.is_success().then_some(0));
+    /// ```
+    #[track_caller]
+    pub fn settle(
+        self,
+        hook: impl Fn(&response::Parts) -> Option<u64> + Send + Sync + 'static,
+    ) -> Self {
+        let hook = rule::hook(hook);
+        self.set(Setting::Settle, |rule| rule.response.settle = hook.clone())
+    }
+
+    /// Refuses a key for `length` once requests that kept their charge have used up its quota.
+    ///
+    /// Use it with [`settle`](Self::settle), so that only failures count. Every attempt is charged
+    /// before it runs, so attempts that are made in parallel cannot outrun the count.
+    ///
+    /// Refused requests do not lengthen a lock-out. When it ends, the quota applies as before.
+    /// [`reset`](crate::RateScope::reset) clears both.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tower_weir::{ClientAddress, RateLayer};
+    ///
+    /// // Five wrong passwords in ten minutes lock an address out for fifteen.
+    /// let login = RateLayer::new("5 in any 10min".parse()?)
+    ///     .key_by_address(ClientAddress::new())
+    ///     .settle(|res| (res.status != 401).then_some(0))
+    ///     .lock_out(Duration::from_secs(15 * 60));
+    /// # Ok::<(), tower_weir::ConfigError>(())
+    /// ```
+    #[track_caller]
+    pub fn lock_out(self, length: Duration) -> Self {
+        self.set(Setting::LockOut, |rule| rule.set_lock_out(length))
+    }
+
+    /// Adds `RateLimit` and `RateLimit-Policy` to responses, as in
+    /// draft-ietf-httpapi-ratelimit-headers-12. The [guide](crate::guide::keys#headers) has the
+    /// format.
+    ///
+    /// ```
+    /// use tower_weir::{Quota, RateLayer};
+    ///
+    /// let layer = RateLayer::new(Quota::per_minute(60))
+    ///     .rate_limit_headers()
+    ///     .x_rate_limit_headers();
+    /// ```
+    #[track_caller]
+    pub fn rate_limit_headers(self) -> Self {
+        self.set(Setting::Headers, |rule| {
+            rule.response.headers.standard = true
+        })
+    }
+
+    /// Adds `X-RateLimit-Limit`, `-Remaining` and `-Reset` to responses. `Reset` is seconds from
+    /// now.
+    #[track_caller]
+    pub fn x_rate_limit_headers(self) -> Self {
+        self.set(Setting::XHeaders, |rule| rule.response.headers.x = true)
+    }
+
+    /// For clients: pauses when the far side asks for it, but for no longer than `cap`. The pause holds
+    /// for everyone who shares the limiter and the key. They then resume at the steady rate.
+    ///
+    /// On a 429 or 503 it obeys `retry-after-ms` if it is there, or else `Retry-After`. It obeys
+    /// `grpc-retry-pushback-ms` on a call that failed before its first message. The refused call
+    /// itself is not retried.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tower_weir::{Quota, RateLayer};
+    ///
+    /// let polite = RateLayer::new(Quota::per_second(50))
+    ///     .backpressure(Duration::from_secs(120))
+    ///     .obey_retry_after(Duration::from_secs(60));
+    /// ```
+    #[track_caller]
+    pub fn obey_retry_after(self, cap: Duration) -> Self {
+        self.set(Setting::ObeyRetryAfter, |rule| {
+            rule.response.pause = rule::pause_hook(cap, pushback)
+        })
+    }
+
+    /// For clients: finds the rate that a provider accepts, when it is not published or it changes.
+    ///
+    /// The quota is the ceiling. The layer slows down when the far side answers 429 or
+    /// `RESOURCE_EXHAUSTED`, and now and then speeds up to see whether it may. That costs about one
+    /// refused call in a hundred, and the layer does not retry it. Each key finds its own rate.
+    ///
+    /// Let calls [`wait`](Self::wait), or the layer itself refuses those that come too fast.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tower_weir::{Quota, RateLayer};
+    ///
+    /// let paced = RateLayer::new(Quota::per_second(1000))
+    ///     .wait(Duration::from_secs(30))
+    ///     .adapt_to_refusals();
+    /// ```
+    #[track_caller]
+    pub fn adapt_to_refusals(self) -> Self {
+        self.set(Setting::AdaptToRefusals, |rule| {
+            rule.response.throttled = rule::hook(is_throttled)
+        })
+    }
+}

@@ -1,0 +1,149 @@
+//! The names and labels of one limit's metrics.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use metrics::{Key, Label, Level, Metadata, Unit};
+
+use super::observe::{Enforcement, Gauge, Kind};
+use crate::rejection::Reason;
+
+static METADATA: Metadata<'_> = Metadata::new("tower_weir", Level::INFO, Some("tower_weir"));
+
+/// In the order of `Reason`, each with the kinds of limit for which it starts at 0.
+const REASONS: [(Reason, &[Kind]); Reason::Blocked as usize + 1] = [
+    (Reason::RateLimited, &[Kind::Rate]),
+    (Reason::Full, &[Kind::Bulkhead]),
+    (Reason::QueueFull, &[Kind::Rate, Kind::Bulkhead]),
+    (Reason::TimedOut, &[Kind::Bulkhead]),
+    (Reason::TooCostly, &[Kind::Rate, Kind::Bulkhead]),
+    (Reason::TooManyKeys, &[Kind::Bulkhead]),
+    (Reason::StoreDown, &[Kind::Rate, Kind::Bulkhead]),
+    (Reason::NoAddress, &[Kind::Rate, Kind::Bulkhead]),
+    (Reason::Draining, &[Kind::Rate, Kind::Bulkhead]),
+    (Reason::LockedOut, &[Kind::Rate]),
+    (Reason::Blocked, &[]),
+];
+
+/// In the order of `Gauge`.
+const GAUGES: [(&str, &str); Gauge::Keys as usize + 1] = [
+    ("weir_in_flight", "Weight in flight"),
+    ("weir_queued", "Requests waiting"),
+    ("weir_keys", "Keys held in memory"),
+];
+
+/// An exporter may forget a series that has been idle, and a handle to it is then dead for good. So
+/// counters and histograms are looked up by key each time. A gauge cannot be, because it would lose
+/// the value that has been added up.
+pub(super) struct Metrics {
+    admitted: Key,
+    store_failures: Key,
+    wait: Key,
+    /// By `Enforcement`, then by `Reason`.
+    refused: [[Key; REASONS.len()]; 2],
+    gauges: [metrics::Gauge; GAUGES.len()],
+    limit: metrics::Gauge,
+    /// What this limiter has added to `limit`.
+    shown_limit: AtomicU64,
+}
+
+fn count(key: &Key, amount: u64) {
+    metrics::with_recorder(|recorder| recorder.register_counter(key, &METADATA)).increment(amount);
+}
+
+impl Metrics {
+    pub(super) fn new(kind: Kind, name: &Arc<str>, limit: u64) -> Self {
+        let labels = || {
+            vec![
+                Label::new("limit", name.clone()),
+                Label::new("kind", kind.label()),
+            ]
+        };
+        // A counter starts at 0, so that Prometheus's `rate()` sees its first increase.
+        let counter = |name: &'static str, help: &'static str| {
+            metrics::describe_counter!(name, help);
+            let key = Key::from_parts(name, labels());
+            count(&key, 0);
+            key
+        };
+        let by_reason = |(name, help): (&'static str, &'static str)| {
+            metrics::describe_counter!(name, help);
+            REASONS.map(|(reason, kinds)| {
+                let mut labels = labels();
+                labels.push(Label::new("reason", reason.as_str()));
+                let key = Key::from_parts(name, labels);
+                if kinds.contains(&kind) {
+                    count(&key, 0);
+                }
+                key
+            })
+        };
+        let gauge = |(name, help): (&'static str, &'static str)| {
+            metrics::describe_gauge!(name, help);
+            metrics::gauge!(name, labels())
+        };
+        metrics::describe_histogram!(
+            "weir_wait_seconds",
+            Unit::Seconds,
+            "Time spent waiting, by those who waited"
+        );
+        _ = metrics::histogram!("weir_wait_seconds", labels());
+        let metrics = Self {
+            admitted: counter("weir_admitted_total", "Requests admitted"),
+            store_failures: counter("weir_store_failures_total", "Decisions made without Redis"),
+            wait: Key::from_parts("weir_wait_seconds", labels()),
+            refused: [
+                ("weir_refused_total", "Requests refused"),
+                (
+                    "weir_would_refuse_total",
+                    "Requests that passed only in shadow mode",
+                ),
+            ]
+            .map(by_reason),
+            gauges: GAUGES.map(gauge),
+            limit: gauge((
+                "weir_limit",
+                "A bulkhead's limit, or a rate limit's smallest burst",
+            )),
+            shown_limit: AtomicU64::new(0),
+        };
+        metrics.set_limit(limit);
+        metrics
+    }
+
+    pub(super) fn admitted(&self) {
+        count(&self.admitted, 1);
+    }
+
+    pub(super) fn refused(&self, reason: Reason, enforcement: Enforcement) {
+        count(&self.refused[enforcement as usize][reason as usize], 1);
+    }
+
+    pub(super) fn store_failed(&self) {
+        count(&self.store_failures, 1);
+    }
+
+    pub(super) fn waited(&self, wait: Duration) {
+        metrics::with_recorder(|recorder| recorder.register_histogram(&self.wait, &METADATA))
+            .record(wait);
+    }
+
+    pub(super) fn add(&self, gauge: Gauge, amount: f64) {
+        self.gauges[gauge as usize].increment(amount);
+    }
+
+    /// Two steps, because the difference between a small limit and an unlimited one would round.
+    pub(super) fn set_limit(&self, limit: u64) {
+        self.limit
+            .decrement(self.shown_limit.swap(limit, Relaxed) as f64);
+        self.limit.increment(limit as f64);
+    }
+}
+
+impl Drop for Metrics {
+    fn drop(&mut self) {
+        self.set_limit(0);
+    }
+}

@@ -1,0 +1,17 @@
+//! What all limiters have in common.
+
+pub(crate) mod class;
+pub(crate) mod decision;
+pub(crate) mod grant;
+pub(crate) mod guard;
+pub(crate) mod interface;
+pub(crate) mod list;
+#[cfg(feature = "metrics")]
+pub(crate) mod metrics;
+pub(crate) mod observe;
+pub(crate) mod queue;
+pub(crate) mod sampler;
+pub(crate) mod shadow;
+pub(crate) mod snapshot;
+pub(crate) mod switch;
+pub(crate) mod usage;

@@ -1,0 +1,260 @@
+//! Counts what a limiter decides, and passes it on to `metrics` and `tracing`.
+//!
+//! Recorders and subscribers are foreign code, so nothing here may be called under a lock.
+
+use std::fmt::Display;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+#[cfg(feature = "metrics")]
+use super::metrics::Metrics;
+use super::snapshot::Snapshot;
+use crate::name::check_name;
+use crate::rejection::{Reason, Rejection};
+use crate::sync::assert_unlocked;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Kind {
+    Rate,
+    Bulkhead,
+}
+
+impl Kind {
+    /// Stored keys contain this too, so it can never change.
+    #[allow(dead_code, reason = "only features use it")]
+    pub(crate) fn label(self) -> &'static str {
+        match self {
+            Self::Rate => "rate",
+            Self::Bulkhead => "bulkhead",
+        }
+    }
+}
+
+/// A number that a limiter publishes as it changes.
+#[derive(Clone, Copy)]
+pub(crate) enum Gauge {
+    InFlight,
+    Queued,
+    Keys,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Enforcement {
+    Refused,
+    Shadowed,
+}
+
+#[cfg_attr(not(feature = "metrics"), allow(dead_code))]
+pub(crate) struct Observer {
+    kind: Kind,
+    name: OnceLock<Arc<str>>,
+    refused: AtomicU64,
+    would_refuse: AtomicU64,
+    withdrawn: AtomicU64,
+    store_failures: AtomicU64,
+    limit: AtomicU64,
+    #[cfg(feature = "metrics")]
+    metrics: OnceLock<Box<Metrics>>,
+    #[cfg(feature = "tracing")]
+    last_warning: parking_lot::Mutex<Option<tokio::time::Instant>>,
+}
+
+#[cfg_attr(
+    not(all(feature = "metrics", feature = "tracing")),
+    allow(unused_variables)
+)]
+impl Observer {
+    pub(super) fn new(kind: Kind, limit: u64) -> Self {
+        Self {
+            kind,
+            name: OnceLock::new(),
+            refused: AtomicU64::new(0),
+            would_refuse: AtomicU64::new(0),
+            withdrawn: AtomicU64::new(0),
+            store_failures: AtomicU64::new(0),
+            limit: AtomicU64::new(limit),
+            #[cfg(feature = "metrics")]
+            metrics: OnceLock::new(),
+            #[cfg(feature = "tracing")]
+            last_warning: parking_lot::Mutex::new(None),
+        }
+    }
+
+    #[track_caller]
+    pub(crate) fn set_name(&self, name: &str) {
+        if let Err(error) = check_name(name) {
+            panic!("{error}");
+        }
+        let first = self.name.get_or_init(|| name.into());
+        assert!(
+            **first == *name,
+            "the limiter named {first:?} cannot also be named {name:?}"
+        );
+    }
+
+    pub(crate) fn name(&self) -> Option<&str> {
+        self.name.get().map(|name| &**name)
+    }
+
+    /// They are registered on first use, so the recorder may be installed after the layer is built.
+    #[cfg(feature = "metrics")]
+    #[inline]
+    fn metrics(&self) -> Option<&Metrics> {
+        let name = self.name.get()?;
+        let new = || Box::new(Metrics::new(self.kind, name, self.limit.load(Relaxed)));
+        Some(self.metrics.get_or_init(new))
+    }
+
+    pub(crate) fn has_metrics(&self) -> bool {
+        cfg!(feature = "metrics") && self.name.get().is_some()
+    }
+
+    /// The count for [`Snapshot`] is kept by each limiter, where it costs nothing.
+    #[inline]
+    pub(crate) fn admitted(&self) {
+        assert_unlocked();
+        #[cfg(feature = "metrics")]
+        if let Some(metrics) = self.metrics() {
+            metrics.admitted();
+        }
+    }
+
+    /// Takes back a grant that the limiter has counted.
+    pub(crate) fn withdrawn(&self) {
+        self.withdrawn.fetch_add(1, Relaxed);
+    }
+
+    pub(crate) fn refusals(&self) -> u64 {
+        self.refused.load(Relaxed)
+    }
+
+    /// Counts a refusal, and puts the limit's name into it.
+    #[inline]
+    pub(crate) fn refused(&self, rejection: Rejection) -> Rejection {
+        self.report(rejection.reason, Enforcement::Refused);
+        Rejection {
+            name: self.name.get().cloned(),
+            ..rejection
+        }
+    }
+
+    pub(super) fn would_refuse(&self, reason: Reason) {
+        self.report(reason, Enforcement::Shadowed);
+    }
+
+    #[inline]
+    fn report(&self, reason: Reason, enforcement: Enforcement) {
+        assert_unlocked();
+        let shadow = enforcement == Enforcement::Shadowed;
+        let counter = if shadow {
+            &self.would_refuse
+        } else {
+            &self.refused
+        };
+        let total = counter.fetch_add(1, Relaxed) + 1;
+        #[cfg(feature = "metrics")]
+        if let Some(metrics) = self.metrics() {
+            metrics.refused(reason, enforcement);
+        }
+        #[cfg(feature = "tracing")]
+        if tracing::enabled!(target: "tower_weir", tracing::Level::WARN) {
+            self.log(reason, shadow, total);
+        }
+    }
+
+    #[cfg(feature = "tracing")]
+    fn log(&self, reason: Reason, shadow: bool, total: u64) {
+        const QUIET: Duration = Duration::from_secs(10);
+        let (limit, kind, reason) = (self.name(), self.kind.label(), reason.message());
+        tracing::debug!(target: "tower_weir", limit, kind, reason, shadow, "request refused");
+        let now = tokio::time::Instant::now();
+        let due = self.last_warning.try_lock().is_some_and(|mut last| {
+            let due = last.is_none_or(|last| now - last >= QUIET);
+            *last = if due { Some(now) } else { *last };
+            due
+        });
+        if due {
+            tracing::warn!(
+                target: "tower_weir",
+                limit, kind, reason, shadow, total, "refusing requests"
+            );
+        }
+    }
+
+    pub(crate) fn warn(&self, message: impl Display) {
+        assert_unlocked();
+        #[cfg(feature = "tracing")]
+        tracing::warn!(target: "tower_weir", limit = self.name(), "{message}");
+    }
+
+    pub(crate) fn waited(&self, wait: Duration) {
+        assert_unlocked();
+        #[cfg(feature = "metrics")]
+        if let Some(metrics) = self.metrics() {
+            metrics.waited(wait);
+        }
+    }
+
+    #[allow(dead_code, reason = "only a shared store needs it")]
+    pub(crate) fn store_failed(&self) {
+        assert_unlocked();
+        self.store_failures.fetch_add(1, Relaxed);
+        #[cfg(feature = "metrics")]
+        if let Some(metrics) = self.metrics() {
+            metrics.store_failed();
+        }
+    }
+
+    /// Gauges are only ever added to, so racing callers and limiters that share a name add up.
+    pub(crate) fn add(&self, gauge: Gauge, amount: f64) {
+        assert_unlocked();
+        #[cfg(feature = "metrics")]
+        if amount != 0.0
+            && let Some(metrics) = self.metrics()
+        {
+            metrics.add(gauge, amount);
+        }
+    }
+
+    /// The user has set a limit.
+    pub(crate) fn configured(&self, limit: u64, setting: impl Display) {
+        self.set_limit(limit);
+        #[cfg(feature = "tracing")]
+        tracing::info!(
+            target: "tower_weir",
+            limit = self.name(), kind = self.kind.label(), to = %setting, "limit changed"
+        );
+    }
+
+    pub(crate) fn adapted(&self, to: u64) {
+        self.set_limit(to);
+        #[cfg(feature = "tracing")]
+        tracing::trace!(target: "tower_weir", limit = self.name(), to, "limit adapted");
+    }
+
+    /// This can happen before the recorder is installed, so it registers nothing.
+    fn set_limit(&self, limit: u64) {
+        assert_unlocked();
+        self.limit.store(limit, Relaxed);
+        #[cfg(feature = "metrics")]
+        if let Some(metrics) = self.metrics.get() {
+            metrics.set_limit(limit);
+        }
+    }
+
+    /// The counts that are kept here, with the limiter's count of grants. It fills in the rest.
+    pub(crate) fn snapshot(&self, granted: u64) -> Snapshot {
+        Snapshot {
+            admitted: granted.saturating_sub(self.withdrawn.load(Relaxed)),
+            refused: self.refused.load(Relaxed),
+            would_refuse: self.would_refuse.load(Relaxed),
+            store_failures: self.store_failures.load(Relaxed),
+            limit: 0,
+            in_flight: 0,
+            queued: 0,
+            keys: 0,
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! How much of its quota a key has left.
+
+use std::time::Duration;
+
+use crate::quota::value::Quota;
+use crate::rate::state::access::Level;
+
+/// What one key has left of one quota. [`RateScope::usage`](crate::RateScope::usage) returns one for
+/// each of the quotas that are joined with `and`.
+///
+/// ```
+/// use std::time::Duration;
+/// use tower_weir::{Key, RateLimiter};
+///
+/// let rate = RateLimiter::new("10/s and 1000 in any 1h".parse()?);
+/// let acme = rate.for_key(Key::new("acme"));
+/// acme.try_acquire(3)?;
+///
+/// let hourly = acme.usage()[1];
+/// assert_eq!((hourly.limit(), hourly.remaining()), (1000, 997));
+/// assert!(hourly.resets_in() > Some(Duration::from_secs(3500)));
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Usage {
+    quota: Quota,
+    remaining: u64,
+    resets_in: Option<Duration>,
+}
+
+impl Usage {
+    pub(crate) fn new(level: &Level) -> Self {
+        Self {
+            quota: Quota::of(level.part),
+            remaining: level.available,
+            resets_in: level.until_full,
+        }
+    }
+
+    /// The quota that this is about.
+    pub fn quota(&self) -> Quota {
+        self.quota
+    }
+
+    /// The most that can remain: a bucket's burst, or a window's count.
+    pub fn limit(&self) -> u64 {
+        self.quota.max_cost()
+    }
+
+    /// How many tokens the key could take now. It is 0 while the key is locked out.
+    pub fn remaining(&self) -> u64 {
+        self.remaining
+    }
+
+    /// The time until the whole limit is available again, if the key takes nothing more. For a
+    /// calendar, that is the end of the period. It is `None` for a bucket that never refills.
+    pub fn resets_in(&self) -> Option<Duration> {
+        self.resets_in
+    }
+}
+
+/// A map of `quota`, `limit`, `remaining` and `resets_in`, which is in seconds and rounded up to a
+/// millisecond.
+///
+/// ```
+/// let rate = tower_weir::RateLimiter::new("9/s".parse()?);
+/// let json = serde_json::to_string(&rate.usage()[0])?;
+/// assert_eq!(json, r#"{"quota":"9/s","limit":9,"remaining":9,"resets_in":0.0}"#);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[cfg(feature = "serde")]
+impl serde::Serialize for Usage {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        use serde::ser::SerializeStruct;
+
+        let seconds = |time: Duration| time.as_nanos().div_ceil(1_000_000) as f64 / 1000.0;
+        let mut usage = serializer.serialize_struct("Usage", 4)?;
+        usage.serialize_field("quota", &self.quota)?;
+        usage.serialize_field("limit", &self.limit())?;
+        usage.serialize_field("remaining", &self.remaining)?;
+        usage.serialize_field("resets_in", &self.resets_in.map(seconds))?;
+        usage.end()
+    }
+}

@@ -1,0 +1,244 @@
+//! The admin routes over HTTP.
+
+use std::convert::Infallible;
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
+use http::header::{ALLOW, CACHE_CONTROL, CONTENT_TYPE, HOST};
+use http::{HeaderName, HeaderValue, Method, Request, Response, StatusCode, Uri};
+use serde_json::{Value, json};
+use tower_service::Service;
+
+use super::api::{Admin, AdminError, AdminScope, Explanation, Supposition};
+use crate::error::excerpt;
+use crate::http::path;
+use crate::limit::snapshot::Snapshot;
+
+type Query = Vec<(String, String)>;
+
+impl<B> Service<Request<B>> for Admin {
+    type Response = Response<String>;
+    type Error = Infallible;
+    type Future = Pin<Box<dyn Future<Output = Result<Response<String>, Infallible>> + Send>>;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, req: Request<B>) -> Self::Future {
+        let (admin, method, uri) = (self.clone(), req.method().clone(), req.uri().clone());
+        Box::pin(async move {
+            let mut response = match admin.route(&method, &uri).await {
+                Ok(Some(answer)) => respond(StatusCode::OK, format!("{answer}\n")),
+                Ok(None) => respond(StatusCode::NO_CONTENT, String::new()),
+                Err(error) => error.to_response(),
+            };
+            if method == Method::HEAD {
+                response.body_mut().clear();
+            }
+            if response.status() == StatusCode::METHOD_NOT_ALLOWED {
+                let allowed = if uri.path().contains("/usage") {
+                    "GET, HEAD, DELETE"
+                } else {
+                    "GET, HEAD"
+                };
+                response
+                    .headers_mut()
+                    .insert(ALLOW, HeaderValue::from_static(allowed));
+            }
+            Ok(response)
+        })
+    }
+}
+
+fn respond(status: StatusCode, json: String) -> Response<String> {
+    let mut response = Response::new(json);
+    *response.status_mut() = status;
+    let headers = response.headers_mut();
+    headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    headers.insert(CACHE_CONTROL, HeaderValue::from_static("no-store"));
+    response
+}
+
+impl AdminError {
+    pub(crate) fn to_response(&self) -> Response<String> {
+        respond(
+            self.status,
+            format!("{}\n", json!({ "error": self.message })),
+        )
+    }
+}
+
+fn unknown_parameter(name: &str, known: &str) -> AdminError {
+    AdminError::bad_query(format_args!(
+        "the parameter {} is unknown; this route takes {known}",
+        excerpt(name)
+    ))
+}
+
+fn bad_value(name: &str, value: &str, expected: &str) -> AdminError {
+    AdminError::bad_query(format_args!(
+        "`{name}`: {} is not {expected}",
+        excerpt(value)
+    ))
+}
+
+impl Admin {
+    async fn route(&self, method: &Method, uri: &Uri) -> Result<Option<Value>, AdminError> {
+        let query: Query = form_urlencoded::parse(uri.query().unwrap_or("").as_bytes())
+            .into_owned()
+            .collect();
+        let segments = path::split(uri.path().as_bytes()).filter(|segment| !segment.is_empty());
+        let segments: Vec<_> = segments
+            .map(|s| String::from_utf8_lossy(&path::decode(s)).into_owned())
+            .collect();
+        let segments: Vec<_> = segments.iter().map(String::as_str).collect();
+        let reads = method == Method::GET || method == Method::HEAD;
+        let no_query = || {
+            query
+                .first()
+                .map_or(Ok(()), |(name, _)| Err(unknown_parameter(name, "none")))
+        };
+        Ok(Some(match segments[..] {
+            ["limits"] if reads => {
+                no_query().map(|()| self.snapshots().iter().map(limit_json).collect())?
+            }
+            ["rate", name, "usage"] if reads => {
+                json!(self.key_in(name, &query)?.usage().await?)
+            }
+            ["rate", name, "usage"] if method == Method::DELETE => {
+                return self.key_in(name, &query)?.reset().await.map(|()| None);
+            }
+            [kind @ ("rate" | "bulkhead"), name, "top"] if reads => {
+                let keys = self.most_refused(&format!("{kind}.{name}"))?.into_iter();
+                no_query()?;
+                keys.map(|(key, refused)| json!({ "key": key, "refused": refused }))
+                    .collect()
+            }
+            ["explain"] if reads => explanation_json(self.explain_query(&query)?),
+            ["limits" | "explain"] | ["rate", _, "usage"] | ["rate" | "bulkhead", _, "top"] => {
+                return Err(AdminError::new(
+                    StatusCode::METHOD_NOT_ALLOWED,
+                    "the route does not take this method",
+                ));
+            }
+            _ => {
+                let routes =
+                    "/limits, /rate/NAME/usage, /rate/NAME/top, /bulkhead/NAME/top and /explain";
+                return Err(AdminError::new(
+                    StatusCode::NOT_FOUND,
+                    format_args!("the routes are {routes}"),
+                ));
+            }
+        }))
+    }
+
+    fn key_in(&self, name: &str, query: &Query) -> Result<AdminScope, AdminError> {
+        let parts = query
+            .iter()
+            .filter(|(name, _)| name == "key")
+            .map(|(_, part)| part);
+        query.iter().try_fold(
+            self.for_key(&format!("rate.{name}"), parts)?,
+            |key, (name, value)| match name.as_str() {
+                "key" => Ok(key),
+                "plan" => Ok(key.with_plan(value.trim())),
+                "billing_day" => match value.trim().parse() {
+                    Ok(day @ 1..=31) => Ok(key.with_billing_day(day)),
+                    _ => Err(bad_value(name, value, "a day from 1 to 31")),
+                },
+                _ => Err(unknown_parameter(name, "`key`, `plan` and `billing_day`")),
+            },
+        )
+    }
+
+    fn explain_query(&self, query: &Query) -> Result<Explanation, AdminError> {
+        const KNOWN: &str = "`method`, `path`, `address`, `host`, `header:NAME` and `app:NAME`";
+        let ((mut req, ()), mut supposed) = (Request::new(()).into_parts(), Supposition::default());
+        for (name, value) in query {
+            let (value, bad) = (value.trim(), |expected| bad_value(name, value, expected));
+            let mut add_header = |header: HeaderName| {
+                let value = value.parse().map_err(|_| bad("a header's value"))?;
+                req.headers
+                    .try_append(header, value)
+                    .map(drop)
+                    .map_err(|_| bad("one of a few headers"))
+            };
+            match name.split_once(':').unwrap_or((name, "")) {
+                ("method", "") => {
+                    req.method = value.to_uppercase().parse().map_err(|_| bad("a method"))?
+                }
+                ("path", "") => {
+                    req.uri =
+                        encode_path(value).ok_or_else(|| bad("a path that starts with `/`"))?
+                }
+                ("address", "") => {
+                    let address: std::net::IpAddr = value
+                        .trim_matches(['[', ']'])
+                        .parse()
+                        .map_err(|_| bad("an address"))?;
+                    supposed.address = Some(address.to_canonical());
+                }
+                ("host", "") => add_header(HOST)?,
+                ("header", header) => {
+                    add_header(header.parse().map_err(|_| unknown_parameter(name, KNOWN))?)?
+                }
+                ("app", app) => {
+                    self.0
+                        .registry()
+                        .check_registered(app)
+                        .map_err(AdminError::bad_query)?;
+                    supposed.app_values.insert(app.into(), value.into());
+                }
+                _ => return Err(unknown_parameter(name, KNOWN)),
+            }
+        }
+        if !query.iter().any(|(name, _)| name == "path") {
+            return Err(AdminError::bad_query("the parameter `path` is missing"));
+        }
+        self.explain_with(&req, Some(&supposed))
+    }
+}
+
+/// The path as a client would send it.
+fn encode_path(text: &str) -> Option<Uri> {
+    const UNSENDABLE: &percent_encoding::AsciiSet = &percent_encoding::CONTROLS
+        .add(b' ')
+        .add(b'"')
+        .add(b'<')
+        .add(b'>')
+        .add(b'`');
+    let encoded = percent_encoding::utf8_percent_encode(text, UNSENDABLE).to_string();
+    Uri::builder()
+        .path_and_query(encoded)
+        .build()
+        .ok()
+        .filter(|_| text.starts_with('/'))
+}
+
+fn limit_json((name, snapshot): &(String, Snapshot)) -> Value {
+    json!({
+        "name": name,
+        "admitted": snapshot.admitted(),
+        "refused": snapshot.refused(),
+        "would_refuse": snapshot.would_refuse(),
+        "store_failures": snapshot.store_failures(),
+        "limit": snapshot.limit(),
+        "in_flight": snapshot.in_flight(),
+        "queued": snapshot.queued(),
+        "keys": snapshot.keys(),
+    })
+}
+
+fn explanation_json(explanation: Explanation) -> Value {
+    let (exempt, blocked) = (
+        explanation == Explanation::Exempt,
+        explanation == Explanation::Blocked,
+    );
+    let limits = if let Explanation::Limited(limits) = explanation {
+        limits
+    } else {
+        Vec::new()
+    };
+    json!({ "exempt": exempt, "blocked": blocked, "limits": limits })
+}

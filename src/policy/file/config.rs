@@ -1,0 +1,246 @@
+//! Reads a limits file, and says where it is wrong.
+
+use std::fmt::{self, Write};
+use std::io::Read;
+use std::path::Path;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Deserializer};
+use serde_path_to_error::Segment;
+use toml::de::{DeTable, DeValue};
+
+use super::fault::Fault;
+use super::schema::{File, example};
+use super::{check, warnings};
+use crate::error::ConfigError;
+use crate::http::address::ClientAddress;
+
+const MAX_LEN: u64 = 1 << 20;
+const TOO_LONG: &str = "a limits file is at most 1 MiB";
+
+/// The contents of a limits file, checked. [`Limits`](crate::Limits) makes layers from it.
+///
+/// The [guide](crate::guide::limits_file) lists the fields. It implements
+/// `Deserialize`, so it can be part of your own configuration:
+///
+/// ```
+/// #[derive(serde::Deserialize)]
+/// struct Settings {
+///     port: u16,
+///     limits: tower_weir::LimitsConfig,
+/// }
+///
+/// let settings: Settings = toml::from_str(r#"
+///     port = 8080
+///
+///     [limits.rate.api]
+///     quota = "100/s burst 10"
+/// "#)?;
+/// # Ok::<(), toml::de::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct LimitsConfig {
+    pub(crate) file: File,
+    pub(crate) source: FileText,
+    /// What `[requests]` says. Its list of proxies can be long, so all limits share one copy.
+    pub(crate) client: Arc<ClientAddress>,
+}
+
+/// Kept so that a fault found at reload can name its line too.
+#[derive(Clone, Default, PartialEq)]
+pub(crate) struct FileText {
+    name: Option<String>,
+    pub(crate) text: String,
+}
+
+impl LimitsConfig {
+    /// `file` must have been checked.
+    fn new(file: File, source: FileText) -> Self {
+        Self {
+            client: Arc::new(file.requests.client()),
+            file,
+            source,
+        }
+    }
+
+    /// Reads a TOML file, in UTF-8 and of at most 1 MiB.
+    ///
+    /// # Errors
+    ///
+    /// Names the file, line and field of the first fault, and shows a right value.
+    pub fn load(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
+        FileText::read(path.as_ref())?.parse()
+    }
+
+    /// What the file says but probably does not mean, such as a limit that can never apply. Each
+    /// warning names its line and field.
+    ///
+    /// ```
+    /// let config: tower_weir::LimitsConfig = r#"
+    ///     requests.exempt = { path = "/v1/{*rest}" }
+    ///     rate.chat = { match = { path = "/v1/chat" }, quota = "9/s" }
+    /// "#.parse()?;
+    /// assert!(config.warnings()[0].starts_with("line 3: rate.chat.match"));
+    /// # Ok::<(), tower_weir::ConfigError>(())
+    /// ```
+    pub fn warnings(&self) -> Vec<String> {
+        self.describe(&warnings::of(&self.file))
+    }
+
+    pub(crate) fn error(&self, fault: &Fault) -> ConfigError {
+        self.source.locate(fault)
+    }
+
+    /// For a mistake in what code asks for. It is in the file only if it has a field.
+    pub(crate) fn request_error(&self, fault: &Fault) -> ConfigError {
+        if fault.path.is_empty() {
+            ConfigError(fault.to_string())
+        } else {
+            self.error(fault)
+        }
+    }
+
+    pub(crate) fn describe(&self, faults: &[Fault]) -> Vec<String> {
+        self.source.describe(faults)
+    }
+}
+
+impl FromStr for LimitsConfig {
+    type Err = ConfigError;
+
+    fn from_str(text: &str) -> Result<Self, ConfigError> {
+        FileText {
+            name: None,
+            text: text.into(),
+        }
+        .parse()
+    }
+}
+
+impl<'de> Deserialize<'de> for LimitsConfig {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let file = File::deserialize(deserializer)?;
+        check::file(&file).map_err(|fault| serde::de::Error::custom(with_example(&fault)))?;
+        Ok(Self::new(file, FileText::default()))
+    }
+}
+
+impl FileText {
+    pub(crate) fn read(path: &Path) -> Result<Self, ConfigError> {
+        let (name, mut bytes) = (path.display().to_string(), Vec::new());
+        let error = |cause: &dyn fmt::Display| ConfigError(format!("{name}: {cause}"));
+        let read =
+            std::fs::File::open(path).and_then(|f| f.take(MAX_LEN + 1).read_to_end(&mut bytes));
+        // The length comes first, because the cut can fall inside a character.
+        if read.map_err(|cause| error(&cause))? as u64 > MAX_LEN {
+            return Err(error(&TOO_LONG));
+        }
+        let text =
+            String::from_utf8(bytes).map_err(|_| error(&"a limits file must be in UTF-8"))?;
+        Ok(Self {
+            name: Some(name),
+            text,
+        })
+    }
+
+    pub(crate) fn parse(self) -> Result<LimitsConfig, ConfigError> {
+        if self.text.len() as u64 > MAX_LEN {
+            return Err(self.error(&Fault::new(&[], TOO_LONG), None));
+        }
+        // Only the message is used: toml's own rendering quotes the line, which may hold a
+        // password.
+        let located = |path: &[&str], error: &toml::de::Error| {
+            self.error(
+                &with_example(&Fault::new(path, error.message())),
+                error.span().map(|span| span.start),
+            )
+        };
+        let toml = toml::Deserializer::parse(&self.text)
+            .map_err(|error| located(self.field_at(error.span()).as_slice(), &error))?;
+        let file = serde_path_to_error::deserialize(toml).map_err(|error| {
+            let keys = error.path().iter().filter_map(|segment| match segment {
+                Segment::Map { key } => Some(key.as_str()),
+                _ => None,
+            });
+            located(&keys.collect::<Vec<_>>(), error.inner())
+        })?;
+        check::file(&file).map_err(|fault| self.locate(&with_example(&fault)))?;
+        Ok(LimitsConfig::new(file, self))
+    }
+
+    /// Describes the first hundred, with their lines.
+    fn describe(&self, faults: &[Fault]) -> Vec<String> {
+        let root = faults.first().and_then(|_| DeTable::parse(&self.text).ok());
+        let offset = |fault: &Fault| find(root.as_ref()?.get_ref(), &fault.path);
+        faults
+            .iter()
+            .take(100)
+            .map(|fault| self.error(fault, offset(fault)).0)
+            .collect()
+    }
+
+    fn locate(&self, fault: &Fault) -> ConfigError {
+        ConfigError(self.describe(std::slice::from_ref(fault)).concat())
+    }
+
+    /// The known field that a line with a syntax error sets, as in `wait = 50ms`.
+    fn field_at(&self, span: Option<std::ops::Range<usize>>) -> Option<&str> {
+        let line = self.text.get(..span?.start)?.rsplit('\n').next()?;
+        Some(line.split_once('=')?.0.trim()).filter(|field| example(field).is_some())
+    }
+
+    fn error(&self, fault: &Fault, offset: Option<usize>) -> ConfigError {
+        let line = offset.map(|offset| {
+            1 + self
+                .text
+                .bytes()
+                .take(offset)
+                .filter(|&byte| byte == b'\n')
+                .count()
+        });
+        ConfigError(match (&self.name, line) {
+            (Some(name), Some(line)) => format!("{name}, line {line}: {fault}"),
+            (Some(name), None) => format!("{name}: {fault}"),
+            (None, Some(line)) => format!("line {line}: {fault}"),
+            (None, None) => fault.to_string(),
+        })
+    }
+}
+
+/// Where a field is, or else the nearest table around it.
+fn find(root: &DeTable<'_>, path: &[String]) -> Option<usize> {
+    let (mut table, mut offset) = (Some(root), None);
+    for name in path {
+        let found = table.and_then(|table| table.iter().find(|(key, _)| key.get_ref() == name));
+        let Some((key, value)) = found else { break };
+        offset = Some(key.span().start);
+        table = DeValue::as_table(value.get_ref());
+    }
+    offset
+}
+
+fn with_example(fault: &Fault) -> Fault {
+    let mut cause = fault.cause.clone();
+    // A burst is part of the quota's text, but people give it a line of its own.
+    let field = fault
+        .path
+        .last()
+        .map(|field| if field == "burst" { "quota" } else { field });
+    if let Some((field, value)) = field.and_then(|field| Some((field, example(field)?))) {
+        _ = write!(cause, " (example: {field} = {value})");
+    }
+    Fault {
+        path: fault.path.clone(),
+        cause,
+    }
+}
+
+impl fmt::Debug for LimitsConfig {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("LimitsConfig")
+            .field("rate", &self.file.rate.keys())
+            .field("bulkhead", &self.file.bulkhead.keys())
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,66 @@
+//! Generates the JSON Schema of the limits file from its types, and checks the published copy.
+//!
+//! `UPDATE_SCHEMA=1 cargo test --lib --features config` writes the copy afresh.
+
+use std::borrow::Cow;
+
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+
+use super::forms::{AnyForm, List, Text};
+use super::matches::MatchTable;
+use super::schema::File;
+use super::values::{Allowance, Cost, FromEnv, Range, Url, Word};
+use crate::bulkhead::limiter::Size;
+use crate::http::response::Counted;
+use crate::policy::matching::clause::Clause;
+
+macro_rules! describe {
+    ($(impl$(<$param:ident $(: $bound:ident)?>)? for $type:ty = |$generator:pat_param| $schema:expr;)*) => {$(
+        impl$(<$param $(: $bound)?>)? JsonSchema for $type {
+            fn inline_schema() -> bool {
+                true
+            }
+
+            fn schema_name() -> Cow<'static, str> {
+                std::any::type_name::<Self>().into()
+            }
+
+            fn json_schema($generator: &mut SchemaGenerator) -> Schema {
+                $schema
+            }
+        }
+    )*};
+}
+
+fn text_or_number() -> Schema {
+    json_schema!({ "type": ["string", "integer"], "minimum": 0 })
+}
+
+describe! {
+    impl<T> for Text<T> = |_| json_schema!({ "type": "string" });
+    impl<T: JsonSchema> for List<T> = |g| {
+        json_schema!({ "anyOf": [g.subschema_for::<T>(), { "type": "array", "items": g.subschema_for::<T>() }] })
+    };
+    impl for AnyForm<Size> = |g| json_schema!({ "anyOf": [g.subschema_for::<u64>(), g.subschema_for::<Range>()] });
+    impl for AnyForm<Url> = |g| json_schema!({ "anyOf": [{ "type": "string" }, g.subschema_for::<FromEnv>()] });
+    impl for AnyForm<Clause> = |g| json_schema!({ "anyOf": [{ "const": "all" }, g.subschema_for::<MatchTable>()] });
+    impl for AnyForm<Cost> = |_| text_or_number();
+    impl for AnyForm<Allowance> = |_| text_or_number();
+    impl for AnyForm<Counted> = |_| text_or_number();
+    impl for AnyForm<Word> = |_| text_or_number();
+}
+
+#[test]
+fn the_published_schema_is_that_of_the_types() {
+    let path = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/limits.schema.json");
+    let generator = schemars::generate::SchemaSettings::draft07().into_generator();
+    let schema =
+        serde_json::to_string_pretty(&generator.into_root_schema_for::<File>()).unwrap() + "\n";
+    if std::env::var_os("UPDATE_SCHEMA").is_some() {
+        std::fs::write(path, &schema).unwrap();
+    }
+    assert!(
+        std::fs::read_to_string(path).unwrap() == schema,
+        "run this again with UPDATE_SCHEMA=1"
+    );
+}

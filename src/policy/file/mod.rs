@@ -1,0 +1,12 @@
+//! What a limits file may hold, and what must be true of it.
+
+pub(crate) mod check;
+pub(crate) mod config;
+pub(crate) mod fault;
+pub(crate) mod forms;
+#[cfg(test)]
+pub(crate) mod json_schema;
+pub(crate) mod matches;
+pub(crate) mod schema;
+pub(crate) mod values;
+pub(crate) mod warnings;

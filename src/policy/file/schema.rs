@@ -1,0 +1,338 @@
+//! The fields of the limits file. Their comments become the descriptions in its JSON Schema.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use http::HeaderName;
+use serde::Deserialize;
+
+use super::forms::{AnyForm, List, Text};
+use super::matches::Matches;
+use super::values::{Allowance, Cost, OnFailure, Path, Proxies, Url};
+use crate::bulkhead::limiter::Size;
+use crate::http::address::ClientAddress;
+use crate::http::response::Counted;
+use crate::layer::builder::conflicts::{Setting, Settings};
+use crate::limit::observe::Kind;
+use crate::policy::matching::source::Source;
+use crate::quota::value::Quota;
+
+/// The limits of a service that uses tower-weir.
+#[derive(Clone, Default, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub(crate) struct File {
+    pub(crate) requests: Requests,
+    pub(crate) redis: Option<Redis>,
+    /// Limits on how often requests start, by name.
+    pub(super) rate: BTreeMap<String, Section>,
+    /// Limits on how many requests run at once, by name.
+    pub(super) bulkhead: BTreeMap<String, Section>,
+}
+
+/// What holds for every request that goes through `limits.layer()`.
+#[derive(Clone, Default, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub(crate) struct Requests {
+    /// The proxies whose forwarding header is believed: ranges, addresses, or "unix".
+    pub(super) trusted_proxies: Option<List<Text<Proxies>>>,
+    /// The header that those proxies write. The default is X-Forwarded-For.
+    pub(super) forwarded_header: Option<Text<HeaderName>>,
+    /// IPv6 addresses that share this many bits are one client. The default is 56.
+    pub(super) ipv6_prefix: Option<u8>,
+    /// These requests get a 403. This is checked first.
+    pub(crate) block: Option<Matches>,
+    /// No limit applies to these requests.
+    pub(crate) exempt: Option<Matches>,
+}
+
+// One type serves both kinds, so that a field under the wrong kind gets a helpful error.
+/// One limit.
+#[derive(Clone, Default, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(
+    default,
+    deny_unknown_fields,
+    expecting = "a named table such as [rate.api] or [bulkhead.search]"
+)]
+pub(crate) struct Section {
+    /// The requests to which `limits.layer()` applies this limit. Without it, code attaches the limit by name.
+    #[serde(rename = "match")]
+    pub(crate) matches: Option<Matches>,
+    /// The requests that are left out although they match.
+    pub(crate) except: Option<Matches>,
+    /// A rate limit's quota, such as "100/s burst 10", "5 in any 10min" or "1000 per calendar day".
+    pub(crate) quota: Option<List<Text<Quota>>>,
+    /// A bulkhead's number of slots, or the range within which it finds its own.
+    pub(super) limit: Option<AnyForm<Size>>,
+    /// How many slots only essential requests may use.
+    pub(crate) reserved: u64,
+    /// How long a request may wait, such as "50ms" or "forever". By default it is refused at once.
+    pub(crate) wait: Option<Text<Duration>>,
+    /// How many requests may wait. The default is 1024.
+    pub(crate) max_queue: Option<u64>,
+    /// Gives each value of these sources a limit of its own.
+    pub(crate) key: Option<List<Text<Source>>>,
+    /// How many tokens or slots a request takes: a number or "app:NAME". The default is 1.
+    pub(crate) cost: Option<AnyForm<Cost>>,
+    /// Where the name of a request's plan comes from.
+    pub(super) plan: Option<Text<Source>>,
+    /// The quota or the limit of each plan.
+    pub(crate) plans: BTreeMap<String, AnyForm<Allowance>>,
+    /// The quota or the limit of single keys. It wins over their plan.
+    pub(crate) overrides: BTreeMap<String, AnyForm<Allowance>>,
+    /// Where the day comes from on which a key's calendar month starts.
+    pub(super) billing_day: Option<Text<Source>>,
+    /// The HTTP statuses and gRPC codes that keep their charge. Other responses give it back.
+    pub(crate) count: Option<List<AnyForm<Counted>>>,
+    /// How long a key is locked out once it has used up its quota.
+    pub(crate) lock: Option<Text<Duration>>,
+    /// The requests that a bulkhead serves first.
+    pub(crate) essential: Option<Matches>,
+    /// The requests that a bulkhead serves last.
+    pub(crate) optional: Option<Matches>,
+    /// Makes waiting fair between the values of this source.
+    pub(super) tenant: Option<Text<Source>>,
+    /// For a limit without `match`: the proxies whose forwarding header is believed.
+    pub(super) trusted_proxies: Option<List<Text<Proxies>>>,
+    /// For a limit without `match`: the header that those proxies write.
+    pub(super) forwarded_header: Option<Text<HeaderName>>,
+    /// For a limit without `match`: IPv6 addresses that share this many bits are one client.
+    pub(super) ipv6_prefix: Option<u8>,
+    /// How many keys are held in memory. The default is 100000.
+    pub(crate) max_keys: Option<usize>,
+    /// For a limit without `match`: it applies only to these paths and all below them.
+    pub(crate) only: Option<List<Text<Path>>>,
+    /// Sends the RateLimit and RateLimit-Policy headers.
+    pub(crate) headers: bool,
+    /// Sends the X-RateLimit headers.
+    pub(crate) x_headers: bool,
+    /// For clients: pauses for up to this long when the far side sends Retry-After.
+    pub(crate) obey_retry_after: Option<Text<Duration>>,
+    /// Gives handlers a `Charge` or a `Slot`.
+    pub(crate) handle: bool,
+    /// Uses the processor's cycle counter as the clock.
+    pub(crate) fast_clock: bool,
+    /// Keeps the limit in Redis, so that all replicas share it.
+    pub(crate) shared: bool,
+    /// What this shared limit does while Redis is down: "local", "allow" or "refuse".
+    pub(crate) on_failure: Option<Text<OnFailure>>,
+    /// Each replica buys up to this much of its demand from Redis ahead of time, such as "50ms".
+    pub(crate) prefetch: Option<Text<Duration>>,
+    /// Counts what would be refused, but refuses and delays nothing.
+    pub(crate) shadow: bool,
+    /// Lets the admin routes name the keys that are refused most.
+    pub(crate) show_keys: bool,
+}
+
+/// Where shared limits are kept.
+#[derive(Clone, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields, expecting = "a table")]
+pub(crate) struct Redis {
+    /// The server, or several nodes of a cluster, or several sentinels.
+    pub(crate) url: List<AnyForm<Url>>,
+    /// The URLs are nodes of a Redis Cluster.
+    #[serde(default)]
+    pub(crate) cluster: bool,
+    /// The URLs are sentinels, and this is their name for the primary.
+    pub(crate) sentinel: Option<String>,
+    /// How long Redis may be silent before it counts as down. The default is "50ms".
+    pub(crate) timeout: Option<Text<Duration>>,
+    /// What limits do while Redis is down: "local", "allow" or "refuse".
+    pub(crate) on_failure: Option<Text<OnFailure>>,
+    /// How many replicas share the limits. Each takes only its share during an outage.
+    pub(crate) replicas: Option<u32>,
+    /// The start of every Redis key. The default is "weir".
+    pub(crate) prefix: Option<String>,
+    /// How long a dead replica keeps its slots. The default is "10s".
+    pub(crate) lease: Option<Text<Duration>>,
+}
+
+/// A right value for each field, to show beside a wrong one.
+pub(super) fn example(field: &str) -> Option<&'static str> {
+    Some(match field {
+        "quota" => r#""100/s burst 10""#,
+        "limit" => "8, or limit = { min = 4, max = 256 }",
+        "min" | "max" | "replicas" | "cost" => "4",
+        "reserved" => "2, with limit = 8 or limit = { min = 4, max = 256 }",
+        "wait" | "timeout" | "prefetch" => r#""50ms""#,
+        "lease" | "obey_retry_after" | "lock" => r#""10s""#,
+        "max_queue" | "max_keys" => "1000",
+        "key" => r#""ip", or key = "header:x-api-key""#,
+        "tenant" => r#""host""#,
+        "plan" | "billing_day" => r#""app:NAME""#,
+        "match" | "except" | "block" | "exempt" | "essential" | "optional" => {
+            r#"{ path = "/login" }"#
+        }
+        "path" => r#""/users/{id}""#,
+        "count" => r#"[401, "UNAUTHENTICATED"]"#,
+        "trusted_proxies" | "address" => r#"["10.0.0.0/8"]"#,
+        "forwarded_header" => r#""forwarded""#,
+        "ipv6_prefix" => "56",
+        "only" => r#"["/search"]"#,
+        "headers" | "x_headers" | "handle" | "fast_clock" | "shared" | "shadow" | "cluster"
+        | "show_keys" => "false",
+        "url" => r#""redis://127.0.0.1:6379""#,
+        "sentinel" => r#""mymaster""#,
+        "on_failure" => r#""local""#,
+        "prefix" => r#""weir""#,
+        _ => return None,
+    })
+}
+
+impl File {
+    pub(crate) fn sections(&self) -> impl Iterator<Item = (Kind, &str, &Section)> {
+        let kinds = [(Kind::Rate, &self.rate), (Kind::Bulkhead, &self.bulkhead)].into_iter();
+        kinds.flat_map(|(kind, sections)| {
+            sections
+                .iter()
+                .map(move |(name, section)| (kind, &**name, section))
+        })
+    }
+
+    pub(crate) fn section(&self, kind: Kind, name: &str) -> Option<&Section> {
+        if kind == Kind::Rate {
+            &self.rate
+        } else {
+            &self.bulkhead
+        }
+        .get(name)
+    }
+}
+
+fn client(
+    proxies: &Option<List<Text<Proxies>>>,
+    header: &Option<Text<HeaderName>>,
+    ipv6_prefix: Option<u8>,
+) -> ClientAddress {
+    let proxies = proxies
+        .iter()
+        .flat_map(|list| &list.0)
+        .flat_map(|proxies| &proxies.0.0);
+    let mut client = ClientAddress::new()
+        .trusted_proxies(proxies)
+        .expect("they were checked when read");
+    if let Some(Text(header)) = header {
+        client = client.forwarded_header(header.clone());
+    }
+    ipv6_prefix
+        .into_iter()
+        .fold(client, ClientAddress::ipv6_prefix)
+}
+
+impl Requests {
+    pub(crate) fn client(&self) -> ClientAddress {
+        client(
+            &self.trusted_proxies,
+            &self.forwarded_header,
+            self.ipv6_prefix,
+        )
+    }
+}
+
+impl Section {
+    pub(crate) fn client(&self) -> ClientAddress {
+        client(
+            &self.trusted_proxies,
+            &self.forwarded_header,
+            self.ipv6_prefix,
+        )
+    }
+
+    /// `None` if there is none, or there are too many.
+    pub(crate) fn quota(&self) -> Option<Quota> {
+        let List(quotas) = self.quota.as_ref().filter(|list| !list.0.is_empty())?;
+        quotas
+            .iter()
+            .try_fold(Quota::UNLIMITED, |all, &Text(one)| all.checked_and(one))
+    }
+
+    pub(crate) fn size(&self) -> Option<Size> {
+        self.limit.as_ref().map(|size| size.0.clone())
+    }
+
+    pub(crate) fn key_sources(&self) -> impl Iterator<Item = &Source> + Clone {
+        self.key
+            .iter()
+            .flat_map(|list| &list.0)
+            .map(|source| &source.0)
+    }
+
+    /// Every source, with the field that has it.
+    pub(crate) fn sources(&self) -> impl Iterator<Item = (&'static str, &Source)> {
+        let single = [
+            ("plan", &self.plan),
+            ("tenant", &self.tenant),
+            ("billing_day", &self.billing_day),
+        ];
+        let single = single
+            .into_iter()
+            .filter_map(|(field, source)| Some((field, &source.as_ref()?.0)));
+        self.key_sources()
+            .map(|source| ("key", source))
+            .chain(single)
+    }
+
+    /// Every plan and override, with its field and its name.
+    pub(crate) fn allowances(&self) -> impl Iterator<Item = (&'static str, &str, Allowance)> {
+        let tables = [("plans", &self.plans), ("overrides", &self.overrides)].into_iter();
+        tables.flat_map(|(field, table)| {
+            table
+                .iter()
+                .map(move |(name, value)| (field, &**name, value.0))
+        })
+    }
+
+    /// The default quota, and those of the plans and overrides.
+    pub(super) fn quotas(&self) -> impl Iterator<Item = Quota> {
+        self.quota()
+            .into_iter()
+            .chain(
+                self.allowances()
+                    .filter_map(|(.., allowance)| match allowance {
+                        Allowance::Quota(quota) => Some(quota),
+                        Allowance::Slots(_) => None,
+                    }),
+            )
+    }
+
+    pub(crate) fn is_by_address_alone(&self) -> bool {
+        self.key_sources().eq([&Source::Address])
+    }
+
+    pub(crate) fn settings(&self) -> Settings {
+        Settings::from_iter([
+            (self.is_by_address_alone(), Setting::KeyByAddress),
+            (
+                self.key.is_some() && !self.is_by_address_alone(),
+                Setting::Key,
+            ),
+            (self.only.is_some(), Setting::Only),
+            (self.cost.is_some(), Setting::Cost),
+            (
+                self.allowances().next().is_some() || self.billing_day.is_some(),
+                Setting::Plan,
+            ),
+            (
+                self.essential.is_some() || self.optional.is_some(),
+                Setting::Priority,
+            ),
+            (self.tenant.is_some(), Setting::Tenant),
+            (self.headers, Setting::Headers),
+            (self.x_headers, Setting::XHeaders),
+            (self.count.is_some(), Setting::Settle),
+            (self.obey_retry_after.is_some(), Setting::ObeyRetryAfter),
+            (self.lock.is_some(), Setting::LockOut),
+            (
+                matches!(self.size(), Some(Size::Adaptive(_))),
+                Setting::Adaptive,
+            ),
+            (self.shared, Setting::Shared),
+            (self.reserved > 0, Setting::Reserved),
+            (self.fast_clock, Setting::FastClock),
+            (self.prefetch.is_some(), Setting::Prefetch),
+        ])
+    }
+}

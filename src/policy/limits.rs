@@ -1,0 +1,380 @@
+//! The layers that follow a limits file.
+
+use std::any::Any;
+use std::borrow::Cow;
+use std::fmt;
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
+use bytes::Bytes;
+use http::Response;
+use http::request::Parts;
+use parking_lot::{Mutex, MutexGuard};
+
+use super::entry::Builder;
+use super::file::check;
+use super::file::config::LimitsConfig;
+use super::file::fault::Fault;
+use super::layer::PolicyLayer;
+use super::registry::Registry;
+use crate::bulkhead::limiter::Bulkhead;
+use crate::error::ConfigError;
+use crate::layer::builder::bulkhead::BulkheadLayer;
+use crate::layer::builder::common::LimitLayer;
+use crate::layer::builder::rate::RateLayer;
+use crate::layer::marker::HttpRequest;
+use crate::layer::policy::Policy;
+use crate::limit::interface::drain;
+use crate::limit::observe::Kind;
+use crate::rate::limiter::RateLimiter;
+use crate::rejection::Rejection;
+
+/// The running limits of a [`LimitsConfig`]. Clones share them.
+///
+/// [`layer`](Self::layer) applies every limit that has a `match`. The others are attached by name:
+///
+/// ```
+/// use axum::{Router, routing::get};
+/// use tower_weir::Limits;
+///
+/// let limits = Limits::new(r#"
+///     rate.api.quota = "100/s burst 10"
+///     bulkhead.search.limit = 8
+/// "#.parse()?);
+///
+/// let app: Router = Router::new()
+///     .route("/search", get("results").layer(limits.bulkhead("search")?))
+///     .layer(limits.rate("api")?);
+///
+/// limits.reload(r#"
+///     rate.api.quota = "50/s"
+///     bulkhead.search.limit = 4
+/// "#.parse()?)?;
+/// # Ok::<(), tower_weir::ConfigError>(())
+/// ```
+#[derive(Clone)]
+pub struct Limits(Arc<Shared>);
+
+struct Shared {
+    /// Requests never take this lock.
+    registry: Mutex<Registry>,
+    /// Keeps two reloads from finishing in the wrong order. Nothing else waits for it.
+    reloading: Mutex<()>,
+}
+
+impl Limits {
+    /// Takes up a configuration. It needs no runtime, and does not wait for Redis.
+    pub fn new(config: LimitsConfig) -> Self {
+        Self(Arc::new(Shared {
+            registry: Registry::new(config).into(),
+            reloading: Mutex::default(),
+        }))
+    }
+
+    pub(crate) fn registry(&self) -> MutexGuard<'_, Registry> {
+        self.0.registry.lock()
+    }
+
+    /// Registers a value that the file can name as `app:NAME`, such as the user that your
+    /// authentication layer has found. Register values before you make layers.
+    ///
+    /// The closure may run several times for one request, so it should only look the value up.
+    ///
+    /// ```
+    /// use tower_weir::Limits;
+    ///
+    /// #[derive(Clone)]
+    /// struct Account { name: String, billing_day: u8 }
+    ///
+    /// let limits = Limits::new("rate.api = { match = 'all', key = 'app:user', quota = '9/s' }".parse()?)
+    ///     .app_text("user", |req| Some(req.extensions.get::<Account>()?.name.as_str().into()))
+    ///     .app_number("billing_day", |req| Some(req.extensions.get::<Account>()?.billing_day.into()));
+    /// let layer = limits.layer()?;
+    /// # Ok::<(), tower_weir::ConfigError>(())
+    /// ```
+    #[must_use]
+    pub fn app_text(
+        self,
+        name: &str,
+        read: impl for<'a> Fn(&'a Parts) -> Option<Cow<'a, str>> + Send + Sync + 'static,
+    ) -> Self {
+        self.registry().values.add_text(name, Arc::new(read));
+        self
+    }
+
+    /// Like [`app_text`](Self::app_text), for a number. The file can use either kind anywhere, and the
+    /// number 42 is the same key as the text `"42"`.
+    #[must_use]
+    pub fn app_number(
+        self,
+        name: &str,
+        read: impl Fn(&Parts) -> Option<u64> + Send + Sync + 'static,
+    ) -> Self {
+        self.registry().values.add_number(name, Arc::new(read));
+        self
+    }
+
+    /// [`LimitLayer::on_refusal`], for every layer that is made from now on. It words blocked requests
+    /// too.
+    #[must_use]
+    pub fn on_refusal(
+        self,
+        hook: impl Fn(&Rejection, &Parts) -> Response<Bytes> + Send + Sync + 'static,
+    ) -> Self {
+        let _replaced = self.registry().on_refusal.replace(Arc::new(hook));
+        self
+    }
+
+    /// One layer that applies `[requests]` and every limit that has a `match`. Put it after
+    /// authentication. See the [guide](crate::guide::policy).
+    ///
+    /// # Errors
+    ///
+    /// If the file names an `app:` value that is not registered.
+    pub fn layer(&self) -> Result<PolicyLayer, ConfigError> {
+        let mut registry = self.registry();
+        let policy = registry
+            .build_policy()
+            .map_err(|fault| registry.config.error(&fault))?;
+        let live = registry
+            .live_policy
+            .get_or_insert_with(|| Arc::new(ArcSwap::new(policy.clone())));
+        live.store(policy);
+        Ok(PolicyLayer(live.clone()))
+    }
+
+    /// The layer for a `[rate.NAME]` that has no `match`. All layers of one name share one limit.
+    ///
+    /// To add settings in code, use [`rate_with`](Self::rate_with). A builder call on this layer panics
+    /// if it clashes with the file, and an operator's edit could then stop the program from starting.
+    ///
+    /// # Errors
+    ///
+    /// If there is no such limit, it has a `match`, or it names a value that is not registered.
+    pub fn rate(&self, name: &str) -> Result<RateLayer<HttpRequest>, ConfigError> {
+        self.rate_with(name, |layer| layer)
+    }
+
+    /// The layer for a `[bulkhead.NAME]`, as [`rate`](Self::rate) gives one for a rate limit.
+    ///
+    /// # Errors
+    ///
+    /// As for [`rate`](Self::rate).
+    pub fn bulkhead(&self, name: &str) -> Result<BulkheadLayer<HttpRequest>, ConfigError> {
+        self.bulkhead_with(name, |layer| layer)
+    }
+
+    /// Lets `build` add settings to the layer for `[rate.NAME]`. A clash with the file is an error and
+    /// not a panic.
+    ///
+    /// If code calls `wait`, `max_queue` or `shadow`, the file no longer controls that setting.
+    ///
+    /// ```
+    /// use tower_weir::{Key, Limits};
+    ///
+    /// let limits = Limits::new("rate.api = { quota = '9/s', key = 'ip' }".parse()?);
+    /// assert!(limits.rate_with("api", |layer| layer.cost(|_| 2)).is_ok());
+    /// assert!(limits.rate_with("api", |layer| layer.key(Key::from_host)).is_err());
+    /// # Ok::<(), tower_weir::ConfigError>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// As for [`rate`](Self::rate), and if two settings cannot be combined.
+    pub fn rate_with<L>(
+        &self,
+        name: &str,
+        build: impl FnOnce(RateLayer<HttpRequest>) -> L,
+    ) -> Result<L, ConfigError> {
+        self.named(Kind::Rate, name, build)
+    }
+
+    /// [`rate_with`](Self::rate_with), for `[bulkhead.NAME]`.
+    ///
+    /// # Errors
+    ///
+    /// As for [`rate_with`](Self::rate_with).
+    pub fn bulkhead_with<L>(
+        &self,
+        name: &str,
+        build: impl FnOnce(BulkheadLayer<HttpRequest>) -> L,
+    ) -> Result<L, ConfigError> {
+        self.named(Kind::Bulkhead, name, build)
+    }
+
+    fn named<K, L>(
+        &self,
+        kind: Kind,
+        name: &str,
+        build: impl FnOnce(LimitLayer<K, HttpRequest>) -> L,
+    ) -> Result<L, ConfigError> {
+        let mut registry = self.registry();
+        let (config, path, on_refusal) = (
+            registry.config.clone(),
+            [kind.label(), name],
+            registry.on_refusal.clone(),
+        );
+        let entry = registry
+            .entry(kind, name)
+            .map_err(|fault| config.request_error(&fault))?;
+        let section = config.file.section(kind, name).expect("it has an entry");
+        if section.matches.is_some() {
+            let cause =
+                "`limits.layer()` applies this limit, so code cannot also attach it by name";
+            return Err(config.error(&Fault::at(&path, "match", cause)));
+        }
+        let in_code = entry.in_code.get_or_insert_default().clone();
+        let builder = Arc::new(Builder {
+            in_code,
+            conflicts: Mutex::new(Some(Vec::new())),
+        });
+        let mut policy = Policy::new(vec![entry.named_rule(kind, section, builder.clone())], None);
+        policy.on_refusal = on_refusal;
+        drop(registry);
+
+        let layer = build(LimitLayer::with_policy(Arc::new(policy)));
+        let conflicts = builder.conflicts.lock().take();
+        match conflicts.into_iter().flatten().next() {
+            Some(conflict) => Err(config.error(&check::clash_with_code(&path, section, conflict))),
+            None => Ok(layer),
+        }
+    }
+
+    /// The limiter behind a name, so that a handler or a worker can share, inspect or reset it.
+    ///
+    /// `T` is [`RateLimiter`] or [`Bulkhead`]. For a limit that is `shared`, it is `RedisRateLimiter` or
+    /// `RedisBulkhead`.
+    ///
+    /// ```
+    /// use tower_weir::{Bulkhead, Key, Limits, RateLimiter};
+    ///
+    /// let limits = Limits::new("rate.login.quota = '5/h'\nbulkhead.db.limit = 8".parse()?);
+    /// limits.limiter::<RateLimiter>("login")?.for_key(Key::new("ada")).reset();
+    /// assert_eq!(limits.limiter::<Bulkhead>("db")?.limit(), 8);
+    /// # Ok::<(), tower_weir::ConfigError>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If there is no such limit, or it is not a `T`.
+    pub fn limiter<T: Limiter>(&self, name: &str) -> Result<T, ConfigError> {
+        let mut registry = self.registry();
+        let (config, kind) = (
+            registry.config.clone(),
+            if T::IS_RATE {
+                Kind::Rate
+            } else {
+                Kind::Bulkhead
+            },
+        );
+        let entry = registry
+            .entry(kind, name)
+            .map_err(|fault| config.request_error(&fault))?;
+        // A limit with a `match` stays free to be removed by a reload.
+        if config
+            .file
+            .section(kind, name)
+            .is_some_and(|section| section.matches.is_none())
+        {
+            entry.in_code.get_or_insert_default();
+        }
+        T::from_any(&**entry.limit()).ok_or_else(|| {
+            let cause = "the code expects the other kind of limiter, local or in Redis";
+            config.error(&Fault::at(&[kind.label(), name], "shared", cause))
+        })
+    }
+
+    /// Applies all of a new configuration to the running layers, or none of it.
+    ///
+    /// A limit that keeps its name and key keeps its balances, its running work and its waiters. Limits
+    /// with a `match` can be added, changed and removed. Afterwards, look at [`warnings`](Self::warnings).
+    ///
+    /// # Errors
+    ///
+    /// If a change needs a restart, or the program would fail on this file at its next start.
+    pub fn reload(&self, config: LimitsConfig) -> Result<(), ConfigError> {
+        let (config, in_order) = (Arc::new(config), self.0.reloading.lock());
+        let reload = self.registry().reload(config.clone());
+        reload.map_err(|fault| config.error(&fault))?.finish();
+        drop(in_order);
+        #[cfg(feature = "tracing")]
+        for warning in self.warnings() {
+            tracing::warn!(target: "tower_weir", "{warning}");
+        }
+        Ok(())
+    }
+
+    /// What is probably a mistake in the present file: [`LimitsConfig::warnings`], and every limit that
+    /// no layer applies. Call it after you have made your layers.
+    ///
+    /// ```
+    /// let limits = tower_weir::Limits::new("rate.emergency.quota = '9/s'".parse()?);
+    /// assert!(limits.warnings()[0].contains("rate.emergency"));
+    /// # Ok::<(), tower_weir::ConfigError>(())
+    /// ```
+    pub fn warnings(&self) -> Vec<String> {
+        let registry = self.registry();
+        let (config, has_layer) = (registry.config.clone(), registry.live_policy.is_some());
+        let mut unused = Vec::new();
+        for (kind, name, section) in config.file.sections() {
+            let is_in_code = || {
+                registry
+                    .entries
+                    .get(&(kind, name.into()))
+                    .is_some_and(|e| e.in_code.is_some())
+            };
+            let cause = match section.matches {
+                Some(_) if !has_layer => {
+                    "this has no effect, because the code does not use `limits.layer()`"
+                }
+                None if !is_in_code() => {
+                    "this has no effect, because it has no `match` and no code asks for it"
+                }
+                _ => continue,
+            };
+            unused.push(Fault::new(&[kind.label(), name], cause));
+        }
+        drop(registry);
+        [config.warnings(), config.describe(&unused)].concat()
+    }
+
+    /// [`LimitLayer::drain`], for every limit that is in use, and any that a later reload adds.
+    pub fn drain(&self) -> impl Future<Output = ()> + Send + Sync + use<> {
+        let limits = self.registry().start_draining();
+        drain(limits)
+    }
+}
+
+/// A limiter that [`Limits::limiter`] can return. Users can neither name nor implement this.
+pub trait Limiter: Sized {
+    #[doc(hidden)]
+    const IS_RATE: bool;
+
+    #[doc(hidden)]
+    fn from_any(limit: &dyn Any) -> Option<Self>;
+}
+
+impl Limiter for RateLimiter {
+    const IS_RATE: bool = true;
+
+    fn from_any(limit: &dyn Any) -> Option<Self> {
+        limit.downcast_ref().cloned()
+    }
+}
+
+impl Limiter for Bulkhead {
+    const IS_RATE: bool = false;
+
+    fn from_any(limit: &dyn Any) -> Option<Self> {
+        limit.downcast_ref().cloned()
+    }
+}
+
+impl fmt::Debug for Limits {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let config = self.registry().config.clone();
+        f.debug_struct("Limits")
+            .field("config", &config)
+            .finish_non_exhaustive()
+    }
+}

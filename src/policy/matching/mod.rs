@@ -1,0 +1,7 @@
+//! Finds the entries of the limits file that cover a request.
+
+pub(crate) mod addresses;
+pub(crate) mod clause;
+pub(crate) mod pattern;
+pub(crate) mod set;
+pub(crate) mod source;

@@ -1,0 +1,285 @@
+//! Paths as axum writes routes, and a tree that finds every one that covers a request.
+//!
+//! A router such as `matchit` finds only the best route, but here all that overlap apply.
+
+use std::borrow::Cow;
+
+use rustc_hash::FxHashMap;
+
+use crate::error::excerpt;
+use crate::http::path::{self, decode};
+
+const MAX_SEGMENTS: usize = 64;
+
+/// A path such as `/users/{id}/export` or `/v1/{*rest}`.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Pattern {
+    segments: Vec<Segment>,
+    /// The name of the `{*rest}` at the end, if there is one.
+    rest: Option<String>,
+    ends_in_slash: bool,
+}
+
+#[derive(Clone, PartialEq)]
+enum Segment {
+    Literal(Vec<u8>),
+    Param { name: String, affixes: Affixes },
+}
+
+/// The text around a parameter, as in `v{version}`.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Affixes(Vec<u8>, Vec<u8>);
+
+impl Affixes {
+    fn strip<'a>(&self, segment: &'a [u8]) -> Option<&'a [u8]> {
+        segment
+            .strip_prefix(&*self.0)?
+            .strip_suffix(&*self.1)
+            .filter(|value| !value.is_empty())
+    }
+}
+
+/// As in axum, `{*rest}` does not match nothing.
+fn is_a_rest<T: AsRef<[u8]>>(mut segments: impl Iterator<Item = T>) -> bool {
+    segments
+        .next()
+        .is_some_and(|first| !first.as_ref().is_empty() || segments.next().is_some())
+}
+
+impl Pattern {
+    pub(crate) fn parse(text: &str) -> Result<Self, String> {
+        Self::read(text).map_err(|cause| format!("the path {} {cause}", excerpt(text)))
+    }
+
+    fn read(text: &str) -> Result<Self, &'static str> {
+        if !text.starts_with('/') {
+            return Err("does not start with `/`");
+        } else if text.contains(['?', '#']) {
+            return Err("has a query or a fragment, which are not part of a path");
+        }
+        let mut pattern = Self {
+            segments: Vec::new(),
+            rest: None,
+            ends_in_slash: false,
+        };
+        // Doubled braces are literal ones.
+        let escaped = text.replace("{{", "%7B").replace("}}", "%7D");
+        for segment in escaped.split('/').filter(|segment| !segment.is_empty()) {
+            if pattern.rest.is_some() {
+                return Err("goes on after `{*rest}`, which must come last");
+            } else if pattern.segments.len() == MAX_SEGMENTS {
+                return Err("has more than 64 segments");
+            }
+            pattern.push(segment)?;
+        }
+        pattern.ends_in_slash = text.ends_with('/') && !pattern.segments.is_empty();
+        Ok(pattern)
+    }
+
+    fn push(&mut self, segment: &str) -> Result<(), &'static str> {
+        let bytes = |text: &str| decode(text.as_bytes()).into_owned();
+        let Some((before, rest)) = segment.split_once('{') else {
+            return match segment {
+                "." | ".." => Err("has a dot segment"),
+                _ if segment.starts_with(':') => {
+                    Err("needs `{name}` for a parameter, and not `:name`")
+                }
+                _ if segment.contains('*') => Err("needs `{*rest}` at its end for a wildcard"),
+                _ if segment.contains('}') => Err("has a `}` without a `{`"),
+                _ => {
+                    self.segments.push(Segment::Literal(bytes(segment)));
+                    Ok(())
+                }
+            };
+        };
+        let (name, after) = rest.split_once('}').ok_or("has a `{` without a `}`")?;
+        let bare_name = name.strip_prefix('*').unwrap_or(name).trim();
+        if bare_name.is_empty() || bare_name.contains(['{', '*', ':']) || before.contains('}') {
+            return Err("has a parameter whose name is missing or malformed");
+        } else if after.contains(['{', '}']) {
+            return Err("has two parameters in one segment");
+        } else if self.has_param(bare_name) {
+            return Err("has two parameters of one name");
+        } else if !name.starts_with('*') {
+            let affixes = Affixes(bytes(before), bytes(after));
+            self.segments.push(Segment::Param {
+                name: bare_name.into(),
+                affixes,
+            });
+        } else if before.is_empty() && after.is_empty() {
+            self.rest = Some(bare_name.into());
+        } else {
+            return Err("needs a whole segment for `{*rest}`");
+        }
+        Ok(())
+    }
+
+    pub(crate) fn has_param(&self, wanted: &str) -> bool {
+        self.rest.as_deref() == Some(wanted) || self.position_of(wanted).is_some()
+    }
+
+    fn position_of(&self, wanted: &str) -> Option<(usize, &Affixes)> {
+        self.segments
+            .iter()
+            .enumerate()
+            .find_map(|(index, segment)| match segment {
+                Segment::Param { name, affixes } if name == wanted => Some((index, affixes)),
+                _ => None,
+            })
+    }
+
+    fn matches<T: AsRef<[u8]>>(&self, mut path: impl Iterator<Item = T>) -> bool {
+        let starts_right = self
+            .segments
+            .iter()
+            .all(|segment| match (segment, path.next()) {
+                (Segment::Literal(text), Some(actual)) => text == actual.as_ref(),
+                (Segment::Param { affixes, .. }, Some(actual)) => {
+                    affixes.strip(actual.as_ref()).is_some()
+                }
+                (_, None) => false,
+            });
+        starts_right
+            && if self.rest.is_some() {
+                is_a_rest(path)
+            } else {
+                path.next().is_none()
+            }
+    }
+
+    /// Whether the path matches however a router reads it.
+    pub(super) fn matches_every_reading(&self, path: &[u8]) -> bool {
+        let path = match path.strip_suffix(b"/") {
+            Some(without_slash) if self.ends_in_slash => without_slash,
+            _ if self.ends_in_slash => return false,
+            _ => path,
+        };
+        if path::is_ordinary(path) {
+            return self.matches(path::split(path));
+        }
+        // A router that does not decode would take `%68ealthz` for another route than `healthz`.
+        let is_plainly_spelt = |(segment, sent): (&Segment, &[u8])| {
+            let Segment::Literal(text) = segment else {
+                return true;
+            };
+            let needs_encoding =
+                |byte: &&u8| !byte.is_ascii_graphic() || b"\"#%<>?`{}".contains(byte);
+            sent.iter().filter(|&&byte| byte == b'%').count()
+                <= text.iter().filter(needs_encoding).count()
+        };
+        self.segments
+            .iter()
+            .zip(path::split(path))
+            .all(is_plainly_spelt)
+            && path::readings(path)
+                .iter()
+                .all(|reading| self.matches(reading.iter()))
+    }
+
+    /// The decoded value of a parameter, from the first reading of the path that matches.
+    pub(crate) fn param<'a>(&self, name: &str, path: &'a [u8]) -> Option<Cow<'a, [u8]>> {
+        let position = self.position_of(name);
+        if path::is_ordinary(path) {
+            let start: usize = path::split(path)
+                .take(self.segments.len())
+                .map(|s| 1 + s.len())
+                .sum();
+            return self.matches(path::split(path)).then(|| match position {
+                Some((index, affixes)) => {
+                    affixes.strip(path::split(path).nth(index)?).map(Cow::from)
+                }
+                None => path.get(start + 1..).map(Cow::from),
+            })?;
+        }
+        let reading = path::readings(path)
+            .into_iter()
+            .find(|reading| self.matches(reading.iter()))?;
+        Some(Cow::Owned(match position {
+            Some((index, affixes)) => affixes.strip(&reading[index])?.to_vec(),
+            None => reading[self.segments.len()..].join(&b'/'),
+        }))
+    }
+
+    /// Whether every path that `other` matches is matched by this too.
+    pub(super) fn covers(&self, other: &Self) -> bool {
+        let covers = |pair: (&Segment, &Segment)| match pair {
+            (Segment::Param { affixes, .. }, Segment::Literal(text)) => {
+                affixes.strip(text).is_some()
+            }
+            (
+                Segment::Param { affixes, .. },
+                Segment::Param {
+                    affixes: theirs, ..
+                },
+            ) => affixes == theirs || affixes.0.len() + affixes.1.len() == 0,
+            (literal, theirs) => literal == theirs,
+        };
+        let (ours, theirs) = (self.segments.len(), other.segments.len());
+        let is_long_enough = match self.rest {
+            Some(_) => theirs + usize::from(other.rest.is_some()) > ours,
+            None => theirs == ours && other.rest.is_none(),
+        };
+        is_long_enough && self.segments.iter().zip(&other.segments).all(covers)
+    }
+}
+
+/// Patterns, each with an id.
+#[derive(Default)]
+pub(super) struct PathTree {
+    /// Only the operator chooses what is stored here, so a quick hash is safe.
+    literals: FxHashMap<Vec<u8>, Self>,
+    params: FxHashMap<Affixes, Self>,
+    ending_here: Vec<usize>,
+    ending_in_rest: Vec<usize>,
+}
+
+impl PathTree {
+    pub(super) fn insert(&mut self, pattern: &Pattern, id: usize) {
+        let node = pattern
+            .segments
+            .iter()
+            .fold(self, |node, segment| match segment {
+                Segment::Literal(text) => node.literals.entry(text.clone()).or_default(),
+                Segment::Param { affixes, .. } => node.params.entry(affixes.clone()).or_default(),
+            });
+        if pattern.rest.is_some() {
+            &mut node.ending_in_rest
+        } else {
+            &mut node.ending_here
+        }
+        .push(id);
+    }
+
+    /// Finds the patterns that match any reading of the path. It may find one more than once.
+    pub(super) fn find(&self, path: &[u8], is_ordinary: bool, found: &mut impl FnMut(usize)) {
+        if is_ordinary {
+            return self.walk(path::split(path), found);
+        }
+        for reading in path::readings(path) {
+            self.walk(reading.iter().map(AsRef::as_ref), found);
+        }
+    }
+
+    fn walk<'a>(
+        &self,
+        mut path: impl Iterator<Item = &'a [u8]> + Clone,
+        found: &mut impl FnMut(usize),
+    ) {
+        if !self.ending_in_rest.is_empty() && is_a_rest(path.clone()) {
+            self.ending_in_rest.iter().for_each(|&id| found(id));
+        }
+        let Some(segment) = path.next() else {
+            return self.ending_here.iter().for_each(|&id| found(id));
+        };
+        for (_, node) in self
+            .params
+            .iter()
+            .filter(|(affixes, _)| affixes.strip(segment).is_some())
+        {
+            node.walk(path.clone(), found);
+        }
+        if let Some(node) = self.literals.get(segment) {
+            node.walk(path, found);
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! Reads the values of a request that the limits file refers to.
+
+use std::borrow::Cow;
+use std::cell::OnceCell;
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use http::HeaderName;
+use http::request::Parts;
+
+use crate::error::excerpt;
+use crate::http::address::ClientAddress;
+use crate::http::text::digits;
+use crate::http::{host, path};
+
+/// Where a value comes from, as the file writes it.
+#[derive(Clone, PartialEq)]
+pub(crate) enum Source {
+    Address,
+    Host,
+    Header(HeaderName),
+    Query(String),
+    Param(String),
+    App(String),
+}
+
+impl Source {
+    pub(crate) fn parse(text: &str) -> Result<Self, String> {
+        let (kind, name) = text.split_once(':').unwrap_or((text, ""));
+        Ok(match (kind.trim().to_lowercase().as_str(), name.trim()) {
+            ("ip", "") => Self::Address,
+            ("host", "") => Self::Host,
+            ("header", name) if name.eq_ignore_ascii_case("host") => Self::Host,
+            ("header", name) => Self::Header(
+                name.parse()
+                    .map_err(|_| format!("{} is not a header's name", excerpt(name)))?,
+            ),
+            ("query", name) if !name.is_empty() => Self::Query(name.into()),
+            ("param", name) if !name.is_empty() => Self::Param(name.into()),
+            ("app", name) if !name.is_empty() => Self::App(name.into()),
+            _ => {
+                let kinds =
+                    r#""ip", "host", "header:NAME", "query:NAME", "param:NAME" or "app:NAME""#;
+                return Err(format!("{} is not {kinds}", excerpt(text)));
+            }
+        })
+    }
+}
+
+type ReadText = dyn for<'a> Fn(&'a Parts) -> Option<Cow<'a, str>> + Send + Sync;
+type ReadNumber = dyn Fn(&Parts) -> Option<u64> + Send + Sync;
+
+/// A value that the application has registered.
+#[derive(Clone)]
+pub(crate) struct AppValue {
+    name: Arc<str>,
+    read: Read,
+}
+
+#[derive(Clone)]
+enum Read {
+    Text(Arc<ReadText>),
+    Number(Arc<ReadNumber>),
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct AppValues(BTreeMap<String, AppValue>);
+
+impl AppValues {
+    pub(crate) fn add_text(&mut self, name: &str, read: Arc<ReadText>) {
+        self.0.insert(
+            name.into(),
+            AppValue {
+                name: name.into(),
+                read: Read::Text(read),
+            },
+        );
+    }
+
+    pub(crate) fn add_number(&mut self, name: &str, read: Arc<ReadNumber>) {
+        self.0.insert(
+            name.into(),
+            AppValue {
+                name: name.into(),
+                read: Read::Number(read),
+            },
+        );
+    }
+
+    pub(crate) fn get(&self, name: &str) -> Result<AppValue, String> {
+        self.0.get(name).cloned().ok_or_else(|| {
+            let known: Vec<_> = self.0.keys().map(String::as_str).collect();
+            let known = if known.is_empty() {
+                "none".into()
+            } else {
+                known.join(", ")
+            };
+            format!(
+                "the application has registered no value {}; it has: {known}",
+                excerpt(name)
+            )
+        })
+    }
+}
+
+/// One request, with what has been worked out about it so far.
+pub(crate) struct Facts<'a> {
+    pub(crate) req: &'a Parts,
+    pub(crate) client: &'a ClientAddress,
+    pub(crate) path: &'a [u8],
+    is_ordinary: OnceCell<bool>,
+    address: OnceCell<Option<IpAddr>>,
+    /// The values of a request that is only being explained. The application is then not asked.
+    supposed: Option<&'a BTreeMap<String, String>>,
+}
+
+impl<'a> Facts<'a> {
+    pub(crate) fn new(req: &'a Parts, client: &'a ClientAddress) -> Self {
+        let (path, is_ordinary, address) = (
+            path::as_sent(req).as_bytes(),
+            OnceCell::new(),
+            OnceCell::new(),
+        );
+        Self {
+            req,
+            client,
+            path,
+            is_ordinary,
+            address,
+            supposed: None,
+        }
+    }
+
+    #[cfg(feature = "admin")]
+    pub(crate) fn supposing(
+        self,
+        address: Option<IpAddr>,
+        values: &'a BTreeMap<String, String>,
+    ) -> Self {
+        Self {
+            address: address.into(),
+            supposed: Some(values),
+            ..self
+        }
+    }
+
+    /// Whether a request without an address is simply in no range.
+    pub(super) fn is_supposed(&self) -> bool {
+        self.supposed.is_some()
+    }
+
+    pub(super) fn has_ordinary_path(&self) -> bool {
+        *self
+            .is_ordinary
+            .get_or_init(|| path::is_ordinary(self.path))
+    }
+
+    pub(crate) fn address(&self) -> Option<IpAddr> {
+        *self.address.get_or_init(|| self.client.ip(self.req))
+    }
+
+    pub(crate) fn with_host<T>(&self, f: impl FnOnce(&[u8]) -> T) -> Option<T> {
+        host::hosts(self.req).next().map(|host| f(&host))
+    }
+
+    pub(crate) fn query(&self, name: &str) -> Option<Cow<'a, str>> {
+        let mut pairs = form_urlencoded::parse(self.req.uri.query()?.as_bytes());
+        pairs.find_map(|(key, value)| (key == name).then_some(value))
+    }
+
+    /// A number is shown to `f` in decimal, so it is the same value as that text.
+    pub(crate) fn with_app<T>(&self, value: &AppValue, f: impl FnOnce(&[u8]) -> T) -> Option<T> {
+        match (self.supposed, &value.read) {
+            (Some(supposed), _) => supposed.get(&*value.name).map(|text| f(text.as_bytes())),
+            (None, Read::Text(read)) => read(self.req).map(|text| f(text.as_bytes())),
+            (None, Read::Number(read)) => {
+                read(self.req).map(|number| f(itoa::Buffer::new().format(number).as_bytes()))
+            }
+        }
+    }
+
+    pub(crate) fn app_number(&self, value: &AppValue) -> Option<u64> {
+        match &value.read {
+            Read::Number(read) => read(self.req),
+            Read::Text(read) => digits(read(self.req)?.trim().as_bytes()),
+        }
+    }
+}

@@ -1,0 +1,18 @@
+//! The limits file, and the running limits that follow it.
+
+#[cfg(feature = "admin")]
+pub(crate) mod admin;
+pub(crate) mod entry;
+pub(crate) mod file;
+pub(crate) mod layer;
+pub(crate) mod limits;
+pub(crate) mod matching;
+#[cfg(feature = "metrics")]
+pub(crate) mod metrics;
+pub(crate) mod reader;
+pub(crate) mod registry;
+pub(crate) mod selector;
+#[cfg_attr(not(feature = "redis"), path = "no_shared.rs")]
+pub(crate) mod shared;
+pub(crate) mod top_keys;
+pub(crate) mod watch;

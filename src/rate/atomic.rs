@@ -1,0 +1,182 @@
+//! A bucket in one atomic word, so that requests without a key rarely take a lock.
+//!
+//! The holder of the lock *opens* the fast path on a copy of the bucket. The word then records when
+//! that bucket was last found full, and how many tokens have been taken since. That is exact for
+//! every request that needs none of the refill since then. Any other request takes the lock, which
+//! closes the fast path and charges what was taken to the real bucket.
+//!
+//! # Memory ordering
+//!
+//! Opening writes the other fields and then the word, with `Release`. A reader loads the word with
+//! `Acquire` first, so it sees fields that are at least as new. They might be newer, from a later
+//! opening. But each field is stored with `Release` after the word was closed, so a reader that
+//! loads a newer field with `Acquire` also sees that the word has changed. Its compare-and-swap or
+//! its second load then fails, and it starts again. No opening repeats the word of the one before.
+
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+
+use super::state::access::Levels;
+use super::state::bucket::Bucket;
+use crate::limit::decision::Miss;
+use crate::quota::value::Rate;
+use crate::sync::AtomicU64;
+use crate::time::Time;
+
+/// The word's low half is the low half of the time when the bucket was last found full, or else of
+/// the opening. Above it are 16 bits of tokens taken since, and a 16-bit running count of
+/// admissions.
+const TIME: u64 = u32::MAX as u64;
+const TOKEN: u64 = 1 << 32;
+const ADMISSION: u64 = 1 << 48;
+const MOST: u64 = u16::MAX as u64;
+/// The largest count, so that a count which is about to overflow closes the fast path.
+const CLOSED: u64 = MOST * ADMISSION;
+
+#[repr(align(64))]
+pub(super) struct AtomicBucket {
+    word: AtomicU64,
+    // These change only while the word is `CLOSED`.
+    opened: AtomicU64,
+    owed: AtomicU64,
+    count: AtomicU64,
+    period: AtomicU64,
+    burst: AtomicU64,
+}
+
+/// What the holder of the lock remembers about the fast path.
+#[derive(Default)]
+pub(super) struct Opening {
+    open: bool,
+    first_count: u64,
+}
+
+/// What happened while the fast path was open. `tokens` must be charged `at` that time.
+pub(super) struct Taken {
+    pub(super) tokens: u64,
+    pub(super) at: Time,
+    pub(super) admissions: u64,
+}
+
+/// From the opening to the time in `word`.
+#[inline]
+fn offset(word: u64, opened: Time) -> Time {
+    word.wrapping_sub(opened) & TIME
+}
+
+#[inline]
+fn tokens(word: u64) -> u64 {
+    (word / TOKEN) & MOST
+}
+
+#[inline(always)]
+fn show(levels: &mut Option<&mut Levels>, bucket: &Bucket, now: Time, cost: u64) {
+    if let Some(levels) = levels {
+        levels.push(bucket.level(now, cost));
+    }
+}
+
+impl AtomicBucket {
+    pub(super) fn closed() -> Self {
+        let [word, opened, owed, count, period, burst] =
+            [CLOSED, 0, 0, 0, 1, 0].map(AtomicU64::new);
+        Self {
+            word,
+            opened,
+            owed,
+            count,
+            period,
+            burst,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn try_take(
+        &self,
+        now: Time,
+        cost: u64,
+        levels: &mut Option<&mut Levels>,
+    ) -> Result<(), Miss> {
+        let mut word = self.word.load(Acquire);
+        loop {
+            let opened = self.opened.load(Acquire);
+            let open_for = now.wrapping_sub(opened);
+            if word >= CLOSED || open_for > TIME {
+                return Err(Miss::Undecided);
+            }
+            let [count, period, burst] =
+                [&self.count, &self.period, &self.burst].map(|n| n.load(Acquire));
+            let (full_at, taken) = (offset(word, opened), tokens(word));
+            let owed = if full_at == 0 {
+                self.owed.load(Acquire)
+            } else {
+                0
+            };
+            // Time starts afresh from the time in the word, so a clock that is behind it earns
+            // nothing.
+            let mut bucket = Bucket::owing(
+                Rate {
+                    count,
+                    period,
+                    burst,
+                },
+                0,
+                owed.into(),
+            );
+            bucket.take(0, taken);
+            let since = open_for.saturating_sub(full_at);
+
+            let next = if bucket.is_full(since) && cost <= burst.min(MOST) {
+                (word & CLOSED) + ADMISSION + cost * TOKEN + (now & TIME)
+            } else if bucket.fits(0, cost) && cost <= MOST - taken {
+                word + ADMISSION + cost * TOKEN
+            } else if taken == 0 && !bucket.fits(since, cost) && self.word.load(Acquire) == word {
+                show(levels, &bucket, since, cost);
+                return Err(bucket.miss(since, cost));
+            } else {
+                return Err(Miss::Undecided);
+            };
+            match self.word.compare_exchange_weak(word, next, AcqRel, Acquire) {
+                Ok(_) => {
+                    bucket.take(since, cost);
+                    show(levels, &bucket, since, cost);
+                    return Ok(());
+                }
+                Err(changed) => word = changed,
+            }
+        }
+    }
+
+    /// Opens on `bucket` as it is `now`, unless its debt is too large for a word.
+    pub(super) fn open(&self, opening: &mut Opening, bucket: &Bucket, now: Time) {
+        let Ok(owed) = bucket.owed(now).try_into() else {
+            return;
+        };
+        let Rate {
+            count,
+            period,
+            burst,
+        } = bucket.rate;
+        self.opened.store(now, Release);
+        self.owed.store(owed, Release);
+        self.count.store(count, Release);
+        self.period.store(period, Release);
+        self.burst.store(burst, Release);
+        self.word
+            .store(opening.first_count * ADMISSION + (now & TIME), Release);
+        opening.open = true;
+    }
+
+    pub(super) fn close(&self, opening: &mut Opening) -> Option<Taken> {
+        if !std::mem::take(&mut opening.open) {
+            return None;
+        }
+        let (word, opened) = (self.word.swap(CLOSED, AcqRel), self.opened.load(Acquire));
+        let admissions = word / ADMISSION - opening.first_count;
+        opening.first_count = (word / ADMISSION + 1) % MOST;
+        Some(Taken {
+            tokens: tokens(word),
+            at: opened + offset(word, opened),
+            admissions,
+        })
+    }
+}

@@ -1,0 +1,12 @@
+//! How often work may start.
+
+pub(crate) mod atomic;
+pub(crate) mod decide;
+pub(crate) mod limiter;
+pub(crate) mod reservation;
+pub(crate) mod scope;
+pub(crate) mod shard;
+pub(crate) mod shards;
+pub(crate) mod state;
+pub(crate) mod tokens;
+pub(crate) mod waiter;

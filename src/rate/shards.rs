@@ -1,0 +1,404 @@
+//! The state that the clones of a rate limiter share.
+//!
+//! Requests without a key have a fast path and one lock. Keys are spread over many shards, each
+//! with a lock of its own. The lock on the default quota is taken before any other.
+
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::Duration;
+
+use super::atomic::{AtomicBucket, Opening};
+use super::shard::{KeyShard, OwnCacheLine, SHARDS, Shard, shard_of, shards_for};
+use super::state::access::{Access, Levels};
+use super::state::key::KeyState;
+use super::state::meters::Meters;
+use super::state::refunds::RefundLog;
+use super::state::table::Table;
+use crate::clock::{self, Clock};
+use crate::key::{Fingerprint, Key};
+use crate::limit::decision::{Demand, Miss};
+use crate::limit::interface::{Common, DEFAULT_MAX_KEYS};
+use crate::limit::observe::{Gauge, Kind};
+use crate::limit::queue::Wakeups;
+use crate::limit::snapshot::Snapshot;
+use crate::quota::value::Quota;
+use crate::sync::{Mutex, MutexGuard};
+use crate::time::Time;
+
+pub(super) struct RateCore {
+    pub(super) common: Common,
+    pub(super) clock: Clock,
+    pub(super) queued: AtomicUsize,
+    /// It is held for the whole of a change that must reach every shard.
+    quota: Mutex<Quota>,
+    fast_path: AtomicBucket,
+    keyless: Mutex<Shard<(KeyState, Opening)>>,
+    shards: OnceLock<Box<[KeyShard]>>,
+    /// It changes only while every shard is locked, so a shard's lock makes it reliable.
+    shards_in_use: AtomicUsize,
+    max_keys: AtomicUsize,
+    has_reached_max_keys: AtomicBool,
+    keys: OwnCacheLine<AtomicUsize>,
+}
+
+/// Which key's state to open.
+#[derive(Clone, Copy)]
+pub(super) struct Lookup<'a> {
+    pub(super) key: Option<Fingerprint>,
+    /// The quota of the key, if it is new.
+    plan: Option<&'a Quota>,
+    on_other_plan: OnOtherPlan,
+    /// A time that is known to have come, whatever the clock says.
+    not_before: Time,
+}
+
+/// What happens to a key that has used some of another plan.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum OnOtherPlan {
+    Switch,
+    Stay,
+}
+
+impl Lookup<'_> {
+    pub(super) fn of(key: Option<Fingerprint>) -> Self {
+        Self {
+            key,
+            plan: None,
+            on_other_plan: OnOtherPlan::Stay,
+            not_before: 0,
+        }
+    }
+
+    pub(super) fn not_before(self, time: Time) -> Self {
+        Self {
+            not_before: time,
+            ..self
+        }
+    }
+}
+
+fn wake(wakeups: Wakeups) {
+    wakeups.iter().for_each(|waiter| waiter.wake());
+}
+
+// No foreign code runs under the locks, so a panic cannot leave the state half changed.
+impl std::panic::RefUnwindSafe for RateCore {}
+
+impl RateCore {
+    pub(super) fn new(quota: Quota, clock: Clock) -> Self {
+        clock.prepare_for(&quota);
+        let keyless = KeyState::new(Meters::full(&quota), false);
+        Self {
+            common: Common::new(Kind::Rate, quota.max_cost()),
+            clock,
+            queued: AtomicUsize::new(0),
+            quota: Mutex::new(quota),
+            fast_path: AtomicBucket::closed(),
+            keyless: Mutex::new(Shard::new((keyless, Opening::default()))),
+            shards: OnceLock::new(),
+            shards_in_use: AtomicUsize::new(shards_for(DEFAULT_MAX_KEYS)),
+            max_keys: AtomicUsize::new(DEFAULT_MAX_KEYS),
+            has_reached_max_keys: AtomicBool::new(false),
+            keys: OwnCacheLine(AtomicUsize::new(0)),
+        }
+    }
+
+    /// Decides the common case: the default quota, a known key and nobody waiting. It returns the
+    /// time of the charge. Anything else needs [`with`](Self::with).
+    #[inline(always)]
+    pub(super) fn try_take(
+        &self,
+        cost: u64,
+        key: Option<Key>,
+        levels: Option<&mut Levels>,
+    ) -> Result<Time, Miss> {
+        match key {
+            _ if self.common.draining.is_on() => Err(Miss::Undecided),
+            None => self.try_take_keyless(cost, levels),
+            Some(key) => self.try_take_for(self.common.fingerprints.of(key), cost, levels),
+        }
+    }
+
+    #[inline(always)]
+    fn try_take_keyless(&self, cost: u64, mut levels: Option<&mut Levels>) -> Result<Time, Miss> {
+        let now = self.clock.now();
+        match self.fast_path.try_take(now, cost, &mut levels) {
+            Err(Miss::Undecided) => self.try_take_and_open(now, cost, levels),
+            result => result.map(|()| now),
+        }
+    }
+
+    #[inline(always)]
+    fn try_take_for(
+        &self,
+        key: Fingerprint,
+        cost: u64,
+        levels: Option<&mut Levels>,
+    ) -> Result<Time, Miss> {
+        let now = self.clock.now();
+        let shard = &mut *self.lock_shard(key);
+        let now = shard.advance(now);
+        shard.state.try_take(now, key, cost, levels)?;
+        shard.admitted += 1;
+        Ok(now)
+    }
+
+    /// Decides what the fast path could not, and opens it for those who come next.
+    #[cold]
+    fn try_take_and_open(
+        &self,
+        now: Time,
+        cost: u64,
+        levels: Option<&mut Levels>,
+    ) -> Result<Time, Miss> {
+        let shard = &mut *self.keyless.lock();
+        let now = self.close_fast_path(shard, now);
+        let (state, opening) = &mut shard.state;
+        let meters = state.plain_meters().ok_or(Miss::Undecided)?;
+        let result = meters.try_take(now, cost);
+        if let Some(levels) = levels {
+            *levels = meters.levels(now, cost);
+        }
+        if let Some(bucket) = meters.only_bucket(now) {
+            self.fast_path.open(opening, bucket, now);
+        }
+        shard.admitted += u64::from(result.is_ok());
+        result.map(|()| now)
+    }
+
+    /// Charges what was taken on the fast path, and returns the time.
+    fn close_fast_path(&self, shard: &mut Shard<(KeyState, Opening)>, now: Time) -> Time {
+        let (state, opening) = &mut shard.state;
+        let Some(taken) = self
+            .fast_path
+            .close(opening)
+            .filter(|taken| taken.tokens > 0)
+        else {
+            return shard.advance(now);
+        };
+        state.take(taken.at, taken.tokens);
+        shard.admitted += taken.admissions;
+        // Those requests may have read the clock after this one did.
+        shard.advance(self.clock.now().max(taken.at))
+    }
+
+    pub(super) fn lookup<'a>(&self, demand: &'a Demand, on_other_plan: OnOtherPlan) -> Lookup<'a> {
+        let plan = demand
+            .quota
+            .as_ref()
+            .inspect(|plan| self.clock.prepare_for(plan));
+        let key = demand
+            .charged_key()
+            .map(|key| self.common.fingerprints.of(key));
+        Lookup {
+            key,
+            plan,
+            on_other_plan,
+            not_before: 0,
+        }
+    }
+
+    /// Runs `f` on a key's state, which is up to date. Then it wakes whoever that concerned.
+    pub(super) fn with<T>(
+        &self,
+        lookup: Lookup<'_>,
+        f: impl FnOnce(&mut KeyState, &mut Access<'_>) -> T,
+    ) -> T {
+        let (now, mut wakeups) = (self.clock.now().max(lookup.not_before), Wakeups::new());
+        let result = match lookup.key {
+            None => self.with_keyless(now, &mut wakeups, f),
+            Some(key) => {
+                let mut shard = self.lock_shard(key);
+                let (table, mut access) = shard.access(now, Some(key), &mut wakeups);
+                let before = table.len();
+                let excess = || self.excess(before);
+                let result = table.with(
+                    &mut access,
+                    (key, lookup.plan),
+                    excess,
+                    |state, access, default| {
+                        if lookup.on_other_plan == OnOtherPlan::Switch || state.is_idle(access.now)
+                        {
+                            state.follow(access, lookup.plan, default);
+                        }
+                        f(state, access)
+                    },
+                );
+                let growth = self.recount(before, table.len());
+                drop(shard);
+                self.common.observer.add(Gauge::Keys, growth);
+                result
+            }
+        };
+        wake(wakeups);
+        result
+    }
+
+    fn with_keyless<T>(
+        &self,
+        now: Time,
+        wakeups: &mut Wakeups,
+        f: impl FnOnce(&mut KeyState, &mut Access<'_>) -> T,
+    ) -> T {
+        let shard = &mut *self.keyless.lock();
+        let now = self.close_fast_path(shard, now);
+        let ((state, _), mut access) = shard.access(now, None, wakeups);
+        state.serve(&mut access);
+        f(state, &mut access)
+    }
+
+    /// How many keys must leave a shard of this size for a new one to come.
+    fn excess(&self, shard_len: usize) -> usize {
+        let max = self.max_keys.load(Relaxed);
+        let over_max = (self.keys.0.load(Relaxed) + 1).saturating_sub(max);
+        if over_max > 0 {
+            self.has_reached_max_keys.store(true, Relaxed);
+        }
+        // Left to chance, shards would drift apart in a flood, and the larger ones double in size.
+        let share = max.div_ceil(self.shards_in_use.load(Relaxed));
+        over_max.max(usize::from(
+            self.has_reached_max_keys.load(Relaxed) && shard_len >= share,
+        ))
+    }
+
+    #[inline]
+    fn lock_shard(&self, key: Fingerprint) -> MutexGuard<'_, Shard<Table>> {
+        let shards = self
+            .shards
+            .get()
+            .map_or_else(|| self.make_shards(), Box::as_ref);
+        loop {
+            let in_use = self.shards_in_use.load(Relaxed);
+            let shard = shards[shard_of(key, in_use)].0.lock();
+            if self.shards_in_use.load(Relaxed) == in_use {
+                return shard;
+            }
+        }
+    }
+
+    #[cold]
+    fn make_shards(&self) -> &[KeyShard] {
+        let quota = self.quota.lock();
+        let empty = |_| OwnCacheLine(Mutex::new(Shard::new(Table::new(*quota))));
+        self.shards.get_or_init(|| (0..SHARDS).map(empty).collect())
+    }
+
+    fn each_shard(&self) -> impl Iterator<Item = MutexGuard<'_, Shard<Table>>> {
+        self.shards
+            .get()
+            .into_iter()
+            .flatten()
+            .map(|shard| shard.0.lock())
+    }
+
+    /// Keeps the count of keys, and returns the change for the gauge.
+    fn recount(&self, before: usize, after: usize) -> f64 {
+        if before != after {
+            self.keys.0.fetch_add(after.wrapping_sub(before), Relaxed);
+        }
+        after as f64 - before as f64
+    }
+
+    pub(super) fn quota(&self) -> Quota {
+        *self.quota.lock()
+    }
+
+    pub(super) fn set_quota(&self, quota: Quota) {
+        self.clock.prepare_for(&quota);
+        let (mut wakeups, mut growth) = (Wakeups::new(), 0.0);
+        let mut current = self.quota.lock();
+        if std::mem::replace(&mut *current, quota) == quota {
+            return;
+        }
+        let now = || self.clock.now();
+        self.with_keyless(now(), &mut wakeups, |state, access| {
+            state.set_quota(access, &quota)
+        });
+        for mut shard in self.each_shard() {
+            let (table, mut access) = shard.access(now(), None, &mut wakeups);
+            let before = table.len();
+            table.set_quota(&mut access, quota);
+            growth += self.recount(before, table.len());
+        }
+        drop(current);
+        wake(wakeups);
+        self.common.observer.add(Gauge::Keys, growth);
+        self.common.observer.configured(quota.max_cost(), quota);
+    }
+
+    pub(super) fn pause_all(&self, length: Duration) {
+        let (now, mut wakeups) = (self.clock.now(), Wakeups::new());
+        let until = clock::after(now, length);
+        self.with_keyless(now, &mut wakeups, |state, access| {
+            state.pause(access, until)
+        });
+        for shard in self.make_shards() {
+            let mut shard = shard.0.lock();
+            let (table, mut access) = shard.access(now, None, &mut wakeups);
+            table.pause(&mut access, until);
+        }
+        wake(wakeups);
+    }
+
+    pub(super) fn set_max_keys(&self, max: usize) {
+        let growth = self.reshard(max);
+        self.common.observer.add(Gauge::Keys, growth);
+    }
+
+    fn reshard(&self, max: usize) -> f64 {
+        let _changing = self.quota.lock();
+        if self.max_keys.swap(max, Relaxed) == max {
+            return 0.0;
+        }
+        let mut shards: Vec<_> = self.each_shard().collect();
+        let in_use = shards_for(max);
+        self.has_reached_max_keys.store(false, Relaxed);
+        self.shards_in_use.store(in_use, Relaxed);
+        let now = shards
+            .iter()
+            .map(|shard| shard.now)
+            .fold(self.clock.now(), Time::max);
+        // A receipt may now be redeemed in another shard than the one that issued it.
+        let log = RefundLog::after(shards.iter().map(|shard| &shard.refunds));
+        let entries: Vec<_> = shards
+            .iter_mut()
+            .map(|shard| shard.state.take_all())
+            .collect();
+        for entry in entries.into_iter().flatten() {
+            shards[shard_of(entry.id, in_use)].state.insert(now, entry);
+        }
+        let is_over = shards.iter().map(|shard| shard.state.len()).sum::<usize>() > max;
+        let mut held = 0;
+        for shard in &mut shards {
+            shard.advance(now);
+            shard.refunds = log.clone();
+            let excess = shard.state.len().saturating_sub(max / in_use);
+            shard.state.evict(now, if is_over { excess } else { 0 });
+            held += shard.state.len();
+        }
+        self.recount(self.keys.0.load(Relaxed), held)
+    }
+
+    pub(super) fn snapshot(&self) -> Snapshot {
+        let mut keyless = self.keyless.lock();
+        self.close_fast_path(&mut keyless, 0);
+        let admitted = keyless.admitted;
+        drop(keyless);
+        let admitted = admitted + self.each_shard().map(|shard| shard.admitted).sum::<u64>();
+        Snapshot {
+            limit: self.quota().max_cost(),
+            queued: self.queued.load(Relaxed),
+            keys: self.keys.0.load(Relaxed),
+            ..self.common.observer.snapshot(admitted)
+        }
+    }
+}
+
+impl Drop for RateCore {
+    fn drop(&mut self) {
+        self.common
+            .observer
+            .add(Gauge::Keys, -(*self.keys.0.get_mut() as f64));
+    }
+}

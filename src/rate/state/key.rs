@@ -1,0 +1,424 @@
+//! All that a rate limit knows about one key.
+//!
+//! A caller runs [`KeyState::serve`] first, and then the operation that it came for.
+
+use std::time::Duration;
+
+use super::access::{Access, Levels, between};
+use super::meters::Meters;
+use super::pace::{Answer, PaceFinder};
+use super::refunds::{Change, Receipt};
+use super::wait_queue::WaitQueue;
+use super::window::Window;
+use crate::quota::value::Quota;
+use crate::rejection::{Reason, Rejection};
+use crate::time::{END_OF_TIME, Time};
+
+pub(crate) struct KeyState {
+    pub(super) meters: Meters,
+    pub(super) queue: Option<Box<WaitQueue>>,
+    /// The time of the latest booking that has been charged. Each one moves it, if only by 1 ns.
+    pub(super) booked_until: Time,
+    /// Its quota came with a request, so a change of the default quota leaves it alone.
+    pub(super) on_plan: bool,
+    extras: Option<Box<Extras>>,
+}
+
+/// What few keys need.
+#[derive(Default)]
+struct Extras {
+    /// After a plan changes, a key counts as new only once its old bucket would have refilled, which
+    /// is at this time. Otherwise switching plans would give free tokens.
+    keep_until: Time,
+    /// Windows of earlier plans.
+    dormant: Vec<Window>,
+    /// The quota again, charged only by requests that have ended and kept their charge. When it is
+    /// used up the key is locked out. Requests still in flight may yet get their charge back.
+    kept: Option<Meters>,
+    locked_until: Time,
+    pace: Option<PaceFinder>,
+}
+
+impl Extras {
+    fn is_idle(&self, now: Time) -> bool {
+        self.keep_until <= now
+            && self.locked_until <= now
+            && self.dormant.iter().all(|window| window.is_empty(now))
+            && self.kept.as_ref().is_none_or(|kept| kept.is_full(now))
+            && self.pace.as_ref().is_none_or(|pace| pace.is_stale(now))
+    }
+}
+
+/// A [`Receipt`] for a fixed time, with its id in the queue if it stands behind waiters.
+pub(crate) struct Booking {
+    pub(crate) receipt: Receipt,
+    queued_as: Option<usize>,
+}
+
+/// Why a request gets no tokens.
+#[derive(Clone, Copy)]
+pub(crate) enum Shortage {
+    TooCostly,
+    /// The tokens come at this time, or never.
+    TooLate(Option<Time>),
+    /// The tokens come at this time, but the queue has no place.
+    QueueFull(Time),
+    LockedUntil(Time),
+}
+
+impl Shortage {
+    /// The time when `cost` tokens are due, if that is by `deadline`.
+    pub(crate) fn check(
+        meters: &Meters,
+        now: Time,
+        cost: u64,
+        deadline: Time,
+    ) -> Result<Time, Self> {
+        match meters.due(now, cost) {
+            Some(due) if due <= deadline => Ok(due),
+            None if !meters.can_ever_fit(cost) => Err(Self::TooCostly),
+            due => Err(Self::TooLate(due)),
+        }
+    }
+
+    pub(crate) fn rejection(self, now: Time) -> Rejection {
+        let (reason, due) = match self {
+            Self::TooCostly => (Reason::TooCostly, None),
+            Self::TooLate(due) => (Reason::RateLimited, due),
+            Self::QueueFull(due) => (Reason::QueueFull, Some(due)),
+            Self::LockedUntil(end) => (Reason::LockedOut, Some(end)),
+        };
+        Rejection::by_rate(
+            reason,
+            due.map(|due| between(now, due).max(Duration::from_nanos(1))),
+        )
+    }
+}
+
+impl KeyState {
+    pub(crate) fn new(meters: Meters, on_plan: bool) -> Self {
+        Self {
+            meters,
+            queue: None,
+            booked_until: 0,
+            on_plan,
+            extras: None,
+        }
+    }
+
+    /// Whether it is no different from a key that has never been seen.
+    pub(crate) fn is_idle(&self, now: Time) -> bool {
+        self.queue.is_none()
+            && self.meters.is_full(now)
+            && self
+                .extras
+                .as_ref()
+                .is_none_or(|extras| extras.is_idle(now))
+    }
+
+    /// The meters, if they alone decide a request on the default quota.
+    pub(crate) fn plain_meters(&mut self) -> Option<&mut Meters> {
+        (self.queue.is_none() && self.extras.is_none() && !self.on_plan).then_some(&mut self.meters)
+    }
+
+    /// The whole state as one number, if it is just one bucket on the default quota.
+    pub(super) fn mark(&mut self, now: Time) -> Option<u128> {
+        let is_booked = self.booked_until > now;
+        self.plain_meters().filter(|_| !is_booked)?.mark(now)
+    }
+
+    /// Brings the state up to date, and grants every waiter whose time has come.
+    pub(crate) fn serve(&mut self, access: &mut Access<'_>) {
+        if self.queue.is_some() {
+            self.serve_queue(access);
+        }
+        self.meters.expire(access.now);
+        if self
+            .extras
+            .take_if(|extras| extras.is_idle(access.now))
+            .is_some()
+        {
+            self.meters.set_pace(None);
+        }
+    }
+
+    pub(super) fn locked_until(&self, now: Time) -> Option<Time> {
+        Some(self.extras.as_ref()?.locked_until).filter(|&end| end > now)
+    }
+
+    /// When a newcomer's tokens would come, if that is by `deadline`. It charges nothing.
+    pub(crate) fn due(
+        &mut self,
+        access: &mut Access<'_>,
+        cost: u64,
+        deadline: Time,
+    ) -> Result<Time, Shortage> {
+        let now = access.now;
+        let due = Shortage::check(self.behind_waiters(access), now, cost, END_OF_TIME)?;
+        let due = due.max(self.first_due().unwrap_or(now));
+        match self.locked_until(now) {
+            Some(end) => Err(Shortage::LockedUntil(end.max(due))),
+            None if due > deadline => Err(Shortage::TooLate(Some(due))),
+            None => Ok(due),
+        }
+    }
+
+    /// Takes tokens that are due now, for good.
+    pub(crate) fn take(&mut self, now: Time, cost: u64) {
+        self.meters.take(now, cost);
+    }
+
+    /// Takes tokens that were awaited from `since` and are due `at` that time.
+    pub(crate) fn take_with_receipt(
+        &mut self,
+        access: &mut Access<'_>,
+        (since, at): (Time, Time),
+        cost: u64,
+    ) -> Receipt {
+        let mut receipt = access.refunds.issue(at, cost, self.meters.full_times(at));
+        receipt.booked = [self.booked_until; 2];
+        self.meters.take_when_due(since, at, cost);
+        receipt
+    }
+
+    /// Books tokens for the time that [`due`](Self::due) has just promised.
+    pub(crate) fn book(&mut self, access: &mut Access<'_>, cost: u64, due: Time) -> Booking {
+        if self.has_waiters() {
+            let mut receipt = access.refunds.issue(due, cost, [due; Quota::MAX_PARTS]);
+            receipt.booked = [due; 2];
+            return Booking {
+                receipt,
+                queued_as: Some(self.book_in_queue(access.now, cost, due)),
+            };
+        }
+        let mut receipt = self.take_with_receipt(access, (access.now, due), cost);
+        if due > access.now {
+            receipt.booked[1] = self.note_booking(due);
+        }
+        Booking {
+            receipt,
+            queued_as: None,
+        }
+    }
+
+    pub(super) fn note_booking(&mut self, due: Time) -> Time {
+        self.booked_until = due.max(self.booked_until + 1);
+        self.booked_until
+    }
+
+    pub(crate) fn cancel(&mut self, access: &mut Access<'_>, booking: &Booking) {
+        match booking
+            .queued_as
+            .filter(|&id| self.is_booked_in_queue(id, &booking.receipt))
+        {
+            Some(id) => self.leave(access, id),
+            None => self.give_back(access, &booking.receipt),
+        }
+    }
+
+    /// Undoes a grant. Later bookings keep their times, so the tokens that they need stay spent.
+    pub(crate) fn give_back(&mut self, access: &mut Access<'_>, receipt: &Receipt) {
+        self.undo(access, receipt);
+        self.rebalance(access);
+    }
+
+    fn undo(&mut self, access: &mut Access<'_>, receipt: &Receipt) {
+        let (now, history) = (access.now, access.refunds.since(access.key, receipt));
+        if history.was_reset {
+            return;
+        }
+        let [before, after] = receipt.booked;
+        let needed_by_bookings = if self.booked_until == after {
+            self.booked_until = before;
+            0
+        } else {
+            self.booked_until.saturating_sub(receipt.at.max(now))
+        };
+        self.meters.put_back(
+            now,
+            Some(receipt.at),
+            (receipt.cost, receipt.cost),
+            |index, bucket| {
+                Some(
+                    history
+                        .overflow(receipt, now, index, bucket)?
+                        .saturating_add(needed_by_bookings),
+                )
+            },
+        );
+        access.refunds.record_refund(access.key, receipt);
+    }
+
+    /// Moves an old grant to the present, if it still fits. It stays ahead of those who wait.
+    pub(crate) fn renew(
+        &mut self,
+        access: &mut Access<'_>,
+        receipt: &Receipt,
+    ) -> Result<Receipt, Shortage> {
+        let (now, cost) = (access.now, receipt.cost);
+        self.undo(access, receipt);
+        let renewed = Shortage::check(&self.meters, now, cost, now)
+            .map(|_| self.take_with_receipt(access, (now, now), cost));
+        self.rebalance(access);
+        // A retry would stand behind the waiters, so that is the wait to report.
+        renewed.map_err(|ahead| self.due(access, cost, now).err().unwrap_or(ahead))
+    }
+
+    /// Corrects a charge that was made `at` that time, if it is known.
+    pub(crate) fn settle(
+        &mut self,
+        access: &mut Access<'_>,
+        at: Option<Time>,
+        charged: u64,
+        actual: u64,
+    ) {
+        self.meters.settle(access.now, at, charged, actual);
+        if actual < charged {
+            let refund = Change::Refund {
+                serial: 0,
+                tokens: charged - actual,
+            };
+            access.refunds.record(access.key, refund);
+        }
+        self.rebalance(access);
+    }
+
+    /// Notes that a request which was charged `at` that time has ended and kept `cost`. If such
+    /// requests have used up the quota, the key is locked out until `lock_end`.
+    pub(crate) fn keep(&mut self, access: &mut Access<'_>, at: Time, cost: u64, lock_end: Time) {
+        let (now, quota) = (access.now, self.meters.quota());
+        let extras = self.extras.get_or_insert_default();
+        let kept = extras.kept.get_or_insert_with(|| Meters::full(&quota));
+        if !kept.follows(&quota) {
+            kept.set_quota(now, &quota, &mut Vec::new());
+        }
+        kept.expire(at.min(now));
+        kept.take(at.min(now), cost);
+        if kept.available(at.min(now)) == 0 && extras.locked_until <= now {
+            extras.locked_until = lock_end;
+            self.refuse_waiters(access, Shortage::LockedUntil(lock_end));
+        }
+    }
+
+    /// Learns from a provider's answer how fast it may be called.
+    pub(crate) fn learn(&mut self, access: &mut Access<'_>, answer: Answer) {
+        if !answer.refused
+            && self
+                .extras
+                .as_ref()
+                .is_none_or(|extras| extras.pace.is_none())
+        {
+            return;
+        }
+        let ceiling = PaceFinder::ceiling(&self.meters.quota());
+        let pace = &mut self.extras.get_or_insert_default().pace;
+        let finder = pace.get_or_insert_with(|| PaceFinder::new(ceiling));
+        let spacing = finder.on_answer(access.now, answer, self.meters.paused_until(), ceiling);
+        if spacing.is_none() {
+            *pace = None;
+        }
+        self.meters.set_pace(spacing);
+        self.rebalance(access);
+    }
+
+    /// Moves to `plan`, or back to `default` if there is none.
+    pub(crate) fn follow(
+        &mut self,
+        access: &mut Access<'_>,
+        plan: Option<&Quota>,
+        default: &Quota,
+    ) {
+        if plan.is_none() && !self.on_plan {
+            return;
+        }
+        let quota = plan.unwrap_or(default);
+        self.on_plan = plan.is_some();
+        if self.meters.follows(quota) {
+            return;
+        }
+        access
+            .refunds
+            .record(access.key, Change::Quota { at: access.now });
+        if self.is_idle(access.now) {
+            // The key could have been forgotten by now, and then it would start full.
+            self.meters = Meters::full(quota);
+        } else {
+            let extras = self.extras.get_or_insert_default();
+            extras.keep_until = extras
+                .keep_until
+                .max(access.now + self.meters.refill_time());
+            self.convert(access, quota);
+        }
+    }
+
+    /// Changes the default quota of the key that stands for "no key".
+    pub(crate) fn set_quota(&mut self, access: &mut Access<'_>, quota: &Quota) {
+        access
+            .refunds
+            .record(access.key, Change::Quota { at: access.now });
+        self.convert(access, quota);
+    }
+
+    pub(super) fn convert(&mut self, access: &mut Access<'_>, quota: &Quota) {
+        let mut dormant = self
+            .extras
+            .as_mut()
+            .map_or(Vec::new(), |extras| std::mem::take(&mut extras.dormant));
+        self.meters.set_quota(access.now, quota, &mut dormant);
+        if !dormant.is_empty() {
+            self.extras.get_or_insert_default().dormant = dormant;
+        }
+        self.retime(access);
+    }
+
+    pub(crate) fn pause(&mut self, access: &mut Access<'_>, until: Time) {
+        if until > self.meters.paused_until().max(access.now) {
+            self.meters.pause(until);
+            self.retime(access);
+        }
+    }
+
+    pub(crate) fn reset(&mut self, access: &mut Access<'_>) {
+        access.refunds.record(access.key, Change::Reset);
+        self.meters.refill();
+        (self.booked_until, self.extras) = (0, None);
+        self.retime(access);
+    }
+
+    /// The meters as a request on `plan` would find them. The key stays on its present plan.
+    fn preview(&mut self, access: &mut Access<'_>, plan: Option<&Quota>) -> Meters {
+        let mut meters = self.behind_waiters(access).clone();
+        if let Some(plan) = plan.filter(|plan| !meters.follows(plan)) {
+            let dormant = self.extras.as_ref().map(|extras| extras.dormant.clone());
+            meters.set_quota(access.now, plan, &mut dormant.unwrap_or_default());
+        }
+        meters
+    }
+
+    /// How many tokens a request on `plan` could take now.
+    pub(crate) fn available(&mut self, access: &mut Access<'_>, plan: Option<&Quota>) -> u64 {
+        match self.locked_until(access.now) {
+            Some(_) => 0,
+            None => self.preview(access, plan).available(access.now),
+        }
+    }
+
+    pub(crate) fn levels(
+        &mut self,
+        access: &mut Access<'_>,
+        plan: Option<&Quota>,
+        cost: u64,
+    ) -> Levels {
+        let now = access.now;
+        let mut levels = match plan.filter(|plan| !self.meters.follows(plan)) {
+            Some(_) => self.preview(access, plan).levels(now, cost),
+            None => self.behind_waiters(access).levels(now, cost),
+        };
+        if let Some(end) = self.locked_until(now) {
+            levels
+                .iter_mut()
+                .for_each(|level| level.hold_back(between(now, end)));
+        }
+        levels
+    }
+}

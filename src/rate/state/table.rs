@@ -1,0 +1,334 @@
+//! The states of many keys, in bounded memory and with no clean-up task.
+//!
+//! A key that is absent has its whole quota. So keys that have refilled are dropped before the table
+//! grows. When the table is at its cap, the keys that have used the least are forgotten first,
+//! because forgetting them gives away the least.
+
+use std::num::NonZeroU64;
+
+use hashbrown::HashTable;
+
+use super::access::{Access, Levels};
+use super::bucket::Bucket;
+use super::key::KeyState;
+use super::meters::Meters;
+use super::refunds::Change;
+use crate::key::Fingerprint;
+use crate::limit::decision::Miss;
+use crate::quota::value::{Part, Quota};
+use crate::time::Time;
+
+/// One pass over the table frees one key in this many, so that a flood pays for few passes.
+const BATCH: usize = 16;
+
+/// The rank of a locked key starts here, above that of any key in debt.
+const LOCKED: f64 = 1e9;
+
+pub(crate) struct Table {
+    entries: HashTable<Entry>,
+    quota: Quota,
+    /// A pause of all keys. Each key is told when it is next used.
+    paused_until: Time,
+    newest: Option<Fingerprint>,
+    /// After a pass that could free only one key: that key's rank, and how many more times the
+    /// newest key may be evicted without a pass, if it ranks no higher.
+    lone_victim: (f64, u8),
+    /// After a pass that found too few keys without waiters, this many evictions are skipped.
+    evictions_to_skip: usize,
+}
+
+pub(crate) struct Entry {
+    pub(crate) id: Fingerprint,
+    stored: Stored,
+}
+
+/// Most keys have one bucket on the default quota and no waiters, and need only its mark.
+enum Stored {
+    Mark(Mark),
+    Whole(Box<KeyState>),
+}
+
+/// Two halves, the high one inverted, so that `Stored` needs no tag and an entry is 24 bytes.
+#[derive(Clone, Copy)]
+struct Mark(NonZeroU64, u64);
+
+impl Mark {
+    #[inline]
+    fn new(mark: u128) -> Option<Self> {
+        Some(Self(NonZeroU64::new(!((mark >> 64) as u64))?, mark as u64))
+    }
+
+    #[inline]
+    fn get(self) -> u128 {
+        u128::from(!self.0.get()) << 64 | u128::from(self.1)
+    }
+
+    #[inline]
+    fn bucket(self, quota: &Quota) -> Bucket {
+        let [Part::Bucket(rate)] = *quota.parts() else {
+            unreachable!("only a bucket has a mark")
+        };
+        Bucket {
+            rate,
+            mark: self.get(),
+        }
+    }
+}
+
+impl Stored {
+    fn new(mut state: KeyState, now: Time) -> Self {
+        state
+            .mark(now)
+            .and_then(Mark::new)
+            .map_or_else(|| Self::Whole(Box::new(state)), Self::Mark)
+    }
+
+    fn update<T>(&mut self, quota: &Quota, now: Time, f: impl FnOnce(&mut KeyState) -> T) -> T {
+        match self {
+            Self::Mark(mark) => {
+                let rate = mark.bucket(quota).rate;
+                let mut state = KeyState::new(Meters::from_mark(rate, mark.get()), false);
+                let result = f(&mut state);
+                *self = Self::new(state, now);
+                result
+            }
+            Self::Whole(state) => {
+                let result = f(state);
+                if let Some(mark) = state.mark(now).and_then(Mark::new) {
+                    *self = Self::Mark(mark);
+                }
+                result
+            }
+        }
+    }
+
+    /// The lowest rank is evicted first. A key with waiters must stay, so its rank is infinite.
+    fn rank(&self, quota: &Quota, now: Time) -> f64 {
+        match self {
+            Self::Mark(mark) => mark.bucket(quota).spent(now).min(LOCKED / 2.0),
+            Self::Whole(state) if state.queue.is_some() => f64::INFINITY,
+            Self::Whole(state) => match state.locked_until(now) {
+                Some(end) => LOCKED + (end - now) as f64,
+                None => state.meters.spent(now).min(LOCKED / 2.0),
+            },
+        }
+    }
+}
+
+impl Table {
+    pub(crate) fn new(quota: Quota) -> Self {
+        Self {
+            entries: HashTable::new(),
+            quota,
+            paused_until: 0,
+            newest: None,
+            lone_victim: (0.0, 0),
+            evictions_to_skip: 0,
+        }
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    /// Decides for a known key that is on the default quota and has no waiters.
+    #[inline]
+    pub(crate) fn try_take(
+        &mut self,
+        now: Time,
+        id: Fingerprint,
+        cost: u64,
+        levels: Option<&mut Levels>,
+    ) -> Result<(), Miss> {
+        let entry = self.entries.find_mut(id.get(), |entry| entry.id == id);
+        match &mut entry
+            .filter(|_| self.paused_until <= now)
+            .ok_or(Miss::Undecided)?
+            .stored
+        {
+            Stored::Mark(mark) => {
+                let mut bucket = mark.bucket(&self.quota);
+                let result = bucket.try_take(now, cost);
+                *mark = Mark::new(bucket.mark).ok_or(Miss::Undecided)?;
+                if let Some(levels) = levels {
+                    levels.push(bucket.level(now, cost));
+                }
+                result
+            }
+            Stored::Whole(state) => {
+                let meters = state.plain_meters().ok_or(Miss::Undecided)?;
+                let result = meters.try_take(now, cost);
+                if let Some(levels) = levels {
+                    *levels = meters.levels(now, cost);
+                }
+                result
+            }
+        }
+    }
+
+    /// Runs `f` on a key's state, which is up to date, and on the default quota.
+    ///
+    /// A new key starts full on `plan`, and is stored only if `f` used something. `excess` then says
+    /// how many keys must be evicted for it.
+    pub(crate) fn with<T>(
+        &mut self,
+        access: &mut Access<'_>,
+        (id, plan): (Fingerprint, Option<&Quota>),
+        excess: impl FnOnce() -> usize,
+        f: impl FnOnce(&mut KeyState, &mut Access<'_>, &Quota) -> T,
+    ) -> T {
+        let (now, quota, paused_until) = (access.now, &self.quota, self.paused_until);
+        let run = |state: &mut KeyState| {
+            state.serve(access);
+            state.pause(access, paused_until);
+            f(state, access, quota)
+        };
+        if let Some(entry) = self.entries.find_mut(id.get(), |entry| entry.id == id) {
+            return entry.stored.update(quota, now, run);
+        }
+        let mut state = KeyState::new(Meters::full(plan.unwrap_or(quota)), plan.is_some());
+        let result = run(&mut state);
+        if !state.is_idle(now) {
+            self.make_room(now, excess());
+            self.newest = Some(id);
+            self.insert(
+                now,
+                Entry {
+                    id,
+                    stored: Stored::new(state, now),
+                },
+            );
+        }
+        result
+    }
+
+    pub(crate) fn insert(&mut self, now: Time, entry: Entry) {
+        let hash = |entry: &Entry| entry.id.get();
+        let before = self.len();
+        if before == self.entries.capacity() {
+            self.drop_full(now);
+            let spare = self.len() / BATCH + 8;
+            if self.len() * 3 < before {
+                self.entries.reserve(spare, hash);
+            } else {
+                // Left to itself, hashbrown doubles a table that is merely clogged by removals.
+                let fresh = HashTable::with_capacity(self.len() + spare);
+                for entry in std::mem::replace(&mut self.entries, fresh) {
+                    self.entries.insert_unique(hash(&entry), entry, hash);
+                }
+            }
+        }
+        self.entries.insert_unique(hash(&entry), entry, hash);
+    }
+
+    pub(crate) fn take_all(&mut self) -> impl Iterator<Item = Entry> + use<> {
+        std::mem::take(&mut self.entries).into_iter()
+    }
+
+    fn drop_full(&mut self, now: Time) {
+        self.entries.retain(|entry| match &entry.stored {
+            Stored::Mark(mark) => !mark.bucket(&self.quota).is_full(now),
+            Stored::Whole(state) => !state.is_idle(now),
+        });
+    }
+
+    fn make_room(&mut self, now: Time, needed: usize) {
+        if needed > 0 && self.evictions_to_skip > 0 {
+            self.evictions_to_skip -= 1;
+        } else if needed != 1 || !self.evict_newest(now) {
+            self.evict(now, needed);
+        }
+    }
+
+    /// Forgets the `needed` keys of the lowest rank, and more of a similar rank while it is at it.
+    pub(crate) fn evict(&mut self, now: Time, needed: usize) {
+        if needed == 0 {
+            return;
+        }
+        let ranked = self
+            .entries
+            .iter()
+            .map(|entry| (entry.stored.rank(&self.quota, now), entry.id));
+        let mut victims: Vec<_> = ranked.filter(|(rank, _)| rank.is_finite()).collect();
+        let with_waiters = self.len() - victims.len();
+        self.evictions_to_skip = if victims.len() < needed {
+            with_waiters / 8
+        } else {
+            0
+        };
+
+        let batch = needed.max(self.len() / BATCH);
+        if batch < victims.len() {
+            victims.select_nth_unstable_by(batch, |a, b| a.0.total_cmp(&b.0));
+            victims.truncate(batch);
+        }
+        victims.sort_unstable_by(|a, b| a.0.total_cmp(&b.0));
+        let Some(&(least, _)) = victims.first() else {
+            return;
+        };
+        // The rest of the batch only saves time, so it never includes a much emptier or locked key.
+        let similar = least.midpoint(least.max(1.0)).min(LOCKED / 2.0);
+        let like_the_first = victims.partition_point(|(rank, _)| *rank <= similar);
+        self.lone_victim = (
+            least,
+            if like_the_first <= 1 && batch > 1 {
+                64
+            } else {
+                0
+            },
+        );
+        for &(_, id) in victims.iter().take(needed.max(like_the_first)) {
+            if let Ok(entry) = self.entries.find_entry(id.get(), |entry| entry.id == id) {
+                entry.remove();
+            }
+        }
+    }
+
+    /// In a table of spent keys, each key of a flood only replaces the one before it. That needs no
+    /// pass over the table.
+    fn evict_newest(&mut self, now: Time) -> bool {
+        let (Some(id), (rank, times @ 1..)) = (self.newest, self.lone_victim) else {
+            return false;
+        };
+        self.lone_victim.1 = times - 1;
+        // The margin allows for what the last victim had refilled before the pass.
+        let highest = (rank * 1.1).min(LOCKED / 2.0);
+        let entry = self
+            .entries
+            .find_entry(id.get(), |entry| entry.id == id)
+            .ok();
+        let victim = entry.filter(|entry| entry.get().stored.rank(&self.quota, now) <= highest);
+        victim.map(|entry| entry.remove()).is_some()
+    }
+
+    /// Moves every key that is not on a plan to a new default quota.
+    pub(crate) fn set_quota(&mut self, access: &mut Access<'_>, quota: Quota) {
+        // Whether a refilled key happens to be stored must make no difference to its new balance.
+        self.drop_full(access.now);
+        for entry in &mut self.entries {
+            access.key = Some(entry.id);
+            entry.stored.update(&self.quota, access.now, |state| {
+                state.serve(access);
+                if !state.on_plan {
+                    state.convert(access, &quota);
+                }
+            });
+        }
+        access
+            .refunds
+            .record(None, Change::Quota { at: access.now });
+        self.quota = quota;
+    }
+
+    /// Pauses every key, known or not.
+    pub(crate) fn pause(&mut self, access: &mut Access<'_>, until: Time) {
+        self.paused_until = self.paused_until.max(until);
+        for entry in &mut self.entries {
+            if let Stored::Whole(state) = &mut entry.stored {
+                access.key = Some(entry.id);
+                state.serve(access);
+                state.pause(access, until);
+            }
+        }
+    }
+}

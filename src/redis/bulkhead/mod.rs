@@ -1,0 +1,5 @@
+//! A bulkhead whose slots are in a store.
+
+pub(crate) mod lease;
+pub(crate) mod limiter;
+pub(crate) mod shared;

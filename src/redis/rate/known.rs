@@ -1,0 +1,178 @@
+//! What this replica has last heard about each key, in bounded memory.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use hashbrown::HashTable;
+
+use super::outage::Allowance;
+use super::prefetch::{DemandRate, Stock};
+use crate::key::Key;
+use crate::limit::interface::{Common, DEFAULT_MAX_KEYS};
+use crate::limit::observe::Gauge;
+use crate::quota::value::NANOS_PER_SECOND;
+use crate::rate::state::meters::Meters;
+use crate::sync::Mutex;
+use crate::time::Time;
+
+const SHARDS: usize = 64;
+
+pub(super) struct KnownKeys {
+    shards: Box<[Shard]>,
+    max_keys: AtomicUsize,
+}
+
+#[derive(Default)]
+#[repr(align(64))]
+struct Shard(Mutex<HashTable<(u64, Known)>>);
+
+pub(super) struct Known {
+    pub(super) key: Option<Key>,
+    /// The fleet's meters at the last answer, and when that came.
+    pub(super) meters: Option<Meters>,
+    pub(super) heard_at: Time,
+    pub(super) locked_until: Time,
+    pub(super) refusal: Refusal,
+    pub(super) demand: DemandRate,
+    pub(super) allowance: Option<Box<Allowance>>,
+    pub(super) stock: Option<Box<Stock>>,
+}
+
+/// A refusal that this replica may repeat without asking.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Refusal {
+    pub(super) holds_until: Time,
+    pub(super) cost: u64,
+    pub(super) due: Time,
+}
+
+impl Known {
+    pub(super) fn owes_the_store(&self) -> bool {
+        self.allowance
+            .as_ref()
+            .is_some_and(|allowance| allowance.owes_the_store())
+    }
+
+    /// How much would be lost by forgetting the key. At 0, nothing would be.
+    fn worth(&self, now: Time) -> f64 {
+        let meters = self.allowance.as_ref().map(|allowance| &allowance.meters);
+        let spent = meters
+            .or(self.meters.as_ref())
+            .map_or(0.0, |meters| meters.spent(now));
+        let is_recent = now < self.heard_at + NANOS_PER_SECOND;
+        match self.stock {
+            Some(_) => f64::INFINITY,
+            None if self.owes_the_store() || self.locked_until > now => 2.0 + spent,
+            None => spent.min(1.0) + if is_recent { f64::EPSILON } else { 0.0 },
+        }
+    }
+}
+
+impl KnownKeys {
+    pub(super) fn new() -> Self {
+        let shards = (0..SHARDS).map(|_| Shard::default()).collect();
+        Self {
+            shards,
+            max_keys: AtomicUsize::new(DEFAULT_MAX_KEYS),
+        }
+    }
+
+    pub(super) fn set_max_keys(&self, max: usize) {
+        self.max_keys.store(max, Relaxed);
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.shards.iter().map(|shard| shard.0.lock().len()).sum()
+    }
+
+    #[inline]
+    fn shard(&self, common: &Common, key: Option<Key>) -> (u64, &Shard) {
+        let hash = key.map_or(0, |key| common.fingerprints.of(key).get());
+        (hash, &self.shards[(hash >> 32) as usize % SHARDS])
+    }
+
+    /// Runs `f` under a lock, if the key is known.
+    #[inline]
+    pub(super) fn get<T>(
+        &self,
+        common: &Common,
+        key: Option<Key>,
+        f: impl FnOnce(&mut Known) -> T,
+    ) -> Option<T> {
+        let (hash, shard) = self.shard(common, key);
+        shard
+            .0
+            .lock()
+            .find_mut(hash, |entry| entry.1.key == key)
+            .map(|entry| f(&mut entry.1))
+    }
+
+    /// Runs `f` under a lock, on a blank entry if the key is new.
+    pub(super) fn update<T>(
+        &self,
+        common: &Common,
+        (key, now): (Option<Key>, Time),
+        f: impl FnOnce(&mut Known) -> T,
+    ) -> T {
+        let (hash, shard) = self.shard(common, key);
+        let mut table = shard.0.lock();
+        if let Some(entry) = table.find_mut(hash, |entry| entry.1.key == key) {
+            return f(&mut entry.1);
+        }
+        let before = table.len();
+        make_room(
+            &mut table,
+            self.max_keys.load(Relaxed).div_ceil(SHARDS),
+            now,
+        );
+        let (meters, heard_at, locked_until, refusal, demand, allowance, stock) =
+            Default::default();
+        let known = Known {
+            key,
+            meters,
+            heard_at,
+            locked_until,
+            refusal,
+            demand,
+            allowance,
+            stock,
+        };
+        let result = f(&mut table
+            .insert_unique(hash, (hash, known), |entry| entry.0)
+            .get_mut()
+            .1);
+        let growth = table.len() as f64 - before as f64;
+        drop(table);
+        common.observer.add(Gauge::Keys, growth);
+        result
+    }
+
+    pub(super) fn for_each(&self, mut f: impl FnMut(&mut Known)) {
+        for shard in &self.shards {
+            shard.0.lock().iter_mut().for_each(|entry| f(&mut entry.1));
+        }
+    }
+}
+
+/// Forgets the keys that have refilled before the table grows. At `max`, it forgets an eighth.
+fn make_room(table: &mut HashTable<(u64, Known)>, max: usize, now: Time) {
+    if table.len() >= max {
+        let mut worths: Vec<_> = table.iter().map(|entry| entry.1.worth(now)).collect();
+        let mut excess = (table.len() - max + max / 8 + 1).min(table.len());
+        let Some(last) = excess.checked_sub(1) else {
+            return;
+        };
+        let highest = worths
+            .select_nth_unstable_by(last, f64::total_cmp)
+            .1
+            .min(f64::MAX);
+        table.retain(|entry| {
+            let goes = excess > 0 && entry.1.worth(now) <= highest;
+            excess -= usize::from(goes);
+            !goes
+        });
+    } else if table.len() == table.capacity() {
+        table.retain(|entry| entry.1.worth(now) > 0.0);
+        table.reserve(table.len() / 8 + 1, |entry| entry.0);
+    }
+}

@@ -1,0 +1,12 @@
+//! A rate limit whose state is in a store.
+
+pub(crate) mod decide;
+pub(crate) mod grant;
+pub(crate) mod known;
+pub(crate) mod limiter;
+pub(crate) mod ops;
+pub(crate) mod outage;
+pub(crate) mod prefetch;
+pub(crate) mod recovery;
+pub(crate) mod shared;
+pub(crate) mod waiting;

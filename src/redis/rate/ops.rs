@@ -1,0 +1,104 @@
+//! What a shared rate limit asks its store, and what the store answers.
+
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use crate::clock;
+use crate::quota::value::{Part, Quota};
+use crate::rate::state::bucket::Bucket;
+use crate::rate::state::meters::{Meter, Meters};
+use crate::rate::state::window::Window;
+use crate::redis::link::Arrival;
+use crate::time::Time;
+
+#[derive(Clone, PartialEq)]
+pub(crate) struct RateOp {
+    pub(crate) quota: Quota,
+    pub(crate) verb: RateVerb,
+    /// Whether the key may be locked out, which takes the store a second look-up.
+    pub(crate) may_be_locked: bool,
+}
+
+/// All times are on the store's clock.
+#[derive(Clone, PartialEq)]
+pub(crate) enum RateVerb {
+    /// Takes tokens that are due within `max_wait`.
+    Take {
+        cost: u64,
+        max_wait: Duration,
+    },
+    Settle {
+        at: Option<Time>,
+        charged: u64,
+        actual: u64,
+    },
+    /// Gives back a grant that was never used.
+    Undo {
+        cost: u64,
+        receipt: Receipt,
+        /// After a late grant, a debt is taken to be the charge for the outage. Otherwise it is
+        /// taken to be later bookings, which depend on these tokens staying spent.
+        arrival: Arrival,
+    },
+    /// Charges each part of the quota this many tokens. A negative number is a refund.
+    Charge([f64; Quota::MAX_PARTS]),
+    /// A request has ended and keeps its charge, which may lock the key out.
+    Keep {
+        at: Time,
+        cost: u64,
+        lock: Duration,
+    },
+    /// If `as_plan` is false, `available` is that of whichever plan the key is on.
+    Peek {
+        as_plan: bool,
+    },
+    Reset,
+}
+
+/// What the store needs to give a grant back without creating tokens.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Receipt {
+    /// When the tokens were due.
+    pub(crate) at: Time,
+    /// For how long after that each bucket would have been short of full without them.
+    pub(crate) until_full: [Time; Quota::MAX_PARTS],
+}
+
+pub(crate) struct RateAnswer {
+    pub(crate) granted: bool,
+    /// The time until the tokens are due, whether or not they were granted.
+    pub(crate) wait: Duration,
+    pub(crate) locked_for: Duration,
+    /// Only a peek sets it.
+    pub(crate) available: u64,
+    pub(crate) receipt: Receipt,
+    /// For each part of the quota, after the operation.
+    pub(crate) used: SmallVec<[Used; 2]>,
+}
+
+pub(crate) enum Used {
+    /// In the units of a [`Bucket`].
+    Bucket(u128),
+    /// The tokens that must expire before the same cost fits again, and then the rest.
+    Window([(Duration, u64); 2]),
+}
+
+impl RateAnswer {
+    pub(super) fn meters(&self, quota: &Quota, now: Time) -> Meters {
+        let meter = |(&part, used): (&Part, &Used)| match (part, used) {
+            (Part::Bucket(rate), Used::Bucket(owed)) => {
+                Meter::Bucket(Bucket::owing(rate, now, *owed))
+            }
+            (Part::Window(rule), Used::Window(steps)) => {
+                let mut window = Window::new(rule);
+                for &(left, tokens) in steps.iter().filter(|step| step.1 > 0) {
+                    window.take_until(clock::after(now, left), tokens);
+                }
+                Meter::Window(window)
+            }
+            _ => Meter::new(part),
+        };
+        quota.parts().iter().zip(&self.used).map(meter).collect()
+    }
+}

@@ -1,0 +1,88 @@
+//! What `lease.lua` is sent, and what it answers.
+
+use std::time::Duration;
+
+use super::script::{CallHeader, Run, Script, numbers, push};
+use crate::limit::observe::Kind;
+use crate::redis::bulkhead::lease::LeaseOp;
+use crate::redis::transport::batch::random_id;
+
+pub(crate) struct LeaseScript {
+    /// With a serial number, it names a lease.
+    owner: u64,
+    lease_time: Duration,
+}
+
+impl LeaseScript {
+    pub(crate) fn new(lease_time: Duration) -> Self {
+        Self {
+            owner: random_id(),
+            lease_time,
+        }
+    }
+}
+
+impl Script for LeaseScript {
+    type Op = LeaseOp;
+    type Answer = u64;
+
+    const KIND: Kind = Kind::Bulkhead;
+    const SOURCE: &'static str = include_str!("lease.lua");
+    const COMMANDS: &'static [&'static str] = &[
+        "ZADD",
+        "ZSCORE",
+        "ZRANGE",
+        "ZRANGEBYSCORE",
+        "ZREVRANGEBYSCORE",
+        "PEXPIREAT",
+        "ZREM",
+    ];
+
+    /// Leases have names, so running a call twice does no harm and it needs no record.
+    fn encode(
+        &self,
+        _: &CallHeader<'_>,
+        runs: &[Run<'_, LeaseOp>],
+        _: &mut Vec<String>,
+    ) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        for &Run {
+            key,
+            op:
+                &LeaseOp {
+                    verb,
+                    serial,
+                    weight,
+                    limit,
+                },
+            repeats,
+        } in runs
+        {
+            let (key, millis) = (key as u64 + 1, self.lease_time.as_millis() as u64);
+            let fields = [
+                key,
+                repeats as u64,
+                verb as u64,
+                self.owner,
+                serial,
+                weight,
+                limit,
+                millis,
+            ];
+            push(&mut bytes, fields.map(|number| number as f64));
+        }
+        bytes
+    }
+
+    /// The answer to a stripped call does not line up with `ops`, but nobody waits for it any more.
+    fn decode<'a>(
+        &self,
+        answer: &[u8],
+        _: impl Iterator<Item = &'a LeaseOp>,
+        mut deliver: impl FnMut(Option<u64>),
+    ) {
+        for &[repeats, answer] in numbers(answer).as_chunks().0 {
+            (0..repeats as usize).for_each(|_| deliver((answer >= 0.0).then_some(answer as u64)));
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! Which node of a cluster has which keys.
+//!
+//! The `redis` crate's cluster client hides that, so one dead node would look like a dead cluster.
+
+use std::collections::HashMap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use redis::Value;
+use redis::cluster_routing::Slot;
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+
+use super::connector::Connector;
+use super::node::{Health, Node, supervise};
+use super::target::{Target, at_host};
+use crate::redis::link::StoreStatus;
+
+pub(super) struct Routes {
+    /// The first `seeds` are those that the user named.
+    pub(super) nodes: Vec<Arc<Node>>,
+    seeds: usize,
+    /// It is empty unless a server has turned out to be a node of a cluster.
+    pub(super) slots: HashMap<Slot, Arc<Node>>,
+    pub(super) owners: Vec<Arc<Node>>,
+}
+
+impl Routes {
+    pub(super) fn new(seeds: Vec<Arc<Node>>) -> Self {
+        Self {
+            seeds: seeds.len(),
+            nodes: seeds,
+            slots: HashMap::new(),
+            owners: Vec::new(),
+        }
+    }
+
+    /// The nodes that decide requests. Until a cluster's layout is known, any seed will do.
+    pub(super) fn deciding(&self) -> &[Arc<Node>] {
+        if !self.owners.is_empty() {
+            return &self.owners;
+        }
+        let seeds = &self.nodes[..self.seeds];
+        std::slice::from_ref(
+            seeds
+                .iter()
+                .find(|node| !node.is_down())
+                .unwrap_or(&seeds[0]),
+        )
+    }
+}
+
+impl Connector {
+    /// The cluster node at an address that `from` has named.
+    pub(super) fn node_at(
+        self: &Arc<Self>,
+        from: &Node,
+        host: &str,
+        port: u16,
+    ) -> Option<Arc<Node>> {
+        let Target::Server(info) = &from.target else {
+            return None;
+        };
+        let info = at_host(info, host, port);
+        let (host, mut routes) = (info.addr().to_string(), self.routes.write());
+        if let Some(known) = routes.nodes.iter().find(|node| node.host == host) {
+            return Some(known.clone());
+        }
+        let node = Node::new(Target::Server(info), host);
+        routes.nodes.push(node.clone());
+        tokio::spawn(supervise(node.clone(), Arc::downgrade(self)));
+        Some(node)
+    }
+
+    pub(super) fn on_moved(&self, key: &str, owner: Arc<Node>) {
+        self.is_sharded.store(true, Relaxed);
+        self.follows_layout.store(true, Relaxed);
+        self.routes.write().slots.insert(Slot::for_key(key), owner);
+        self.layout_changed.notify_one();
+    }
+
+    /// Asks one of the nodes that are up which node has which slots.
+    async fn read_layout(self: &Arc<Self>) {
+        let nodes = self.routes.read().nodes.clone();
+        for node in nodes
+            .iter()
+            .filter(|node| matches!(node.target, Target::Server(_)))
+        {
+            let Health::Up(connection) = node.health.borrow().clone() else {
+                continue;
+            };
+            let command = redis::cmd("CLUSTER").arg("SLOTS").to_owned();
+            let patience = self.lookup_timeout();
+            if let Ok(Ok(ranges)) =
+                timeout(patience, connection.query::<Vec<Vec<Value>>>(&command)).await
+            {
+                let ranges = ranges
+                    .iter()
+                    .filter_map(|range| self.read_range(node, range));
+                return self.set_layout(ranges.collect());
+            }
+        }
+    }
+
+    fn read_range(self: &Arc<Self>, from: &Node, range: &[Value]) -> Option<(u16, u16, Arc<Node>)> {
+        let [
+            Value::Int(first),
+            Value::Int(last),
+            Value::Array(primary),
+            ..,
+        ] = range
+        else {
+            return None;
+        };
+        let [host, Value::Int(port), ..] = &primary[..] else {
+            return None;
+        };
+        let host: String = redis::from_redis_value_ref(host).unwrap_or_default();
+        Some((
+            *first as u16,
+            *last as u16,
+            self.node_at(from, &host, *port as u16)?,
+        ))
+    }
+
+    fn set_layout(&self, ranges: Vec<(u16, u16, Arc<Node>)>) {
+        let (mut slots, mut owners) = (HashMap::new(), Vec::<Arc<Node>>::new());
+        for (first, last, node) in ranges {
+            slots.extend(
+                (first..=last)
+                    .filter_map(Slot::new)
+                    .map(|slot| (slot, node.clone())),
+            );
+            if !owners.iter().any(|owner| Arc::ptr_eq(owner, &node)) {
+                owners.push(node);
+            }
+        }
+        let mut routes = self.routes.write();
+        let seeds = routes.seeds;
+        let mut learnt = routes.nodes.split_off(seeds);
+        learnt
+            .retain(|node| !node.is_down() || owners.iter().any(|owner| Arc::ptr_eq(owner, node)));
+        routes.nodes.extend(learnt);
+        let has_moved = !owners
+            .iter()
+            .map(Arc::as_ptr)
+            .eq(routes.owners.iter().map(Arc::as_ptr));
+        (routes.slots, routes.owners) = (slots, owners);
+        drop(routes);
+        if has_moved {
+            self.on_connection();
+        }
+    }
+}
+
+/// Reads a cluster's layout when it is asked to, and again and again while a node is down.
+pub(super) async fn follow_layout(connector: Weak<Connector>, layout_changed: Arc<Notify>) {
+    loop {
+        layout_changed.notified().await;
+        let Some(connector) = connector.upgrade() else {
+            return;
+        };
+        if connector.follows_layout.load(Relaxed) {
+            connector.read_layout().await;
+        }
+        if matches!(
+            *connector.status.borrow(),
+            StoreStatus::Down { partial: true, .. }
+        ) {
+            layout_changed.notify_one();
+        }
+        drop(connector);
+        sleep(Duration::from_millis(250)).await;
+    }
+}

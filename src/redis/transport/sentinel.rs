@@ -1,0 +1,114 @@
+//! Asks sentinels which server is the primary.
+
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use redis::{ConnectionInfo, ErrorKind, RedisConnectionInfo, RedisResult};
+use tokio::time::{sleep, timeout};
+
+use super::target::{Connection, at_host, open};
+
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+
+type Address = (String, u16);
+
+pub(crate) struct Sentinels {
+    all: Vec<ConnectionInfo>,
+    name: String,
+    /// Which of them to ask first.
+    first: AtomicUsize,
+    /// The primary that they last named.
+    primary: Mutex<Option<Address>>,
+}
+
+impl Sentinels {
+    pub(crate) fn new(all: Vec<ConnectionInfo>, name: &str) -> Self {
+        Self {
+            all,
+            name: name.into(),
+            first: 0.into(),
+            primary: Mutex::default(),
+        }
+    }
+
+    /// `patience` is how long one server gets before the next is tried.
+    ///
+    /// If nothing has failed but a connection, it goes straight back to the primary, so that slow or
+    /// absent sentinels do not turn that into an outage.
+    pub(super) async fn connect(
+        &self,
+        patience: Duration,
+        was_down: bool,
+    ) -> RedisResult<Connection> {
+        let open_at = |(host, port): Address| open(at_host(&self.all[0], &host, port));
+        let last = self.primary.lock().clone().filter(|_| !was_down);
+        if let Some(last) = last
+            && let Ok(Ok(connection)) = timeout(patience, open_at(last)).await
+        {
+            return Ok(connection);
+        }
+        let primary = self.find_primary(patience).await?;
+        *self.primary.lock() = Some(primary.clone());
+        open_at(primary).await
+    }
+
+    /// Ends when the sentinels name another primary. After a planned failover the old one takes
+    /// writes for about ten seconds more, and all of those are lost.
+    pub(super) async fn until_failover(&self, patience: Duration) {
+        loop {
+            sleep(POLL_INTERVAL).await;
+            if let Ok(named) = self.find_primary(patience).await
+                && self.primary.lock().replace(named.clone()) != Some(named)
+            {
+                return;
+            }
+        }
+    }
+
+    pub(super) fn ask_another_first(&self) {
+        self.first.fetch_add(1, Relaxed);
+    }
+
+    async fn find_primary(&self, patience: Duration) -> RedisResult<Address> {
+        let mut failure = (ErrorKind::Io, "no answer from a sentinel").into();
+        for _ in &self.all {
+            let sentinel = &self.all[self.first.load(Relaxed) % self.all.len()];
+            match timeout(patience, ask(sentinel, &self.name)).await {
+                Ok(Ok(primary)) => return Ok(primary),
+                Ok(Err(error)) => failure = error,
+                Err(_) => {}
+            }
+            self.ask_another_first();
+        }
+        Err(failure)
+    }
+}
+
+/// A sentinel has no databases, and often no password, although the URL has both for the primary.
+async fn ask(sentinel: &ConnectionInfo, name: &str) -> RedisResult<Address> {
+    let settings = sentinel.redis_settings().clone().set_db(0);
+    let connection = match open(sentinel.clone().set_redis_settings(settings)).await {
+        Err(error) if !error.is_io_error() => {
+            open(
+                sentinel
+                    .clone()
+                    .set_redis_settings(RedisConnectionInfo::default()),
+            )
+            .await?
+        }
+        result => result?,
+    };
+    let command = redis::cmd("SENTINEL")
+        .arg("GET-MASTER-ADDR-BY-NAME")
+        .arg(name)
+        .to_owned();
+    let primary: Option<_> = connection.query(&command).await?;
+    primary.ok_or_else(|| {
+        (
+            ErrorKind::Client,
+            "the sentinel knows no primary of that name",
+        )
+            .into()
+    })
+}
