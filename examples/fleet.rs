@@ -35,17 +35,9 @@ async fn run() -> Result<(), shop::Error> {
     let app = Router::new()
         .route(
             "/search",
-            get(shop::work).layer(
-                BulkheadLayer::from(db)
-                    .wait(Duration::from_millis(100))
-                    .read_refused_bodies(),
-            ),
+            get(shop::work).layer(BulkheadLayer::from(db).wait(Duration::from_millis(100))),
         )
-        .route_layer(
-            RateLayer::from(rate)
-                .rate_limit_headers()
-                .read_refused_bodies(),
-        );
+        .route_layer(RateLayer::from(rate).rate_limit_headers());
     shop::serve(
         app,
         &listen,

@@ -16,21 +16,13 @@ async fn main() -> Result<(), BoxError> {
     // Any generated service will do. This one has a unary method and a streaming one.
     let (_reporter, service) = tonic_health::server::health_reporter();
     let service = InterceptedService::new(service, RateLimiter::new(Quota::per_minute(4)));
-    let service = BulkheadLayer::new(64).read_refused_bodies().layer(service);
+    let service = BulkheadLayer::new(64).layer(service);
 
     let incoming = TcpIncoming::bind(([127, 0, 0, 1], 0).into())?;
     let url = format!("http://{}", incoming.local_addr()?);
     let server = Server::builder()
-        .layer(
-            RateLayer::new(Quota::per_second(100))
-                .key_by_address(ClientAddress::new())
-                .read_refused_bodies(),
-        )
-        .layer(
-            BulkheadLayer::new(1)
-                .only(["/grpc.health.v1.Health/Watch"])
-                .read_refused_bodies(),
-        )
+        .layer(RateLayer::new(Quota::per_second(100)).key_by_address(ClientAddress::new()))
+        .layer(BulkheadLayer::new(1).only(["/grpc.health.v1.Health/Watch"]))
         .add_service(service);
     tokio::spawn(server.serve_with_incoming(incoming));
 

@@ -17,12 +17,8 @@ use tower_weir::{BulkheadLayer, ClientAddress, Quota, RateLayer};
 async fn serve(listener: TcpListener) {
     // Made once, outside the loop, so that all connections share the limits.
     let service = ServiceBuilder::new()
-        .layer(
-            RateLayer::new(Quota::per_second(2))
-                .key_by_address(ClientAddress::new())
-                .read_refused_bodies(),
-        )
-        .layer(BulkheadLayer::new(64).read_refused_bodies())
+        .layer(RateLayer::new(Quota::per_second(2)).key_by_address(ClientAddress::new()))
+        .layer(BulkheadLayer::new(64))
         .service_fn(async |_| Ok::<_, Infallible>(Response::new("hello".to_owned())));
 
     while let Ok((stream, peer)) = listener.accept().await {

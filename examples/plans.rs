@@ -52,11 +52,8 @@ async fn complete(charge: Charge, prompt: String) -> String {
 
 async fn run() -> Result<(), shop::Error> {
     let [listen] = shop::flags([("listen", "127.0.0.1:3000")])?;
-    let named = |name, quota| {
-        RateLayer::from(RateLimiter::new(quota).named(name))
-            .rate_limit_headers()
-            .read_refused_bodies()
-    };
+    let named =
+        |name, quota| RateLayer::from(RateLimiter::new(quota).named(name)).rate_limit_headers();
 
     let tokens = named("tokens", Quota::per_hour(1000))
         .key(account)
@@ -77,7 +74,7 @@ async fn run() -> Result<(), shop::Error> {
             named("plan", FREE)
                 .key(account)
                 .plan(|req| req.extensions.get::<Account>()?.plan),
-            BulkheadLayer::new(4).key(account).read_refused_bodies(),
+            BulkheadLayer::new(4).key(account),
         ));
 
     let hints = "\nThe keys are free-key, paid-key and staff-key:

@@ -33,8 +33,8 @@ async fn run() -> Result<(), shop::Error> {
     });
 
     let limits = Limits::new(LimitsConfig::load(&path)?);
-    let search = limits.bulkhead_with("search", |layer| layer.read_refused_bodies())?;
-    let api = limits.rate_with("api", |layer| layer.read_refused_bodies())?;
+    let search = limits.bulkhead("search")?;
+    let api = limits.rate("api")?;
     let app = Router::new()
         .route("/search", get(shop::work).layer(search))
         .route("/checkout", get(shop::work))

@@ -29,16 +29,11 @@ async fn run() -> Result<(), shop::Error> {
         .parse()
         .map_err(|_| format!("--slots: {slots:?} is not a whole number, such as 8"))?;
 
-    let checkout = BulkheadLayer::new(32)
-        .backpressure(Duration::from_millis(100))
-        .read_refused_bodies();
+    let checkout = BulkheadLayer::new(32).backpressure(Duration::from_millis(100));
     let app = Router::new()
-        .route(
-            "/search",
-            get(shop::work).layer(BulkheadLayer::new(slots).read_refused_bodies()),
-        )
+        .route("/search", get(shop::work).layer(BulkheadLayer::new(slots)))
         .route("/checkout", get(shop::work).layer(checkout))
-        .route_layer(RateLayer::new(quota).read_refused_bodies());
+        .route_layer(RateLayer::new(quota));
 
     shop::serve(app, &listen, HINTS).await
 }

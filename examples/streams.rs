@@ -45,13 +45,10 @@ async fn export(State(exports): State<Bulkhead>) -> Result<&'static str, Rejecti
 async fn run() -> Result<(), shop::Error> {
     let [listen] = shop::flags([("listen", "127.0.0.1:3000")])?;
     let app = Router::new()
-        .route(
-            "/events",
-            get(events).layer(BulkheadLayer::new(1).read_refused_bodies()),
-        )
+        .route("/events", get(events).layer(BulkheadLayer::new(1)))
         .route(
             "/echo",
-            get(echo).layer(BulkheadLayer::new(1).with_handle().read_refused_bodies()),
+            get(echo).layer(BulkheadLayer::new(1).with_handle()),
         )
         .route("/export", get(export).with_state(Bulkhead::new(1)));
     shop::serve(

@@ -11,39 +11,40 @@ use pin_project_lite::pin_project;
 use tokio::runtime::{Handle, Id};
 use tokio::time::Sleep;
 
-use crate::quota::value::{NANOS_PER_SECOND, Part, Quota};
-use crate::sync::Instant;
-use crate::time::{END_OF_TIME, Time};
-
 #[cfg(feature = "quanta")]
-use crate::cycles::{FastClock, TIME_CAN_PAUSE};
+use crate::cycles::CycleClock;
+use crate::quota::value::{Part, Quota};
+use crate::sync::Instant;
+use crate::time::{Nanos, Time};
 
 /// A paused runtime can be behind the real clock that a limiter was built on, so a clock counts
 /// from this long before it was made.
 const HEAD_START: Duration = Duration::from_secs(3600);
 
+const NEVER: u64 = u64::MAX;
+
 /// A monotonic clock that is set to the system's time once, when it is made.
 pub(crate) struct Clock {
-    source: Source,
-    /// The Unix time at which the source reads 0.
+    ticks: Ticks,
+    /// The Unix time at which the ticks reads 0.
     origin: AtomicU64,
     /// When to compare with the system's time again. That is never, until a calendar is in use.
     next_check: AtomicU64,
     follows_system: bool,
 }
 
-enum Source {
+enum Ticks {
     Tokio(Instant),
     #[cfg(feature = "quanta")]
-    Fast(&'static FastClock),
+    Cycles(&'static CycleClock),
 }
 
 impl Clock {
-    /// The cheapest clock to read that keeps tokio's time.
-    pub(crate) fn cheapest() -> Self {
+    /// The cycle counter if the `quanta` feature asks for it, unless a test may need tokio's clock.
+    pub(crate) fn for_rates() -> Self {
         #[cfg(feature = "quanta")]
-        if !TIME_CAN_PAUSE {
-            return Self::fast();
+        if !cfg!(debug_assertions) && !is_paused() {
+            return Self::new(Ticks::Cycles(CycleClock::get()), None);
         }
         Self::tokio()
     }
@@ -51,7 +52,7 @@ impl Clock {
     pub(crate) fn tokio() -> Self {
         let now = Instant::now();
         Self::new(
-            Source::Tokio(now.checked_sub(HEAD_START).unwrap_or(now)),
+            Ticks::Tokio(now.checked_sub(HEAD_START).unwrap_or(now)),
             None,
         )
     }
@@ -59,19 +60,14 @@ impl Clock {
     /// tokio's clock, on which it is now `start`.
     #[cfg(feature = "calendar")]
     pub(super) fn starting_at(start: SystemTime) -> Self {
-        Self::new(Source::Tokio(Instant::now()), Some(start))
+        Self::new(Ticks::Tokio(Instant::now()), Some(start))
     }
 
-    #[cfg(feature = "quanta")]
-    pub(super) fn fast() -> Self {
-        Self::new(Source::Fast(FastClock::get()), None)
-    }
-
-    fn new(source: Source, start: Option<SystemTime>) -> Self {
-        let origin = unix(start.unwrap_or_else(SystemTime::now)).saturating_sub(source.elapsed());
-        let (origin, next_check) = (origin.into(), Time::MAX.into());
+    fn new(ticks: Ticks, start: Option<SystemTime>) -> Self {
+        let origin = unix(start.unwrap_or_else(SystemTime::now)) - ticks.elapsed();
+        let (origin, next_check) = (origin.0.into(), NEVER.into());
         Self {
-            source,
+            ticks,
             origin,
             next_check,
             follows_system: start.is_none(),
@@ -79,10 +75,10 @@ impl Clock {
     }
 
     /// Both atomics only ever move the time forward, and no other memory depends on them.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn now(&self) -> Time {
-        let now = (self.origin.load(Relaxed) + self.source.elapsed()).min(END_OF_TIME);
-        if now < self.next_check.load(Relaxed) {
+        let now = (Time(self.origin.load(Relaxed)) + self.ticks.elapsed()).min(Time::END);
+        if now.0 < self.next_check.load(Relaxed) {
             now
         } else {
             self.catch_up(now)
@@ -92,7 +88,7 @@ impl Clock {
     /// Makes the clock follow the system's date from now on, if `quota` depends on the date.
     pub(super) fn prepare_for(&self, quota: &Quota) {
         if self.follows_system
-            && self.next_check.load(Relaxed) == Time::MAX
+            && self.next_check.load(Relaxed) == NEVER
             && quota.parts().iter().any(Part::is_calendar)
         {
             self.next_check.store(0, Relaxed);
@@ -105,44 +101,41 @@ impl Clock {
     #[cold]
     fn catch_up(&self, mut now: Time) -> Time {
         let system = unix(SystemTime::now());
-        if system > now + 60 * NANOS_PER_SECOND {
+        if system > now + Nanos::SECOND * 60 {
             self.origin
-                .fetch_max(system.saturating_sub(self.source.elapsed()), Relaxed);
+                .fetch_max((system - self.ticks.elapsed()).0, Relaxed);
             now = system;
         }
-        self.next_check.store(now + NANOS_PER_SECOND, Relaxed);
+        self.next_check.store((now + Nanos::SECOND).0, Relaxed);
         now
     }
 }
 
-impl Source {
-    #[inline(always)]
-    fn elapsed(&self) -> Time {
+impl Ticks {
+    #[inline]
+    fn elapsed(&self) -> Nanos {
         match self {
-            Self::Tokio(start) => nanos(Instant::now().saturating_duration_since(*start)),
+            Self::Tokio(start) => Instant::now().saturating_duration_since(*start).into(),
             #[cfg(feature = "quanta")]
-            Self::Fast(clock) => clock.elapsed(),
+            Self::Cycles(clock) => Nanos(clock.elapsed()),
         }
     }
 }
 
+/// Whether tokio's clock stands still while the system's moves.
+#[cfg(feature = "quanta")]
+fn is_paused() -> bool {
+    let before = Instant::now();
+    let real = std::time::Instant::now();
+    while real.elapsed().is_zero() {}
+    Instant::now().saturating_duration_since(before).is_zero()
+}
+
 fn unix(time: SystemTime) -> Time {
-    nanos(
+    Time::EPOCH.after(
         time.duration_since(SystemTime::UNIX_EPOCH)
             .unwrap_or_default(),
     )
-}
-
-#[inline]
-pub(crate) fn nanos(duration: Duration) -> Time {
-    let whole = duration.as_secs().saturating_mul(NANOS_PER_SECOND);
-    whole
-        .saturating_add(duration.subsec_nanos().into())
-        .min(END_OF_TIME)
-}
-
-pub(crate) fn after(now: Time, wait: Duration) -> Time {
-    (now + nanos(wait)).min(END_OF_TIME)
 }
 
 /// When a wait must end.

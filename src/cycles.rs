@@ -8,13 +8,11 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Instant;
 
-use crate::time::Time;
-
-const CORRECTION_LASTS: Time = 10_000_000;
+const CORRECTION_LASTS: u64 = 10_000_000;
 /// A reading of the system's clock that takes longer was interrupted, and is too vague to keep.
-const LONGEST_READING: Time = 2_000;
+const LONGEST_READING: u64 = 2_000;
 
-pub(super) struct FastClock {
+pub(super) struct CycleClock {
     counter: quanta::Clock,
     start: Instant,
     /// What to add to the counter, with wrapping, to get the time since `start`.
@@ -24,20 +22,20 @@ pub(super) struct FastClock {
     corrected_at: AtomicU64,
 }
 
-impl FastClock {
+impl CycleClock {
     /// The first call calibrates the counter.
     pub(super) fn get() -> &'static Self {
-        static CLOCK: LazyLock<FastClock> = LazyLock::new(|| FastClock {
+        static CLOCK: LazyLock<CycleClock> = LazyLock::new(|| CycleClock {
             counter: quanta::Clock::new(),
             start: Instant::now(),
             correction: AtomicU64::new(0),
-            corrected_at: AtomicU64::new(Time::MAX / 2),
+            corrected_at: AtomicU64::new(u64::MAX / 2),
         });
         &CLOCK
     }
 
     #[inline]
-    pub(super) fn elapsed(&self) -> Time {
+    pub(super) fn elapsed(&self) -> u64 {
         let count = self.count();
         if count.wrapping_sub(self.corrected_at.load(Acquire)) < CORRECTION_LASTS {
             count.wrapping_add(self.correction.load(Relaxed))
@@ -47,13 +45,13 @@ impl FastClock {
     }
 
     #[inline]
-    fn count(&self) -> Time {
+    fn count(&self) -> u64 {
         self.counter.delta_as_nanos(0, self.counter.raw())
     }
 
     #[cold]
-    fn correct(&self, before: Time) -> Time {
-        let elapsed = self.start.elapsed().as_nanos() as Time;
+    fn correct(&self, before: u64) -> u64 {
+        let elapsed = self.start.elapsed().as_nanos() as u64;
         let after = self.count();
         if after.wrapping_sub(before) < LONGEST_READING {
             // Taking the earlier count keeps the sum from ever falling below zero.
@@ -63,25 +61,3 @@ impl FastClock {
         elapsed
     }
 }
-
-/// Whether a program can pause tokio's clock, which takes tokio's `test-util` feature.
-///
-/// Cargo does not tell a crate about the features of its dependencies. But a glob import shadows a
-/// name from further out, so `pause` below is tokio's own function if it has one.
-#[allow(
-    dead_code,
-    unused_imports,
-    reason = "one of the two `pause` functions is unused"
-)]
-pub(super) const TIME_CAN_PAUSE: bool = {
-    const fn returns_nothing<T>(_: fn() -> T) -> bool {
-        size_of::<T>() == 0
-    }
-    fn pause() -> bool {
-        false
-    }
-    {
-        use tokio::time::*;
-        returns_nothing(pause)
-    }
-};

@@ -59,8 +59,21 @@ impl Key {
         Self::pack(Origin::Parts, &hasher.finish128().as_bytes()[..15])
     }
 
+    /// The key of a request, from the parts that it has. One that lacks them all has none.
+    pub(crate) fn of_parts(parts: impl ExactSizeIterator<Item = Option<Self>>) -> Option<Self> {
+        if parts.len() == 1 {
+            return parts.last()?;
+        }
+        let mut has_any = false;
+        let key = Self::join(parts.map(|part| {
+            has_any |= part.is_some();
+            part.unwrap_or_else(|| Self::join([]))
+        }));
+        has_any.then_some(key)
+    }
+
     /// The key of a client. IPv6 addresses that share their first `ipv6_prefix` bits are one client.
-    #[inline(always)]
+    #[inline]
     pub(crate) fn of_address(address: IpAddr, ipv6_prefix: u8) -> Self {
         match address {
             IpAddr::V4(v4) => Self::pack(Origin::Address, &v4.octets()),

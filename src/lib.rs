@@ -138,7 +138,7 @@ mod integrations;
 mod key;
 mod layer;
 mod limit;
-mod name;
+
 #[cfg(feature = "config")]
 mod policy;
 mod quota;
@@ -166,21 +166,17 @@ pub use self::limit::{snapshot::Snapshot, usage::Usage};
 #[cfg(feature = "admin")]
 pub use self::policy::admin::api::{Admin, AdminError, AdminScope, Explanation};
 #[cfg(feature = "config")]
-pub use self::policy::{
-    file::config::LimitsConfig,
-    layer::{PolicyLayer, PolicyService},
-    limits::Limits,
-};
+pub use self::policy::{file::config::LimitsConfig, layer::PolicyLayer, limits::Limits};
 pub use self::quota::value::Quota;
 pub use self::rate::{limiter::RateLimiter, reservation::Reservation, scope::RateScope};
+#[cfg(feature = "test-util")]
+pub use self::redis::memory::MemoryRedis;
 #[cfg(feature = "redis")]
 pub use self::redis::{
-    bulkhead::{
-        lease::Lease,
-        limiter::{RedisBulkhead, RedisBulkheadScope},
-    },
-    link::{OnFailure, StoreStatus},
+    backend::StoreStatus,
+    bulkhead::limiter::{RedisBulkhead, RedisBulkheadScope},
     rate::limiter::{RedisRateLimiter, RedisRateScope},
+    replica::OnFailure,
     store::RedisStore,
 };
 pub use self::rejection::{Reason, Rejection};

@@ -4,7 +4,8 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::name::check_name;
+use crate::error::check_name;
+use crate::time::Nanos;
 
 /// A limit's refusal.
 ///
@@ -148,10 +149,10 @@ impl Rejection {
 
     /// Replaces a guessed wait.
     #[inline]
-    pub(crate) fn with_estimate(self, wait: Option<Duration>) -> Self {
+    pub(crate) fn with_estimate(self, wait: Option<Nanos>) -> Self {
         match wait {
-            Some(_) if self.basis == Basis::Guess => Self {
-                retry_after: wait,
+            Some(wait) if self.basis == Basis::Guess => Self {
+                retry_after: Some(wait.into()),
                 basis: Basis::Estimate,
                 ..self
             },
@@ -253,6 +254,6 @@ impl fmt::Display for Rejection {
     }
 }
 
-// With `tonic`, the edge supplies this impl, to put a `Status` in the chain of sources.
-#[cfg(not(feature = "tonic"))]
+// With `tonic`, `integrations` supplies this impl, to put a `Status` in the chain of sources.
+#[cfg(not(feature = "tonic-client"))]
 impl std::error::Error for Rejection {}

@@ -28,14 +28,21 @@ static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
 type Answer = Ready<Result<Response<Full<Bytes>>, Infallible>>;
 
-fn answer(_: Request<()>) -> Answer {
+fn answer(_: Request<String>) -> Answer {
     ready(Ok(Response::new(Full::from("hello"))))
 }
 
 #[track_caller]
-fn assert_free<S: Service<Request<()>, Error: std::fmt::Debug> + Clone>(service: S) {
+fn assert_free<S: Service<Request<String>, Error: std::fmt::Debug> + Clone>(service: S) {
     let peer = SocketAddr::from(([192, 0, 2, 1], 1));
-    let mut requests = vec![Request::builder().extension(peer).body(()).unwrap(); 11].into_iter();
+    let mut requests = vec![
+        Request::builder()
+            .extension(peer)
+            .body(String::new())
+            .unwrap();
+        11
+    ]
+    .into_iter();
     let call = |req| {
         let mut call = std::pin::pin!(service.clone().oneshot(req));
         assert!(matches!(
@@ -115,7 +122,6 @@ fn admitting_allocates_nothing_and_moves_little() {
             .and(slots().key(user))
             .layer(inner),
     );
-    assert_free(rate().and(slots()).and(slots().key(user)).layer(inner));
 
     let (windows, region) = (
         RateLimiter::new(Quota::sliding(1 << 40, secs(60))),
@@ -133,7 +139,7 @@ fn admitting_allocates_nothing_and_moves_little() {
         (many - few) / 2500
     );
 
-    let future = slots().layer(inner).call(Request::new(()));
+    let future = slots().layer(inner).call(Request::new(String::new()));
     let added = [
         size_of_val(&future) - size_of::<Answer>(),
         size_of::<ResponseBody<Full<Bytes>>>() - size_of::<Full<Bytes>>(),

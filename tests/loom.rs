@@ -17,8 +17,7 @@ mod error;
 mod key;
 #[path = "../src/limit/mod.rs"]
 mod limit;
-#[path = "../src/name.rs"]
-mod name;
+
 #[path = "../src/quota/mod.rs"]
 mod quota;
 #[path = "../src/rate/mod.rs"]

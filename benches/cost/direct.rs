@@ -5,10 +5,10 @@ use std::sync::Barrier;
 use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
-use tower_weir::{Key, Quota};
+use tower_weir::{Key, Quota, RateLimiter};
 
 use crate::common::{PLENTY, plenty_for_governor};
-use crate::{Case, Contender, floor, is_chosen, limiter};
+use crate::{Case, Contender, floor, is_chosen};
 
 const CHECKS: u64 = 50_000;
 
@@ -38,7 +38,7 @@ fn checks<'a>(threads: usize, check: impl Fn(u64) -> bool + Sync + 'a) -> Conten
 pub fn run() {
     let clock = floor::clock();
     for (name, threads) in [("direct check", 1), ("direct check, two threads", 2)] {
-        let (ours, word) = (limiter(PLENTY), AtomicU64::new(0));
+        let (ours, word) = (RateLimiter::new(PLENTY), AtomicU64::new(0));
         let peer = governor::RateLimiter::direct(plenty_for_governor());
         Case {
             name,
@@ -52,7 +52,7 @@ pub fn run() {
     }
 
     let keyed = |quota: Quota| {
-        let rate = limiter(quota);
+        let rate = RateLimiter::new(quota);
         checks(1, move |n| {
             rate.for_key(Key::from(n % 1000)).try_acquire(1).is_ok()
         })
@@ -77,7 +77,7 @@ pub fn run() {
         if !is_chosen(name) {
             continue;
         }
-        let ours = limiter(Quota::new(1, period).burst(burst.into()));
+        let ours = RateLimiter::new(Quota::new(1, period).burst(burst.into()));
         ours.set_max_keys(1_000_000);
         let peer = governor::RateLimiter::keyed(
             governor::Quota::with_period(period)

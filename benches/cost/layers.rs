@@ -19,7 +19,7 @@ use tower_weir::{Bulkhead, BulkheadLayer, ClientAddress, Limits, RateLayer};
 
 use crate::common::{PLENTY, usual_by_address, usual_stack};
 use crate::floor::{clock, floor};
-use crate::{Case, Contender, limiter};
+use crate::{Case, Contender};
 
 const REQUESTS: u32 = 5_000;
 
@@ -94,7 +94,7 @@ pub fn run() {
         };
     }
 
-    let rate = || RateLayer::from(limiter(PLENTY));
+    let rate = || RateLayer::new(PLENTY);
     let (slots, usual) = (
         || BulkheadLayer::new(64),
         || usual_stack(Duration::from_nanos(1), 1_000_000_000, 64),

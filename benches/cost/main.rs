@@ -1,7 +1,6 @@
 //! What a request costs, beside the peers: `cargo bench --features config --bench cost [-- WORD]`
 //!
-//! Add the `quanta` feature for the fast clock. `benches/standalone` builds the same program without
-//! tokio's `test-util`.
+//! Add the `quanta` feature for the processor's cycle counter as the clock.
 //!
 //! The contenders of a case take short turns, so that all see the same machine. A round is the
 //! median of nine turns. Times are in nanoseconds, and a ratio is the peer's time over ours.
@@ -15,21 +14,12 @@ mod policy;
 mod waiting;
 
 use common::{is_chosen, ratios, spread};
-use tower_weir::{Quota, RateLimiter};
 
 const ROUNDS: usize = 21;
 const TURNS: usize = 9;
 
 /// Runs one turn, and returns nanoseconds for each operation.
 type Contender<'a> = Box<dyn FnMut() -> f64 + 'a>;
-
-/// The limiter that a user's build has, whether or not this one has `test-util`.
-fn limiter(quota: Quota) -> RateLimiter {
-    #[cfg(feature = "quanta")]
-    return RateLimiter::with_fast_clock(quota);
-    #[cfg(not(feature = "quanta"))]
-    RateLimiter::new(quota)
-}
 
 struct Case<'a> {
     name: &'a str,

@@ -1,4 +1,4 @@
-//! The state that the clones of a bulkhead share: a lock, and a fast path around it.
+//! The state that the clones of a bulkhead share: a lock, and an atomic word around it.
 //!
 //! While nobody waits, the number of free slots is moved into one atomic word. A plain request takes
 //! and returns slots there with one compare-and-swap. Whoever takes the lock first closes the word
@@ -9,34 +9,34 @@
 //! Every change of the word is `AcqRel`, so a bulkhead of one slot orders work as a mutex does. The
 //! other atomics only shape a refusal or send it to the lock, so a stale value does no harm.
 
+use std::fmt;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::time::Duration;
 
 use slab::Slab;
 
-use super::permit::Record;
 use super::state::adaptive::controller::Controller;
 use super::state::retry_hint::{self, RetryHint};
 use super::state::slots::{Cap, Claim, Slots};
 use crate::clock::Clock;
-use crate::limit::decision::Miss;
-use crate::limit::interface::{Common, DEFAULT_MAX_KEYS};
+use crate::limit::class::Outcome;
+use crate::limit::common::{Common, DEFAULT_MAX_KEYS};
 use crate::limit::observe::{Gauge, Kind};
 use crate::limit::queue::Wakeups;
 use crate::rejection::{Reason, Rejection};
 use crate::sync::{AtomicU64, Mutex};
+use crate::time::{Nanos, Time};
 
-/// The low half of the fast path's word is the free slots. Its high half is how many more admissions may skip the
-/// lock, before one is timed.
+/// The word's low half is the free slots. Its high half is how many more admissions may skip the lock
+/// before one is timed.
 const FREE: u64 = u32::MAX as u64;
 const ADMISSION: u64 = 1 << 32;
 const CLOSED: u64 = u64::MAX;
 
-pub(super) struct BulkheadCore {
-    fast_path: AtomicU64,
-    /// The limit when the fast path was opened.
+pub(crate) struct BulkheadCore {
+    word: AtomicU64,
+    /// The limit when the word was opened.
     limit_when_opened: AtomicU64,
-    /// [`RetryHint::release_interval`] when the fast path was opened, or 0.
+    /// [`RetryHint::release_interval`] when the word was opened, or 0.
     release_interval: AtomicU64,
     /// The count of refusals from which one takes the lock again, to be timed.
     next_timed_refusal: AtomicU64,
@@ -45,11 +45,20 @@ pub(super) struct BulkheadCore {
     pub(super) common: Common,
 }
 
+/// What the word says about a request.
+pub(super) enum Try {
+    Granted,
+    /// The slots may be free after this long, if anything is known.
+    Full(Option<Nanos>),
+    /// Only the lock can tell. Nothing has changed.
+    Undecided,
+}
+
 pub(super) struct Locked {
     pub(super) slots: Slots,
     pub(super) controller: Option<Controller>,
-    /// What there is to know about each permit that is more than a plain weight.
-    pub(super) records: Slab<Record>,
+    /// What there is to know about each grant that is more than a plain weight.
+    pub(super) loans: Slab<Loan>,
     pub(super) admitted: u64,
     pub(super) retry_hint: RetryHint,
     /// How many more grants go untimed.
@@ -58,6 +67,22 @@ pub(super) struct Locked {
     /// A new adaptive limit, to report once the lock is released.
     adapted_to: Option<u64>,
     is_open: bool,
+}
+
+/// Slots that have been granted.
+pub(super) struct Loan {
+    pub(super) claim: Claim,
+    pub(super) work: Work,
+    /// When it was granted, if it is one of those that the retry hint learns from.
+    pub(super) granted: Option<Time>,
+}
+
+/// What an adaptive limit knows about the work that holds some slots.
+#[derive(Clone, Copy)]
+pub(super) enum Work {
+    Untimed,
+    Running { since: Time, unless_told: Outcome },
+    Streaming,
 }
 
 // No foreign code runs under the lock, so a panic cannot leave the state half changed.
@@ -77,14 +102,14 @@ impl BulkheadCore {
             DEFAULT_MAX_KEYS,
         );
         Self {
-            fast_path: AtomicU64::new(CLOSED),
+            word: AtomicU64::new(CLOSED),
             limit_when_opened: AtomicU64::new(0),
             release_interval: AtomicU64::new(0),
             next_timed_refusal: AtomicU64::new(0),
             state: Mutex::new(Locked {
                 slots,
                 controller,
-                records: Slab::new(),
+                loans: Slab::new(),
                 admitted: 0,
                 retry_hint: RetryHint::default(),
                 untimed: 0,
@@ -99,36 +124,32 @@ impl BulkheadCore {
 
     /// Takes slots for a plain claim.
     #[inline]
-    pub(super) fn try_take(&self, weight: u64) -> Result<(), Miss> {
+    pub(super) fn try_take(&self, weight: u64) -> Try {
         let fits = |word: u64| word != CLOSED && word & FREE >= weight;
         let take = |word| (fits(word) && word >= ADMISSION).then(|| word - ADMISSION - weight);
-        match self.fast_path.fetch_update(AcqRel, Acquire, take) {
-            Ok(_) => Ok(()),
-            Err(word) if word == CLOSED || fits(word) => Err(Miss::Undecided),
-            Err(_) => Err(self.miss(weight)),
+        match self.word.fetch_update(AcqRel, Acquire, take) {
+            Ok(_) => Try::Granted,
+            Err(word) if word == CLOSED || fits(word) => Try::Undecided,
+            Err(_) => self.miss(weight),
         }
     }
 
-    fn miss(&self, weight: u64) -> Miss {
+    fn miss(&self, weight: u64) -> Try {
         let serial = self.common.observer.refusals();
         if weight > self.limit_when_opened.load(Relaxed)
             || serial >= self.next_timed_refusal.load(Relaxed)
         {
-            return Miss::Undecided;
+            return Try::Undecided;
         }
-        Miss::Full(match self.release_interval.load(Relaxed) {
-            0 => 0,
-            interval => retry_hint::spread(interval, weight, serial),
-        })
+        let interval = Some(self.release_interval.load(Relaxed)).filter(|&interval| interval > 0);
+        Try::Full(interval.map(|interval| retry_hint::spread(Nanos(interval), weight, serial)))
     }
 
     /// Whether the slots of a plain claim went back without the lock.
     #[inline]
     pub(super) fn try_release(&self, weight: u64) -> bool {
         let release = |word: u64| (word != CLOSED).then(|| word + weight);
-        self.fast_path
-            .fetch_update(AcqRel, Acquire, release)
-            .is_ok()
+        self.word.fetch_update(AcqRel, Acquire, release).is_ok()
     }
 
     /// Runs `f` under the lock, and then wakes whoever that concerned.
@@ -136,10 +157,10 @@ impl BulkheadCore {
         let mut guard = self.state.lock();
         let state = &mut *guard;
         if std::mem::take(&mut state.is_open) {
-            let word = self.fast_path.swap(CLOSED, AcqRel);
+            let word = self.word.swap(CLOSED, AcqRel);
             state.slots.set_plainly_free(word & FREE);
-            state.admitted +=
-                std::mem::replace(&mut state.untimed, word / ADMISSION) - state.untimed;
+            state.admitted += state.untimed - word / ADMISSION;
+            state.untimed = word / ADMISSION;
         }
         let observer = &self.common.observer;
         let load = |slots: &Slots| {
@@ -154,7 +175,7 @@ impl BulkheadCore {
         let result = f(state);
 
         let change = before.map(|before| (before, load(&state.slots)));
-        // The fast path would hide admissions from the gauges, and from a drain.
+        // The word would hide admissions from the gauges, and from a drain.
         if change.is_none() && !self.common.draining.is_on() {
             self.open_if_possible(state);
         }
@@ -180,9 +201,9 @@ impl BulkheadCore {
         {
             self.limit_when_opened.store(limit, Relaxed);
             let interval = state.retry_hint.release_interval(limit);
-            self.release_interval.store(interval.unwrap_or(0), Relaxed);
-            self.fast_path
-                .store(state.untimed * ADMISSION + free, Release);
+            self.release_interval
+                .store(interval.unwrap_or_default().0, Relaxed);
+            self.word.store(state.untimed * ADMISSION + free, Release);
             state.is_open = true;
         }
     }
@@ -201,8 +222,7 @@ impl BulkheadCore {
             .retry_hint
             .release_interval(claim.plan.unwrap_or(state.slots.limit()));
         let wait = interval.map(|interval| retry_hint::spread(interval, weight, serial));
-        Rejection::by_capacity(reason, claim.key.is_some())
-            .with_estimate(wait.map(Duration::from_nanos))
+        Rejection::by_capacity(reason, claim.key.is_some()).with_estimate(wait)
     }
 
     /// Tells the controller something, if there is one, and applies the limit that it then wants.
@@ -222,5 +242,17 @@ impl BulkheadCore {
             );
             state.adapted_to = Some(limit);
         }
+    }
+}
+
+impl fmt::Debug for BulkheadCore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (limit, in_flight) =
+            self.with(|state| (state.slots.limit(), state.slots.held_by_all()));
+        f.debug_struct("Bulkhead")
+            .field("name", &self.common.observer.name())
+            .field("limit", &limit)
+            .field("in_flight", &in_flight)
+            .finish_non_exhaustive()
     }
 }

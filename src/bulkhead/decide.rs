@@ -2,128 +2,130 @@
 
 use std::sync::Arc;
 
-use super::limiter::Bulkhead;
-use super::permit::Permit;
+use super::core::{BulkheadCore, Try};
 use super::state::slots::Claim;
 use super::waiter::Waiter;
 use crate::clock::Deadline;
-use crate::limit::decision::{Decision, Demand, Miss, Terms};
+use crate::limit::admit::wait;
+use crate::limit::common::Common;
+use crate::limit::decision::{Decision, Demand, Terms};
 use crate::limit::grant::Grant;
-use crate::limit::interface::{Capabilities, Common, FastPath, Limit};
+use crate::limit::guard::Guard;
+use crate::limit::interface::{Limit, RateLimit};
 use crate::limit::queue::Signal;
 use crate::limit::snapshot::Snapshot;
+use crate::limit::usage::Levels;
 use crate::rejection::{Reason, Rejection};
 
 /// What a demand got under the lock.
-enum Outcome {
-    Granted(Permit),
+enum Served {
+    Granted(Guard),
     Refused(Rejection),
     Queued(usize, Arc<Signal>),
 }
 
-impl Limit for Bulkhead {
+impl Limit for Arc<BulkheadCore> {
     #[inline]
     fn common(&self) -> &Common {
-        &self.core.common
+        &self.common
     }
 
-    fn capabilities(&self) -> Capabilities {
-        Capabilities {
-            holds_slots: true,
-            adaptive: self.range().is_some(),
-            ..Default::default()
-        }
-    }
-
-    fn decide(&self, demand: &Demand, terms: &Terms<'_>) -> Decision {
-        let (core, claim, waits) = (&self.core, self.claim(demand), !terms.max_wait.is_zero());
-        if claim.is_plain() {
-            match self.try_take(claim.weight).map_err(Miss::rejection) {
-                Ok(permit) => return Decision::Admit(Grant::Permit(permit)),
-                Err(Some(rejection)) if !waits => return Decision::Refuse(rejection),
-                Err(_) => {}
-            }
-        }
-        let outcome = core.with(|state| {
-            let Err(mut reason) = state.slots.try_take(&claim) else {
-                return Outcome::Granted(Permit::granted(core, state, claim));
-            };
-            if let (Reason::Full, None, Some(controller)) =
-                (reason, claim.key, &mut state.controller)
-            {
-                controller.on_blocked();
-            }
-            if reason == Reason::Full && waits {
-                match state.slots.join(claim, terms.queue, &mut state.wakeups) {
-                    Ok((id, signal)) => return Outcome::Queued(id, signal),
-                    Err(no_place) => reason = no_place,
-                }
-            }
-            Outcome::Refused(core.refusal(state, &claim, reason))
-        });
-        match outcome {
-            Outcome::Granted(permit) => Decision::Admit(Grant::Permit(permit)),
-            Outcome::Refused(rejection) => Decision::Refuse(rejection),
-            Outcome::Queued(id, signal) => {
-                let waiter = Waiter {
-                    core: core.clone(),
-                    claim,
-                    id: Some(id),
-                    signal,
-                };
-                let deadline = Deadline::after(terms.max_wait);
-                core.common.wait(move || waiter.wait(deadline))
-            }
+    #[inline]
+    fn decide(&self, demand: &Demand, terms: &Terms<'_>, _: Option<&mut Levels>) -> Decision {
+        let claim = self.claim(demand);
+        match if claim.is_plain() {
+            self.try_take(claim.weight)
+        } else {
+            Try::Undecided
+        } {
+            Try::Granted => Decision::Admit(Grant::Slots(Guard::new(self.clone(), claim.weight))),
+            Try::Full(estimate) if terms.max_wait.is_zero() => Decision::Refuse(
+                Rejection::by_capacity(Reason::Full, false).with_estimate(estimate),
+            ),
+            _ => self.decide_under_lock(claim, terms),
         }
     }
 
     fn snapshot(&self) -> Snapshot {
-        self.snapshot()
+        self.with(|state| Snapshot {
+            limit: state.slots.limit(),
+            in_flight: state.slots.held_by_all(),
+            queued: state.slots.queued(),
+            keys: state.slots.keys(),
+            ..self.common.observer.snapshot(state.admitted)
+        })
     }
 
     fn set_max_keys(&self, max: usize) {
-        self.set_max_keys(max);
+        self.with(|state| state.slots.max_keys = max);
     }
 
-    fn fast_path(&self) -> FastPath {
-        FastPath::Bulkhead(self.clone())
+    fn as_rate(&self) -> Option<&dyn RateLimit> {
+        None
     }
 }
 
-impl Bulkhead {
+impl BulkheadCore {
+    #[inline]
     pub(super) fn claim(&self, demand: &Demand) -> Claim {
-        let fingerprint = |key| self.core.common.fingerprints.of(key);
+        let fingerprint = |key| self.common.fingerprints.of(key);
         Claim {
             weight: demand.cost,
             key: demand.charged_key().map(fingerprint),
             tenant: demand.tenant.map(fingerprint),
             priority: demand.priority,
-            plan: demand.limit,
+            plan: demand.slots(),
         }
     }
 
-    /// Takes slots for a [plain](Claim::is_plain) claim, if the fast path can.
-    #[inline]
-    pub(crate) fn try_take(&self, weight: u64) -> Result<Permit, Miss> {
-        self.core
-            .try_take(weight)
-            .map(|()| Permit::plain(&self.core, weight))
+    fn decide_under_lock(self: &Arc<Self>, claim: Claim, terms: &Terms<'_>) -> Decision {
+        let served = self.with(|state| {
+            let Err(mut reason) = state.slots.try_take(&claim) else {
+                return Served::Granted(self.lend(state, claim));
+            };
+            if reason == Reason::Full
+                && claim.key.is_none()
+                && let Some(controller) = &mut state.controller
+            {
+                controller.on_blocked();
+            }
+            if reason == Reason::Full && !terms.max_wait.is_zero() {
+                match state.slots.join(claim, terms.queue, &mut state.wakeups) {
+                    Ok((id, signal)) => return Served::Queued(id, signal),
+                    Err(no_place) => reason = no_place,
+                }
+            }
+            Served::Refused(self.refusal(state, &claim, reason))
+        });
+        match served {
+            Served::Granted(guard) => Decision::Admit(Grant::Slots(guard)),
+            Served::Refused(rejection) => Decision::Refuse(rejection),
+            Served::Queued(id, signal) => {
+                let waiter = Waiter {
+                    core: self.clone(),
+                    claim,
+                    id: Some(id),
+                    signal,
+                };
+                let deadline = Deadline::after(terms.max_wait);
+                wait(self, move || waiter.wait(deadline))
+            }
+        }
     }
 
     /// Counts work that a shared store has admitted, even above the limit.
-    #[allow(dead_code, reason = "only a shared store needs it")]
-    pub(crate) fn force(&self, demand: &Demand) -> Permit {
+    #[cfg(feature = "redis")]
+    pub(crate) fn force(self: &Arc<Self>, demand: &Demand) -> Guard {
         let claim = self.claim(demand);
-        self.core.with(|state| {
+        self.with(|state| {
             state.slots.force(&claim);
-            Permit::granted(&self.core, state, claim)
+            self.lend(state, claim)
         })
     }
 
     /// Adds this process's retry hint to a refusal that a shared store has made.
-    #[allow(dead_code, reason = "only a shared store needs it")]
-    pub(crate) fn refusal(&self, demand: &Demand, reason: Reason) -> Rejection {
-        self.core
-            .with(|state| self.core.refusal(state, &self.claim(demand), reason))
+    #[cfg(feature = "redis")]
+    pub(crate) fn hinted(&self, demand: &Demand, reason: Reason) -> Rejection {
+        self.with(|state| self.refusal(state, &self.claim(demand), reason))
     }
 }

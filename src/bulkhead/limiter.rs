@@ -12,7 +12,8 @@ use super::state::adaptive::controller::Controller;
 use super::state::slots::Cap;
 use crate::key::Key;
 use crate::limit::class::Priority;
-use crate::limit::interface::{Limit, drain};
+use crate::limit::drain::drain;
+use crate::limit::interface::Limit;
 use crate::limit::snapshot::Snapshot;
 use crate::rejection::Rejection;
 
@@ -40,7 +41,7 @@ use crate::rejection::Rejection;
 /// ```
 #[derive(Clone)]
 pub struct Bulkhead {
-    pub(super) core: Arc<BulkheadCore>,
+    pub(crate) core: Arc<BulkheadCore>,
 }
 
 impl Bulkhead {
@@ -86,8 +87,8 @@ impl Bulkhead {
     #[must_use]
     #[track_caller]
     pub fn named(self, name: &str) -> Self {
-        self.common().observer.set_name(name);
-        // Taking the lock closes the fast path, which would hide admissions from the gauges.
+        self.core.common.observer.set_name(name);
+        // Taking the lock closes the atomic word, which would hide admissions from the gauges.
         self.core.with(|_| ());
         self
     }
@@ -138,7 +139,7 @@ impl Bulkhead {
     /// Refuses if that would pass the limit, or pass a waiter.
     #[inline]
     pub fn try_acquire(&self, weight: u64) -> Result<Permit, Rejection> {
-        BulkheadScope::new(self).try_acquire(weight)
+        BulkheadScope::new(&self.core).try_acquire(weight)
     }
 
     /// Takes `weight` slots, waiting in a queue for at most `max_wait`.
@@ -155,7 +156,7 @@ impl Bulkhead {
         weight: u64,
         max_wait: Duration,
     ) -> impl Future<Output = Result<Permit, Rejection>> + Send + Sync + use<> {
-        BulkheadScope::new(self).acquire(weight, max_wait)
+        BulkheadScope::new(&self.core).acquire(weight, max_wait)
     }
 
     /// The same methods, for one key's own slots.
@@ -163,19 +164,19 @@ impl Bulkhead {
     /// Callers without a key have slots of their own, which are not a limit on the sum of all keys.
     /// An adaptive limit learns only from those callers, but applies to every key.
     pub fn for_key(&self, key: Key) -> BulkheadScope<'_> {
-        let mut scope = BulkheadScope::new(self);
+        let mut scope = BulkheadScope::new(&self.core);
         scope.demand.key = Some(key);
         scope
     }
 
     /// The same methods, in a class. See [`BulkheadScope::with_priority`].
     pub fn with_priority(&self, priority: Priority) -> BulkheadScope<'_> {
-        BulkheadScope::new(self).with_priority(priority)
+        BulkheadScope::new(&self.core).with_priority(priority)
     }
 
     /// The same methods, for a tenant that waits fairly. See [`BulkheadScope::with_tenant`].
     pub fn with_tenant(&self, tenant: Key) -> BulkheadScope<'_> {
-        BulkheadScope::new(self).with_tenant(tenant)
+        BulkheadScope::new(&self.core).with_tenant(tenant)
     }
 
     /// The limit at this moment.
@@ -204,13 +205,13 @@ impl Bulkhead {
     ///
     /// Such a key is never forgotten, so at the cap new keys get [`TooManyKeys`](crate::Reason::TooManyKeys).
     pub fn set_max_keys(&self, max: usize) {
-        self.core.with(|state| state.slots.max_keys = max);
+        self.core.set_max_keys(max);
     }
 
     /// Lets at most `max` callers of [`acquire`](Self::acquire) wait, over all keys. By default any
     /// number may wait. A layer has [a bound of its own](crate::LimitLayer::max_queue).
     pub fn set_max_queue(&self, max: usize) {
-        self.common().set_max_queue(max);
+        self.core.common.set_max_queue(max);
     }
 
     /// Refuses all waiters and newcomers from now on, with a 503 that a client can retry elsewhere.
@@ -228,18 +229,12 @@ impl Bulkhead {
     /// # }
     /// ```
     pub fn drain(&self) -> impl Future<Output = ()> + Send + Sync + use<> {
-        drain(vec![Arc::new(self.clone())])
+        drain(vec![Arc::new(self.core.clone())])
     }
 
     /// The state and counts at this moment.
     pub fn snapshot(&self) -> Snapshot {
-        self.core.with(|state| Snapshot {
-            limit: state.slots.limit(),
-            in_flight: state.slots.held_by_all(),
-            queued: state.slots.queued(),
-            keys: state.slots.keys(),
-            ..self.common().observer.snapshot(state.admitted)
-        })
+        self.core.snapshot()
     }
 }
 
@@ -264,7 +259,7 @@ pub(crate) enum Size {
 }
 
 impl Bulkhead {
-    pub(super) fn range(&self) -> Option<RangeInclusive<u64>> {
+    pub(crate) fn range(&self) -> Option<RangeInclusive<u64>> {
         self.core
             .with(|state| state.controller.as_ref().map(Controller::range))
     }
@@ -294,12 +289,10 @@ impl Bulkhead {
             state.slots.resize(cap, &mut state.wakeups);
             (old_size, cap)
         });
-        let (
-            observer,
-            Cap {
-                limit, reserved, ..
-            },
-        ) = (&self.common().observer, cap);
+        let observer = &self.core.common.observer;
+        let Cap {
+            limit, reserved, ..
+        } = cap;
         match &size {
             _ if size == old_size => return,
             Size::Fixed(_) => observer.configured(limit, limit),
@@ -315,10 +308,6 @@ impl Bulkhead {
 
 impl fmt::Debug for Bulkhead {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Bulkhead")
-            .field("name", &self.common().observer.name())
-            .field("limit", &self.limit())
-            .field("in_flight", &self.in_flight())
-            .finish_non_exhaustive()
+        self.core.fmt(f)
     }
 }

@@ -3,6 +3,7 @@
 pub(crate) mod core;
 pub(crate) mod decide;
 pub(crate) mod limiter;
+pub(crate) mod loans;
 pub(crate) mod permit;
 pub(crate) mod scope;
 pub(crate) mod state;

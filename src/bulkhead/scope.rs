@@ -1,19 +1,18 @@
 //! A bulkhead's methods, for one key, class or tenant.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::limiter::Bulkhead;
+use super::core::BulkheadCore;
 use super::permit::Permit;
 use crate::key::Key;
+use crate::limit::admit::{acquire, try_acquire};
 use crate::limit::class::Priority;
-use crate::limit::decision::{Demand, Miss};
-use crate::limit::grant::Started;
-use crate::limit::guard::InFlightGuard;
-use crate::limit::interface::Limit;
+use crate::limit::decision::{Demand, Plan};
 use crate::rejection::Rejection;
 
-/// A [`Bulkhead`] as one key, class or tenant uses it.
+/// A [`Bulkhead`](crate::Bulkhead) as one key, class or tenant uses it.
 ///
 /// ```
 /// use tower_weir::{Bulkhead, Key, Priority};
@@ -31,15 +30,15 @@ use crate::rejection::Rejection;
 #[derive(Clone, Copy)]
 #[must_use]
 pub struct BulkheadScope<'a> {
-    bulkhead: &'a Bulkhead,
+    core: &'a Arc<BulkheadCore>,
     pub(super) demand: Demand,
 }
 
 impl<'a> BulkheadScope<'a> {
     #[inline]
-    pub(super) fn new(bulkhead: &'a Bulkhead) -> Self {
+    pub(super) fn new(core: &'a Arc<BulkheadCore>) -> Self {
         Self {
-            bulkhead,
+            core,
             demand: Demand::ONE,
         }
     }
@@ -54,7 +53,7 @@ impl<'a> BulkheadScope<'a> {
     /// # Ok::<(), tower_weir::Rejection>(())
     /// ```
     pub fn with_plan(mut self, limit: u64) -> Self {
-        self.demand.limit = Some(limit);
+        self.demand.plan = Some(Plan::Slots(limit));
         self
     }
 
@@ -71,67 +70,45 @@ impl<'a> BulkheadScope<'a> {
         self
     }
 
-    /// [`Bulkhead::try_acquire`] in this scope.
+    /// [`try_acquire`](crate::Bulkhead::try_acquire) in this scope.
     #[inline]
     pub fn try_acquire(&self, weight: u64) -> Result<Permit, Rejection> {
         let demand = Demand {
             cost: weight,
             ..self.demand
         };
-        if demand.is_plain() && demand.key.is_none() {
-            match self.bulkhead.try_take(weight).map_err(Miss::rejection) {
-                Ok(permit) => return Ok(permit),
-                Err(Some(rejection)) => {
-                    return Err(self.bulkhead.common().observer.refused(rejection));
-                }
-                Err(None) => {}
-            }
-        }
-        self.bulkhead
-            .try_acquire_directly(&demand)
-            .map(|started| permit(self.bulkhead, started))
+        let guard = try_acquire(self.core, &demand)?;
+        Ok(Permit { guard, weight })
     }
 
-    /// [`Bulkhead::acquire`] in this scope.
+    /// [`acquire`](crate::Bulkhead::acquire) in this scope.
     pub fn acquire(
         &self,
         weight: u64,
         max_wait: Duration,
     ) -> impl Future<Output = Result<Permit, Rejection>> + Send + Sync + use<> {
-        let (bulkhead, demand) = (
-            self.bulkhead.clone(),
-            Demand {
-                cost: weight,
-                ..self.demand
-            },
-        );
+        let core = self.core.clone();
+        let demand = Demand {
+            cost: weight,
+            ..self.demand
+        };
         async move {
-            Ok(permit(
-                &bulkhead,
-                bulkhead.acquire_directly(&demand, max_wait).await?,
-            ))
+            let guard = acquire(&core, &demand, max_wait).await?;
+            Ok(Permit { guard, weight })
         }
     }
 
     /// The weight that this key has in flight, in all classes and tenants.
     pub fn in_flight(&self) -> u64 {
-        let key = self.bulkhead.claim(&self.demand).key;
-        self.bulkhead.core.with(|state| state.slots.held(key))
-    }
-}
-
-/// Work of weight 0 gets a permit for no slots.
-fn permit(bulkhead: &Bulkhead, started: Started) -> Permit {
-    match started.guard {
-        InFlightGuard::Permit(permit) => permit,
-        InFlightGuard::Other(_) => Permit::plain(&bulkhead.core, 0),
+        let key = self.core.claim(&self.demand).key;
+        self.core.with(|state| state.slots.held(key))
     }
 }
 
 impl fmt::Debug for BulkheadScope<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("BulkheadScope")
-            .field("bulkhead", self.bulkhead)
+            .field("bulkhead", self.core)
             .field("priority", &self.demand.priority)
             .finish_non_exhaustive()
     }

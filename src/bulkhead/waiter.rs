@@ -5,14 +5,14 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use super::core::{BulkheadCore, Locked};
-use super::permit::Permit;
 use super::state::slots::Claim;
 use crate::clock::Deadline;
 use crate::limit::grant::Grant;
+use crate::limit::guard::Guard;
 use crate::limit::queue::Signal;
 use crate::rejection::{Reason, Rejection};
 
-/// An entry in a bulkhead's queue. Dropping it leaves the queue, and frees any slots that came.
+/// A place in a bulkhead's queue. Dropping it leaves the queue, and frees any slots that came.
 pub(super) struct Waiter {
     pub(super) core: Arc<BulkheadCore>,
     pub(super) claim: Claim,
@@ -31,26 +31,26 @@ impl Waiter {
         let result = deadline.limit(decided).await.or_else(|| self.leave());
         self.core.common.observer.waited(deadline.elapsed());
         match result.unwrap_or(Err(Reason::TimedOut)) {
-            Ok(permit) => Ok(Grant::Permit(permit)),
+            Ok(guard) => Ok(Grant::Slots(guard)),
             Err(reason) => Err(self
                 .core
                 .with(|state| self.core.refusal(state, &self.claim, reason))),
         }
     }
 
-    fn leave(&mut self) -> Option<Result<Permit, Reason>> {
+    fn leave(&mut self) -> Option<Result<Guard, Reason>> {
         self.end_if(|state, id| Some(state.slots.leave(id, &mut state.wakeups)))
     }
 
     fn end_if(
         &mut self,
         decided: impl FnOnce(&mut Locked, usize) -> Option<Result<(), Reason>>,
-    ) -> Option<Result<Permit, Reason>> {
+    ) -> Option<Result<Guard, Reason>> {
         let id = self.id?;
         self.core.with(|state| {
             let result = decided(state, id)?;
             self.id = None;
-            Some(result.map(|()| Permit::granted(&self.core, state, self.claim)))
+            Some(result.map(|()| self.core.lend(state, self.claim)))
         })
     }
 }

@@ -1,12 +1,13 @@
 //! Who is asking.
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 
 use http::request::Parts;
-use http::{Extensions, HeaderMap, HeaderName};
+use http::{HeaderMap, HeaderName};
 use ipnet::{IpNet, Ipv4Net};
 
 use super::forwarded;
+use super::server::peer;
 use crate::error::{ConfigError, excerpt};
 use crate::key::{DEFAULT_IPV6_PREFIX, Key};
 
@@ -119,38 +120,30 @@ impl ClientAddress {
     }
 
     /// The client's whole address, or `None` if the server supplied no peer.
+    #[inline]
     pub fn ip(&self, req: &Parts) -> Option<IpAddr> {
-        self.client(peer(&req.extensions), &req.headers)
+        let peer = peer(&req.extensions).map(|peer| peer.to_canonical());
+        match peer.map_or(self.trusts_unix, |peer| self.trusts(peer)) {
+            true => self.forwarded_by(peer, &req.headers),
+            false => peer,
+        }
     }
 
     /// The client's key, for your own hooks: its address, or its IPv6 prefix.
     #[inline]
     pub fn key(&self, req: &Parts) -> Option<Key> {
-        self.key_in(&req.headers, &req.extensions)
+        Some(self.key_of(self.ip(req)?))
     }
 
-    fn client(&self, peer: Option<&SocketAddr>, headers: &HeaderMap) -> Option<IpAddr> {
-        let mut client = peer.map(|peer| peer.ip().to_canonical());
-        if client.map_or(self.trusts_unix, |peer| self.trusts(peer)) {
-            for hop in forwarded::hops(headers, &self.header).map_while(|hop| hop) {
-                client = Some(hop);
-                if !self.trusts(hop) {
-                    break;
-                }
+    fn forwarded_by(&self, proxy: Option<IpAddr>, headers: &HeaderMap) -> Option<IpAddr> {
+        let mut client = proxy;
+        for hop in forwarded::hops(headers, &self.header).map_while(|hop| hop) {
+            client = Some(hop);
+            if !self.trusts(hop) {
+                break;
             }
         }
         client
-    }
-
-    #[inline(always)]
-    pub(crate) fn key_in(&self, headers: &HeaderMap, extensions: &Extensions) -> Option<Key> {
-        Some(match peer(extensions) {
-            // The common case stays in registers.
-            Some(SocketAddr::V4(peer)) if self.trusted.is_empty() => {
-                self.key_of((*peer.ip()).into())
-            }
-            peer => self.key_of(self.client(peer, headers)?),
-        })
     }
 
     #[inline]
@@ -214,33 +207,4 @@ pub(crate) fn parse_range(text: &str) -> Result<IpNet, ConfigError> {
         _ => None,
     };
     Ok(unmapped.map_or(range, IpNet::V4))
-}
-
-#[inline]
-fn peer(extensions: &Extensions) -> Option<&SocketAddr> {
-    #[cfg(feature = "axum")]
-    use axum::extract::connect_info::{ConnectInfo, MockConnectInfo};
-    #[cfg(feature = "tonic")]
-    use tonic::transport::server::{Connected, TcpConnectInfo};
-    // tonic exports this type by name only when a TLS provider is enabled.
-    #[cfg(feature = "tonic")]
-    type TlsConnectInfo =
-        <tokio_rustls::server::TlsStream<tokio::net::TcpStream> as Connected>::ConnectInfo;
-
-    let peer = None;
-    #[cfg(feature = "axum")]
-    let peer = peer.or_else(|| Some(&extensions.get::<ConnectInfo<SocketAddr>>()?.0));
-    #[cfg(feature = "tonic")]
-    let peer = peer
-        .or_else(|| extensions.get::<TcpConnectInfo>()?.remote_addr.as_ref())
-        .or_else(|| {
-            extensions
-                .get::<TlsConnectInfo>()?
-                .get_ref()
-                .remote_addr
-                .as_ref()
-        });
-    #[cfg(feature = "axum")]
-    let peer = peer.or_else(|| Some(&extensions.get::<MockConnectInfo<SocketAddr>>()?.0));
-    peer.or_else(|| extensions.get())
 }

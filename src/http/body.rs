@@ -8,7 +8,7 @@ use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
-use crate::limit::guard::InFlightGuard;
+use crate::limit::guard::{Event, Guard};
 
 pin_project! {
     /// The body of a limited service's response: the inner body, or a refusal.
@@ -26,7 +26,7 @@ pin_project! {
     ///     Ok::<_, std::io::Error>(http::Response::new(Full::from("hello")))
     /// }));
     ///
-    /// let response = service.oneshot(http::Request::new(())).await.unwrap();
+    /// let response = service.oneshot(http::Request::new(String::new())).await.unwrap();
     /// let body: ResponseBody<Full<bytes::Bytes>> = response.into_body();
     /// assert_eq!(bulkhead.in_flight(), 1);
     /// drop(body);
@@ -35,29 +35,29 @@ pin_project! {
     /// ```
     pub struct ResponseBody<B> {
         #[pin]
-        kind: Kind<B>,
+        content: Content<B>,
     }
 }
 
 pin_project! {
-    #[project = KindProjection]
-    enum Kind<B> {
-        Admitted { #[pin] body: B, guard: InFlightGuard },
+    #[project = ContentProjection]
+    enum Content<B> {
+        Admitted { #[pin] body: B, guard: Guard },
         Refused { rest: Bytes },
     }
 }
 
 impl<B> ResponseBody<B> {
     #[inline]
-    pub(crate) fn admitted(body: B, guard: InFlightGuard) -> Self {
+    pub(crate) fn admitted(body: B, guard: Guard) -> Self {
         Self {
-            kind: Kind::Admitted { body, guard },
+            content: Content::Admitted { body, guard },
         }
     }
 
     pub(crate) fn refused(rest: Bytes) -> Self {
         Self {
-            kind: Kind::Refused { rest },
+            content: Content::Refused { rest },
         }
     }
 }
@@ -71,9 +71,9 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
         self: Pin<&mut Self>,
         cx: &mut Context<'_>,
     ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
-        match self.project().kind.project() {
-            KindProjection::Admitted { body, guard } if guard.is_empty() => body.poll_frame(cx),
-            KindProjection::Admitted { mut body, guard } => {
+        match self.project().content.project() {
+            ContentProjection::Admitted { body, guard } if guard.is_empty() => body.poll_frame(cx),
+            ContentProjection::Admitted { mut body, guard } => {
                 let poll = body.as_mut().poll_frame(cx);
                 let goes_on = match &poll {
                     Poll::Ready(Some(Ok(frame))) => frame.is_data() && !body.is_end_stream(),
@@ -83,29 +83,29 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
                     if let Poll::Ready(Some(Ok(frame))) = &poll
                         && let Some(trailers) = frame.trailers_ref()
                     {
-                        guard.on_trailers(trailers);
+                        guard.notify(Event::Trailers(trailers));
                     }
-                    guard.release();
+                    *guard = Guard::default();
                 }
                 poll
             }
-            KindProjection::Refused { rest } => {
+            ContentProjection::Refused { rest } => {
                 Poll::Ready((!rest.is_empty()).then(|| Ok(Frame::data(std::mem::take(rest)))))
             }
         }
     }
 
     fn is_end_stream(&self) -> bool {
-        match &self.kind {
-            Kind::Admitted { body, .. } => body.is_end_stream(),
-            Kind::Refused { rest } => rest.is_empty(),
+        match &self.content {
+            Content::Admitted { body, .. } => body.is_end_stream(),
+            Content::Refused { rest } => rest.is_empty(),
         }
     }
 
     fn size_hint(&self) -> SizeHint {
-        match &self.kind {
-            Kind::Admitted { body, .. } => body.size_hint(),
-            Kind::Refused { rest } => SizeHint::with_exact(rest.len() as u64),
+        match &self.content {
+            Content::Admitted { body, .. } => body.size_hint(),
+            Content::Refused { rest } => SizeHint::with_exact(rest.len() as u64),
         }
     }
 }
@@ -113,9 +113,9 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
 impl<B: Default> Default for ResponseBody<B> {
     fn default() -> Self {
         Self {
-            kind: Kind::Admitted {
+            content: Content::Admitted {
                 body: B::default(),
-                guard: InFlightGuard::default(),
+                guard: Guard::default(),
             },
         }
     }

@@ -1,11 +1,15 @@
-//! How long a gRPC caller will wait.
+//! The headers of gRPC: whether a request is gRPC, and how long its caller will wait.
 
 use std::time::Duration;
 
+use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, HeaderValue};
 
 use super::text::digits;
 
+pub(crate) const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
+pub(super) const GRPC_MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
+pub(crate) const GRPC_PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
 const GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 
 /// `None` if the header is absent or malformed.
@@ -46,4 +50,29 @@ pub(crate) fn set_grpc_timeout(headers: &mut HeaderMap, left: Duration) {
     {
         headers.insert(GRPC_TIMEOUT, value);
     }
+}
+
+/// The content type to answer with, if the request is gRPC or gRPC-Web.
+pub(super) fn grpc_content_type(headers: &HeaderMap) -> Option<HeaderValue> {
+    let value = headers.get(CONTENT_TYPE)?;
+    let media_type = value
+        .as_bytes()
+        .split(|&byte| byte == b';')
+        .next()?
+        .trim_ascii();
+    let protocol = media_type.split(|&byte| byte == b'+').next()?;
+    let is = |text: &[u8], name: &str| text.eq_ignore_ascii_case(name.as_bytes());
+    if is(media_type, "application/grpc") || is(media_type, "application/grpc+proto") {
+        return Some(HeaderValue::from_static("application/grpc"));
+    }
+    // Any other codec must be named again, or the client will not read the answer.
+    let protocols = [
+        "application/grpc",
+        "application/grpc-web",
+        "application/grpc-web-text",
+    ];
+    protocols
+        .iter()
+        .any(|name| is(protocol, name))
+        .then(|| value.clone())
 }

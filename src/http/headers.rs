@@ -10,9 +10,10 @@ use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 
 use super::refusal::RETRY_AFTER_MS;
 use super::text::{digits, number, quote, whole_seconds};
-use crate::quota::value::{NANOS_PER_SECOND, Part};
-use crate::rate::state::access::Level;
+use crate::limit::usage::Level;
+use crate::quota::value::Part;
 use crate::rejection::Rejection;
+use crate::time::Nanos;
 
 const RATE_LIMIT: HeaderName = HeaderName::from_static("ratelimit");
 const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
@@ -50,8 +51,17 @@ pub(crate) enum Role {
 }
 
 impl QuotaHeaders {
+    #[inline]
     pub(crate) fn any(&self) -> bool {
         self.standard || self.x
+    }
+
+    pub(crate) fn or(&self, other: &Self) -> Self {
+        Self {
+            standard: self.standard || other.standard,
+            x: self.x || other.x,
+            ..Self::default()
+        }
     }
 
     pub(crate) fn write<B>(
@@ -79,11 +89,9 @@ impl QuotaHeaders {
         }
         if self.x && role == Role::Refused {
             let wait = |level: &&Level| level.until_fits.unwrap_or(Duration::MAX);
-            levels
-                .iter()
-                .max_by_key(wait)
-                .into_iter()
-                .for_each(|l| insert_x(headers, l, role));
+            if let Some(slowest) = levels.iter().max_by_key(wait) {
+                insert_x(headers, slowest, role);
+            }
         } else if self.x && !(is_rate_refusal && headers.contains_key(X_LIMIT)) {
             levels
                 .iter()
@@ -182,16 +190,13 @@ fn append_draft_12(
     level: &Level,
     role: Role,
 ) -> u64 {
-    let (count, seconds) = (
-        level.part.count(),
-        whole_seconds(Duration::from_nanos(level.period)),
-    );
-    let count = match (level.part, seconds * NANOS_PER_SECOND) {
+    let (count, seconds) = (level.part.count(), whole_seconds(level.period.into()));
+    let count = match (level.part, Nanos::SECOND * seconds) {
         (_, whole) if whole == level.period => count.into(),
         (Part::Bucket(_), longer) => {
             u128::from(count) * u128::from(longer) / u128::from(level.period)
         }
-        (Part::Window(_), longer) => u128::from(count) * u128::from(longer / level.period),
+        (Part::Window(_), longer) => u128::from(count) * u128::from(longer.0 / level.period.0),
     };
     let mut item = Item {
         bytes: [0; 224],

@@ -12,7 +12,6 @@ use crate::error::excerpt;
 pub(crate) type Segments<'a> = Vec<Cow<'a, [u8]>>;
 
 /// The path that the client sent. A nested axum router has taken its prefix off the URI.
-#[cfg(feature = "config")]
 pub(crate) fn as_sent(req: &http::request::Parts) -> &str {
     #[cfg(feature = "axum")]
     if let Some(axum::extract::OriginalUri(uri)) = req.extensions.get() {
@@ -65,40 +64,6 @@ fn resolve_dots<'a>(segments: impl Iterator<Item = Cow<'a, [u8]>>) -> Segments<'
         }
     }
     resolved
-}
-
-/// Some paths, and everything below them.
-#[derive(Clone)]
-pub(crate) struct Prefixes(Vec<Segments<'static>>);
-
-impl Prefixes {
-    pub(crate) fn new<'a>(paths: impl IntoIterator<Item = &'a str>) -> Self {
-        Self(
-            paths
-                .into_iter()
-                .map(|path| cleaned(path.as_bytes()))
-                .collect(),
-        )
-    }
-
-    pub(crate) fn cover(&self, path: &str) -> bool {
-        let path = path.as_bytes();
-        if self.start(split(path)) {
-            return true;
-        }
-        !is_ordinary(path)
-            && readings(path)
-                .iter()
-                .any(|reading| self.start(reading.iter().map(AsRef::as_ref)))
-    }
-
-    fn start<'a>(&self, path: impl Iterator<Item = &'a [u8]> + Clone) -> bool {
-        self.0.iter().any(|prefix| {
-            path.clone()
-                .take(prefix.len())
-                .eq(prefix.iter().map(|s| &**s))
-        })
-    }
 }
 
 /// Refuses a prefix that could never match, because it would silently limit nothing.

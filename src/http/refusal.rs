@@ -5,16 +5,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};
 use http::request::Parts;
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode};
+use http::{HeaderName, HeaderValue, Method, Response, StatusCode};
 
-use super::grpc;
+use super::grpc::{self, GRPC_MESSAGE, GRPC_PUSHBACK, GRPC_STATUS, grpc_content_type};
 use super::text::{number, quote, whole_seconds};
-use crate::rate::state::access::Level;
+use crate::limit::usage::Level;
 use crate::rejection::{Basis, Reason, Rejection};
 
-pub(crate) const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
-const GRPC_MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
-pub(crate) const GRPC_PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
 /// Not a standard, but the Azure and OpenAI clients read it. `Retry-After` cannot say "2 ms".
 pub(crate) const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
 
@@ -76,7 +73,9 @@ fn whole_millis(wait: Duration) -> u64 {
 /// `levels` are the quotas that the response's headers will show.
 pub(crate) fn respond(rejection: &Rejection, req: &Parts, levels: &[Level]) -> Response<Bytes> {
     match grpc_content_type(&req.headers) {
-        Some(content_type) => grpc(rejection, content_type, grpc::grpc_timeout(&req.headers)),
+        Some(content_type) => {
+            trailers_only(rejection, content_type, grpc::grpc_timeout(&req.headers))
+        }
         None => http(rejection, levels),
     }
 }
@@ -152,7 +151,7 @@ fn problem(rejection: &Rejection, levels: &[Level]) -> Bytes {
 }
 
 /// With an empty body, so that it goes out as trailers-only, the only refusal that clients retry.
-fn grpc(
+fn trailers_only(
     rejection: &Rejection,
     content_type: HeaderValue,
     timeout: Option<Duration>,
@@ -170,29 +169,4 @@ fn grpc(
     }
     response.extensions_mut().insert(rejection.clone());
     response
-}
-
-/// The content type to answer with, if the request is gRPC or gRPC-Web.
-pub(super) fn grpc_content_type(headers: &HeaderMap) -> Option<HeaderValue> {
-    let value = headers.get(CONTENT_TYPE)?;
-    let media_type = value
-        .as_bytes()
-        .split(|&byte| byte == b';')
-        .next()?
-        .trim_ascii();
-    let protocol = media_type.split(|&byte| byte == b'+').next()?;
-    let is = |text: &[u8], name: &str| text.eq_ignore_ascii_case(name.as_bytes());
-    if is(media_type, "application/grpc") || is(media_type, "application/grpc+proto") {
-        return Some(HeaderValue::from_static("application/grpc"));
-    }
-    // Any other codec must be named again, or the client will not read the answer.
-    let protocols = [
-        "application/grpc",
-        "application/grpc-web",
-        "application/grpc-web-text",
-    ];
-    protocols
-        .iter()
-        .any(|name| is(protocol, name))
-        .then(|| value.clone())
 }

@@ -4,43 +4,100 @@
 //! then never sees its refusal. On HTTP/2, each small frame that arrives for a closed stream uses up
 //! some of a budget, and the whole connection is closed when that runs out.
 
+use std::collections::VecDeque;
+use std::future::poll_fn;
 use std::pin::pin;
+use std::task::Poll;
 use std::time::Duration;
 
-use bytes::Buf;
-use http::Request;
+use http::Version;
 use http::header::EXPECT;
 use http::request::Parts;
 use http_body::Body;
+use parking_lot::Mutex;
 use tokio::runtime::Handle;
+use tokio::sync::oneshot;
+use tokio::time::timeout;
 
-/// A client that sends more than this, or takes longer, loses its stream or its HTTP/1 connection.
-const MAX_BYTES: u64 = 4 << 20;
-const MAX_TIME: Duration = Duration::from_secs(5);
+use super::server::was_received;
+
+/// A client that sends nothing for this long loses its stream, or its HTTP/1 connection.
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+
+static HTTP_1: Readers = Readers::new(1024, Duration::from_secs(30));
+/// A stream that is being read counts against its connection's limit, which is rarely below 100. One
+/// connection can meet many layers, so the count is that of the whole process.
+static HTTP_2: Readers = Readers::new(64, Duration::from_secs(5));
+
+/// The tasks that are waiting for more of a body, oldest first. Dropping a sender ends its task.
+struct Readers {
+    waiting: Mutex<VecDeque<oneshot::Sender<()>>>,
+    most: usize,
+    max_time: Duration,
+}
 
 /// Reads in a task of its own, so that the refusal does not wait for it.
-pub(crate) fn read_and_discard<B: Body + Send + 'static>(req: Request<B>) {
-    let (Parts { headers, .. }, body) = req.into_parts();
+pub(crate) fn discard<B: Body + Send + 'static>(req: &Parts, body: B) {
     // Reading would tell a client that waits for `100 Continue` to send its body after all.
-    if body.is_end_stream() || body.size_hint().lower() > MAX_BYTES || headers.contains_key(EXPECT)
-    {
+    if body.is_end_stream() || req.headers.contains_key(EXPECT) || !was_received::<B>(req) {
         return;
     }
+    let readers = if req.version >= Version::HTTP_2 {
+        &HTTP_2
+    } else {
+        &HTTP_1
+    };
     if let Ok(runtime) = Handle::try_current() {
-        runtime.spawn(async { tokio::time::timeout(MAX_TIME, read_to_end(body)).await });
+        runtime.spawn(readers.read(body));
+    }
+}
+
+impl Readers {
+    const fn new(most: usize, max_time: Duration) -> Self {
+        Self {
+            waiting: Mutex::new(VecDeque::new()),
+            most,
+            max_time,
+        }
+    }
+
+    /// A body that has already arrived takes no place.
+    async fn read(&self, body: impl Body) {
+        let mut reading = pin!(read_to_end(body));
+        let mut giving_up = pin!(async { timeout(self.max_time, self.take_place()).await });
+        poll_fn(|cx| match reading.as_mut().poll(cx) {
+            Poll::Pending => giving_up.as_mut().poll(cx).map(drop),
+            ended => ended,
+        })
+        .await;
+    }
+
+    /// The receiver ends when newer bodies have pushed this one out.
+    fn take_place(&self) -> oneshot::Receiver<()> {
+        let (place, pushed_out) = oneshot::channel();
+        let mut waiting = self.waiting.lock();
+        if waiting.len() == self.most {
+            waiting.retain(|place| !place.is_closed());
+        }
+        waiting.push_back(place);
+        let oldest = (waiting.len() > self.most).then(|| waiting.pop_front());
+        drop(waiting);
+        drop(oldest);
+        pushed_out
     }
 }
 
 async fn read_to_end(body: impl Body) {
-    let (mut body, mut read) = (pin!(body), 0);
-    while read <= MAX_BYTES {
-        let frame = std::future::poll_fn(|cx| {
+    let mut body = pin!(body);
+    loop {
+        let has_more = poll_fn(|cx| {
             body.as_mut()
                 .poll_frame(cx)
-                .map(|frame| Some(frame?.ok()?.data_ref()?.remaining()))
+                .map(|frame| matches!(frame, Some(Ok(_))))
         });
-        let Some(len) = frame.await else { return };
-        read += len.max(1) as u64;
+        if timeout(LONGEST_PAUSE, has_more).await != Ok(true) {
+            return;
+        }
         tokio::task::coop::consume_budget().await;
     }
 }

@@ -7,7 +7,8 @@ use http::header::RETRY_AFTER;
 use http::response::Parts;
 use http::{HeaderMap, Response, StatusCode};
 
-use super::refusal::{GRPC_PUSHBACK, GRPC_STATUS, RETRY_AFTER_MS, grpc_content_type};
+use super::grpc::{GRPC_PUSHBACK, GRPC_STATUS, grpc_content_type};
+use super::refusal::RETRY_AFTER_MS;
 use super::text::digits;
 use crate::limit::class::Outcome;
 use crate::rejection::Rejection;

@@ -3,7 +3,8 @@
 use tower::load::Load;
 use tower_service::Service;
 
-use crate::layer::marker::sealed::Mode;
+use crate::layer::protocol::Protocol;
+use crate::layer::readiness::Mode;
 use crate::layer::service::LimitService;
 use crate::layer::typed_service::TypedService;
 
@@ -29,7 +30,7 @@ use crate::layer::typed_service::TypedService;
 /// assert_eq!(Balance::new(ServiceList::new(endpoints)).oneshot(21).await?, 42);
 /// # Ok(()) }
 /// ```
-impl<S: Load, Q, M: Mode, R> Load for LimitService<S, Q, M, R> {
+impl<S: Load, M: Mode, P: Protocol> Load for LimitService<S, M, P> {
     type Metric = S::Metric;
 
     fn load(&self) -> S::Metric {

@@ -4,5 +4,5 @@
 pub(crate) mod axum;
 #[cfg(feature = "load")]
 pub(crate) mod load;
-#[cfg(feature = "tonic")]
+#[cfg(feature = "tonic-client")]
 pub(crate) mod tonic;

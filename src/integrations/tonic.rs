@@ -7,7 +7,8 @@ use tonic::server::NamedService;
 use tonic::service::Interceptor;
 use tonic::{Request, Status};
 
-use crate::layer::marker::sealed::Mode;
+use crate::layer::protocol::Protocol;
+use crate::layer::readiness::Mode;
 use crate::layer::service::LimitService;
 use crate::rate::limiter::RateLimiter;
 use crate::rejection::Rejection;
@@ -72,11 +73,6 @@ impl Interceptor for RateLimiter {
     }
 }
 
-impl<S: NamedService, Q, M: Mode, R> NamedService for LimitService<S, Q, M, R> {
-    const NAME: &'static str = S::NAME;
-}
-
-#[cfg(feature = "config")]
-impl<S: NamedService> NamedService for crate::policy::layer::PolicyService<S> {
+impl<S: NamedService, M: Mode, P: Protocol> NamedService for LimitService<S, M, P> {
     const NAME: &'static str = S::NAME;
 }

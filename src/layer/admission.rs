@@ -1,6 +1,5 @@
-//! The state machine in every response future: wait, run or refuse.
+//! The one path of every request: it is read, its limits are asked, and it waits, runs or is refused.
 
-use std::marker::PhantomData;
 use std::mem::take;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -8,326 +7,324 @@ use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use pin_project_lite::pin_project;
+use smallvec::SmallVec;
 use tokio::time::Instant;
 use tower_service::Service;
 
-use super::attempt::{self, Attempt, Claim, Patience, Progress, Refusal, Stage};
+use super::attempt::{self, Bid, OpenAttempt, Patience, Progress, Refusal, Stage};
+use super::bill::Charged;
 use super::cpu::yielding::Yielding;
+use super::exchange::Takes;
 use super::follow_up::FollowUp;
-use super::marker::sealed::Inspect;
-use super::policy::Policy;
+use super::policy::{Policy, Selection};
+use super::protocol::Protocol;
+use super::readiness::LetGo;
 use crate::http::grpc;
 use crate::limit::class::Outcome;
-use crate::limit::decision::Intent;
-use crate::limit::grant::Grant;
-use crate::limit::guard::InFlightGuard;
-use crate::limit::interface::Limit;
+use crate::limit::guard::{Event, Guard};
+use crate::limit::shadow::decide_in_background;
 use crate::rejection::{Reason, Rejection};
-use crate::time::Time;
 
 pin_project! {
-    /// `I` says how to look at the request, and `T` is what a refusal turns into.
+    /// The state machine in every response future.
     #[project = Projection]
-    pub(crate) enum Admission<S, Req, I, T>
+    pub(super) enum Admission<S, Req, P>
     where
         S: Service<Req>,
+        P: Protocol,
     {
-        Running {
-            #[pin]
-            future: S::Future,
-            guard: InFlightGuard,
-            follow_up: Option<Box<FollowUp>>,
-            yielding: Yielding,
-        },
+        Running { #[pin] future: S::Future, held: Held<P> },
         // It is boxed so that the futures of requests that do not wait stay small.
-        Waiting { waiting: Option<Box<Waiting<S, Req>>>, inspect: PhantomData<I> },
-        Refused { answer: Option<T> },
+        Waiting { waiting: Option<Box<Waiting<S, Req, P>>> },
+        Refused { answer: Option<P::Answer> },
     }
 }
 
-pub(crate) struct Waiting<S, Req> {
-    claims: OpenClaims,
-    /// The first rule that made the request wait, and when it did.
-    since: (usize, Instant),
+/// What a request keeps while its inner service works.
+pub(super) struct Held<P: Protocol> {
+    pub(super) guard: Guard,
+    pub(super) follow_up: Option<Box<FollowUp<P>>>,
+    pub(super) yielding: Yielding,
+}
+
+pub(super) struct Waiting<S, Req, P: Protocol> {
+    attempt: OpenAttempt<P>,
+    /// The first rule that made the request wait.
+    first_rule: usize,
+    since: Instant,
     /// The `grpc-timeout` that the request came with.
     timeout: Option<Duration>,
     inner: S,
     req: Req,
-    dispose: fn(Req),
 }
 
-/// Gives everything back if the request is dropped before it runs.
-struct OpenClaims {
-    attempt: Attempt<1>,
-    policy: Arc<Policy>,
-}
-
-impl Drop for OpenClaims {
-    fn drop(&mut self) {
-        attempt::withdraw(&mut self.attempt.0, &self.policy);
+impl<S: Service<Req>, Req, P: Takes<Req>> Admission<S, Req, P> {
+    /// `inner` must be ready.
+    #[inline]
+    pub(super) fn new<M: LetGo<S>>(inner: &mut S, mut req: Req, policy: &Arc<Policy<P>>) -> Self {
+        let mut bids = SmallVec::<[Bid; 4]>::new();
+        let mut selected = Ok(());
+        if policy.reads_request {
+            req = P::show(req, |head| selected = read(policy, head, &mut bids));
+        } else {
+            bids.extend((0..policy.rules.len()).map(Bid::new));
+        }
+        let patience = Patience {
+            time_left: || P::grpc_timeout(&req),
+            is_unattended: false,
+        };
+        let progress = match selected {
+            Ok(()) => attempt::ask(&mut bids, policy, patience),
+            Err(reason) => Progress::Refused(Refusal {
+                rule: None,
+                rejection: Rejection::by_capacity(reason, false),
+            }),
+        };
+        Self::after::<M>(progress, inner, req, policy, &mut bids)
     }
-}
 
-/// A public future around the machine.
-pub(crate) trait Form<S: Service<Req>, Req> {
-    type Inspect: Inspect<Req>;
-    type Answer: Answer<Req>;
-
-    fn new(admission: Admission<S, Req, Self::Inspect, Self::Answer>) -> Self;
-}
-
-/// What a refused request is answered with.
-pub(crate) trait Answer<Req> {
-    fn new(refusal: Refusal, req: Req, policy: &Policy, claims: &[Claim], dispose: fn(Req))
-    -> Self;
-}
-
-/// What is known about a request when its inner service has answered.
-pub(super) struct Ending<'a> {
-    pub(super) guard: &'a mut InFlightGuard,
-    pub(super) follow_up: Option<Box<FollowUp>>,
-    /// How long it waited for the CPU.
-    pub(super) queued: Time,
-}
-
-impl<S: Service<Req>, Req, I: Inspect<Req>, T: Answer<Req>> Admission<S, Req, I, T> {
-    /// Starts every grant and calls `inner`, which must be ready.
-    #[inline(always)]
-    pub(super) fn run(
+    #[inline]
+    pub(super) fn after<M: LetGo<S>>(
+        progress: Progress,
         inner: &mut S,
-        mut req: Req,
-        policy: &Arc<Policy>,
-        claims: &mut [Claim],
+        req: Req,
+        policy: &Arc<Policy<P>>,
+        bids: &mut [Bid],
     ) -> Self {
-        let (guard, mut follow_up, yielding) = start(policy, claims);
-        if let Some(follow_up) = follow_up
-            .as_mut()
-            .filter(|follow_up| follow_up.has_handles())
+        match progress {
+            Progress::Admitted => Self::run(inner, req, policy, bids),
+            Progress::Refused(refusal) => {
+                M::let_go(inner);
+                Self::refuse(req, policy, refusal, bids)
+            }
+            Progress::Waiting => {
+                let inner = M::let_go(inner).expect("only a service that is `Clone` waits here");
+                Self::wait(inner, req, policy, bids)
+            }
+        }
+    }
+
+    #[inline]
+    fn run(inner: &mut S, mut req: Req, policy: &Arc<Policy<P>>, bids: &mut [Bid]) -> Self {
+        let mut held = Held::default();
+        for bid in bids {
+            held.start(policy, bid);
+        }
+        if let Some(follow_up) = &mut held.follow_up
+            && follow_up.has_handles()
         {
-            req = I::edit(req, |parts| follow_up.attach_handles(&mut parts.extensions));
+            req = P::edit(req, |parts| follow_up.attach_handles(&mut parts.extensions));
         }
         Self::Running {
             future: inner.call(req),
-            guard,
-            follow_up,
-            yielding,
+            held,
         }
     }
 
-    pub(super) fn wait(
-        inner: S,
-        req: Req,
-        policy: &Arc<Policy>,
-        attempt: Attempt,
-        dispose: fn(Req),
-    ) -> Self {
-        let first = attempt
-            .0
+    #[cold]
+    fn wait(inner: S, req: Req, policy: &Arc<Policy<P>>, bids: &mut [Bid]) -> Self {
+        let first = bids
             .iter()
-            .find(|claim| matches!(claim.stage, Stage::Waiting(_)));
-        let since = (first.map_or(0, |claim| claim.rule), Instant::now());
-        let timeout = I::head(&req).and_then(|(headers, _)| grpc::grpc_timeout(headers));
-        let attempt = Attempt(attempt.0.into_iter().collect());
-        let claims = OpenClaims {
-            attempt,
+            .find(|bid| matches!(bid.stage, Stage::Waiting(_)));
+        let first_rule = first.map_or(0, |bid| bid.rule);
+        let bids = bids
+            .iter_mut()
+            .map(|bid| std::mem::replace(bid, Bid::new(0)))
+            .collect();
+        let attempt = OpenAttempt {
             policy: policy.clone(),
+            bids,
         };
         let waiting = Waiting {
-            claims,
-            since,
-            timeout,
+            attempt,
+            first_rule,
+            since: Instant::now(),
+            timeout: P::grpc_timeout(&req),
             inner,
             req,
-            dispose,
         };
         Self::Waiting {
             waiting: Some(Box::new(waiting)),
-            inspect: PhantomData,
         }
     }
 
-    #[inline(always)]
-    pub(super) fn refuse(
-        req: Req,
-        policy: &Policy,
-        mut refusal: Refusal,
-        claims: &mut [Claim],
-        dispose: fn(Req),
-    ) -> Self {
-        let rule = refusal.rule.map(|index| &policy.rules[index]);
-        if let Some(rule) = rule {
-            refusal.rejection = rule.refused(refusal.rejection);
+    #[cold]
+    fn refuse(mut req: Req, policy: &Policy<P>, mut refusal: Refusal, bids: &mut [Bid]) -> Self {
+        for bid in &mut *bids {
+            bid.look_up_levels(&policy.rules[bid.rule].gate);
         }
-        claims
-            .iter_mut()
-            .for_each(|claim| claim.look_up_levels(&policy.rules[claim.rule]));
-        // Each arm passes the request on by itself, so it is copied only if a hook looks at it.
-        let answer = match rule.and_then(|rule| rule.on_refused.as_ref()) {
-            Some(hook) => T::new(
-                refusal,
-                I::inspect(req, |req| hook(req)),
-                policy,
-                claims,
-                dispose,
-            ),
-            None => T::new(refusal, req, policy, claims, dispose),
-        };
+        if let Some(bid) = bids.iter().find(|bid| Some(bid.rule) == refusal.rule) {
+            let rule = &policy.rules[bid.rule];
+            refusal.rejection = rule.gate.refused(refusal.rejection);
+            if let Some(hook) = &rule.hooks.on_refused
+                && let Some(key) = bid.demand.key
+            {
+                req = P::show(req, |head| hook(head, key));
+            }
+        }
         Self::Refused {
-            answer: Some(answer),
+            answer: Some(P::refuse(req, refusal, policy, bids)),
         }
     }
 
-    /// Runs the machine to its end. `observe` is shown the result if anything needs to see it. Then
-    /// `answered` or `refused` makes the output.
-    #[inline(always)]
+    /// Runs the machine to its end, where `answered` or `refused` makes the output.
+    #[inline]
     pub(super) fn poll<Out>(
         mut self: Pin<&mut Self>,
         cx: &mut Context<'_>,
-        observe: impl FnOnce(&mut Result<S::Response, S::Error>, Ending<'_>),
-        answered: impl Fn(Result<S::Response, S::Error>, &mut InFlightGuard) -> Out,
-        refused: impl FnOnce(T) -> Out,
+        answered: impl FnOnce(Result<S::Response, S::Error>, &mut Held<P>) -> Out,
+        refused: impl FnOnce(P::Answer) -> Out,
     ) -> Poll<Out> {
-        // This case is kept apart so that a plain response is never copied for the sake of a hook.
-        if let Projection::Running {
-            future,
-            guard,
-            follow_up: None,
-            yielding,
-        } = self.as_mut().project()
-            && !guard.wants_report()
-            && yielding.skip()
+        if let Projection::Waiting { .. } = self.as_mut().project()
+            && let Err(error) = ready!(self.as_mut().poll_waiting(cx))
         {
-            return future.poll(cx).map(|result| answered(result, guard));
+            return Poll::Ready(answered(Err(error), &mut Held::default()));
         }
-        self.poll_in_full(cx, observe, answered, refused)
-    }
-
-    #[inline(never)]
-    fn poll_in_full<Out>(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        observe: impl FnOnce(&mut Result<S::Response, S::Error>, Ending<'_>),
-        answered: impl Fn(Result<S::Response, S::Error>, &mut InFlightGuard) -> Out,
-        refused: impl FnOnce(T) -> Out,
-    ) -> Poll<Out> {
-        if let Projection::Waiting { waiting, .. } = self.as_mut().project() {
-            match ready!(Self::poll_waiting(waiting, cx)) {
-                Ok(next) => self.set(next),
-                Err(error) => return Poll::Ready(answered(Err(error), &mut Default::default())),
-            }
-        }
-        Poll::Ready(match self.project() {
-            Projection::Running {
-                future,
-                guard,
-                follow_up,
-                yielding,
-            } => {
-                let timed = if yielding.skip() {
-                    None
-                } else {
-                    ready!(yielding.poll_turn(cx))
-                };
+        match self.project() {
+            Projection::Running { future, held } => {
+                let timed = ready!(held.yielding.poll_turn(cx));
                 let poll = future.poll(cx);
-                yielding.polled(timed, poll.is_ready(), cx);
-                let mut result = ready!(poll);
-                let (follow_up, queued) = (follow_up.take(), yielding.queued());
-                observe(
-                    &mut result,
-                    Ending {
-                        guard,
-                        follow_up,
-                        queued,
-                    },
-                );
-                answered(result, guard)
+                held.yielding.polled(timed, poll.is_ready(), cx);
+                poll.map(|result| answered(result, held))
             }
             Projection::Refused { answer } => {
-                refused(answer.take().expect("polled after it ended"))
+                Poll::Ready(refused(answer.take().expect("polled after it ended")))
             }
             Projection::Waiting { .. } => unreachable!("the wait is over"),
-        })
+        }
     }
 
-    fn poll_waiting(
-        slot: &mut Option<Box<Waiting<S, Req>>>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Result<Self, S::Error>> {
-        let waiting = slot.as_mut().expect("polled after it ended");
-        let (timeout, (first, since)) = (waiting.timeout, waiting.since);
-        let time_left = || Some(timeout?.saturating_sub(since.elapsed()));
-        let OpenClaims { attempt, policy } = &mut waiting.claims;
-        let patience = Patience {
-            intent: Intent::Join,
-            time_left,
+    /// Moves on to `Running` or `Refused`, unless the inner service fails.
+    #[cold]
+    fn poll_waiting(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        let Projection::Waiting { waiting: slot } = self.as_mut().project() else {
+            return Poll::Ready(Ok(()));
         };
-        let outcome = match attempt::poll(&mut attempt.0, policy, patience, cx) {
+        let waiting = slot.as_mut().expect("polled after it ended");
+        let Waiting {
+            timeout,
+            since,
+            first_rule,
+            ..
+        } = **waiting;
+        let time_left = || Some(timeout?.saturating_sub(since.elapsed()));
+        let decided = match waiting.attempt.poll(
+            Patience {
+                time_left,
+                is_unattended: false,
+            },
+            cx,
+        ) {
             Progress::Waiting => return Poll::Pending,
             Progress::Admitted => ready!(waiting.inner.poll_ready(cx)).map(|()| None),
             Progress::Refused(refusal) => Ok(Some(refusal)),
         };
 
-        let waiting = slot.take().expect("it has just been polled");
         let Waiting {
-            mut claims,
+            mut attempt,
             mut inner,
             mut req,
-            dispose,
             ..
-        } = *waiting;
-        let OpenClaims {
-            attempt: Attempt(claims),
-            policy,
-        } = &mut claims;
+        } = *slot.take().expect("it has just been polled");
+        let mut refusal = decided?;
         let is_too_late = timeout.is_some_and(|timeout| since.elapsed() > timeout);
-        let refusal = match outcome? {
-            None if is_too_late && !policy.rules[first].limit.is_on() => {
-                attempt::withdraw(claims, policy);
-                let rejection = Rejection::by_capacity(Reason::TimedOut, false);
-                Refusal {
-                    rule: Some(first),
-                    rejection,
-                }
-            }
-            None => {
-                if let Some(left) = time_left() {
-                    req = I::edit(req, |parts| {
-                        grpc::set_grpc_timeout(&mut parts.headers, left)
-                    });
-                }
-                return Poll::Ready(Ok(Self::run(&mut inner, req, policy, claims)));
-            }
-            Some(refusal) => refusal,
-        };
-        Poll::Ready(Ok(Self::refuse(req, policy, refusal, claims, dispose)))
+        if refusal.is_none() && is_too_late && !attempt.policy.rules[first_rule].gate.shadow.is_on()
+        {
+            attempt.withdraw();
+            refusal = Some(Refusal {
+                rule: Some(first_rule),
+                rejection: Rejection::by_capacity(Reason::TimedOut, false),
+            });
+        }
+        if refusal.is_none()
+            && let Some(left) = time_left()
+        {
+            req = P::edit(req, |parts| {
+                grpc::set_grpc_timeout(&mut parts.headers, left)
+            });
+        }
+        self.set(match refusal {
+            Some(refusal) => Self::refuse(req, &attempt.policy, refusal, &mut attempt.bids),
+            None => Self::run(&mut inner, req, &attempt.policy, &mut attempt.bids),
+        });
+        Poll::Ready(Ok(()))
     }
 }
 
-/// Turns the grants of an admitted request into what it keeps while it runs.
+/// Adds a bid for each rule that applies to the request.
 #[inline]
-fn start(
-    policy: &Arc<Policy>,
-    claims: &mut [Claim],
-) -> (InFlightGuard, Option<Box<FollowUp>>, Yielding) {
-    let (mut guard, mut follow_up, mut yielding) =
-        (InFlightGuard::default(), None, Yielding::default());
-    for claim in claims {
-        let rule = &policy.rules[claim.rule];
-        let Stage::Granted(grant) = take(&mut claim.stage) else {
-            continue;
-        };
-        if rule.layer_id.is_some() && !matches!(grant, Grant::Free) && !rule.limit.is_on() {
-            yielding = Yielding::new(rule.layer_id, claim.demand.priority);
+fn read<P: Protocol>(
+    policy: &Policy<P>,
+    req: &P::Head,
+    bids: &mut SmallVec<[Bid; 4]>,
+) -> Result<(), Reason> {
+    match &policy.selector {
+        Some(selector) => {
+            let mut selection = Selection::new();
+            selector(req, &mut selection)?;
+            bids.extend(selection.iter().copied().map(Bid::new));
         }
-        let mut started = grant.start(&rule.limit.common().observer, Outcome::Failure);
-        if rule.response.any() {
-            follow_up
+        None => bids.extend((0..policy.rules.len()).map(Bid::new)),
+    }
+    for bid in bids {
+        policy.rules[bid.rule].hooks.read(req, &mut bid.demand);
+    }
+    Ok(())
+}
+
+impl<P: Protocol> Held<P> {
+    /// Turns what a limit has answered into what the request keeps of it.
+    #[inline]
+    fn start(&mut self, policy: &Arc<Policy<P>>, bid: &mut Bid) {
+        let rule = &policy.rules[bid.rule];
+        let gate = &rule.gate;
+        let mut guard = Guard::default();
+        let mut charge = None;
+        match take(&mut bid.stage) {
+            Stage::Granted(mut grant) => {
+                guard = grant.start(gate.observer(), Outcome::Failure);
+                charge = grant.charged_at().map(Charged::At);
+                if !guard.is_empty() && gate.layer_id.is_some() && !gate.shadow.is_on() {
+                    self.yielding = Yielding::new(gate.layer_id, bid.demand.priority);
+                }
+            }
+            Stage::Waived(reason) => gate.observer().would_refuse(reason),
+            Stage::Shadowed(pending) => {
+                let task = decide_in_background(gate.limit.clone(), bid.demand, pending);
+                match gate.holds_slots {
+                    true => guard = Guard::keeping(task),
+                    false => charge = Some(Charged::Undecided(task)),
+                }
+            }
+            Stage::Unasked | Stage::Waiting(_) => unreachable!("every limit has answered"),
+        }
+        if rule.follows_up() {
+            self.follow_up
                 .get_or_insert_with(|| FollowUp::new(policy))
-                .add(claim, &mut started);
+                .add(bid, &mut guard, charge);
         }
-        if !started.guard.is_empty() {
-            guard.add(started.guard);
+        self.guard.add(guard);
+    }
+
+    /// Tells the adaptive limits that have no hook of their own how the work ended.
+    #[inline]
+    pub(super) fn report(&mut self, outcome: impl FnOnce() -> Outcome) {
+        if self.guard.listens() {
+            self.guard.notify(Event::Answered {
+                outcome: outcome(),
+                queued: self.yielding.queued(),
+            });
         }
     }
-    (guard, follow_up, yielding)
+}
+
+impl<P: Protocol> Default for Held<P> {
+    #[inline]
+    fn default() -> Self {
+        Self {
+            guard: Guard::default(),
+            follow_up: None,
+            yielding: Yielding::default(),
+        }
+    }
 }

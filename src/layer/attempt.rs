@@ -1,29 +1,28 @@
 //! One request's attempt to be admitted by all of its limits, or else by none.
 //!
-//! The limits are asked in the policy's order. Rate limits that need time are waited for together.
-//! A bulkhead is asked only once nothing before it is queueing, so slots are not held in vain. If any
-//! limit refuses, or the attempt is given up, every grant is given back.
+//! The limits are asked in the policy's order, each of them once. Rate limits that need time are
+//! waited for together. A bulkhead is asked only once nothing before it is queueing, so slots are not
+//! held in vain. If any limit refuses, or the attempt is given up, every grant goes back.
 
 use std::mem::take;
+use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use smallvec::SmallVec;
 
 use super::policy::Policy;
-use super::rule::Rule;
-use crate::limit::decision::{Decision, Demand, Intent, Pending};
+use super::protocol::Protocol;
+use super::rule::Gate;
+use crate::limit::admit::{admit, give_back};
+use crate::limit::decision::{Decision, Demand, Pending, Terms};
 use crate::limit::grant::Grant;
-use crate::limit::interface::Limit;
-use crate::rate::state::access::Levels;
-use crate::rejection::Rejection;
+use crate::limit::usage::Levels;
+use crate::rejection::{Reason, Rejection};
 
-/// It has room for `N` limits before it allocates.
-#[derive(Default)]
-pub(crate) struct Attempt<const N: usize = 4>(pub(super) SmallVec<[Claim; N]>);
-
-/// What the request wants of one rule, and how far that has got.
-pub(crate) struct Claim {
+/// What a request wants of one rule, and how far that has got.
+pub struct Bid {
     pub(super) rule: usize,
     pub(super) demand: Demand,
     pub(super) stage: Stage,
@@ -35,8 +34,12 @@ pub(crate) struct Claim {
 pub(super) enum Stage {
     #[default]
     Unasked,
-    Waiting(Pending),
+    Waiting(Pin<Box<dyn Future<Output = Result<Stage, Rejection>> + Send + Sync>>),
     Granted(Grant),
+    /// Only shadow mode lets the request pass.
+    Waived(Reason),
+    /// The limit is still deciding, but in shadow mode the request does not wait for it.
+    Shadowed(Pending),
 }
 
 pub(super) enum Progress {
@@ -46,133 +49,64 @@ pub(super) enum Progress {
     Refused(Refusal),
 }
 
-pub(crate) struct Refusal {
+pub struct Refusal {
     /// The rule that refused, unless the request was blocked before any was asked.
     pub(super) rule: Option<usize>,
     pub(super) rejection: Rejection,
 }
 
-/// What limits how long a request may wait, besides each rule's own setting.
+/// What limits a request's wait, besides each rule's own setting.
 #[derive(Clone, Copy)]
 pub(super) struct Patience<F> {
-    pub(super) intent: Intent,
     /// How long the caller will still wait for an answer. It is called only if a limit may wait.
     pub(super) time_left: F,
-}
-
-impl<const N: usize> Attempt<N> {
-    /// Adds a rule, and returns its demand to be filled in.
-    #[inline]
-    pub(crate) fn add(&mut self, rule: usize) -> &mut Demand {
-        let index = self.0.len();
-        // A claim is large, and `push` would build it on the stack and copy it twice.
-        self.0.extend(std::iter::once_with(|| Claim {
-            rule,
-            demand: Demand::ONE,
-            stage: Stage::Unasked,
-            levels: Levels::new(),
-        }));
-        &mut self.0[index].demand
-    }
+    pub(super) is_unattended: bool,
 }
 
 /// Asks every limit that can be asked now.
 #[inline]
-pub(super) fn ask(
-    claims: &mut [Claim],
-    policy: &Policy,
-    patience: Patience<impl Fn() -> Option<Duration>>,
+pub(super) fn ask<P: Protocol>(
+    bids: &mut [Bid],
+    policy: &Policy<P>,
+    patience: Patience<impl Fn() -> Option<Duration> + Copy>,
 ) -> Progress {
-    let Patience {
-        mut intent,
-        time_left,
-    } = patience;
-    let (mut waits, mut queues, mut index) = (false, false, 0);
-    while let Some(claim) = claims.get_mut(index) {
-        let rule = &policy.rules[claim.rule];
-        if let Stage::Unasked = claim.stage {
-            if queues && rule.capabilities.holds_slots {
+    let mut progress = Progress::Admitted;
+    let mut slots_must_wait = false;
+    for (index, bid) in bids.iter_mut().enumerate() {
+        let gate = &policy.rules[bid.rule].gate;
+        if let Stage::Unasked = bid.stage {
+            if slots_must_wait && gate.holds_slots {
                 break;
             }
-            if let Err(rejection) = claim.ask(rule, intent, &time_left) {
-                return refuse(claims, policy, index, rejection);
+            if let Err(rejection) = bid.ask(gate, patience) {
+                return refuse(bids, policy, index, rejection);
             }
         }
-        index += 1;
-        if let Stage::Waiting(_) = claim.stage {
-            (waits, queues) = (true, queues || rule.may_wait());
-            if intent == Intent::Use && claims.len() > 1 {
-                // Tokens that were taken without a receipt can be given back in full only at once.
-                // So they are exchanged for some with a receipt.
-                claims
-                    .iter_mut()
-                    .for_each(|claim| claim.withdraw_if_charged(policy));
-                (intent, queues, index) = (Intent::Join, false, 0);
-            }
+        if let Stage::Waiting(_) = bid.stage {
+            progress = Progress::Waiting;
+            slots_must_wait |= gate.may_wait();
         }
     }
-    if waits {
-        Progress::Waiting
-    } else {
-        Progress::Admitted
-    }
-}
-
-/// Carries on after [`ask`] has returned `Waiting`.
-pub(super) fn poll(
-    claims: &mut [Claim],
-    policy: &Policy,
-    patience: Patience<impl Fn() -> Option<Duration> + Copy>,
-    cx: &mut Context<'_>,
-) -> Progress {
-    loop {
-        let mut has_moved = false;
-        for index in 0..claims.len() {
-            if let Stage::Waiting(pending) = &mut claims[index].stage
-                && let Poll::Ready(result) = pending.as_mut().poll(cx)
-            {
-                has_moved = true;
-                match result {
-                    Ok(grant) => claims[index].stage = Stage::Granted(grant),
-                    Err(rejection) => return refuse(claims, policy, index, rejection),
-                }
-            }
-        }
-        match ask(claims, policy, patience) {
-            // A limit that has only just been asked has yet to be polled.
-            Progress::Waiting if has_moved => {}
-            progress => return progress,
-        }
-    }
-}
-
-/// Gives up, and gives everything back.
-pub(super) fn withdraw(claims: &mut [Claim], policy: &Policy) {
-    claims
-        .iter_mut()
-        .rev()
-        .for_each(|claim| claim.withdraw(policy));
+    progress
 }
 
 #[cold]
-pub(super) fn refuse(
-    claims: &mut [Claim],
-    policy: &Policy,
+fn refuse<P: Protocol>(
+    bids: &mut [Bid],
+    policy: &Policy<P>,
     index: usize,
     mut rejection: Rejection,
 ) -> Progress {
-    claims[index].stage = Stage::Unasked;
-    // A retry must get past the other limits too, so the longest wait is the one to report.
-    for (_, other) in claims
+    bids[index].stage = Stage::Unasked;
+    for (_, other) in bids
         .iter_mut()
         .enumerate()
         .filter(|&(other, _)| other != index)
     {
-        other.withdraw(policy);
-        other.levels = match other.demand.is_free() {
-            true => Levels::new(),
-            false => policy.rules[other.rule].limit.levels(&other.demand),
-        };
+        let gate = &policy.rules[other.rule].gate;
+        other.withdraw(gate);
+        // A retry must get past the other limits too, so the longest wait is the one to report.
+        other.levels = gate.levels(&other.demand);
         if let Some(wait) = other
             .levels
             .iter()
@@ -182,60 +116,123 @@ pub(super) fn refuse(
             rejection = rejection.no_sooner_than(wait);
         }
     }
-    Progress::Refused(Refusal {
-        rule: Some(claims[index].rule),
-        rejection,
-    })
+    let rule = Some(bids[index].rule);
+    Progress::Refused(Refusal { rule, rejection })
 }
 
-impl Claim {
+/// An attempt that outlives a call. Dropping it gives everything back.
+pub(super) struct OpenAttempt<P: Protocol> {
+    pub(super) policy: Arc<Policy<P>>,
+    pub(super) bids: SmallVec<[Bid; 1]>,
+}
+
+impl<P: Protocol> OpenAttempt<P> {
+    /// Carries on after [`ask`] has returned `Waiting`.
+    pub(super) fn poll(
+        &mut self,
+        patience: Patience<impl Fn() -> Option<Duration> + Copy>,
+        cx: &mut Context<'_>,
+    ) -> Progress {
+        loop {
+            let mut has_moved = false;
+            for (index, bid) in self.bids.iter_mut().enumerate() {
+                if let Stage::Waiting(pending) = &mut bid.stage
+                    && let Poll::Ready(result) = pending.as_mut().poll(cx)
+                {
+                    has_moved = true;
+                    match result {
+                        Ok(stage) => bid.stage = stage,
+                        Err(rejection) => {
+                            return refuse(&mut self.bids, &self.policy, index, rejection);
+                        }
+                    }
+                }
+            }
+            match ask(&mut self.bids, &self.policy, patience) {
+                // A limit that has only just been asked has yet to be polled.
+                Progress::Waiting if has_moved => {}
+                progress => return progress,
+            }
+        }
+    }
+
+    pub(super) fn withdraw(&mut self) {
+        for bid in self.bids.iter_mut().rev() {
+            bid.withdraw(&self.policy.rules[bid.rule].gate);
+        }
+    }
+}
+
+impl<P: Protocol> Drop for OpenAttempt<P> {
+    fn drop(&mut self) {
+        self.withdraw();
+    }
+}
+
+impl Bid {
+    #[inline]
+    pub(super) fn new(rule: usize) -> Self {
+        Self {
+            rule,
+            demand: Demand::ONE,
+            stage: Stage::Unasked,
+            levels: Levels::new(),
+        }
+    }
+
     #[inline]
     fn ask(
         &mut self,
-        rule: &Rule,
-        intent: Intent,
-        time_left: impl Fn() -> Option<Duration>,
+        gate: &Gate,
+        patience: Patience<impl Fn() -> Option<Duration>>,
     ) -> Result<(), Rejection> {
-        if intent == Intent::Use && self.demand.is_plain() && !rule.limit.is_on() {
-            let levels = rule.response.headers.any().then_some(&mut self.levels);
-            match rule.fast_path.try_admit(&self.demand, levels) {
-                Ok(grant) => {
-                    self.stage = Stage::Granted(grant);
-                    return Ok(());
-                }
-                Err(miss) => match miss.rejection() {
-                    Some(rejection) if !rule.may_wait() => return Err(rejection),
-                    _ => self.levels.clear(),
-                },
-            }
-        }
-        let terms = rule.terms(intent, if rule.may_wait() { time_left() } else { None });
-        self.stage = match rule.limit.admit(&self.demand, &terms) {
+        let is_shadowed = gate.shadow.is_on();
+        // Nobody can know when a slot would have come, so in shadow mode a wait for one is a refusal.
+        let terms = match gate.may_wait() && !(is_shadowed && gate.holds_slots) {
+            true => gate.terms((patience.time_left)(), patience.is_unattended),
+            false => Terms {
+                is_unattended: patience.is_unattended,
+                ..Terms::NOW
+            },
+        };
+        let levels = (gate.headers.any() && !is_shadowed).then_some(&mut self.levels);
+        self.stage = match admit(&*gate.limit, &self.demand, &terms, levels) {
             Decision::Admit(grant) => Stage::Granted(grant),
-            Decision::Wait(pending) => Stage::Waiting(pending),
+            Decision::Refuse(rejection) if is_shadowed => Stage::Waived(rejection.reason),
             Decision::Refuse(rejection) => return Err(rejection),
+            Decision::Wait(pending) if is_shadowed => Stage::Shadowed(pending),
+            Decision::Wait(pending) => wait_unless_shadowed(gate, pending),
         };
         Ok(())
     }
 
-    fn withdraw(&mut self, policy: &Policy) {
+    fn withdraw(&mut self, gate: &Gate) {
         self.levels.clear();
         if let Stage::Granted(grant) = take(&mut self.stage) {
-            grant.withdraw(&policy.rules[self.rule].limit, &self.demand);
+            give_back(&*gate.limit, &self.demand, grant);
         }
     }
 
-    fn withdraw_if_charged(&mut self, policy: &Policy) {
-        if let Stage::Granted(Grant::Charged(_)) = self.stage {
-            self.withdraw(policy);
+    /// Looks up the levels, if the rule sends headers and they did not come with the decision.
+    pub(super) fn look_up_levels(&mut self, gate: &Gate) {
+        if gate.headers.any() && self.levels.is_empty() {
+            self.levels = gate.levels(&self.demand);
         }
     }
+}
 
-    /// Looks up the levels, if the rule sends headers and they are not known yet.
-    pub(super) fn look_up_levels(&mut self, rule: &Rule) {
-        let is_counted = !self.demand.is_free() && !self.demand.lacks_address;
-        if rule.response.headers.any() && self.levels.is_empty() && is_counted {
-            self.levels = rule.limit.levels(&self.demand);
+/// Switching shadow mode on lets every waiter through.
+fn wait_unless_shadowed(gate: &Gate, pending: Pending) -> Stage {
+    let shadow = gate.shadow.clone();
+    let reason = if gate.holds_slots {
+        Reason::Full
+    } else {
+        Reason::RateLimited
+    };
+    Stage::Waiting(Box::pin(async move {
+        match shadow.unless_on(pending).await {
+            Some(result) => result.map(Stage::Granted),
+            None => Ok(Stage::Waived(reason)),
         }
-    }
+    }))
 }

@@ -1,102 +1,111 @@
 //! The optional work around an admitted request: handles, headers, settling and pausing.
 
-use std::any::Any;
 use std::mem::take;
 use std::sync::Arc;
 
 use http::{Extensions, Response};
 use smallvec::SmallVec;
 
-use super::attempt::Claim;
-use super::handle::{Bill, Charge, Slot};
+use super::attempt::Bid;
+use super::bill::{Bill, Charged};
+use super::builder::conflicts::Setting;
+use super::handle::{Charge, Slot};
+use super::marker::Responses;
 use super::policy::Policy;
+use super::protocol::Protocol;
 use crate::http::headers::Role;
 use crate::http::response;
-use crate::limit::grant::Started;
-use crate::limit::guard::{InFlightGuard, SharedGuard};
+use crate::limit::guard::{Event, Guard, Issuer};
 use crate::limit::interface::Adjustment;
-use crate::rate::state::access::Levels;
-use crate::time::Time;
+use crate::limit::usage::Levels;
+use crate::time::Nanos;
 
-pub(crate) struct FollowUp {
-    policy: Arc<Policy>,
-    entries: SmallVec<[Entry; 1]>,
+pub(super) struct FollowUp<P: Protocol> {
+    policy: Arc<Policy<P>>,
+    duties: SmallVec<[Duty; 1]>,
 }
 
 /// What one rule needs in order to follow up.
-struct Entry {
+struct Duty {
     rule: usize,
     levels: Levels,
     /// `None` if no tokens were charged, or nothing will adjust them.
     bill: Option<Arc<Bill>>,
     /// The slots for a handle, until it is attached.
-    slots: Option<Arc<SharedGuard>>,
+    shared_slots: Option<Arc<dyn Issuer>>,
+    /// The slots of a rule with an outcome hook. They stay apart until the hook has reported.
+    own_slots: Guard,
 }
 
-impl FollowUp {
-    pub(super) fn new(policy: &Arc<Policy>) -> Box<Self> {
+impl<P: Protocol> FollowUp<P> {
+    pub(super) fn new(policy: &Arc<Policy<P>>) -> Box<Self> {
         Box::new(Self {
             policy: policy.clone(),
-            entries: SmallVec::new(),
+            duties: SmallVec::new(),
         })
     }
 
-    /// For a policy of one rule that only sends headers. Its levels are filled in afterwards.
-    pub(super) fn for_headers(policy: &Arc<Policy>) -> Box<Self> {
-        let entry = Entry {
-            rule: 0,
-            levels: Levels::new(),
-            bill: None,
-            slots: None,
-        };
-        Box::new(Self {
-            policy: policy.clone(),
-            entries: SmallVec::from_buf([entry]),
-        })
-    }
-
-    pub(super) fn first_levels(&mut self) -> &mut Levels {
-        &mut self.entries[0].levels
-    }
-
-    pub(super) fn add(&mut self, claim: &mut Claim, started: &mut Started) {
-        let rule = &self.policy.rules[claim.rule];
-        claim.look_up_levels(rule);
-        let charge = started.charge.take().filter(|_| rule.response.needs_bill());
-        let shares_slots = rule.response.handle && rule.capabilities.holds_slots;
-        self.entries.push(Entry {
-            rule: claim.rule,
-            levels: take(&mut claim.levels),
-            bill: charge.map(|charge| Bill::new(&self.policy, claim, charge)),
-            slots: shares_slots.then(|| started.guard.share()),
+    pub(super) fn add(&mut self, bid: &mut Bid, guard: &mut Guard, charge: Option<Charged>) {
+        let rule = &self.policy.rules[bid.rule];
+        let gate = &rule.gate;
+        bid.look_up_levels(gate);
+        let charge = charge.filter(|_| rule.needs_bill());
+        let shares_slots = gate.holds_slots && gate.settings.has(Setting::Handle);
+        self.duties.push(Duty {
+            rule: bid.rule,
+            levels: take(&mut bid.levels),
+            bill: charge.map(|charge| Bill::new(gate, bid.demand, charge)),
+            shared_slots: shares_slots.then(|| guard.share()),
+            own_slots: if rule.hooks.outcome.is_some() {
+                take(guard)
+            } else {
+                Guard::default()
+            },
         });
     }
 
+    fn has_handle(policy: &Policy<P>, duty: &Duty) -> bool {
+        policy.rules[duty.rule].gate.settings.has(Setting::Handle)
+    }
+
     pub(super) fn has_handles(&self) -> bool {
-        self.entries
+        self.duties
             .iter()
-            .any(|entry| self.policy.rules[entry.rule].response.handle)
+            .any(|duty| Self::has_handle(&self.policy, duty))
     }
 
     pub(super) fn attach_handles(&mut self, extensions: &mut Extensions) {
-        for entry in &mut self.entries {
-            match entry.slots.take() {
+        for duty in self
+            .duties
+            .iter_mut()
+            .filter(|duty| Self::has_handle(&self.policy, duty))
+        {
+            match duty.shared_slots.take() {
                 Some(slots) => Slot::attach(extensions, slots),
-                None if self.policy.rules[entry.rule].response.handle => {
-                    Charge::attach(extensions, entry.bill.clone());
-                }
-                None => {}
+                None => Charge::attach(extensions, duty.bill.clone()),
             }
         }
     }
 
-    /// Shows the hooks how the request ended: an HTTP response's head, or a typed service's result.
-    pub(super) fn run_hooks(&self, ending: &dyn Any, guard: &mut InFlightGuard, queued: Time) {
-        for Entry { rule, bill, .. } in &self.entries {
-            let hooks = &self.policy.rules[*rule].response;
-            if let Some(outcome) = hooks.outcome.as_ref().filter(|_| guard.wants_report()) {
-                guard.report(outcome(ending), queued);
+    /// Shows the hooks how the request ended, and moves all its slots into `guard`.
+    pub(super) fn run_hooks(&mut self, ending: &P::Ending, guard: &mut Guard, queued: Nanos) {
+        for Duty {
+            rule,
+            bill,
+            own_slots,
+            ..
+        } in &mut self.duties
+        {
+            let hooks = &self.policy.rules[*rule].hooks;
+            if let Some(hook) = &hooks.outcome
+                && own_slots.listens()
+            {
+                own_slots.notify(Event::Answered {
+                    outcome: hook(ending),
+                    queued,
+                });
             }
+            guard.add(take(own_slots));
             let Some(bill) = bill else { continue };
             if let Some(actual) = hooks.settle.as_ref().and_then(|hook| hook(ending)) {
                 bill.settle(actual);
@@ -104,50 +113,41 @@ impl FollowUp {
             if let Some(wait) = hooks.pause.as_ref().and_then(|hook| hook(ending)) {
                 bill.adjust(Adjustment::Pause(wait));
             }
-            if let Some(throttled) = hooks.throttled.as_ref().and_then(|hook| hook(ending)) {
-                bill.adjust(if throttled {
-                    Adjustment::Refused
-                } else {
-                    Adjustment::Accepted
-                });
+            if let Some(refused) = hooks.throttled.as_ref().and_then(|hook| hook(ending)) {
+                bill.adjust(Adjustment::Learn { refused });
             }
         }
     }
+}
 
+impl FollowUp<Responses> {
     pub(super) fn on_response<B>(
-        &self,
+        &mut self,
         response: &mut Response<B>,
-        guard: &mut InFlightGuard,
-        queued: Time,
+        guard: &mut Guard,
+        queued: Nanos,
     ) {
-        let rules = &self.policy.rules;
-        if self
-            .entries
-            .iter()
-            .any(|entry| rules[entry.rule].response.has_closures())
-        {
+        let has_hooks = |duty: &Duty| {
+            let hooks = &self.policy.rules[duty.rule].hooks;
+            hooks.outcome.is_some() || hooks.adjust_charges()
+        };
+        if self.duties.iter().any(has_hooks) {
             response::with_parts(response, |head| self.run_hooks(head, guard, queued));
         }
-        for Entry {
+        for Duty {
             rule, levels, bill, ..
-        } in &self.entries
+        } in &mut self.duties
         {
-            let rule = &rules[*rule];
-            if let (Some(counted), Some(bill)) = (&rule.response.counted, bill) {
-                match counted.includes(response) {
-                    Some(true) => {}
-                    Some(false) => bill.settle(0),
-                    None => guard.add(bill.clone().settle_by_trailers()),
+            let gate = &self.policy.rules[*rule].gate;
+            if let Some(bill) = bill {
+                bill.settle_by_status(response, guard);
+                // A store has yet to hear of a settlement, so its levels show the estimate.
+                if bill.is_settled() && !levels.is_empty() && !gate.is_shared() {
+                    *levels = gate.levels(&bill.demand);
                 }
             }
-            let settled = bill
-                .as_ref()
-                .filter(|_| !levels.is_empty())
-                .and_then(|b| b.new_levels());
-            let levels = settled.as_ref().unwrap_or(levels);
-            rule.response
-                .headers
-                .write(response, rule.name(), levels, Role::Admitted);
+            gate.headers
+                .write(response, gate.observer().name(), levels, Role::Admitted);
         }
     }
 }

@@ -2,19 +2,11 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 
 use http::Extensions;
 
-use super::attempt::Claim;
-use super::policy::Policy;
-use super::rule::Rule;
-use crate::limit::decision::Demand;
-use crate::limit::grant::ChargeRecord;
-use crate::limit::guard::{InFlightGuard, SharedGuard};
-use crate::limit::interface::{Adjustment, Limit};
-use crate::rate::state::access::Levels;
+use super::bill::Bill;
+use crate::limit::guard::Issuer;
 
 /// Keeps a request's bulkhead slots for work that outlives the response, such as a WebSocket or
 /// `spawn_blocking`. The slots are freed once the response has ended and every clone is dropped.
@@ -38,10 +30,10 @@ use crate::rate::state::access::Levels;
 ///     .route("/export", post(start_export).layer(BulkheadLayer::new(2).with_handle()));
 /// ```
 #[derive(Clone)]
-pub struct Slot(Vec<Arc<SharedGuard>>);
+pub struct Slot(Vec<Arc<dyn Issuer>>);
 
 impl Slot {
-    pub(super) fn attach(extensions: &mut Extensions, slots: Arc<SharedGuard>) {
+    pub(super) fn attach(extensions: &mut Extensions, slots: Arc<dyn Issuer>) {
         extensions.get_or_insert(Self(Vec::new())).0.push(slots);
     }
 }
@@ -93,7 +85,7 @@ impl Charge {
         Self(
             self.0
                 .iter()
-                .filter(|bill| bill.rule().name() == Some(name))
+                .filter(|bill| bill.limit.common().observer.name() == Some(name))
                 .cloned()
                 .collect(),
         )
@@ -102,82 +94,6 @@ impl Charge {
     /// A request that was not charged has no bill, but still gets a handle.
     pub(super) fn attach(extensions: &mut Extensions, bill: Option<Arc<Bill>>) {
         extensions.get_or_insert(Self::NONE).0.extend(bill);
-    }
-}
-
-/// What one rate limit has charged one request. The charge is final when this is dropped.
-pub(super) struct Bill {
-    policy: Arc<Policy>,
-    rule: usize,
-    demand: Demand,
-    record: ChargeRecord,
-    /// Each settlement swaps it and applies the difference, so racing ones add up to the last.
-    cost: AtomicU64,
-}
-
-impl Bill {
-    pub(super) fn new(policy: &Arc<Policy>, claim: &Claim, record: ChargeRecord) -> Arc<Self> {
-        let Claim { rule, demand, .. } = *claim;
-        Arc::new(Self {
-            policy: policy.clone(),
-            rule,
-            demand,
-            record,
-            cost: demand.cost.into(),
-        })
-    }
-
-    fn rule(&self) -> &Rule {
-        &self.policy.rules[self.rule]
-    }
-
-    fn adjust_from(&self, cost: u64, adjustment: Adjustment) {
-        self.record.adjust(
-            &self.rule().limit,
-            &Demand {
-                cost,
-                ..self.demand
-            },
-            adjustment,
-        );
-    }
-
-    pub(super) fn adjust(&self, adjustment: Adjustment) {
-        self.adjust_from(self.demand.cost, adjustment);
-    }
-
-    pub(super) fn settle(&self, actual: u64) {
-        let charged = self.cost.swap(actual, Relaxed);
-        if charged != actual {
-            self.adjust_from(charged, Adjustment::Settle(actual));
-        }
-    }
-
-    /// A guard that refunds the charge if the response's trailers have a status that does not count.
-    pub(super) fn settle_by_trailers(self: Arc<Self>) -> InFlightGuard {
-        InFlightGuard::awaiting_trailers(move |trailers| {
-            if let Some(counted) = &self.rule().response.counted
-                && !counted.includes_grpc_status(trailers)
-            {
-                self.settle(0);
-            }
-        })
-    }
-
-    /// The limit's levels, if a settlement has changed them. A store has yet to hear of it.
-    pub(super) fn new_levels(&self) -> Option<Levels> {
-        let is_settled = self.cost.load(Relaxed) != self.demand.cost;
-        (is_settled && !self.rule().capabilities.shared)
-            .then(|| self.rule().limit.levels(&self.demand))
-    }
-}
-
-impl Drop for Bill {
-    fn drop(&mut self) {
-        if let (Some(length), kept @ 1..) = (self.rule().response.lock_out, self.cost.load(Relaxed))
-        {
-            self.adjust_from(kept, Adjustment::Keep(length));
-        }
     }
 }
 

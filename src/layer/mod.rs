@@ -1,15 +1,18 @@
 //! The layers, and the one admission path that serves all of them.
 
 pub(crate) mod admission;
-pub(crate) mod admit;
 pub(crate) mod attempt;
+pub(crate) mod bill;
 pub(crate) mod builder;
 pub(crate) mod cpu;
+pub(crate) mod exchange;
 pub(crate) mod follow_up;
 pub(crate) mod future;
 pub(crate) mod handle;
+pub(crate) mod hooks;
 pub mod marker;
 pub(crate) mod policy;
+pub(crate) mod protocol;
 pub(crate) mod readiness;
 pub(crate) mod rule;
 pub(crate) mod service;

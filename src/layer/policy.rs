@@ -1,149 +1,113 @@
-//! Everything that a layer was told: its rules, and how it words a refusal.
+//! The rules that are in force in a layer.
 
-use std::any::Any;
 use std::fmt;
+use std::ops::Deref;
 use std::sync::Arc;
 
-use bytes::Bytes;
-use http::Response;
-use http::request::Parts;
+use smallvec::SmallVec;
 
-use super::attempt::Attempt;
-use super::builder::conflicts::Setting;
+use super::protocol::Protocol;
 use super::rule::Rule;
-use crate::limit::interface::{Limit as _, drain};
-use crate::rejection::Rejection;
+use crate::rejection::Reason;
 
-pub(crate) type OnRefusal = Arc<dyn Fn(&Rejection, &Parts) -> Response<Bytes> + Send + Sync>;
+/// The indexes of some rules, in ascending order.
+pub(crate) type Selection = SmallVec<[usize; 8]>;
 
-/// Chooses which rules apply to a request, and reads their demands. The limits file has one.
-pub(crate) trait Selector: Send + Sync {
-    /// Adds the rules in ascending order. An error refuses the request without asking any limit.
-    fn select(&self, req: &Parts, attempt: &mut Attempt) -> Result<(), Rejection>;
-}
+/// Chooses which rules apply to a request. An error refuses it without asking any limit.
+type Selector<Q> = Arc<dyn Fn(&Q, &mut Selection) -> Result<(), Reason> + Send + Sync>;
 
-#[derive(Clone)]
-pub(crate) struct Policy {
+pub struct Policy<P: Protocol> {
     /// In the order in which they are asked.
-    pub(crate) rules: Vec<Rule>,
-    /// Without one, every rule applies and reads the request with its own hooks.
-    selector: Option<Arc<dyn Selector>>,
-    pub(crate) on_refusal: Option<OnRefusal>,
-    /// There is one rule, and it has no hooks. So the fast path can decide a request alone.
-    pub(super) is_plain: bool,
+    pub(crate) rules: Vec<Rule<P>>,
+    /// Without one, every rule applies.
+    pub(super) selector: Option<Selector<P::Head>>,
+    pub(super) wording: P::Wording,
     pub(super) reads_request: bool,
 }
 
-impl Policy {
-    pub(crate) fn of(rule: Rule) -> Arc<Self> {
-        Arc::new(Self::new(vec![rule], None))
-    }
-
-    /// `rules` must be sorted by [`order`](Self::order).
-    pub(crate) fn new(rules: Vec<Rule>, selector: Option<Arc<dyn Selector>>) -> Self {
-        let mut policy = Self {
+impl<P: Protocol> Policy<P> {
+    /// `rules` must be sorted by [`Gate::order`](super::rule::Gate::order).
+    pub(crate) fn new(
+        rules: Vec<Rule<P>>,
+        selector: Option<Selector<P::Head>>,
+        wording: P::Wording,
+    ) -> Arc<Self> {
+        let reads_request =
+            selector.is_some() || rules.iter().any(|rule| rule.gate.settings.read_requests());
+        Arc::new(Self {
             rules,
             selector,
-            on_refusal: None,
-            is_plain: false,
-            reads_request: false,
-        };
-        policy.summarize();
-        policy
-    }
-
-    /// Where a rule comes among others.
-    ///
-    /// Tokens come before slots, so that nobody holds a slot while waiting for tokens. Local tokens
-    /// come before shared ones, and one client's limit before everyone's, so that a flood is refused
-    /// where that is cheapest. Bulkheads have one order in all layers, so they cannot deadlock.
-    pub(crate) fn order(rule: &Rule) -> impl Ord + use<> {
-        let is_for_all = !rule.is_keyed();
-        match rule.capabilities {
-            slots if slots.holds_slots => (2, is_for_all, rule.limit.common().serial),
-            tokens => (u8::from(tokens.shared), is_for_all, 0),
-        }
-    }
-
-    fn summarize(&mut self) {
-        let is_plain = |rule: &Rule| !rule.request.any() && !rule.response.has_more_than_headers();
-        self.is_plain =
-            self.selector.is_none() && matches!(&self.rules[..], [one] if is_plain(one));
-        self.reads_request = self.selector.is_some()
-            || self
-                .rules
-                .iter()
-                .any(|rule| rule.request.any() || rule.request.address.is_some());
-    }
-
-    /// Applies a builder call to every rule. Clones that were made earlier are left alone.
-    #[track_caller]
-    pub(super) fn set(
-        mut self: Arc<Self>,
-        setting: impl Into<Option<Setting>>,
-        mut change: impl FnMut(&mut Rule),
-    ) -> Arc<Self> {
-        let (policy, setting) = (Arc::make_mut(&mut self), setting.into());
-        for rule in &mut policy.rules {
-            if let Some(setting) = setting {
-                rule.check(setting);
-                rule.settings = rule.settings.with(setting);
-            }
-            change(rule);
-        }
-        policy.summarize();
-        self
-    }
-
-    #[track_caller]
-    pub(super) fn set_on_refusal(self: Arc<Self>, hook: OnRefusal) -> Arc<Self> {
-        let mut policy = self.set(Setting::OnRefusal, |_| {});
-        Arc::make_mut(&mut policy).on_refusal = Some(hook);
-        policy
-    }
-
-    pub(super) fn join(&self, other: &Self) -> Arc<Self> {
-        let mut rules = [&self.rules[..], &other.rules].concat();
-        rules.sort_by_key(Self::order);
-        let on_refusal = self.on_refusal.clone().or_else(|| other.on_refusal.clone());
-        Arc::new(Self {
-            on_refusal,
-            ..Self::new(rules, None)
+            wording,
+            reads_request,
         })
-    }
-
-    /// Adds to `attempt` what `req` wants of each rule that applies to it.
-    #[inline]
-    pub(super) fn read(&self, req: &dyn Any, attempt: &mut Attempt) -> Result<(), Rejection> {
-        if let Some(selector) = &self.selector
-            && let Some(req) = req.downcast_ref()
-        {
-            return selector.select(req, attempt);
-        }
-        for (index, rule) in self.rules.iter().enumerate() {
-            rule.request.read(req, attempt.add(index));
-        }
-        Ok(())
-    }
-
-    pub(super) fn drain(&self) -> impl Future<Output = ()> + Send + Sync + use<> {
-        drain(
-            self.rules
-                .iter()
-                .map(|rule| rule.limit.inner.clone())
-                .collect(),
-        )
     }
 }
 
-impl fmt::Debug for Policy {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.rules[..] {
-            [one] => one.limit.inner.fmt(f),
-            rules => f
-                .debug_list()
-                .entries(rules.iter().map(|rule| &rule.limit.inner))
-                .finish(),
+/// Where a service finds its policy.
+pub(crate) enum PolicyRef<P: Protocol> {
+    Fixed(Arc<Policy<P>>),
+    /// A reload replaces it. A request finishes under the policy that admitted it.
+    #[cfg(feature = "config")]
+    Live(Arc<LivePolicy<P>>),
+}
+
+#[cfg(feature = "config")]
+pub(crate) struct LivePolicy<P: Protocol> {
+    pub(crate) current: arc_swap::ArcSwap<Policy<P>>,
+    /// What keeps it up to date, if the limits file does not store a whole policy itself.
+    pub(crate) _follower: Option<Arc<Follower>>,
+}
+
+/// It is called after each reload.
+#[cfg(feature = "config")]
+pub(crate) type Follower = dyn Fn() + Send + Sync;
+
+/// A policy that is in force for one call.
+pub(super) enum InForce<'a, P: Protocol> {
+    Fixed(&'a Arc<Policy<P>>),
+    #[cfg(feature = "config")]
+    Live(arc_swap::Guard<Arc<Policy<P>>>),
+}
+
+impl<P: Protocol> PolicyRef<P> {
+    #[inline]
+    pub(super) fn load(&self) -> InForce<'_, P> {
+        match self {
+            Self::Fixed(policy) => InForce::Fixed(policy),
+            #[cfg(feature = "config")]
+            Self::Live(policy) => InForce::Live(policy.current.load()),
         }
+    }
+}
+
+impl<P: Protocol> Deref for InForce<'_, P> {
+    type Target = Arc<Policy<P>>;
+
+    #[inline]
+    fn deref(&self) -> &Self::Target {
+        match self {
+            Self::Fixed(policy) => policy,
+            #[cfg(feature = "config")]
+            Self::Live(policy) => policy,
+        }
+    }
+}
+
+impl<P: Protocol> Clone for PolicyRef<P> {
+    #[inline]
+    fn clone(&self) -> Self {
+        match self {
+            Self::Fixed(policy) => Self::Fixed(policy.clone()),
+            #[cfg(feature = "config")]
+            Self::Live(policy) => Self::Live(policy.clone()),
+        }
+    }
+}
+
+impl<P: Protocol> fmt::Debug for PolicyRef<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list()
+            .entries(self.load().rules.iter().map(|rule| &rule.gate.limit))
+            .finish()
     }
 }

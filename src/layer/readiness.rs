@@ -1,129 +1,207 @@
-//! Under `.backpressure`, what `poll_ready` has obtained for the next `call`.
+//! Where requests wait, and under `.backpressure`, what `poll_ready` has obtained for the next `call`.
 
 use std::mem::take;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
-use super::attempt::{self, Attempt, Claim, Patience, Progress, Refusal, Stage};
-use super::policy::Policy;
-use crate::limit::decision::Intent;
+use tokio::time::Instant;
 
-#[derive(Default)]
+use super::attempt::{self, Bid, OpenAttempt, Patience, Progress, Refusal, Stage};
+use super::marker::{Backpressure, InCall};
+use super::policy::PolicyRef;
+use super::protocol::Protocol;
+use super::rule::Rule;
+use crate::limit::grant::Grant;
+
+/// How long readiness may go unused before it is decided again. Otherwise many idle services, each
+/// with a token, could all start at once. It is long enough for a busy scheduler.
+const FRESH: Duration = Duration::from_millis(50);
+
+/// Users can neither name nor implement this.
+pub trait Mode {
+    /// What a service keeps from `poll_ready` to `call`. Servers clone one for each request.
+    type Kept<P: Protocol>: Default;
+
+    fn readiness<P: Protocol>(kept: &mut Self::Kept<P>) -> Option<&mut Readiness<P>>;
+}
+
+impl Mode for InCall {
+    type Kept<P: Protocol> = ();
+
+    fn readiness<P: Protocol>((): &mut ()) -> Option<&mut Readiness<P>> {
+        None
+    }
+}
+
+impl Mode for Backpressure {
+    type Kept<P: Protocol> = Readiness<P>;
+
+    fn readiness<P: Protocol>(kept: &mut Readiness<P>) -> Option<&mut Readiness<P>> {
+        Some(kept)
+    }
+}
+
+#[diagnostic::on_unimplemented(
+    message = "`{S}` must be `Clone` to go inside this layer",
+    note = "a layer with `.backpressure(..)` takes a service that is not `Clone`"
+)]
+pub trait LetGo<S>: Mode {
+    /// Gives up what `poll_ready` reserved in `inner`, and returns a clone to use later.
+    fn let_go(inner: &mut S) -> Option<S>;
+}
+
+impl<S: Clone> LetGo<S> for InCall {
+    fn let_go(inner: &mut S) -> Option<S> {
+        *inner = inner.clone();
+        Some(inner.clone())
+    }
+}
+
+impl<S> LetGo<S> for Backpressure {
+    fn let_go(_: &mut S) -> Option<S> {
+        None
+    }
+}
+
 #[expect(
     missing_debug_implementations,
     reason = "it is public only for a sealed trait"
 )]
-pub struct Readiness {
-    attempt: Attempt<1>,
+pub struct Readiness<P: Protocol> {
+    attempt: Option<OpenAttempt<P>>,
     /// `None` until the limits have been asked.
     progress: Option<Progress>,
-    /// The grants are older than the present poll, so the caller has not been told about them yet.
-    is_late: bool,
+    /// When the caller was told that there are tokens.
+    offered: Option<Instant>,
 }
 
-impl Readiness {
+impl<P: Protocol> Default for Readiness<P> {
+    fn default() -> Self {
+        Self {
+            attempt: None,
+            progress: None,
+            offered: None,
+        }
+    }
+}
+
+/// No setting may read the request here, so the bids are the same for every call.
+fn open<P: Protocol>(policy: &PolicyRef<P>) -> OpenAttempt<P> {
+    let policy = policy.load().clone();
+    let bids = (0..policy.rules.len()).map(Bid::new).collect();
+    OpenAttempt { policy, bids }
+}
+
+impl<P: Protocol> Readiness<P> {
     /// Waits for the limits and then for `inner`, so a waiter holds nothing of the inner service.
     pub(super) fn poll<E>(
         &mut self,
-        policy: &Policy,
+        policy: &PolicyRef<P>,
         cx: &mut Context<'_>,
         inner: impl FnOnce(&mut Context<'_>) -> Poll<Result<(), E>>,
     ) -> Poll<Result<(), E>> {
         let patience = Patience {
-            intent: Intent::Readiness,
             time_left: || None,
+            is_unattended: true,
         };
-        if self.progress.is_none() {
-            self.progress = Some(attempt::ask(self.claims(policy), policy, patience));
+        let open = self.attempt.get_or_insert_with(|| open(policy));
+        let progress = self
+            .progress
+            .get_or_insert_with(|| attempt::ask(&mut open.bids, &open.policy, patience));
+        if let Progress::Waiting = progress {
+            *progress = open.poll(patience, cx);
         }
-        if let Some(progress @ Progress::Waiting) = &mut self.progress {
-            self.is_late = true;
-            *progress = attempt::poll(&mut self.attempt.0, policy, patience, cx);
-            if let Progress::Waiting = progress {
-                return Poll::Pending;
-            }
+        if let Progress::Waiting = progress {
+            return Poll::Pending;
         }
         let poll = inner(cx);
+        let has_tokens = open.policy.rules.iter().any(|rule| !rule.gate.holds_slots);
         match poll {
-            Poll::Pending => self.is_late = true,
-            Poll::Ready(Err(_)) => *self = Self::default(),
-            Poll::Ready(Ok(())) if take(&mut self.is_late) => {
-                for claim in &mut self.attempt.0 {
-                    if let Stage::Granted(grant) = &mut claim.stage {
-                        grant.offer();
-                    }
-                }
+            Poll::Pending => self.offered = None,
+            Poll::Ready(Ok(())) => {
+                self.offered = self.offered.or_else(|| has_tokens.then(Instant::now))
             }
-            Poll::Ready(Ok(())) => {}
+            Poll::Ready(Err(_)) => *self = Self::default(),
         }
         poll
     }
 
-    /// No setting may read the request here, so the claims are the same for every call.
-    fn claims(&mut self, policy: &Policy) -> &mut [Claim] {
-        for rule in self.attempt.0.len()..policy.rules.len() {
-            self.attempt.add(rule);
-        }
-        &mut self.attempt.0
-    }
-
     /// Decides the call that is being made now. It never waits.
-    pub(super) fn redeem(&mut self, policy: &Policy) -> (Progress, &mut [Claim]) {
-        let earlier = self.progress.take();
-        let claims = self.claims(policy);
-        let needs_a_round_trip = || {
-            policy
-                .rules
-                .iter()
-                .any(|rule| rule.capabilities.shared && !rule.limit.is_on())
-        };
-        let earlier = match earlier {
-            Some(Progress::Admitted) if confirm(claims) => return (Progress::Admitted, claims),
-            Some(refused @ Progress::Refused(_)) if needs_a_round_trip() => {
-                return (refused, claims);
+    pub(super) fn redeem(&mut self, policy: &PolicyRef<P>) -> (Progress, OpenAttempt<P>) {
+        let Self {
+            attempt,
+            progress,
+            offered,
+        } = take(self);
+        let mut open = attempt.unwrap_or_else(|| open(policy));
+        let is_fresh = offered.is_some_and(|offered| offered.elapsed() <= FRESH);
+        let needs_a_round_trip =
+            |rule: &Rule<P>| rule.gate.is_shared() && !rule.gate.shadow.is_on();
+        let mut earlier = None;
+        match progress {
+            Some(Progress::Admitted) if is_fresh || renew(&mut open) => {
+                return (Progress::Admitted, open);
             }
-            Some(Progress::Refused(refusal)) => Some(refusal),
-            Some(Progress::Waiting) => {
-                attempt::withdraw(claims, policy);
-                None
+            Some(refused @ Progress::Refused(_))
+                if open.policy.rules.iter().any(needs_a_round_trip) =>
+            {
+                return (refused, open);
             }
-            _ => None,
-        };
-        claims.iter_mut().for_each(|claim| claim.levels.clear());
+            Some(Progress::Refused(refusal)) => earlier = Some(refusal),
+            Some(Progress::Waiting) => open.withdraw(),
+            Some(Progress::Admitted) | None => {}
+        }
+        for bid in &mut open.bids {
+            bid.levels.clear();
+        }
         let patience = Patience {
-            intent: Intent::Use,
             time_left: || Some(Duration::ZERO),
+            is_unattended: false,
         };
-        let progress = match (attempt::ask(claims, policy, patience), earlier) {
-            (Progress::Waiting, _) => {
+        let progress = match attempt::ask(&mut open.bids, &open.policy, patience) {
+            Progress::Admitted => Progress::Admitted,
+            Progress::Waiting => {
                 panic!("a limit in Redis was called before `poll_ready` returned `Ready`")
             }
-            (Progress::Refused(now), Some(earlier)) => {
-                Progress::Refused(with_reason_of(now, earlier))
-            }
-            (progress, _) => progress,
+            Progress::Refused(refusal) => Progress::Refused(with_reason_of(refusal, earlier)),
         };
-        (progress, claims)
+        (progress, open)
     }
 }
 
 /// Returns whether every grant still holds. One that does not is left to be asked for again.
-fn confirm(claims: &mut [Claim]) -> bool {
+fn renew<P: Protocol>(open: &mut OpenAttempt<P>) -> bool {
     let mut all_hold = true;
-    for claim in claims {
-        if let Stage::Granted(grant) = &mut claim.stage
-            && grant.confirm().is_err()
+    for bid in &mut open.bids {
+        let gate = &open.policy.rules[bid.rule].gate;
+        let Stage::Granted(Grant::Tokens(receipt)) = &mut bid.stage else {
+            continue;
+        };
+        bid.levels.clear();
+        match gate
+            .limit
+            .as_rate()
+            .and_then(|rate| rate.renew(&bid.demand, receipt))
         {
-            (claim.stage, all_hold) = (Stage::Unasked, false);
+            Some(renewed) => *receipt = renewed,
+            None => {
+                gate.observer().withdrawn();
+                bid.stage = Stage::Unasked;
+                all_hold = false;
+            }
         }
     }
     all_hold
 }
 
 /// A request that has waited in vain has timed out, although asking again only finds the limit full.
-fn with_reason_of(mut now: Refusal, earlier: Refusal) -> Refusal {
+fn with_reason_of(mut now: Refusal, earlier: Option<Refusal>) -> Refusal {
     let can_retry = |refusal: &Refusal| refusal.rejection.retry_after.is_some();
-    if now.rule == earlier.rule && can_retry(&now) && can_retry(&earlier) {
+    if let Some(earlier) = earlier
+        && now.rule == earlier.rule
+        && can_retry(&now)
+        && can_retry(&earlier)
+    {
         now.rejection.reason = earlier.rejection.reason;
     }
     now

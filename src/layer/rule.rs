@@ -1,310 +1,177 @@
 //! One limit, with everything that a layer was told about it.
 
-use std::any::Any;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use http::request::Parts;
-
-use super::builder::conflicts::{Conflict, Setting, Settings};
+use super::builder::conflicts::{Setting, Settings};
 use super::cpu::yielding::{self, LayerId};
-use crate::http::address::ClientAddress;
+use super::hooks::Hooks;
+use super::marker::Responses;
+use super::protocol::Protocol;
 use crate::http::grpc;
 use crate::http::headers::QuotaHeaders;
-use crate::http::path::Prefixes;
 use crate::http::response::Counted;
-use crate::key::Key;
-use crate::limit::class::Outcome;
-use crate::limit::class::Priority;
-use crate::limit::decision::{Demand, Intent, Terms};
-use crate::limit::interface::{Capabilities, FastPath, Limit};
+use crate::limit::decision::{Demand, Terms};
+use crate::limit::interface::Limit;
+use crate::limit::observe::{Kind, Observer};
 use crate::limit::queue::QueueLimit;
-use crate::limit::shadow::Shadow;
-use crate::quota::value::Quota;
+use crate::limit::switch::Switch;
+use crate::limit::usage::Levels;
 use crate::rejection::Rejection;
 
-/// A user's closure over a request or a response. The type of its argument is erased, so that one
-/// admission path serves HTTP and every other protocol.
-pub(crate) type Hook<T> = Option<Arc<dyn Fn(&dyn Any) -> T + Send + Sync>>;
+const DEFAULT_MAX_QUEUE: usize = 1024;
 
-pub(crate) fn hook<In: Any, T>(f: impl Fn(&In) -> T + Send + Sync + 'static) -> Hook<T> {
-    Some(Arc::new(move |input| {
-        f(input
-            .downcast_ref()
-            .expect("a layer's type fixes its hooks'"))
-    }))
+pub(crate) struct Rule<P: Protocol> {
+    pub(crate) gate: Gate,
+    pub(crate) hooks: Hooks<P::Head, P::Ending>,
 }
 
-pub(crate) fn pause_hook<In: Any>(
-    cap: Duration,
-    asked_for: impl Fn(&In) -> Option<Duration> + Send + Sync + 'static,
-) -> Hook<Option<Duration>> {
-    hook(move |ending| Some(asked_for(ending)?.min(cap)))
-}
-
+/// The part of a rule that is the same for every kind of service. Its clones share one queue.
 #[derive(Clone)]
-pub(crate) struct Rule {
-    pub(crate) limit: Shadow,
-    pub(super) fast_path: FastPath,
-    pub(super) capabilities: Capabilities,
-    /// Only a bulkhead has one.
-    pub(super) layer_id: Option<LayerId>,
+pub(crate) struct Gate {
+    pub(crate) limit: Arc<dyn Limit>,
+    pub(super) holds_slots: bool,
     queue: Arc<QueueLimit>,
-    /// In nanoseconds. The largest value means for ever.
-    pub(crate) max_wait: Live,
-    pub(crate) max_queue: Live,
+    pub(crate) shadow: Arc<Switch>,
+    /// `None` unless its requests yield on a saturated thread.
+    pub(super) layer_id: Option<LayerId>,
     pub(crate) settings: Settings,
-    /// Who is told about builder calls, if the rule came from the limits file.
-    pub(crate) origin: Option<Arc<dyn Origin>>,
-    pub(crate) request: RequestHooks,
-    pub(crate) response: ResponseHooks,
-    /// It is shown each request that this rule refuses.
-    pub(crate) on_refused: Hook<()>,
-}
-
-type ReadDemand = dyn Fn(&Parts, &mut Demand) + Send + Sync;
-
-/// How the rule reads a request.
-#[derive(Clone, Default)]
-pub(crate) struct RequestHooks {
-    pub(crate) only: Option<Prefixes>,
-    /// It runs before the hooks below, so code has the last word.
-    pub(crate) from_file: Option<Arc<ReadDemand>>,
-    pub(crate) cost: Hook<u64>,
-    pub(crate) address: Option<ClientAddress>,
-    pub(crate) key: Hook<Option<Key>>,
-    pub(crate) quota: Hook<Option<Quota>>,
-    pub(crate) limit: Hook<Option<u64>>,
-    pub(crate) priority: Hook<Priority>,
-    pub(crate) tenant: Hook<Option<Key>>,
-}
-
-/// What the rule does once a request has been admitted.
-#[derive(Clone, Default)]
-pub(crate) struct ResponseHooks {
-    pub(crate) handle: bool,
-    pub(crate) headers: QuotaHeaders,
-    pub(crate) counted: Option<Counted>,
+    pub(crate) max_wait: Option<Duration>,
+    pub(crate) max_queue: Option<usize>,
     pub(crate) lock_out: Option<Duration>,
-    pub(crate) settle: Hook<Option<u64>>,
-    pub(crate) outcome: Hook<Outcome>,
-    pub(crate) pause: Hook<Option<Duration>>,
-    pub(crate) throttled: Hook<Option<bool>>,
+    pub(crate) headers: QuotaHeaders,
+    pub(crate) counted: Option<Arc<Counted>>,
 }
 
-/// The limits file, as a builder sees it.
-pub(crate) trait Origin: Send + Sync {
-    /// Code has added `setting`, so a reload must not bring one that clashes with it.
-    fn on_setting(&self, setting: Setting);
-
-    /// Returns whether the conflict will be reported as an error, so that no panic is needed.
-    fn on_conflict(&self, conflict: Conflict) -> bool;
-}
-
-/// A number that can change under running services. A builder call replaces the cell, and so leaves
-/// earlier clones of the layer alone.
-#[derive(Clone)]
-pub(crate) struct Live(Arc<AtomicU64>);
-
-impl Live {
-    pub(super) fn new(value: u64) -> Self {
-        Self(Arc::new(AtomicU64::new(value)))
-    }
-
-    #[inline]
-    fn get(&self) -> u64 {
-        self.0.load(Relaxed)
-    }
-
-    #[cfg(feature = "config")]
-    pub(crate) fn set(&self, value: u64) {
-        self.0.store(value, Relaxed);
-    }
-}
-
-pub(crate) fn wait_nanos(max: Duration) -> u64 {
-    if max == Duration::MAX {
-        u64::MAX
-    } else {
-        max.as_nanos().min((u64::MAX - 1).into()) as u64
-    }
-}
-
-impl RequestHooks {
-    /// Whether there is any but the address, which the fast path can read by itself.
-    pub(super) fn any(&self) -> bool {
-        let Self {
-            only,
-            from_file,
-            cost,
-            address: _,
-            key,
-            quota,
-            limit,
-            priority,
-            tenant,
-        } = self;
-        let chooses = only.is_some() || cost.is_some() || quota.is_some() || limit.is_some();
-        chooses || from_file.is_some() || key.is_some() || priority.is_some() || tenant.is_some()
-    }
-
-    #[inline]
-    pub(super) fn read(&self, req: &dyn Any, demand: &mut Demand) {
-        let http = || req.downcast_ref::<Parts>();
-        if let Some(paths) = &self.only
-            && !http().is_some_and(|req| paths.cover(req.uri.path()))
-        {
-            demand.cost = 0;
-            return;
-        }
-        if let Some(read) = &self.from_file
-            && let Some(req) = http()
-        {
-            read(req, demand);
-        }
-        if let Some(cost) = &self.cost {
-            demand.cost = cost(req);
-        }
-        if demand.cost == 0 {
-            return;
-        }
-        if let Some(quota) = &self.quota {
-            demand.quota = quota(req);
-        }
-        if let Some(limit) = &self.limit {
-            demand.limit = limit(req);
-        }
-        if let Some(priority) = &self.priority {
-            demand.priority = priority(req);
-        }
-        if let Some(tenant) = &self.tenant {
-            demand.tenant = tenant(req);
-        }
-        if let Some(key) = &self.key {
-            demand.key = key(req);
-        } else if let Some(address) = &self.address {
-            demand.key = http().and_then(|req| address.key(req));
-            demand.lacks_address = demand.key.is_none();
-        }
-    }
-}
-
-impl ResponseHooks {
-    pub(super) fn any(&self) -> bool {
-        self.headers.any() || self.has_more_than_headers()
-    }
-
-    pub(super) fn has_more_than_headers(&self) -> bool {
-        self.outcome.is_some() || self.needs_bill()
-    }
-
-    /// Whether the charge may be adjusted after the request has started.
-    pub(super) fn needs_bill(&self) -> bool {
-        let ends = self.counted.is_some() || self.lock_out.is_some();
-        self.handle
-            || ends
-            || self.settle.is_some()
-            || self.pause.is_some()
-            || self.throttled.is_some()
-    }
-
-    pub(super) fn has_closures(&self) -> bool {
-        let Self {
-            settle,
-            outcome,
-            pause,
-            throttled,
-            ..
-        } = self;
-        settle.is_some() || outcome.is_some() || pause.is_some() || throttled.is_some()
-    }
-}
-
-impl Rule {
-    pub(crate) const DEFAULT_MAX_QUEUE: u64 = 1024;
-
-    pub(crate) fn new(limit: Arc<dyn Limit>) -> Self {
-        let capabilities = limit.capabilities();
+impl<P: Protocol> Rule<P> {
+    /// What code has set, and the file's value of everything else.
+    pub(super) fn over(&self, file: &Rule<Responses>) -> Self {
+        let own = &self.gate;
+        let gate = Gate {
+            settings: own.settings.union(file.gate.settings),
+            max_wait: own.max_wait.or(file.gate.max_wait),
+            max_queue: own.max_queue.or(file.gate.max_queue),
+            lock_out: own.lock_out.or(file.gate.lock_out),
+            headers: own.headers.or(&file.gate.headers),
+            counted: file.gate.counted.clone(),
+            ..own.clone()
+        };
         Self {
-            fast_path: limit.fast_path(),
-            limit: Shadow::new(limit, false),
-            capabilities,
-            layer_id: capabilities.holds_slots.then(LayerId::new),
+            gate,
+            hooks: self.hooks.or(P::from_file(&file.hooks)),
+        }
+    }
+
+    /// Whether its charge can change after the request has started.
+    #[inline]
+    pub(super) fn needs_bill(&self) -> bool {
+        self.gate.settings.has(Setting::Handle)
+            || self.gate.counted.is_some()
+            || self.gate.lock_out.is_some()
+            || self.hooks.adjust_charges()
+    }
+
+    #[inline]
+    pub(super) fn follows_up(&self) -> bool {
+        self.gate.headers.any() || self.hooks.outcome.is_some() || self.needs_bill()
+    }
+}
+
+impl<P: Protocol> From<Gate> for Rule<P> {
+    fn from(gate: Gate) -> Self {
+        Self {
+            gate,
+            hooks: Hooks::default(),
+        }
+    }
+}
+
+impl<P: Protocol> Clone for Rule<P> {
+    fn clone(&self) -> Self {
+        Self {
+            gate: self.gate.clone(),
+            hooks: self.hooks.clone(),
+        }
+    }
+}
+
+impl Gate {
+    /// `settings` are those of the limiter itself.
+    pub(crate) fn new(limit: Arc<dyn Limit>, settings: Settings) -> Self {
+        let holds_slots = limit.common().observer.kind == Kind::Bulkhead;
+        Self {
+            limit,
+            holds_slots,
             queue: Arc::default(),
-            max_wait: Live::new(0),
-            max_queue: Live::new(Self::DEFAULT_MAX_QUEUE),
-            settings: Settings::default(),
-            origin: None,
-            request: RequestHooks::default(),
-            response: ResponseHooks::default(),
-            on_refused: None,
+            shadow: Arc::default(),
+            layer_id: holds_slots.then(LayerId::new),
+            settings,
+            max_wait: None,
+            max_queue: None,
+            lock_out: None,
+            headers: QuotaHeaders::default(),
+            counted: None,
         }
     }
 
-    /// Panics if `setting` contradicts an earlier one, unless the limits file takes the error.
-    #[track_caller]
-    pub(super) fn check(&self, setting: Setting) {
-        let Capabilities {
-            shared,
-            adaptive,
-            prefetches,
-            ..
-        } = self.limit.capabilities();
-        let of_limiter = [
-            (shared, Setting::Shared),
-            (adaptive, Setting::Adaptive),
-            (prefetches, Setting::Prefetch),
-        ];
-        let all = self
-            .settings
-            .and(Settings::from_iter(of_limiter).with(setting));
-        match (all, &self.origin) {
-            (Ok(_), Some(origin)) => origin.on_setting(setting),
-            (Ok(_), None) => {}
-            (Err(conflict), Some(origin)) if origin.on_conflict(conflict) => {}
-            (Err(conflict), _) => panic!("{conflict}"),
+    /// Tells a shared limit that it must look for lock-outs, if it must.
+    pub(crate) fn prepare_limit(&self) {
+        if self.lock_out.is_some()
+            && let Some(rate) = self.limit.as_rate()
+        {
+            rate.expect_lock_outs();
         }
     }
 
-    pub(crate) fn set_lock_out(&mut self, length: Duration) {
-        self.limit.expect_lock_outs();
-        self.response.lock_out = Some(length);
+    pub(super) fn observer(&self) -> &Observer {
+        &self.limit.common().observer
     }
 
-    pub(crate) fn name(&self) -> Option<&str> {
-        self.limit.common().observer.name()
+    pub(super) fn is_shared(&self) -> bool {
+        self.settings.has(Setting::Shared)
     }
 
-    pub(super) fn is_keyed(&self) -> bool {
+    fn is_keyed(&self) -> bool {
         self.settings.has(Setting::Key) || self.settings.has(Setting::KeyByAddress)
     }
 
     #[inline]
     pub(super) fn may_wait(&self) -> bool {
-        self.max_wait.get() > 0
+        self.max_wait.is_some_and(|max| !max.is_zero())
+    }
+
+    /// Where it comes among the rules of one layer.
+    ///
+    /// Tokens come before slots, so that nobody holds a slot while waiting for tokens. Local tokens
+    /// come before shared ones, and one client's limit before everyone's, so that a flood is refused
+    /// where that is cheapest. Bulkheads have one order in all layers, so they cannot deadlock.
+    pub(crate) fn order(&self) -> impl Ord + use<> {
+        let is_for_all = !self.is_keyed();
+        match self.holds_slots {
+            true => (2, is_for_all, self.limit.common().serial),
+            false => (u8::from(self.is_shared()), is_for_all, 0),
+        }
     }
 
     /// `time_left` is how long the caller will wait for an answer, if it has said so.
-    pub(super) fn terms(&self, intent: Intent, time_left: Option<Duration>) -> Terms<'_> {
-        let max_wait = match self.max_wait.get() {
-            u64::MAX => Duration::MAX,
-            nanos => Duration::from_nanos(nanos),
+    pub(super) fn terms(&self, time_left: Option<Duration>, is_unattended: bool) -> Terms<'_> {
+        let time_left = match time_left {
+            // Only a local rate limit knows at once whether it will refuse, and needs no margin.
+            Some(time) if self.holds_slots || self.is_shared() => grpc::in_time_to_refuse(time),
+            time => time.unwrap_or(Duration::MAX),
         };
-        // A local rate limit knows at once whether it will refuse, so it needs no margin.
-        let may_refuse_late = self.capabilities.holds_slots || self.capabilities.shared;
-        let max_wait = match time_left {
-            Some(time) if may_refuse_late => max_wait.min(grpc::in_time_to_refuse(time)),
-            Some(time) => max_wait.min(time),
-            None => max_wait,
-        };
-        let max_queue = self.max_queue.get().try_into().unwrap_or(usize::MAX);
         Terms {
-            max_wait,
-            queue: Some((&self.queue, max_queue)),
-            intent,
+            max_wait: self.max_wait.unwrap_or_default().min(time_left),
+            queue: Some((&self.queue, self.max_queue.unwrap_or(DEFAULT_MAX_QUEUE))),
+            is_unattended,
         }
+    }
+
+    /// How full a rate limit is. Clients must not notice one in shadow mode, so that has no levels.
+    pub(super) fn levels(&self, demand: &Demand) -> Levels {
+        let is_counted = !demand.is_free() && !demand.lacks_address && !self.shadow.is_on();
+        let rate = self.limit.as_rate().filter(|_| is_counted);
+        rate.map(|rate| rate.levels(demand)).unwrap_or_default()
     }
 
     /// Counts a refusal, and puts the limit's name into it.
@@ -314,6 +181,6 @@ impl Rule {
         if !rejection.own_allowance {
             yielding::on_refusal();
         }
-        self.limit.common().observer.refused(rejection)
+        self.observer().refused(rejection)
     }
 }

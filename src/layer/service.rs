@@ -1,8 +1,6 @@
 //! The service that the layers make.
 
 use std::fmt;
-use std::marker::PhantomData;
-use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
@@ -10,14 +8,16 @@ use http::{Request, Response};
 use http_body::Body;
 use tower_service::Service;
 
-use super::admit::ServiceParts;
+use super::admission::Admission;
+use super::exchange::Takes;
 use super::future::{BoxError, ErrorFuture, ResponseFuture};
-use super::marker::sealed::{Inspect, LetGo, Mode};
-use super::marker::{AnyRequest, Errors, InCall, ReadBodies, Responses};
-use super::policy::Policy;
+use super::marker::{Errors, InCall, Responses};
+use super::policy::PolicyRef;
+use super::protocol::Protocol;
+use super::readiness::{LetGo, Mode};
 use crate::http::body::ResponseBody;
 
-/// A service behind a [`RateLayer`](crate::RateLayer) or a [`BulkheadLayer`](crate::BulkheadLayer).
+/// A service behind a [`LimitLayer`](crate::LimitLayer), or behind the layer of a limits file.
 ///
 /// A clone shares the limit, and starts with nothing reserved.
 ///
@@ -29,21 +29,19 @@ use crate::http::body::ResponseBody;
 /// assert!(!service.get_ref().has_routes());
 /// let router: axum::Router = service.into_inner();
 /// ```
-pub struct LimitService<S, Q = AnyRequest, M: Mode = InCall, R = Responses> {
+pub struct LimitService<S, M: Mode = InCall, P: Protocol = Responses> {
     inner: S,
-    policy: Arc<Policy>,
-    kept: M::Kept,
-    markers: PhantomData<(Q, M, R)>,
+    policy: PolicyRef<P>,
+    kept: M::Kept<P>,
 }
 
-impl<S, Q, M: Mode, R> LimitService<S, Q, M, R> {
+impl<S, M: Mode, P: Protocol> LimitService<S, M, P> {
     #[inline]
-    pub(super) fn new(inner: S, policy: Arc<Policy>) -> Self {
+    pub(crate) fn new(inner: S, policy: PolicyRef<P>) -> Self {
         Self {
             inner,
             policy,
-            kept: M::Kept::default(),
-            markers: PhantomData,
+            kept: Default::default(),
         }
     }
 
@@ -62,20 +60,24 @@ impl<S, Q, M: Mode, R> LimitService<S, Q, M, R> {
         self.inner
     }
 
-    #[inline(always)]
-    pub(super) fn parts(&mut self) -> ServiceParts<'_, S, M, R> {
-        let Self {
-            inner,
-            policy,
-            kept,
-            ..
-        } = self;
-        ServiceParts {
-            inner,
-            policy,
-            kept,
-            refusal: PhantomData,
-        }
+    #[inline]
+    pub(super) fn admit<Req>(&mut self, req: Req) -> Admission<S, Req, P>
+    where
+        S: Service<Req>,
+        M: LetGo<S>,
+        P: Takes<Req>,
+    {
+        let Some(readiness) = M::readiness(&mut self.kept) else {
+            return Admission::new::<M>(&mut self.inner, req, &self.policy.load());
+        };
+        let (progress, mut attempt) = readiness.redeem(&self.policy);
+        Admission::after::<M>(
+            progress,
+            &mut self.inner,
+            req,
+            &attempt.policy,
+            &mut attempt.bids,
+        )
     }
 
     #[inline]
@@ -90,33 +92,12 @@ impl<S, Q, M: Mode, R> LimitService<S, Q, M, R> {
     }
 }
 
-impl<S, M, Q, ReqBody, ResBody> Service<Request<ReqBody>> for LimitService<S, Q, M, Responses>
-where
-    S: Service<Request<ReqBody>, Response = Response<ResBody>>,
-    ResBody: Body<Data = Bytes>,
-    M: Mode + LetGo<S>,
-{
-    type Response = Response<ResponseBody<ResBody>>;
-    type Error = S::Error;
-    type Future = ResponseFuture<S, ReqBody>;
-
-    #[inline]
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
-        self.poll_room(cx)
-    }
-
-    #[inline(never)]
-    fn call(&mut self, req: Request<ReqBody>) -> Self::Future {
-        self.parts().admit(req)
-    }
-}
-
-impl<S, M, Q, ReqBody, ResBody> Service<Request<ReqBody>> for LimitService<S, Q, M, ReadBodies>
+impl<S, M, ReqBody, ResBody> Service<Request<ReqBody>> for LimitService<S, M>
 where
     S: Service<Request<ReqBody>, Response = Response<ResBody>>,
     ReqBody: Body + Send + 'static,
     ResBody: Body<Data = Bytes>,
-    M: Mode + LetGo<S>,
+    M: LetGo<S>,
 {
     type Response = Response<ResponseBody<ResBody>>;
     type Error = S::Error;
@@ -126,45 +107,46 @@ where
         self.poll_room(cx)
     }
 
-    #[inline(never)]
     fn call(&mut self, req: Request<ReqBody>) -> Self::Future {
-        self.parts().admit(req)
+        ResponseFuture {
+            admission: self.admit(req),
+        }
     }
 }
 
-impl<S, M, Q, Req> Service<Req> for LimitService<S, Q, M, Errors>
+impl<S, M, Req> Service<Req> for LimitService<S, M, Errors>
 where
     S: Service<Req, Error: Into<BoxError>>,
-    M: Mode + LetGo<S>,
-    Q: Inspect<Req>,
+    M: LetGo<S>,
 {
     type Response = S::Response;
     type Error = BoxError;
-    type Future = ErrorFuture<S, Req, Q>;
+    type Future = ErrorFuture<S, Req>;
 
     #[inline]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
         self.poll_room(cx).map_err(Into::into)
     }
 
-    #[inline(never)]
     fn call(&mut self, req: Req) -> Self::Future {
-        self.parts().admit(req)
+        ErrorFuture {
+            admission: self.admit(req),
+        }
     }
 }
 
-impl<S: Clone, Q, M: Mode, R> Clone for LimitService<S, Q, M, R> {
+impl<S: Clone, M: Mode, P: Protocol> Clone for LimitService<S, M, P> {
     #[inline]
     fn clone(&self) -> Self {
         Self::new(self.inner.clone(), self.policy.clone())
     }
 }
 
-impl<S: fmt::Debug, Q, M: Mode, R> fmt::Debug for LimitService<S, Q, M, R> {
+impl<S: fmt::Debug, M: Mode, P: Protocol> fmt::Debug for LimitService<S, M, P> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("LimitService")
             .field("inner", &self.inner)
-            .field("limiter", &self.policy)
+            .field("limits", &self.policy)
             .finish_non_exhaustive()
     }
 }

@@ -1,22 +1,17 @@
-//! The service that a [`TypedLayer`](super::TypedLayer) makes, and its future.
+//! The service that a [`TypedLayer`](crate::TypedLayer) makes, and its future.
 
-use std::any::Any;
 use std::fmt;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
-use super::admission::{Admission, Answer, Ending, Form};
-use super::attempt::{Claim, Refusal};
-use super::marker::sealed::{LetGo, Mode};
-use super::marker::{Errors, InCall, Typed};
-use super::policy::Policy;
+use super::admission::{Admission, Held};
+use super::marker::{InCall, Typed};
+use super::readiness::{LetGo, Mode};
 use super::service::LimitService;
 use crate::limit::class::Outcome;
-use crate::rejection::Rejection;
 
 /// A service behind a [`TypedLayer`](crate::TypedLayer). It has the inner service's own types.
 ///
@@ -31,32 +26,10 @@ use crate::rejection::Rejection;
 /// # Ok(()) }
 /// ```
 pub struct TypedService<S: Service<Req>, Req, M: Mode = InCall> {
-    limited: LimitService<S, Typed, M, Errors>,
-    conversions: Conversions<S::Response, S::Error>,
-}
-
-/// These stand in for bounds on the `Service` impl. With such bounds the compiler cannot prove that
-/// a task is `Send` if it awaits a service whose error is a `Box<dyn Error>`.
-struct Conversions<Res, Err> {
-    for_hooks: fn(&Result<Res, Err>) -> &dyn Any,
-    into_error: fn(Rejection) -> Err,
+    pub(super) limited: LimitService<S, M, Typed<Req, S::Response, S::Error>>,
 }
 
 impl<S: Service<Req>, Req, M: Mode> TypedService<S, Req, M> {
-    pub(super) fn new(inner: S, policy: Arc<Policy>) -> Self
-    where
-        S: Service<Req, Response: 'static, Error: From<Rejection> + 'static>,
-    {
-        let conversions = Conversions {
-            for_hooks: |result| result,
-            into_error: From::from,
-        };
-        Self {
-            limited: LimitService::new(inner, policy),
-            conversions,
-        }
-    }
-
     /// The inner service.
     pub fn get_ref(&self) -> &S {
         self.limited.get_ref()
@@ -73,7 +46,7 @@ impl<S: Service<Req>, Req, M: Mode> TypedService<S, Req, M> {
     }
 }
 
-impl<S: Service<Req>, Req: 'static, M: Mode + LetGo<S>> Service<Req> for TypedService<S, Req, M> {
+impl<S: Service<Req>, Req, M: LetGo<S>> Service<Req> for TypedService<S, Req, M> {
     type Response = S::Response;
     type Error = S::Error;
     type Future = TypedFuture<S, Req>;
@@ -84,8 +57,7 @@ impl<S: Service<Req>, Req: 'static, M: Mode + LetGo<S>> Service<Req> for TypedSe
 
     fn call(&mut self, req: Req) -> Self::Future {
         TypedFuture {
-            admission: self.limited.parts().admit(req),
-            conversions: self.conversions,
+            admission: self.limited.admit(req),
         }
     }
 }
@@ -106,63 +78,28 @@ pin_project! {
         S: Service<Req>,
     {
         #[pin]
-        admission: Admission<S, Req, Typed, Rejection>,
-        conversions: Conversions<S::Response, S::Error>,
+        admission: Admission<S, Req, Typed<Req, S::Response, S::Error>>,
     }
 }
 
-impl<S: Service<Req>, Req: 'static> Form<S, Req> for Admission<S, Req, Typed, Rejection> {
-    type Inspect = Typed;
-    type Answer = Rejection;
-
-    fn new(admission: Self) -> Self {
-        admission
-    }
-}
-
-impl<Req> Answer<Req> for Rejection {
-    fn new(refusal: Refusal, _: Req, _: &Policy, _: &[Claim], _: fn(Req)) -> Self {
-        refusal.rejection
-    }
-}
-
-impl<S: Service<Req>, Req: 'static> Future for TypedFuture<S, Req> {
+impl<S: Service<Req>, Req> Future for TypedFuture<S, Req> {
     type Output = Result<S::Response, S::Error>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let Conversions {
-            for_hooks,
-            into_error,
-        } = self.conversions;
         self.project().admission.poll(
             cx,
-            |result,
-             Ending {
-                 guard,
-                 follow_up,
-                 queued,
-             }| {
-                if let Some(follow_up) = follow_up {
-                    follow_up.run_hooks(for_hooks(result), guard, queued);
-                }
+            |result, held| {
                 if result.is_ok() {
-                    guard.report(Outcome::Success, queued);
+                    held.report(|| Outcome::Success);
                 }
-            },
-            |result, guard| {
-                guard.release();
+                if let Some(follow_up) = &mut held.follow_up {
+                    follow_up.run_hooks(&result, &mut held.guard, held.yielding.queued());
+                }
+                *held = Held::default();
                 result
             },
-            |rejection| Err(into_error(rejection)),
+            |(rejection, into_error)| Err(into_error(rejection)),
         )
-    }
-}
-
-impl<Res, Err> Copy for Conversions<Res, Err> {}
-
-impl<Res, Err> Clone for Conversions<Res, Err> {
-    fn clone(&self) -> Self {
-        *self
     }
 }
 
@@ -170,7 +107,6 @@ impl<S: Service<Req> + Clone, Req, M: Mode> Clone for TypedService<S, Req, M> {
     fn clone(&self) -> Self {
         Self {
             limited: self.limited.clone(),
-            conversions: self.conversions,
         }
     }
 }

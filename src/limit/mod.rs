@@ -1,7 +1,10 @@
 //! What all limiters have in common.
 
+pub(crate) mod admit;
 pub(crate) mod class;
+pub(crate) mod common;
 pub(crate) mod decision;
+pub(crate) mod drain;
 pub(crate) mod grant;
 pub(crate) mod guard;
 pub(crate) mod interface;

@@ -11,7 +11,7 @@ use std::time::Duration;
 #[cfg(feature = "metrics")]
 use super::metrics::Metrics;
 use super::snapshot::Snapshot;
-use crate::name::check_name;
+use crate::error::check_name;
 use crate::rejection::{Reason, Rejection};
 use crate::sync::assert_unlocked;
 
@@ -46,9 +46,8 @@ pub(super) enum Enforcement {
     Shadowed,
 }
 
-#[cfg_attr(not(feature = "metrics"), allow(dead_code))]
 pub(crate) struct Observer {
-    kind: Kind,
+    pub(crate) kind: Kind,
     name: OnceLock<Arc<str>>,
     refused: AtomicU64,
     would_refuse: AtomicU64,
@@ -92,6 +91,10 @@ impl Observer {
             **first == *name,
             "the limiter named {first:?} cannot also be named {name:?}"
         );
+    }
+
+    pub(super) fn limit(&self) -> u64 {
+        self.limit.load(Relaxed)
     }
 
     pub(crate) fn name(&self) -> Option<&str> {
@@ -140,7 +143,7 @@ impl Observer {
         }
     }
 
-    pub(super) fn would_refuse(&self, reason: Reason) {
+    pub(crate) fn would_refuse(&self, reason: Reason) {
         self.report(reason, Enforcement::Shadowed);
     }
 

@@ -40,7 +40,7 @@ impl Signal {
     }
 
     pub(crate) fn set_due(&self, due: Time) {
-        self.due.store(due, Ordering::Relaxed);
+        self.due.store(due.0, Ordering::Relaxed);
     }
 
     /// Whether another request has taken this waiter's place. It must then be refused.
@@ -114,7 +114,7 @@ impl QueuePlace {
             false => Some(occupants.displace_for(rank)?),
         };
         let signal = Arc::<Signal>::default();
-        signal.set_due(due.unwrap_or(0));
+        signal.set_due(due.unwrap_or_default());
         let occupant = Occupant {
             rank,
             signal: signal.clone(),
@@ -188,7 +188,7 @@ impl Occupants {
         let Some(&(_, id)) = self.by_due.first().filter(|first| first.0 <= now) else {
             return false;
         };
-        let due = self.nodes[id].signal.due.load(Ordering::Relaxed);
+        let due = Time(self.nodes[id].signal.due.load(Ordering::Relaxed));
         if due <= now {
             self.unlink(id);
         } else {

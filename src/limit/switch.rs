@@ -32,10 +32,14 @@ impl Switch {
     pub(crate) async fn unless_on<F: Future + Unpin>(&self, mut future: F) -> Option<F::Output> {
         // This is made before the flag is read, so it cannot miss a change that the read misses.
         let mut turned_on = pin!(self.turned_on.notified());
-        poll_fn(|cx| match Pin::new(&mut future).poll(cx) {
-            Poll::Pending if self.is_on() => Poll::Ready(None),
-            Poll::Pending => turned_on.as_mut().poll(cx).map(|()| None),
-            ready => ready.map(Some),
+        poll_fn(|cx| {
+            if self.is_on() {
+                return Poll::Ready(None);
+            }
+            match Pin::new(&mut future).poll(cx) {
+                Poll::Pending => turned_on.as_mut().poll(cx).map(|()| None),
+                ready => ready.map(Some),
+            }
         })
         .await
     }

@@ -2,8 +2,10 @@
 
 use std::time::Duration;
 
-use crate::quota::value::Quota;
-use crate::rate::state::access::Level;
+use smallvec::SmallVec;
+
+use crate::quota::value::{Part, Quota};
+use crate::time::Nanos;
 
 /// What one key has left of one quota. [`RateScope::usage`](crate::RateScope::usage) returns one for
 /// each of the quotas that are joined with `and`.
@@ -80,5 +82,29 @@ impl serde::Serialize for Usage {
         usage.serialize_field("remaining", &self.remaining)?;
         usage.serialize_field("resets_in", &self.resets_in.map(seconds))?;
         usage.end()
+    }
+}
+
+/// How full one meter is, for the `RateLimit` headers and for usage reports.
+#[derive(Clone, Copy)]
+pub(crate) struct Level {
+    pub(crate) part: Part,
+    /// The length of the present period, which varies in a calendar.
+    pub(crate) period: Nanos,
+    pub(crate) available: u64,
+    /// `None` if it will never be full again.
+    pub(crate) until_full: Option<Duration>,
+    /// The time until the request's cost is available. `None` if it never will be.
+    pub(crate) until_fits: Option<Duration>,
+}
+
+pub(crate) type Levels = SmallVec<[Level; 1]>;
+
+impl Level {
+    /// Shows that nothing will be granted for `wait`, whatever the meter holds.
+    pub(crate) fn hold_back(&mut self, wait: Duration) {
+        self.available = 0;
+        self.until_full = self.until_full.map(|time| time.max(wait));
+        self.until_fits = self.until_fits.map(|time| time.max(wait));
     }
 }

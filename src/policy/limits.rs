@@ -1,32 +1,30 @@
 //! The layers that follow a limits file.
 
-use std::any::Any;
 use std::borrow::Cow;
 use std::fmt;
 use std::sync::Arc;
 
-use arc_swap::ArcSwap;
 use bytes::Bytes;
 use http::Response;
 use http::request::Parts;
 use parking_lot::{Mutex, MutexGuard};
 
-use super::entry::Builder;
+use super::by_name::Attachment;
 use super::file::check;
 use super::file::config::LimitsConfig;
 use super::file::fault::Fault;
 use super::layer::PolicyLayer;
+use super::limiter::Limiter;
 use super::registry::Registry;
-use crate::bulkhead::limiter::Bulkhead;
+use super::reload::Reload;
 use crate::error::ConfigError;
+use crate::layer::builder::blueprint::Blueprint;
 use crate::layer::builder::bulkhead::BulkheadLayer;
 use crate::layer::builder::common::LimitLayer;
 use crate::layer::builder::rate::RateLayer;
-use crate::layer::marker::HttpRequest;
-use crate::layer::policy::Policy;
-use crate::limit::interface::drain;
+use crate::layer::policy::LivePolicy;
+use crate::limit::drain::drain;
 use crate::limit::observe::Kind;
-use crate::rate::limiter::RateLimiter;
 use crate::rejection::Rejection;
 
 /// The running limits of a [`LimitsConfig`]. Clones share them.
@@ -121,7 +119,7 @@ impl Limits {
         self,
         hook: impl Fn(&Rejection, &Parts) -> Response<Bytes> + Send + Sync + 'static,
     ) -> Self {
-        let _replaced = self.registry().on_refusal.replace(Arc::new(hook));
+        let _replaced = self.registry().wording.on_refusal.replace(Arc::new(hook));
         self
     }
 
@@ -136,10 +134,14 @@ impl Limits {
         let policy = registry
             .build_policy()
             .map_err(|fault| registry.config.error(&fault))?;
-        let live = registry
-            .live_policy
-            .get_or_insert_with(|| Arc::new(ArcSwap::new(policy.clone())));
-        live.store(policy);
+        let new = || {
+            Arc::new(LivePolicy {
+                current: policy.clone().into(),
+                _follower: None,
+            })
+        };
+        let live = registry.live_policy.get_or_insert_with(new);
+        live.current.store(policy);
         Ok(PolicyLayer(live.clone()))
     }
 
@@ -151,7 +153,7 @@ impl Limits {
     /// # Errors
     ///
     /// If there is no such limit, it has a `match`, or it names a value that is not registered.
-    pub fn rate(&self, name: &str) -> Result<RateLayer<HttpRequest>, ConfigError> {
+    pub fn rate(&self, name: &str) -> Result<RateLayer, ConfigError> {
         self.rate_with(name, |layer| layer)
     }
 
@@ -160,14 +162,14 @@ impl Limits {
     /// # Errors
     ///
     /// As for [`rate`](Self::rate).
-    pub fn bulkhead(&self, name: &str) -> Result<BulkheadLayer<HttpRequest>, ConfigError> {
+    pub fn bulkhead(&self, name: &str) -> Result<BulkheadLayer, ConfigError> {
         self.bulkhead_with(name, |layer| layer)
     }
 
     /// Lets `build` add settings to the layer for `[rate.NAME]`. A clash with the file is an error and
     /// not a panic.
     ///
-    /// If code calls `wait`, `max_queue` or `shadow`, the file no longer controls that setting.
+    /// What code sets, such as `wait` or `cost`, the file no longer controls.
     ///
     /// ```
     /// use tower_weir::{Key, Limits};
@@ -184,7 +186,7 @@ impl Limits {
     pub fn rate_with<L>(
         &self,
         name: &str,
-        build: impl FnOnce(RateLayer<HttpRequest>) -> L,
+        build: impl FnOnce(RateLayer) -> L,
     ) -> Result<L, ConfigError> {
         self.named(Kind::Rate, name, build)
     }
@@ -197,7 +199,7 @@ impl Limits {
     pub fn bulkhead_with<L>(
         &self,
         name: &str,
-        build: impl FnOnce(BulkheadLayer<HttpRequest>) -> L,
+        build: impl FnOnce(BulkheadLayer) -> L,
     ) -> Result<L, ConfigError> {
         self.named(Kind::Bulkhead, name, build)
     }
@@ -206,34 +208,30 @@ impl Limits {
         &self,
         kind: Kind,
         name: &str,
-        build: impl FnOnce(LimitLayer<K, HttpRequest>) -> L,
+        build: impl FnOnce(LimitLayer<K>) -> L,
     ) -> Result<L, ConfigError> {
         let mut registry = self.registry();
-        let (config, path, on_refusal) = (
-            registry.config.clone(),
-            [kind.label(), name],
-            registry.on_refusal.clone(),
-        );
-        let entry = registry
-            .entry(kind, name)
+        let config = registry.config.clone();
+        let path = [kind.label(), name];
+        let wording = registry.wording.clone();
+        let running = registry
+            .limit(kind, name)
             .map_err(|fault| config.request_error(&fault))?;
-        let section = config.file.section(kind, name).expect("it has an entry");
+        let section = config.file.section(kind, name).expect("it is running");
         if section.matches.is_some() {
             let cause =
                 "`limits.layer()` applies this limit, so code cannot also attach it by name";
             return Err(config.error(&Fault::at(&path, "match", cause)));
         }
-        let in_code = entry.in_code.get_or_insert_default().clone();
-        let builder = Arc::new(Builder {
-            in_code,
+        let attachment = Arc::new(Attachment {
+            named: running.attach(),
             conflicts: Mutex::new(Some(Vec::new())),
         });
-        let mut policy = Policy::new(vec![entry.named_rule(kind, section, builder.clone())], None);
-        policy.on_refusal = on_refusal;
+        let blueprint = Blueprint::new(running.base.clone(), Some(attachment.clone()), wording);
         drop(registry);
 
-        let layer = build(LimitLayer::with_policy(Arc::new(policy)));
-        let conflicts = builder.conflicts.lock().take();
+        let layer = build(LimitLayer::from_blueprint(blueprint));
+        let conflicts = attachment.conflicts.lock().take();
         match conflicts.into_iter().flatten().next() {
             Some(conflict) => Err(config.error(&check::clash_with_code(&path, section, conflict))),
             None => Ok(layer),
@@ -267,8 +265,8 @@ impl Limits {
                 Kind::Bulkhead
             },
         );
-        let entry = registry
-            .entry(kind, name)
+        let running = registry
+            .limit(kind, name)
             .map_err(|fault| config.request_error(&fault))?;
         // A limit with a `match` stays free to be removed by a reload.
         if config
@@ -276,9 +274,9 @@ impl Limits {
             .section(kind, name)
             .is_some_and(|section| section.matches.is_none())
         {
-            entry.in_code.get_or_insert_default();
+            running.attach();
         }
-        T::from_any(&**entry.limit()).ok_or_else(|| {
+        T::pick(&running.limiter).ok_or_else(|| {
             let cause = "the code expects the other kind of limiter, local or in Redis";
             config.error(&Fault::at(&[kind.label(), name], "shared", cause))
         })
@@ -294,7 +292,7 @@ impl Limits {
     /// If a change needs a restart, or the program would fail on this file at its next start.
     pub fn reload(&self, config: LimitsConfig) -> Result<(), ConfigError> {
         let (config, in_order) = (Arc::new(config), self.0.reloading.lock());
-        let reload = self.registry().reload(config.clone());
+        let reload = Reload::begin(&mut self.registry(), config.clone());
         reload.map_err(|fault| config.error(&fault))?.finish();
         drop(in_order);
         #[cfg(feature = "tracing")]
@@ -319,9 +317,9 @@ impl Limits {
         for (kind, name, section) in config.file.sections() {
             let is_in_code = || {
                 registry
-                    .entries
+                    .running
                     .get(&(kind, name.into()))
-                    .is_some_and(|e| e.in_code.is_some())
+                    .is_some_and(|running| running.named.is_some())
             };
             let cause = match section.matches {
                 Some(_) if !has_layer => {
@@ -338,35 +336,16 @@ impl Limits {
         [config.warnings(), config.describe(&unused)].concat()
     }
 
+    /// The store of the `[redis]` table, once a shared limit is in use.
+    #[cfg(feature = "redis")]
+    pub fn store(&self) -> Option<crate::RedisStore> {
+        self.registry().store.0.clone()
+    }
+
     /// [`LimitLayer::drain`], for every limit that is in use, and any that a later reload adds.
     pub fn drain(&self) -> impl Future<Output = ()> + Send + Sync + use<> {
         let limits = self.registry().start_draining();
         drain(limits)
-    }
-}
-
-/// A limiter that [`Limits::limiter`] can return. Users can neither name nor implement this.
-pub trait Limiter: Sized {
-    #[doc(hidden)]
-    const IS_RATE: bool;
-
-    #[doc(hidden)]
-    fn from_any(limit: &dyn Any) -> Option<Self>;
-}
-
-impl Limiter for RateLimiter {
-    const IS_RATE: bool = true;
-
-    fn from_any(limit: &dyn Any) -> Option<Self> {
-        limit.downcast_ref().cloned()
-    }
-}
-
-impl Limiter for Bulkhead {
-    const IS_RATE: bool = false;
-
-    fn from_any(limit: &dyn Any) -> Option<Self> {
-        limit.downcast_ref().cloned()
     }
 }
 

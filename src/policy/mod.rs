@@ -2,15 +2,18 @@
 
 #[cfg(feature = "admin")]
 pub(crate) mod admin;
+pub(crate) mod by_name;
 pub(crate) mod entry;
 pub(crate) mod file;
 pub(crate) mod layer;
+pub(crate) mod limiter;
 pub(crate) mod limits;
 pub(crate) mod matching;
 #[cfg(feature = "metrics")]
 pub(crate) mod metrics;
-pub(crate) mod reader;
 pub(crate) mod registry;
+pub(crate) mod reload;
+pub(crate) mod rules;
 pub(crate) mod selector;
 #[cfg_attr(not(feature = "redis"), path = "no_shared.rs")]
 pub(crate) mod shared;

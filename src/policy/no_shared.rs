@@ -1,10 +1,8 @@
 //! Stands in for `shared.rs` when the `redis` feature is off. No file with a [redis] table loads.
 
-use std::sync::Arc;
-
 use super::file::fault::Fault;
-use super::file::schema::{Redis, Section};
-use crate::limit::interface::Limit;
+use super::file::schema::{File, Redis, Section};
+use super::limiter::AnyLimiter;
 
 #[derive(Clone, Default)]
 pub(super) struct Store;
@@ -26,14 +24,9 @@ impl Store {
         false
     }
 
-    pub(super) fn limit(
-        &mut self,
-        _: &Redis,
-        _: &str,
-        _: &Section,
-    ) -> Result<Arc<dyn Limit>, Fault> {
+    pub(super) fn limiter(&mut self, _: &Redis, _: &str, _: &Section) -> Result<AnyLimiter, Fault> {
         Err(missing())
     }
 }
 
-pub(super) fn tune(_: &dyn Limit, _: &Redis, _: &Section) {}
+pub(super) fn tune(_: &AnyLimiter, _: &File, _: &Section) {}

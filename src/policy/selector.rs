@@ -2,26 +2,23 @@
 
 use std::sync::Arc;
 
-use http::request::Parts;
-use smallvec::SmallVec;
-
+use super::file::config::LimitsConfig;
 use super::file::fault::Fault;
 use super::file::matches::clauses;
-use super::file::schema::File;
 use super::matching::clause::Strictness;
-use super::matching::set::{MatchSet, UnknownAddress};
+use super::matching::set::MatchSet;
 use super::matching::source::{AppValues, Facts};
 #[cfg(feature = "metrics")]
 use super::metrics::EarlyRefusals;
-use super::reader::Reader;
+use super::rules::Reading;
 use crate::http::address::ClientAddress;
-use crate::layer::attempt::Attempt;
-use crate::layer::policy::Selector;
+use crate::http::head::{Head, NoAddress};
+use crate::layer::policy::Selection;
 use crate::limit::observe::Kind;
-use crate::rejection::{Reason, Rejection};
+use crate::rejection::Reason;
 
 pub(crate) struct Matcher {
-    pub(crate) client: ClientAddress,
+    pub(crate) client: Arc<ClientAddress>,
     block: MatchSet,
     exempt: MatchSet,
     /// Each clause is tagged with its limit's index.
@@ -35,22 +32,23 @@ pub(crate) struct Matcher {
 pub(crate) struct MatchedLimit {
     pub(crate) kind: Kind,
     pub(crate) name: String,
-    pub(super) reader: Arc<Reader>,
+    #[cfg_attr(not(feature = "admin"), expect(dead_code))]
+    pub(crate) reading: Arc<Reading>,
 }
 
-pub(crate) enum Verdict {
+pub(crate) enum Judgement {
     Blocked,
     Exempt,
-    /// The indexes of the limits that apply, in ascending order.
-    Limited(SmallVec<[usize; 8]>),
+    Limited,
 }
 
 impl Matcher {
     pub(super) fn new(
-        file: &File,
+        config: &LimitsConfig,
         limits: Vec<MatchedLimit>,
         values: &AppValues,
     ) -> Result<Self, Fault> {
+        let file = &config.file;
         let list = |field, strictness, matches| {
             let set = MatchSet::new(strictness, clauses(matches).zip(0..), values);
             set.map_err(|(cause, _)| Fault::at(&["requests"], field, cause))
@@ -71,7 +69,7 @@ impl Matcher {
                 )
             })?;
         Ok(Self {
-            client: file.requests.client(),
+            client: config.client.clone(),
             block: list("block", Strictness::AnyReading, &file.requests.block)?,
             exempt: list("exempt", Strictness::EveryReading, &file.requests.exempt)?,
             matches,
@@ -81,45 +79,33 @@ impl Matcher {
         })
     }
 
+    /// Adds the limits whose `match` holds to `selection`.
     #[inline]
-    pub(crate) fn judge(&self, facts: &Facts<'_>) -> Result<Verdict, UnknownAddress> {
+    pub(crate) fn judge(
+        &self,
+        facts: &Facts<'_>,
+        selection: &mut Selection,
+    ) -> Result<Judgement, NoAddress> {
         if self.block.holds(facts)? {
-            return Ok(Verdict::Blocked);
-        } else if self.exempt.holds(facts)? {
-            return Ok(Verdict::Exempt);
+            return Ok(Judgement::Blocked);
         }
-        let (mut limits, mut outcome) = (self.matches.tags(facts)?, Ok(()));
-        limits.retain(
-            |&mut index| match self.limits[index].reader.except.holds(facts) {
-                Ok(is_excepted) => !is_excepted,
-                Err(unknown) => {
-                    outcome = Err(unknown);
-                    false
-                }
-            },
-        );
-        outcome.map(|()| Verdict::Limited(limits))
+        if self.exempt.holds(facts)? {
+            return Ok(Judgement::Exempt);
+        }
+        self.matches.tags(facts, selection)?;
+        Ok(Judgement::Limited)
     }
-}
 
-impl Selector for Matcher {
-    fn select(&self, req: &Parts, attempt: &mut Attempt) -> Result<(), Rejection> {
+    pub(super) fn select(&self, head: &Head, selection: &mut Selection) -> Result<(), Reason> {
         #[cfg(feature = "metrics")]
         self.refusals.on_request();
-        let facts = Facts::new(req, &self.client);
-        let reason = match self.judge(&facts) {
-            Ok(Verdict::Limited(limits)) => {
-                for &index in &limits {
-                    self.limits[index].reader.read(&facts, attempt.add(index));
-                }
-                return Ok(());
-            }
-            Ok(Verdict::Exempt) => return Ok(()),
-            Ok(Verdict::Blocked) => Reason::Blocked,
-            Err(UnknownAddress) => Reason::NoAddress,
+        let reason = match self.judge(&Facts::new(head, &self.client), selection) {
+            Ok(Judgement::Limited | Judgement::Exempt) => return Ok(()),
+            Ok(Judgement::Blocked) => Reason::Blocked,
+            Err(NoAddress) => Reason::NoAddress,
         };
         #[cfg(feature = "metrics")]
         self.refusals.on_refusal(reason);
-        Err(Rejection::by_capacity(reason, false))
+        Err(reason)
     }
 }

@@ -1,50 +1,22 @@
 //! The limits of a file that are kept in Redis.
 
-use std::any::Any;
-use std::sync::Arc;
 use std::time::Duration;
 
-use super::file::check::enforce;
-use super::file::fault::Fault;
-use super::file::schema::{Redis, Section};
-use super::file::values::Allowance;
-use super::limits::{Limiter, Limits};
+use super::file::fault::{Fault, enforce};
+use super::file::schema::{File, Redis, Section};
+use super::file::values::Fallback;
+use super::limiter::AnyLimiter;
 use crate::bulkhead::limiter::Size;
 use crate::error::ConfigError;
-use crate::limit::interface::Limit;
+use crate::limit::decision::Plan;
 use crate::redis::bulkhead::limiter::RedisBulkhead;
-use crate::redis::bulkhead::shared::SharedBulkhead;
-use crate::redis::link::OnFailure;
 use crate::redis::rate::limiter::RedisRateLimiter;
-use crate::redis::rate::shared::SharedRate;
+use crate::redis::replica::OnFailure;
 use crate::redis::store::RedisStore;
 
 /// It is opened when the first shared limit is made.
 #[derive(Clone, Default)]
-pub(super) struct Store(Option<RedisStore>);
-
-impl Limits {
-    /// The store of the `[redis]` table, once a shared limit is in use.
-    pub fn store(&self) -> Option<RedisStore> {
-        self.registry().store.0.clone()
-    }
-}
-
-impl Limiter for RedisRateLimiter {
-    const IS_RATE: bool = true;
-
-    fn from_any(limit: &dyn Any) -> Option<Self> {
-        limit.downcast_ref().cloned().map(Self)
-    }
-}
-
-impl Limiter for RedisBulkhead {
-    const IS_RATE: bool = false;
-
-    fn from_any(limit: &dyn Any) -> Option<Self> {
-        limit.downcast_ref().cloned().map(Self)
-    }
-}
+pub(super) struct Store(pub(super) Option<RedisStore>);
 
 fn open(r: &Redis) -> Result<RedisStore, Fault> {
     let urls: Vec<_> = r.url.0.iter().map(|url| &url.0.0).collect();
@@ -54,18 +26,15 @@ fn open(r: &Redis) -> Result<RedisStore, Fault> {
         (None, _) => RedisStore::cluster(urls),
     };
     let mut store = store.map_err(|error| Fault::new(&["redis", "url"], error))?;
-    store = r
-        .timeout
-        .iter()
-        .fold(store, |store, timeout| store.timeout(timeout.0));
-    store = r
-        .lease
-        .iter()
-        .fold(store, |store, lease| store.lease(lease.0));
-    store = r
-        .prefix
-        .iter()
-        .fold(store, |store, prefix| store.prefix(prefix));
+    if let Some(timeout) = r.timeout {
+        store = store.timeout(timeout.0);
+    }
+    if let Some(lease) = r.lease {
+        store = store.lease(lease.0);
+    }
+    if let Some(prefix) = &r.prefix {
+        store = store.prefix(prefix);
+    }
     Ok(store
         .on_failure(on_failure(r, None))
         .replicas(r.replicas.unwrap_or(1)))
@@ -77,9 +46,9 @@ fn on_failure(r: &Redis, section: Option<&Section>) -> OnFailure {
         .or(r.on_failure)
         .map(|choice| choice.0)
     {
-        None | Some(super::file::values::OnFailure::Local) => OnFailure::Local,
-        Some(super::file::values::OnFailure::Allow) => OnFailure::Allow,
-        Some(super::file::values::OnFailure::Refuse) => OnFailure::Refuse,
+        None | Some(Fallback::Local) => OnFailure::Local,
+        Some(Fallback::Allow) => OnFailure::Allow,
+        Some(Fallback::Refuse) => OnFailure::Refuse,
     }
 }
 
@@ -109,24 +78,24 @@ pub(super) fn check_table(r: &Redis) -> Result<(), Fault> {
 }
 
 pub(super) fn check_limit(path: &[&str], section: &Section) -> Result<(), Fault> {
-    let check = |field, allowance| {
+    let check = |field, plan| {
         let at = |field| move |error: ConfigError| Fault::at(path, field, error);
-        match allowance {
-            Allowance::Slots(limit) => RedisBulkhead::check(limit).map_err(at(field)),
-            Allowance::Quota(quota) => {
+        match plan {
+            Plan::Slots(limit) => RedisBulkhead::check(limit).map_err(at(field)),
+            Plan::Quota(quota) => {
                 RedisRateLimiter::check(&quota, Duration::ZERO).map_err(at(field))?;
                 RedisRateLimiter::check(&quota, prefetch(section)).map_err(at("prefetch"))
             }
         }
     };
     match (section.quota(), section.size()) {
-        (Some(quota), _) => check("quota", Allowance::Quota(quota))?,
-        (_, Some(Size::Fixed(limit))) => check("limit", Allowance::Slots(limit))?,
+        (Some(quota), _) => check("quota", Plan::Quota(quota))?,
+        (_, Some(Size::Fixed(limit))) => check("limit", Plan::Slots(limit))?,
         _ => {}
     }
     section
-        .allowances()
-        .try_for_each(|(field, _, allowance)| check(field, allowance))
+        .all_plans()
+        .try_for_each(|(field, _, plan)| check(field, plan))
 }
 
 impl Store {
@@ -134,20 +103,20 @@ impl Store {
         self.0.is_some()
     }
 
-    pub(super) fn limit(
+    pub(super) fn limiter(
         &mut self,
         r: &Redis,
         name: &str,
         section: &Section,
-    ) -> Result<Arc<dyn Limit>, Fault> {
+    ) -> Result<AnyLimiter, Fault> {
         let store = self.0.take().map_or_else(|| open(r), Ok)?;
         let store = self.0.insert(store);
         let limit = match (section.quota(), section.size()) {
             (Some(quota), _) => {
-                RedisRateLimiter::new(store, name, quota).map(|rate| Arc::new(rate.0) as _)
+                RedisRateLimiter::new(store, name, quota).map(AnyLimiter::RedisRate)
             }
             (_, Some(Size::Fixed(limit))) => {
-                RedisBulkhead::new(store, name, limit).map(|b| Arc::new(b.0) as _)
+                RedisBulkhead::new(store, name, limit).map(AnyLimiter::RedisBulkhead)
             }
             _ => unreachable!("the file was checked when it was read"),
         };
@@ -155,16 +124,19 @@ impl Store {
     }
 }
 
-pub(super) fn tune(limit: &dyn Limit, r: &Redis, section: &Section) {
-    let (limit, on_failure) = (limit as &dyn Any, on_failure(r, Some(section)));
-    if let (Some(rate), Some(quota)) = (limit.downcast_ref::<Arc<SharedRate>>(), section.quota()) {
-        rate.set_quota(quota);
-        rate.set_prefetch_horizon(prefetch(section));
-        rate.replica.set_on_failure(on_failure);
-    } else if let (Some(bulkhead), Some(Size::Fixed(size))) =
-        (limit.downcast_ref::<Arc<SharedBulkhead>>(), section.size())
-    {
-        bulkhead.set_limit(size);
-        bulkhead.replica.set_on_failure(on_failure);
+pub(super) fn tune(limiter: &AnyLimiter, file: &File, section: &Section) {
+    let Some(r) = &file.redis else { return };
+    let on_failure = on_failure(r, Some(section));
+    match (limiter, section.quota(), section.size()) {
+        (AnyLimiter::RedisRate(RedisRateLimiter(rate)), Some(quota), _) => {
+            rate.set_quota(quota);
+            rate.set_prefetch_horizon(prefetch(section));
+            rate.replica.set_on_failure(on_failure);
+        }
+        (AnyLimiter::RedisBulkhead(RedisBulkhead(bulkhead)), _, Some(Size::Fixed(size))) => {
+            bulkhead.set_limit(size);
+            bulkhead.replica.set_on_failure(on_failure);
+        }
+        _ => unreachable!("the file was checked when it was read"),
     }
 }

@@ -19,14 +19,14 @@ pub(crate) struct TopKeys {
     fingerprints: Fingerprinter,
     /// In step with `entries`, and apart from them so that a search reads little memory.
     ids: Vec<Fingerprint>,
-    entries: Vec<Entry>,
+    entries: Vec<CountedKey>,
     shared: Box<[u32]>,
     /// No entry has a lower estimate.
     least: u32,
     halved: Instant,
 }
 
-struct Entry {
+struct CountedKey {
     /// The refusals since the key moved up.
     count: u32,
     /// At most this many came before.
@@ -35,7 +35,7 @@ struct Entry {
     text: Vec<String>,
 }
 
-impl Entry {
+impl CountedKey {
     fn estimate(&self) -> u32 {
         self.count.saturating_add(self.earlier)
     }
@@ -78,7 +78,7 @@ impl TopKeys {
             *shared = self.entries.swap_remove(index).estimate().max(*shared);
         }
         self.ids.push(id);
-        self.entries.push(Entry {
+        self.entries.push(CountedKey {
             count: 1,
             earlier,
             text,
@@ -95,8 +95,9 @@ impl TopKeys {
         let halve = |count: &mut u32| *count = (u64::from(*count) >> halvings.min(32)) as u32;
         self.shared.iter_mut().for_each(halve);
         for index in (0..self.entries.len()).rev() {
-            let Entry { count, earlier, .. } = &mut self.entries[index];
-            [count, earlier].into_iter().for_each(halve);
+            let CountedKey { count, earlier, .. } = &mut self.entries[index];
+            halve(count);
+            halve(earlier);
             if self.entries[index].count == 0 {
                 self.ids.swap_remove(index);
                 self.entries.swap_remove(index);

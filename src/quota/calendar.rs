@@ -10,8 +10,8 @@ use jiff::tz::TimeZone;
 use jiff::{Timestamp, ToSpan};
 use parking_lot::Mutex;
 
-use super::value::NANOS_PER_SECOND;
 use crate::error::excerpt;
+use crate::time::{Nanos, Time};
 
 /// A way to cut time into periods.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -156,22 +156,22 @@ impl Calendar {
         };
     }
 
-    /// In nanoseconds. It identifies the unit, whatever the zone and the first day are.
-    pub(crate) fn usual_length(self) -> u64 {
-        UNITS[self.unit as usize].1 * NANOS_PER_SECOND
+    /// It identifies the unit, whatever the zone and the first day are.
+    pub(crate) fn usual_length(self) -> Nanos {
+        Nanos::SECOND * UNITS[self.unit as usize].1
     }
 
-    /// The period that contains `time`. All three are Unix nanoseconds.
-    pub(crate) fn period_at(self, time: u64) -> Range<u64> {
-        let second = (time / NANOS_PER_SECOND) as i64;
+    /// The period that contains `time`.
+    pub(crate) fn period_at(self, time: Time) -> Range<Time> {
+        let second = (time.0 / Nanos::SECOND.0) as i64;
         let seconds = match self.unit {
             Unit::Minute | Unit::Hour => self.part_of_a_day(second),
             _ => self.whole_days(second),
         };
         // jiff reaches the year 9999, and a `u64` of nanoseconds ends in 2554.
         let Range { start, end } = seconds.expect("the time is in jiff's range");
-        let nanos = |second: i64| (second.max(0) as u64).saturating_mul(NANOS_PER_SECOND);
-        nanos(start)..nanos(end)
+        let instant = |second: i64| Time::EPOCH + Nanos::SECOND * second.max(0) as u64;
+        instant(start)..instant(end)
     }
 
     /// A change of offset ends the period too, so an hour that the clock repeats counts afresh.

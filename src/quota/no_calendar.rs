@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::time::{Nanos, Time};
+
 /// No value of this type exists, so the code that handles one is compiled away.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Calendar {}
@@ -11,7 +13,7 @@ impl Calendar {
         Err("a calendar quota needs tower-weir's `calendar` feature".into())
     }
 
-    pub(crate) fn period_at(self, _: u64) -> std::ops::Range<u64> {
+    pub(crate) fn period_at(self, _: Time) -> std::ops::Range<Time> {
         match self {}
     }
 
@@ -24,7 +26,7 @@ impl Calendar {
         match *self {}
     }
 
-    pub(crate) fn usual_length(self) -> u64 {
+    pub(crate) fn usual_length(self) -> Nanos {
         match self {}
     }
 }

@@ -8,6 +8,7 @@ use super::calendar::Calendar;
 use super::duration::parse_duration;
 use super::value::{Part, Quota, Span, WindowRule};
 use crate::error::{ConfigError, excerpt};
+use crate::time::Nanos;
 
 const MAX_LEN: usize = 512;
 
@@ -150,7 +151,7 @@ impl fmt::Display for Quota {
     }
 }
 
-fn in_largest_unit(nanos: u64) -> (u64, &'static str) {
+fn in_largest_unit(Nanos(nanos): Nanos) -> (u64, &'static str) {
     const UNITS: [(u64, &str); 6] = [
         (86_400_000_000_000, "day"),
         (3_600_000_000_000, "h"),

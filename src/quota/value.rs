@@ -4,11 +4,10 @@ use std::fmt;
 use std::time::Duration;
 
 use super::calendar::Calendar;
-
-pub(crate) const NANOS_PER_SECOND: u64 = 1_000_000_000;
+use crate::time::Nanos;
 
 /// Keeps `burst × period` under 2^126, which the bucket's arithmetic relies on.
-const MAX_PERIOD: u64 = 100 * 365 * 86_400 * NANOS_PER_SECOND;
+const MAX_PERIOD: Nanos = Nanos::from_millis(100 * 365 * 86_400_000);
 
 /// How often work may start.
 ///
@@ -56,11 +55,11 @@ pub(crate) enum Part {
     Window(WindowRule),
 }
 
-/// A bucket earns `count` tokens every `period` nanoseconds, and saves up at most `burst`.
+/// A bucket earns `count` tokens every `period`, and saves up at most `burst`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Rate {
     pub(crate) count: u64,
-    pub(crate) period: u64,
+    pub(crate) period: Nanos,
     pub(crate) burst: u64,
 }
 
@@ -73,8 +72,7 @@ pub(crate) struct WindowRule {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Span {
-    /// In nanoseconds.
-    Sliding(u64),
+    Sliding(Nanos),
     Calendar(Calendar),
 }
 
@@ -86,7 +84,7 @@ impl Quota {
         len: 0,
         parts: [Part::Bucket(Rate {
             count: 0,
-            period: 0,
+            period: Nanos::ZERO,
             burst: 0,
         }); Self::MAX_PARTS],
     };
@@ -101,7 +99,7 @@ impl Quota {
     /// If `period` is zero.
     pub const fn new(count: u64, period: Duration) -> Self {
         let capped = capped_nanos(period);
-        let scaled = (count as u128 * capped as u128 / period.as_nanos()) as u64;
+        let scaled = (count as u128 * capped.0 as u128 / period.as_nanos()) as u64;
         Self::of(Part::Bucket(Rate {
             count: scaled,
             period: capped,
@@ -250,7 +248,7 @@ impl Quota {
     /// The length of the period, or `None` if this is `UNLIMITED`, several quotas or a calendar.
     pub fn period(&self) -> Option<Duration> {
         match *self.parts() {
-            [only] if !only.is_calendar() => Some(Duration::from_nanos(only.usual_period())),
+            [only] if !only.is_calendar() => Some(only.usual_period().into()),
             _ => None,
         }
     }
@@ -273,14 +271,14 @@ impl Quota {
     }
 }
 
-const fn capped_nanos(period: Duration) -> u64 {
+const fn capped_nanos(period: Duration) -> Nanos {
     let nanos = period.as_nanos();
     assert!(
         nanos > 0,
         "a quota's period cannot be zero; use `Quota::UNLIMITED` for no limit"
     );
-    if nanos < MAX_PERIOD as u128 {
-        nanos as u64
+    if nanos < MAX_PERIOD.0 as u128 {
+        Nanos(nanos as u64)
     } else {
         MAX_PERIOD
     }
@@ -301,8 +299,7 @@ impl Part {
         }
     }
 
-    /// In nanoseconds.
-    pub(crate) fn usual_period(&self) -> u64 {
+    pub(crate) fn usual_period(&self) -> Nanos {
         match self {
             Self::Bucket(rate) => rate.period,
             Self::Window(rule) => rule.span.usual_length(),
@@ -321,8 +318,7 @@ impl Part {
 }
 
 impl Span {
-    /// In nanoseconds.
-    pub(crate) fn usual_length(self) -> u64 {
+    pub(crate) fn usual_length(self) -> Nanos {
         match self {
             Self::Sliding(period) => period,
             Self::Calendar(calendar) => calendar.usual_length(),

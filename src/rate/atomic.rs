@@ -1,9 +1,9 @@
 //! A bucket in one atomic word, so that requests without a key rarely take a lock.
 //!
-//! The holder of the lock *opens* the fast path on a copy of the bucket. The word then records when
+//! The holder of the lock *opens* the word on a copy of the bucket. The word then records when
 //! that bucket was last found full, and how many tokens have been taken since. That is exact for
 //! every request that needs none of the refill since then. Any other request takes the lock, which
-//! closes the fast path and charges what was taken to the real bucket.
+//! closes the word and charges what was taken to the real bucket.
 //!
 //! # Memory ordering
 //!
@@ -15,12 +15,12 @@
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
-use super::state::access::Levels;
 use super::state::bucket::Bucket;
-use crate::limit::decision::Miss;
+use crate::limit::grant::Receipt;
+use crate::limit::usage::Levels;
 use crate::quota::value::Rate;
 use crate::sync::AtomicU64;
-use crate::time::Time;
+use crate::time::{Nanos, Time};
 
 /// The word's low half is the low half of the time when the bucket was last found full, or else of
 /// the opening. Above it are 16 bits of tokens taken since, and a 16-bit running count of
@@ -29,10 +29,9 @@ const TIME: u64 = u32::MAX as u64;
 const TOKEN: u64 = 1 << 32;
 const ADMISSION: u64 = 1 << 48;
 const MOST: u64 = u16::MAX as u64;
-/// The largest count, so that a count which is about to overflow closes the fast path.
+/// The largest count, so that a count which is about to overflow closes the word.
 const CLOSED: u64 = MOST * ADMISSION;
 
-#[repr(align(64))]
 pub(super) struct AtomicBucket {
     word: AtomicU64,
     // These change only while the word is `CLOSED`.
@@ -41,16 +40,18 @@ pub(super) struct AtomicBucket {
     count: AtomicU64,
     period: AtomicU64,
     burst: AtomicU64,
+    /// With the word's count of admissions, it gives a receipt's serial number.
+    serial_offset: AtomicU64,
 }
 
-/// What the holder of the lock remembers about the fast path.
+/// What the holder of the lock remembers about the word.
 #[derive(Default)]
 pub(super) struct Opening {
     open: bool,
     first_count: u64,
 }
 
-/// What happened while the fast path was open. `tokens` must be charged `at` that time.
+/// What happened while the word was open. `tokens` must be charged `at` that time.
 pub(super) struct Taken {
     pub(super) tokens: u64,
     pub(super) at: Time,
@@ -59,8 +60,8 @@ pub(super) struct Taken {
 
 /// From the opening to the time in `word`.
 #[inline]
-fn offset(word: u64, opened: Time) -> Time {
-    word.wrapping_sub(opened) & TIME
+fn offset(word: u64, opened: u64) -> Nanos {
+    Nanos(word.wrapping_sub(opened) & TIME)
 }
 
 #[inline]
@@ -68,45 +69,42 @@ fn tokens(word: u64) -> u64 {
     (word / TOKEN) & MOST
 }
 
-#[inline(always)]
-fn show(levels: &mut Option<&mut Levels>, bucket: &Bucket, now: Time, cost: u64) {
-    if let Some(levels) = levels {
-        levels.push(bucket.level(now, cost));
-    }
+/// What the word says about a request.
+pub(super) enum Try {
+    Granted(Receipt),
+    /// The tokens come after this long.
+    Short(Nanos),
+    /// Only the lock can tell. Nothing has changed.
+    Undecided,
 }
 
 impl AtomicBucket {
     pub(super) fn closed() -> Self {
-        let [word, opened, owed, count, period, burst] =
-            [CLOSED, 0, 0, 0, 1, 0].map(AtomicU64::new);
+        let zero = || AtomicU64::new(0);
         Self {
-            word,
-            opened,
-            owed,
-            count,
-            period,
-            burst,
+            word: AtomicU64::new(CLOSED),
+            opened: zero(),
+            owed: zero(),
+            count: zero(),
+            period: AtomicU64::new(1),
+            burst: zero(),
+            serial_offset: zero(),
         }
     }
 
-    #[inline(always)]
-    pub(super) fn try_take(
-        &self,
-        now: Time,
-        cost: u64,
-        levels: &mut Option<&mut Levels>,
-    ) -> Result<(), Miss> {
+    #[inline]
+    pub(super) fn try_take(&self, now: Time, cost: u64, levels: Option<&mut Levels>) -> Try {
         let mut word = self.word.load(Acquire);
         loop {
             let opened = self.opened.load(Acquire);
-            let open_for = now.wrapping_sub(opened);
+            let open_for = now.0.wrapping_sub(opened);
             if word >= CLOSED || open_for > TIME {
-                return Err(Miss::Undecided);
+                return Try::Undecided;
             }
             let [count, period, burst] =
                 [&self.count, &self.period, &self.burst].map(|n| n.load(Acquire));
             let (full_at, taken) = (offset(word, opened), tokens(word));
-            let owed = if full_at == 0 {
+            let owed = if full_at == Nanos::ZERO {
                 self.owed.load(Acquire)
             } else {
                 0
@@ -116,38 +114,52 @@ impl AtomicBucket {
             let mut bucket = Bucket::owing(
                 Rate {
                     count,
-                    period,
+                    period: Nanos(period),
                     burst,
                 },
-                0,
+                Time::EPOCH,
                 owed.into(),
             );
-            bucket.take(0, taken);
-            let since = open_for.saturating_sub(full_at);
+            bucket.take(Time::EPOCH, taken);
+            let since = Time(open_for) - full_at;
 
             let next = if bucket.is_full(since) && cost <= burst.min(MOST) {
-                (word & CLOSED) + ADMISSION + cost * TOKEN + (now & TIME)
-            } else if bucket.fits(0, cost) && cost <= MOST - taken {
+                (word & CLOSED) + ADMISSION + cost * TOKEN + (now.0 & TIME)
+            } else if bucket.fits(Time::EPOCH, cost) && cost <= MOST - taken {
                 word + ADMISSION + cost * TOKEN
             } else if taken == 0 && !bucket.fits(since, cost) && self.word.load(Acquire) == word {
-                show(levels, &bucket, since, cost);
-                return Err(bucket.miss(since, cost));
+                return bucket
+                    .due(since, cost)
+                    .map_or(Try::Undecided, |due| Try::Short(due - since));
             } else {
-                return Err(Miss::Undecided);
+                return Try::Undecided;
             };
+            let serial = self
+                .serial_offset
+                .load(Acquire)
+                .wrapping_add(next / ADMISSION);
             match self.word.compare_exchange_weak(word, next, AcqRel, Acquire) {
                 Ok(_) => {
-                    bucket.take(since, cost);
-                    show(levels, &bucket, since, cost);
-                    return Ok(());
+                    let until_full = bucket.take_alone(since, cost);
+                    if let Some(levels) = levels {
+                        levels.push(bucket.level(since, cost));
+                    }
+                    return Try::Granted(Receipt {
+                        cost,
+                        at: now.into(),
+                        until_full,
+                        serial,
+                        ..Receipt::default()
+                    });
                 }
                 Err(changed) => word = changed,
             }
         }
     }
 
-    /// Opens on `bucket` as it is `now`, unless its debt is too large for a word.
-    pub(super) fn open(&self, opening: &mut Opening, bucket: &Bucket, now: Time) {
+    /// Opens on `bucket` as it is `now`, unless its debt is too large for a word. Receipts are
+    /// numbered on from `last_serial`.
+    pub(super) fn open(&self, opening: &mut Opening, bucket: &Bucket, now: Time, last_serial: u64) {
         let Ok(owed) = bucket.owed(now).try_into() else {
             return;
         };
@@ -156,13 +168,15 @@ impl AtomicBucket {
             period,
             burst,
         } = bucket.rate;
-        self.opened.store(now, Release);
+        self.opened.store(now.0, Release);
         self.owed.store(owed, Release);
         self.count.store(count, Release);
-        self.period.store(period, Release);
+        self.period.store(period.0, Release);
         self.burst.store(burst, Release);
+        self.serial_offset
+            .store(last_serial.wrapping_sub(opening.first_count), Release);
         self.word
-            .store(opening.first_count * ADMISSION + (now & TIME), Release);
+            .store(opening.first_count * ADMISSION + (now.0 & TIME), Release);
         opening.open = true;
     }
 
@@ -175,7 +189,7 @@ impl AtomicBucket {
         opening.first_count = (word / ADMISSION + 1) % MOST;
         Some(Taken {
             tokens: tokens(word),
-            at: opened + offset(word, opened),
+            at: Time(opened) + offset(word, opened),
             admissions,
         })
     }

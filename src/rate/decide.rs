@@ -2,28 +2,32 @@
 
 use std::sync::Arc;
 
-use super::limiter::RateLimiter;
-use super::shards::OnOtherPlan;
-use super::state::access::{Access, Levels};
-use super::state::key::{KeyState, Shortage};
-use super::state::pace::Answer;
-use super::state::refunds::Receipt;
-use super::tokens::{Owner, Tokens};
+use super::atomic::Try;
+use super::shard::Shard;
+use super::shards::{OnOtherPlan, RateCore};
+use super::state::access::Access;
+use super::state::key::KeyState;
+use super::state::pace::ProviderAnswer;
+use super::state::shortage::Shortage;
+use super::state::table::Table;
 use super::waiter::Waiter;
-use crate::clock;
+use crate::key::Fingerprint;
+use crate::limit::admit::wait;
 use crate::limit::class::Priority;
-use crate::limit::decision::{Decision, Demand, Intent, Terms};
-use crate::limit::grant::Grant;
-use crate::limit::interface::{Adjustment, Capabilities, Common, FastPath, Limit};
+use crate::limit::common::Common;
+use crate::limit::decision::{Decision, Demand, Terms};
+use crate::limit::grant::{ChargedAt, Grant, Receipt};
+use crate::limit::interface::{Adjustment, Limit, RateLimit};
 use crate::limit::queue::{Newcomer, QueuePlace, Rank, Signal};
 use crate::limit::snapshot::Snapshot;
+use crate::limit::usage::Levels;
+use crate::sync::MutexGuard;
 use crate::time::Time;
 
 /// What a demand got under the lock.
-enum Outcome {
-    Charged,
-    Refundable(Receipt),
-    Queued(usize, Arc<Signal>),
+enum Served {
+    Granted(Receipt),
+    Queued(usize, Arc<Signal>, Time),
 }
 
 fn take_or_queue(
@@ -31,110 +35,164 @@ fn take_or_queue(
     access: &mut Access<'_>,
     cost: u64,
     terms: &Terms<'_>,
-) -> Result<Outcome, Shortage> {
-    let (now, deadline) = (access.now, clock::after(access.now, terms.max_wait));
+) -> Result<Served, Shortage> {
+    let now = access.now;
+    let deadline = now.after(terms.max_wait);
     let due = state.due(access, cost, deadline)?;
-    if due > now {
-        let rank = Rank {
-            priority: Priority::Normal,
-            key: access.key,
-            tenant: None,
-        };
-        let (place, displaced) = QueuePlace::take(terms.queue, rank, Newcomer::Due { now, due })
-            .ok_or(Shortage::QueueFull(due))?;
-        access
-            .wakeups
-            .extend(displaced.map(|displaced| displaced.signal));
-        let signal = place.signal.clone();
-        return Ok(Outcome::Queued(
-            state.join(now, cost, (due, deadline), place),
-            signal,
-        ));
-    }
-    *access.admitted += 1;
-    if terms.intent != Intent::Use {
-        return Ok(Outcome::Refundable(state.take_with_receipt(
+    if due == now {
+        *access.admitted += 1;
+        return Ok(Served::Granted(state.take_with_receipt(
             access,
             (now, now),
             cost,
         )));
     }
-    state.take(now, cost);
-    Ok(Outcome::Charged)
+    let rank = Rank {
+        priority: Priority::Normal,
+        key: access.key,
+        tenant: None,
+    };
+    let (place, displaced) = QueuePlace::take(terms.queue, rank, Newcomer::Due { now, due })
+        .ok_or(Shortage::QueueFull(due))?;
+    access
+        .wakeups
+        .extend(displaced.map(|displaced| displaced.signal));
+    let signal = place.signal.clone();
+    let id = state.join(now, cost, (due, deadline), place);
+    Ok(Served::Queued(id, signal, now))
 }
 
-impl Limit for RateLimiter {
+impl RateCore {
+    /// Decides on the key's whole state. `shard` is that of the key, if it has one.
+    fn decide_in_full(
+        self: &Arc<Self>,
+        shard: Option<(MutexGuard<'_, Shard<Table>>, Fingerprint, Time)>,
+        demand: &Demand,
+        terms: &Terms<'_>,
+        levels: Option<&mut Levels>,
+    ) -> Decision {
+        let serve = |state: &mut KeyState, access: &mut Access<'_>| {
+            let served = take_or_queue(state, access, demand.cost, terms);
+            if let Some(levels) = levels
+                && !matches!(served, Ok(Served::Queued(..)))
+            {
+                *levels = state.levels(access, None, demand.cost);
+            }
+            served.map_err(|shortage| shortage.rejection(access.now))
+        };
+        let lookup = self.lookup(demand, OnOtherPlan::Switch);
+        let served = match shard {
+            Some((shard, key, now)) => self.with_key(shard, key, lookup, now, serve),
+            None => self.with(lookup, serve),
+        };
+        match served {
+            Ok(Served::Granted(receipt)) => Decision::Admit(Grant::Tokens(receipt)),
+            Ok(Served::Queued(id, signal, joined)) => {
+                let waiter = Waiter::new(self.clone(), lookup.key, id, signal, joined);
+                wait(self, || waiter.wait())
+            }
+            Err(rejection) => Decision::Refuse(rejection),
+        }
+    }
+
+    /// Runs `f` on the state of the demand's key, and leaves that key on its present plan.
+    pub(crate) fn with_state_of<T>(
+        &self,
+        demand: &Demand,
+        f: impl FnOnce(&mut KeyState, &mut Access<'_>) -> T,
+    ) -> T {
+        self.with(self.lookup(demand, OnOtherPlan::Stay), f)
+    }
+}
+
+impl Limit for Arc<RateCore> {
     #[inline]
     fn common(&self) -> &Common {
-        &self.core.common
+        &self.common
     }
 
-    fn capabilities(&self) -> Capabilities {
-        Capabilities::default()
-    }
-
-    fn decide(&self, demand: &Demand, terms: &Terms<'_>) -> Decision {
-        let lookup = self.core.lookup(demand, OnOtherPlan::Switch);
-        let (now, outcome) = self.core.with(lookup, |state, access| {
-            (access.now, take_or_queue(state, access, demand.cost, terms))
-        });
-        let owner = || Owner {
-            core: self.core.clone(),
-            key: lookup.key,
+    /// Most requests are on the default quota, and find one bucket that has room.
+    #[inline]
+    fn decide(
+        &self,
+        demand: &Demand,
+        terms: &Terms<'_>,
+        mut levels: Option<&mut Levels>,
+    ) -> Decision {
+        if demand.plan.is_some() {
+            return self.decide_in_full(None, demand, terms, levels);
+        }
+        let now = self.clock.now();
+        let Some(key) = demand.key else {
+            return match self
+                .atomic
+                .try_take(now, demand.cost, levels.as_deref_mut())
+            {
+                Try::Granted(receipt) => Decision::Admit(Grant::Tokens(receipt)),
+                Try::Short(wait) if wait > terms.max_wait.into() && levels.is_none() => {
+                    Decision::Refuse(Shortage::TooLate(Some(now + wait)).rejection(now))
+                }
+                _ => self.decide_in_full(None, demand, terms, levels),
+            };
         };
-        match outcome {
-            Ok(Outcome::Charged) => Decision::Admit(Grant::Charged(now)),
-            Ok(Outcome::Refundable(receipt)) => {
-                Decision::Admit(Grant::Tokens(Tokens::new(owner(), receipt)))
-            }
-            Ok(Outcome::Queued(id, signal)) => {
-                let waiter = Waiter::new(owner(), id, signal, now);
-                self.common().wait(|| waiter.wait())
-            }
-            Err(shortage) => Decision::Refuse(shortage.rejection(now)),
+        let key = self.common.fingerprints.of(key);
+        let mut shard = self.lock_shard(key);
+        match shard.take_from_mark(now, key, demand.cost, levels.as_deref_mut()) {
+            Some(receipt) => Decision::Admit(Grant::Tokens(receipt)),
+            None => self.decide_in_full(Some((shard, key, now)), demand, terms, levels),
         }
     }
 
     fn snapshot(&self) -> Snapshot {
-        self.core.snapshot()
+        RateCore::snapshot(self)
     }
 
     fn set_max_keys(&self, max: usize) {
-        self.core.set_max_keys(max);
+        RateCore::set_max_keys(self, max);
     }
 
-    fn fast_path(&self) -> FastPath {
-        FastPath::Rate(self.clone())
+    fn as_rate(&self) -> Option<&dyn RateLimit> {
+        Some(&**self)
+    }
+}
+
+impl RateLimit for RateCore {
+    fn give_back(&self, demand: &Demand, receipt: &Receipt) {
+        self.with_state_of(demand, |state, access| state.give_back(access, receipt));
     }
 
-    fn adjust(&self, demand: &Demand, charged_at: Option<Time>, adjustment: Adjustment) {
-        self.core.with(
-            self.core.lookup(demand, OnOtherPlan::Stay),
-            |state, access| {
-                let (now, cost) = (access.now, demand.cost);
-                let at = charged_at.unwrap_or(now);
-                let answer = |refused| Answer {
-                    sent: at,
-                    cost,
-                    refused,
-                };
-                match adjustment {
-                    Adjustment::Settle(actual) => state.settle(access, charged_at, cost, actual),
-                    Adjustment::Undo => state.give_back(access, &Receipt::afterwards(at, cost)),
-                    Adjustment::Keep(lock) => state.keep(access, at, cost, clock::after(now, lock)),
-                    Adjustment::Pause(length) => state.pause(access, clock::after(now, length)),
-                    Adjustment::Accepted => state.learn(access, answer(false)),
-                    Adjustment::Refused => state.learn(access, answer(true)),
-                    Adjustment::Reset => state.reset(access),
-                }
-            },
-        );
+    fn renew(&self, demand: &Demand, receipt: &Receipt) -> Option<Receipt> {
+        self.with_state_of(demand, |state, access| state.renew(access, receipt))
+    }
+
+    fn adjust(&self, demand: &Demand, at: Option<ChargedAt>, adjustment: Adjustment) {
+        let cost = demand.cost;
+        let known_at = at.map(|at| at.local);
+        self.with_state_of(demand, |state, access| {
+            let now = access.now;
+            let at = known_at.unwrap_or(now);
+            match adjustment {
+                Adjustment::Settle(actual) => state.settle(access, known_at, cost, actual),
+                Adjustment::Keep(lock) => state.keep(access, at, cost, now.after(lock)),
+                Adjustment::Pause(length) => state.pause(access, now.after(length)),
+                Adjustment::Learn { refused } => state.learn(
+                    access,
+                    ProviderAnswer {
+                        sent: at,
+                        cost,
+                        refused,
+                    },
+                ),
+            }
+        });
     }
 
     fn levels(&self, demand: &Demand) -> Levels {
-        self.core.with(
-            self.core.lookup(demand, OnOtherPlan::Stay),
-            |state, access| state.levels(access, demand.quota.as_ref(), demand.cost),
-        )
+        self.with_state_of(demand, |state, access| {
+            state.levels(access, demand.quota(), demand.cost)
+        })
     }
+
+    /// A key's lock-out is beside its balance, so it costs nothing to look for one.
+    fn expect_lock_outs(&self) {}
 }

@@ -7,16 +7,13 @@ use std::time::Duration;
 use super::reservation::Reservation;
 use super::scope::RateScope;
 use super::shards::RateCore;
-use super::state::access::Levels;
 use crate::clock::Clock;
 use crate::key::Key;
-use crate::limit::decision::Miss;
 use crate::limit::interface::Limit;
 use crate::limit::snapshot::Snapshot;
 use crate::limit::usage::Usage;
 use crate::quota::value::Quota;
 use crate::rejection::Rejection;
-use crate::time::Time;
 
 /// A rate limit that you call yourself. Clones share it, and [`RateLayer::from`](crate::RateLayer)
 /// makes a layer of it.
@@ -49,33 +46,14 @@ use crate::time::Time;
 /// ```
 #[derive(Clone)]
 pub struct RateLimiter {
-    pub(super) core: Arc<RateCore>,
+    pub(crate) core: Arc<RateCore>,
 }
 
 impl RateLimiter {
     /// Makes a limiter. It needs no runtime, and in tests it follows `tokio::time::pause`.
     pub fn new(quota: Quota) -> Self {
         Self {
-            core: Arc::new(RateCore::new(quota, Clock::cheapest())),
-        }
-    }
-
-    /// Makes a limiter that always reads the processor's cycle counter, and so ignores
-    /// `tokio::time::pause`.
-    ///
-    /// With the `quanta` feature, [`new`](Self::new) does the same unless tokio's `test-util` feature
-    /// is on. So you need this only in such a build, for example in a benchmark. The first limiter
-    /// in a process calibrates the counter, which blocks for up to 200 ms.
-    ///
-    /// ```
-    /// use tower_weir::{Quota, RateLayer, RateLimiter};
-    ///
-    /// let layer = RateLayer::from(RateLimiter::with_fast_clock(Quota::per_second(100)));
-    /// ```
-    #[cfg(feature = "quanta")]
-    pub fn with_fast_clock(quota: Quota) -> Self {
-        Self {
-            core: Arc::new(RateCore::new(quota, Clock::fast())),
+            core: Arc::new(RateCore::new(quota, Clock::for_rates())),
         }
     }
 
@@ -118,7 +96,7 @@ impl RateLimiter {
     #[must_use]
     #[track_caller]
     pub fn named(self, name: &str) -> Self {
-        self.common().observer.set_name(name);
+        self.core.common.observer.set_name(name);
         self
     }
 
@@ -228,12 +206,12 @@ impl RateLimiter {
     /// Callers without a key have a quota of their own. It is not a limit on the sum of all keys.
     #[inline]
     pub fn for_key(&self, key: Key) -> RateScope<'_> {
-        RateScope::new(self, Some(key))
+        RateScope::new(&self.core, Some(key))
     }
 
     #[inline]
     fn scope(&self) -> RateScope<'_> {
-        RateScope::new(self, None)
+        RateScope::new(&self.core, None)
     }
 
     /// The default quota.
@@ -260,30 +238,17 @@ impl RateLimiter {
     /// Lets at most `max` callers of [`acquire`](Self::acquire) wait, over all keys. By default any
     /// number may wait. A layer has [a bound of its own](crate::LimitLayer::max_queue).
     pub fn set_max_queue(&self, max: usize) {
-        self.common().set_max_queue(max);
+        self.core.common.set_max_queue(max);
     }
 
     /// The state and counts at this moment.
     pub fn snapshot(&self) -> Snapshot {
         self.core.snapshot()
     }
-
-    #[inline(always)]
-    pub(crate) fn try_take(
-        &self,
-        cost: u64,
-        key: Option<Key>,
-        levels: Option<&mut Levels>,
-    ) -> Result<Time, Miss> {
-        self.core.try_take(cost, key, levels)
-    }
 }
 
 impl fmt::Debug for RateLimiter {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("RateLimiter")
-            .field("name", &self.common().observer.name())
-            .field("quota", &self.quota())
-            .finish_non_exhaustive()
+        self.core.fmt(f)
     }
 }

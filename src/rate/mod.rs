@@ -8,5 +8,4 @@ pub(crate) mod scope;
 pub(crate) mod shard;
 pub(crate) mod shards;
 pub(crate) mod state;
-pub(crate) mod tokens;
 pub(crate) mod waiter;

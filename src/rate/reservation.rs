@@ -1,10 +1,12 @@
 //! Tokens that are booked ahead.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
+use super::shards::{Lookup, RateCore};
 use super::state::key::Booking;
-use super::tokens::Owner;
+use crate::key::Fingerprint;
 
 /// Tokens booked for a fixed time. Dropping it keeps them spent.
 ///
@@ -22,14 +24,21 @@ use super::tokens::Owner;
 /// # Ok::<(), tower_weir::Rejection>(())
 /// ```
 #[must_use = "the work must not start until `delay` has passed"]
-pub struct Reservation(pub(super) Option<(Owner, Booking)>);
+pub struct Reservation {
+    pub(super) core: Arc<RateCore>,
+    pub(super) key: Option<Fingerprint>,
+    /// `None` if it cost nothing.
+    pub(super) booking: Option<Booking>,
+}
 
 impl Reservation {
     /// The time still to wait before the work may start. A change of quota does not move it.
     pub fn delay(&self) -> Duration {
-        self.0.as_ref().map_or(Duration::ZERO, |(owner, booking)| {
-            Duration::from_nanos(booking.receipt.at.saturating_sub(owner.core.clock.now()))
-        })
+        let due = self
+            .booking
+            .as_ref()
+            .map(|booking| booking.receipt.at.local);
+        self.core.clock.now().until(due.unwrap_or_default())
     }
 
     /// Says that the work will not be done, and gives the tokens back.
@@ -37,8 +46,10 @@ impl Reservation {
     /// Later reservations keep their times, so the tokens that those times depend on stay spent.
     /// Cancel promptly, because tokens that would have overflowed the bucket since do not come back.
     pub fn cancel(self) {
-        if let Some((owner, booking)) = self.0 {
-            owner.with(|state, access| state.cancel(access, &booking));
+        if let Some(booking) = self.booking {
+            self.core.with(Lookup::of(self.key), |state, access| {
+                state.cancel(access, &booking)
+            });
         }
     }
 }

@@ -1,20 +1,22 @@
 //! A rate limiter's methods, for one key.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::limiter::RateLimiter;
 use super::reservation::Reservation;
-use super::shards::OnOtherPlan;
-use super::tokens::Owner;
+use super::shards::{OnOtherPlan, RateCore};
+use super::state::access::Access;
+use super::state::key::KeyState;
 use crate::key::Key;
-use crate::limit::decision::{Demand, Miss};
-use crate::limit::interface::{Adjustment, Limit};
+use crate::limit::admit::{acquire, try_acquire};
+use crate::limit::decision::{Demand, Plan};
+use crate::limit::interface::{Adjustment, RateLimit};
 use crate::limit::usage::Usage;
 use crate::quota::value::Quota;
-use crate::rejection::Rejection;
-use crate::time::END_OF_TIME;
+use crate::rejection::{Reason, Rejection};
+use crate::time::Time;
 
-/// One key of a [`RateLimiter`], from [`for_key`](RateLimiter::for_key).
+/// One key of a [`RateLimiter`](crate::RateLimiter), from [`for_key`](crate::RateLimiter::for_key).
 ///
 /// To count failed logins, charge before you check the password and refund on success. Guesses that
 /// are made at the same time then cannot all slip through.
@@ -40,26 +42,27 @@ use crate::time::END_OF_TIME;
 #[derive(Clone, Copy, Debug)]
 #[must_use]
 pub struct RateScope<'a> {
-    limiter: &'a RateLimiter,
+    core: &'a Arc<RateCore>,
     key: Option<Key>,
     plan: Option<Quota>,
 }
 
 impl<'a> RateScope<'a> {
     #[inline]
-    pub(super) fn new(limiter: &'a RateLimiter, key: Option<Key>) -> Self {
+    pub(super) fn new(core: &'a Arc<RateCore>, key: Option<Key>) -> Self {
         Self {
-            limiter,
+            core,
             key,
             plan: None,
         }
     }
 
+    #[inline]
     fn demand(&self, cost: u64) -> Demand {
         Demand {
             cost,
             key: self.key,
-            quota: self.plan,
+            plan: self.plan.map(Plan::Quota),
             ..Demand::ONE
         }
     }
@@ -83,85 +86,76 @@ impl<'a> RateScope<'a> {
         }
     }
 
-    /// [`RateLimiter::try_acquire`] for this key.
-    #[inline(always)]
+    /// [`try_acquire`](crate::RateLimiter::try_acquire) for this key.
+    #[inline]
     pub fn try_acquire(&self, cost: u64) -> Result<(), Rejection> {
-        let mut miss = Miss::Undecided;
-        if cost > 0 && self.plan.is_none() {
-            let Err(missed) = self.limiter.try_take(cost, self.key, None) else {
-                self.limiter.common().observer.admitted();
-                return Ok(());
-            };
-            miss = missed;
-        }
-        Self::after_miss(self.limiter, miss, (cost, self.key, self.plan.as_ref()))
+        try_acquire(self.core, &self.demand(cost)).map(drop)
     }
 
-    /// It takes the fields and not `self`, so that the fast path need not build a scope in memory.
-    fn after_miss(
-        limiter: &RateLimiter,
-        miss: Miss,
-        (cost, key, plan): (u64, Option<Key>, Option<&Quota>),
-    ) -> Result<(), Rejection> {
-        if let Some(rejection) = miss.rejection() {
-            return Err(limiter.common().observer.refused(rejection));
-        }
-        limiter.try_acquire_directly(&Demand {
-            cost,
-            key,
-            quota: plan.copied(),
-            ..Demand::ONE
-        })?;
-        Ok(())
-    }
-
-    /// [`RateLimiter::acquire`] for this key.
+    /// [`acquire`](crate::RateLimiter::acquire) for this key.
     pub fn acquire(
         &self,
         cost: u64,
         max_wait: Duration,
     ) -> impl Future<Output = Result<(), Rejection>> + Send + Sync + use<> {
-        let (limiter, demand) = (self.limiter.clone(), self.demand(cost));
-        async move { limiter.acquire_directly(&demand, max_wait).await.map(drop) }
+        let core = self.core.clone();
+        let demand = self.demand(cost);
+        async move { acquire(&core, &demand, max_wait).await.map(drop) }
     }
 
-    /// [`RateLimiter::acquire_in_chunks`] for this key.
+    /// [`acquire_in_chunks`](crate::RateLimiter::acquire_in_chunks) for this key.
     pub fn acquire_in_chunks(
         &self,
         cost: u64,
         max_wait: Duration,
     ) -> impl Future<Output = Result<(), Rejection>> + Send + Sync + use<> {
-        let (limiter, demand) = (self.limiter.clone(), self.demand(cost));
+        let core = self.core.clone();
+        let plan = self.plan;
+        let mut demand = self.demand(cost);
         async move {
-            limiter
-                .acquire_chunks_directly(demand, max_wait, || limiter.quota())
-                .await
+            // The quota may change between two chunks, or while one waits.
+            let largest = || plan.unwrap_or_else(|| core.quota()).max_cost().max(1);
+            let mut left = cost;
+            while left > 0 {
+                demand.cost = left.min(largest());
+                match acquire(&core, &demand, max_wait).await {
+                    Ok(_) => left -= demand.cost,
+                    Err(refusal)
+                        if refusal.reason == Reason::TooCostly && largest() < demand.cost => {}
+                    Err(refusal) => return Err(refusal),
+                }
+            }
+            Ok(())
         }
     }
 
-    /// [`RateLimiter::reserve`] for this key.
+    /// [`reserve`](crate::RateLimiter::reserve) for this key.
     pub fn reserve(&self, cost: u64) -> Result<Reservation, Rejection> {
-        let (core, demand) = (&self.limiter.core, self.demand(cost));
-        if demand.is_free() {
-            return Ok(Reservation(None));
-        }
+        let core = self.core.clone();
+        let demand = self.demand(cost);
         let lookup = core.lookup(&demand, OnOtherPlan::Switch);
-        let booking = core.with(lookup, |state, access| {
+        let book = |state: &mut KeyState, access: &mut Access<'_>| {
             let due = state
-                .due(access, cost, END_OF_TIME)
-                .map_err(|s| s.rejection(access.now))?;
+                .due(access, cost, Time::END)
+                .map_err(|shortage| shortage.rejection(access.now))?;
             *access.admitted += 1;
             Ok(state.book(access, cost, due))
-        });
-        let booking = booking.map_err(|rejection| core.common.observer.refused(rejection))?;
-        core.common.observer.admitted();
-        Ok(Reservation(Some((
-            Owner {
-                core: core.clone(),
-                key: lookup.key,
-            },
+        };
+        let observer = &core.common.observer;
+        let booked = match core.common.screen(&demand) {
+            Ok(true) => core
+                .with(lookup, book)
+                .inspect(|_| observer.admitted())
+                .map(Some),
+            Ok(false) => Ok(None),
+            Err(reason) => Err(Rejection::by_capacity(reason, false)),
+        };
+        let booking = booked.map_err(|rejection| observer.refused(rejection))?;
+        Ok(Reservation {
+            core,
+            key: lookup.key,
             booking,
-        ))))
+        })
     }
 
     /// Corrects a charge, now that the `actual` cost is known.
@@ -173,37 +167,35 @@ impl<'a> RateScope<'a> {
     /// that is large enough. A layer does know, and refunds only to the period that it charged.
     pub fn settle(&self, charged: u64, actual: u64) {
         if self.plan != Some(Quota::UNLIMITED) {
-            self.limiter
+            self.core
                 .adjust(&self.demand(charged), None, Adjustment::Settle(actual));
         }
     }
 
-    /// [`RateLimiter::available`] for this key. It spends nothing, and changes no plan.
+    /// [`available`](crate::RateLimiter::available) for this key. It spends nothing, and changes no plan.
     pub fn available(&self) -> u64 {
-        let (core, demand) = (&self.limiter.core, self.demand(0));
-        core.with(core.lookup(&demand, OnOtherPlan::Stay), |state, access| {
+        self.core.with_state_of(&self.demand(0), |state, access| {
             state.available(access, self.plan.as_ref())
         })
     }
 
     /// What this key has left of each quota. It spends nothing, and changes no plan.
     pub fn usage(&self) -> Vec<Usage> {
-        self.limiter
+        self.core
             .levels(&self.demand(0))
             .iter()
             .map(Usage::new)
             .collect()
     }
 
-    /// [`RateLimiter::pause`] for this key alone.
+    /// [`pause`](crate::RateLimiter::pause) for this key alone.
     pub fn pause(&self, length: Duration) {
-        self.limiter
+        self.core
             .adjust(&self.demand(0), None, Adjustment::Pause(length));
     }
 
     /// Gives this key its whole quota again, and ends any pause or lock-out.
     pub fn reset(&self) {
-        self.limiter
-            .adjust(&self.demand(0), None, Adjustment::Reset);
+        self.core.with_state_of(&self.demand(0), KeyState::reset);
     }
 }

@@ -1,12 +1,16 @@
 //! The part of a rate limiter's state that one lock guards, and which part a key belongs to.
 
+use crossbeam_utils::CachePadded;
+
 use super::state::access::Access;
 use super::state::refunds::RefundLog;
 use super::state::table::Table;
 use crate::key::Fingerprint;
+use crate::limit::grant::Receipt;
 use crate::limit::queue::Wakeups;
+use crate::limit::usage::Levels;
 use crate::sync::Mutex;
-use crate::time::{END_OF_TIME, Time};
+use crate::time::Time;
 
 /// With many small tables, cores rarely meet and no table takes long to grow or to search. A table's
 /// size is a power of two, and with this many they are three quarters full at a million keys.
@@ -15,10 +19,7 @@ pub(super) const SHARDS: usize = 320;
 /// Eviction compares only the keys of one shard, so each shard must have enough to choose from.
 const KEYS_PER_SHARD: usize = 1000;
 
-pub(super) type KeyShard = OwnCacheLine<Mutex<Shard<Table>>>;
-
-#[repr(align(64))]
-pub(super) struct OwnCacheLine<T>(pub(super) T);
+pub(super) type KeyShard = CachePadded<Mutex<Shard<Table>>>;
 
 /// The contents of one lock.
 pub(super) struct Shard<T> {
@@ -32,7 +33,7 @@ pub(super) struct Shard<T> {
 impl<T> Shard<T> {
     pub(super) fn new(state: T) -> Self {
         Self {
-            now: 0,
+            now: Time::EPOCH,
             admitted: 0,
             state,
             refunds: RefundLog::default(),
@@ -41,10 +42,11 @@ impl<T> Shard<T> {
 
     #[inline]
     pub(super) fn advance(&mut self, now: Time) -> Time {
-        self.now = self.now.max(now).min(END_OF_TIME);
+        self.now = self.now.max(now).min(Time::END);
         self.now
     }
 
+    #[inline]
     pub(super) fn access<'a>(
         &'a mut self,
         now: Time,
@@ -68,6 +70,22 @@ impl<T> Shard<T> {
                 admitted,
             },
         )
+    }
+}
+
+impl Shard<Table> {
+    #[inline]
+    pub(super) fn take_from_mark(
+        &mut self,
+        now: Time,
+        key: Fingerprint,
+        cost: u64,
+        levels: Option<&mut Levels>,
+    ) -> Option<Receipt> {
+        let now = self.advance(now);
+        let until_full = self.state.take_from_mark(now, key, cost, levels)?;
+        self.admitted += 1;
+        Some(self.refunds.issue(now, cost, until_full))
     }
 }
 

@@ -1,24 +1,27 @@
 //! The state that the clones of a rate limiter share.
 //!
-//! Requests without a key have a fast path and one lock. Keys are spread over many shards, each
+//! Requests without a key have an atomic word and one lock. Keys are spread over many shards, each
 //! with a lock of its own. The lock on the default quota is taken before any other.
 
+use std::fmt;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
+use crossbeam_utils::CachePadded;
+
 use super::atomic::{AtomicBucket, Opening};
-use super::shard::{KeyShard, OwnCacheLine, SHARDS, Shard, shard_of, shards_for};
-use super::state::access::{Access, Levels};
+use super::shard::{KeyShard, SHARDS, Shard, shard_of, shards_for};
+use super::state::access::Access;
 use super::state::key::KeyState;
 use super::state::meters::Meters;
 use super::state::refunds::RefundLog;
 use super::state::table::Table;
-use crate::clock::{self, Clock};
-use crate::key::{Fingerprint, Key};
-use crate::limit::decision::{Demand, Miss};
-use crate::limit::interface::{Common, DEFAULT_MAX_KEYS};
+use crate::clock::Clock;
+use crate::key::Fingerprint;
+use crate::limit::common::{Common, DEFAULT_MAX_KEYS};
+use crate::limit::decision::Demand;
 use crate::limit::observe::{Gauge, Kind};
 use crate::limit::queue::Wakeups;
 use crate::limit::snapshot::Snapshot;
@@ -26,20 +29,20 @@ use crate::quota::value::Quota;
 use crate::sync::{Mutex, MutexGuard};
 use crate::time::Time;
 
-pub(super) struct RateCore {
+pub(crate) struct RateCore {
     pub(super) common: Common,
     pub(super) clock: Clock,
     pub(super) queued: AtomicUsize,
     /// It is held for the whole of a change that must reach every shard.
     quota: Mutex<Quota>,
-    fast_path: AtomicBucket,
+    pub(super) atomic: CachePadded<AtomicBucket>,
     keyless: Mutex<Shard<(KeyState, Opening)>>,
     shards: OnceLock<Box<[KeyShard]>>,
     /// It changes only while every shard is locked, so a shard's lock makes it reliable.
     shards_in_use: AtomicUsize,
     max_keys: AtomicUsize,
     has_reached_max_keys: AtomicBool,
-    keys: OwnCacheLine<AtomicUsize>,
+    keys: CachePadded<AtomicUsize>,
 }
 
 /// Which key's state to open.
@@ -50,7 +53,7 @@ pub(super) struct Lookup<'a> {
     plan: Option<&'a Quota>,
     on_other_plan: OnOtherPlan,
     /// A time that is known to have come, whatever the clock says.
-    not_before: Time,
+    pub(super) not_before: Time,
 }
 
 /// What happens to a key that has used some of another plan.
@@ -66,14 +69,7 @@ impl Lookup<'_> {
             key,
             plan: None,
             on_other_plan: OnOtherPlan::Stay,
-            not_before: 0,
-        }
-    }
-
-    pub(super) fn not_before(self, time: Time) -> Self {
-        Self {
-            not_before: time,
-            ..self
+            not_before: Time::EPOCH,
         }
     }
 }
@@ -94,100 +90,19 @@ impl RateCore {
             clock,
             queued: AtomicUsize::new(0),
             quota: Mutex::new(quota),
-            fast_path: AtomicBucket::closed(),
+            atomic: CachePadded::new(AtomicBucket::closed()),
             keyless: Mutex::new(Shard::new((keyless, Opening::default()))),
             shards: OnceLock::new(),
             shards_in_use: AtomicUsize::new(shards_for(DEFAULT_MAX_KEYS)),
             max_keys: AtomicUsize::new(DEFAULT_MAX_KEYS),
             has_reached_max_keys: AtomicBool::new(false),
-            keys: OwnCacheLine(AtomicUsize::new(0)),
+            keys: CachePadded::new(AtomicUsize::new(0)),
         }
     }
 
-    /// Decides the common case: the default quota, a known key and nobody waiting. It returns the
-    /// time of the charge. Anything else needs [`with`](Self::with).
-    #[inline(always)]
-    pub(super) fn try_take(
-        &self,
-        cost: u64,
-        key: Option<Key>,
-        levels: Option<&mut Levels>,
-    ) -> Result<Time, Miss> {
-        match key {
-            _ if self.common.draining.is_on() => Err(Miss::Undecided),
-            None => self.try_take_keyless(cost, levels),
-            Some(key) => self.try_take_for(self.common.fingerprints.of(key), cost, levels),
-        }
-    }
-
-    #[inline(always)]
-    fn try_take_keyless(&self, cost: u64, mut levels: Option<&mut Levels>) -> Result<Time, Miss> {
-        let now = self.clock.now();
-        match self.fast_path.try_take(now, cost, &mut levels) {
-            Err(Miss::Undecided) => self.try_take_and_open(now, cost, levels),
-            result => result.map(|()| now),
-        }
-    }
-
-    #[inline(always)]
-    fn try_take_for(
-        &self,
-        key: Fingerprint,
-        cost: u64,
-        levels: Option<&mut Levels>,
-    ) -> Result<Time, Miss> {
-        let now = self.clock.now();
-        let shard = &mut *self.lock_shard(key);
-        let now = shard.advance(now);
-        shard.state.try_take(now, key, cost, levels)?;
-        shard.admitted += 1;
-        Ok(now)
-    }
-
-    /// Decides what the fast path could not, and opens it for those who come next.
-    #[cold]
-    fn try_take_and_open(
-        &self,
-        now: Time,
-        cost: u64,
-        levels: Option<&mut Levels>,
-    ) -> Result<Time, Miss> {
-        let shard = &mut *self.keyless.lock();
-        let now = self.close_fast_path(shard, now);
-        let (state, opening) = &mut shard.state;
-        let meters = state.plain_meters().ok_or(Miss::Undecided)?;
-        let result = meters.try_take(now, cost);
-        if let Some(levels) = levels {
-            *levels = meters.levels(now, cost);
-        }
-        if let Some(bucket) = meters.only_bucket(now) {
-            self.fast_path.open(opening, bucket, now);
-        }
-        shard.admitted += u64::from(result.is_ok());
-        result.map(|()| now)
-    }
-
-    /// Charges what was taken on the fast path, and returns the time.
-    fn close_fast_path(&self, shard: &mut Shard<(KeyState, Opening)>, now: Time) -> Time {
-        let (state, opening) = &mut shard.state;
-        let Some(taken) = self
-            .fast_path
-            .close(opening)
-            .filter(|taken| taken.tokens > 0)
-        else {
-            return shard.advance(now);
-        };
-        state.take(taken.at, taken.tokens);
-        shard.admitted += taken.admissions;
-        // Those requests may have read the clock after this one did.
-        shard.advance(self.clock.now().max(taken.at))
-    }
-
+    #[inline]
     pub(super) fn lookup<'a>(&self, demand: &'a Demand, on_other_plan: OnOtherPlan) -> Lookup<'a> {
-        let plan = demand
-            .quota
-            .as_ref()
-            .inspect(|plan| self.clock.prepare_for(plan));
+        let plan = demand.quota().inspect(|plan| self.clock.prepare_for(plan));
         let key = demand
             .charged_key()
             .map(|key| self.common.fingerprints.of(key));
@@ -195,7 +110,7 @@ impl RateCore {
             key,
             plan,
             on_other_plan,
-            not_before: 0,
+            not_before: Time::EPOCH,
         }
     }
 
@@ -205,53 +120,79 @@ impl RateCore {
         lookup: Lookup<'_>,
         f: impl FnOnce(&mut KeyState, &mut Access<'_>) -> T,
     ) -> T {
-        let (now, mut wakeups) = (self.clock.now().max(lookup.not_before), Wakeups::new());
-        let result = match lookup.key {
-            None => self.with_keyless(now, &mut wakeups, f),
-            Some(key) => {
-                let mut shard = self.lock_shard(key);
-                let (table, mut access) = shard.access(now, Some(key), &mut wakeups);
-                let before = table.len();
-                let excess = || self.excess(before);
-                let result = table.with(
-                    &mut access,
-                    (key, lookup.plan),
-                    excess,
-                    |state, access, default| {
-                        if lookup.on_other_plan == OnOtherPlan::Switch || state.is_idle(access.now)
-                        {
-                            state.follow(access, lookup.plan, default);
-                        }
-                        f(state, access)
-                    },
-                );
-                let growth = self.recount(before, table.len());
-                drop(shard);
-                self.common.observer.add(Gauge::Keys, growth);
+        let now = self.clock.now().max(lookup.not_before);
+        match lookup.key {
+            Some(key) => self.with_key(self.lock_shard(key), key, lookup, now, f),
+            None => {
+                let mut wakeups = Wakeups::new();
+                let result = self.with_keyless(now, &mut wakeups, f);
+                wake(wakeups);
                 result
             }
+        }
+    }
+
+    /// [`with`](Self::with), for a key whose shard is already locked.
+    pub(super) fn with_key<T>(
+        &self,
+        mut shard: MutexGuard<'_, Shard<Table>>,
+        key: Fingerprint,
+        lookup: Lookup<'_>,
+        now: Time,
+        f: impl FnOnce(&mut KeyState, &mut Access<'_>) -> T,
+    ) -> T {
+        let mut wakeups = Wakeups::new();
+        let (table, mut access) = shard.access(now, Some(key), &mut wakeups);
+        let before = table.len();
+        let on_its_plan = |state: &mut KeyState, access: &mut Access<'_>, default: &Quota| {
+            if lookup.on_other_plan == OnOtherPlan::Switch || state.is_idle(access.now) {
+                state.follow(access, lookup.plan, default);
+            }
+            f(state, access)
         };
+        let result = table.with(
+            &mut access,
+            (key, lookup.plan),
+            || self.excess(before),
+            on_its_plan,
+        );
+        let growth = self.recount(before, table.len());
+        drop(shard);
         wake(wakeups);
+        self.common.observer.add(Gauge::Keys, growth);
         result
     }
 
+    /// Closes the atomic word, runs `f`, and opens the word again if it can stand for the state.
     fn with_keyless<T>(
         &self,
-        now: Time,
+        mut now: Time,
         wakeups: &mut Wakeups,
         f: impl FnOnce(&mut KeyState, &mut Access<'_>) -> T,
     ) -> T {
         let shard = &mut *self.keyless.lock();
-        let now = self.close_fast_path(shard, now);
-        let ((state, _), mut access) = shard.access(now, None, wakeups);
+        let (state, opening) = &mut shard.state;
+        if let Some(taken) = self.atomic.close(opening).filter(|taken| taken.tokens > 0) {
+            state.take(taken.at, taken.tokens);
+            shard.admitted += taken.admissions;
+            shard.refunds.last_serial += taken.admissions;
+            // Those requests may have read the clock after this one did.
+            now = self.clock.now().max(taken.at).max(now);
+        }
+        let ((state, opening), mut access) = shard.access(now, None, wakeups);
         state.serve(&mut access);
-        f(state, &mut access)
+        let result = f(state, &mut access);
+        if let Some(bucket) = state.bare_bucket(access.now) {
+            self.atomic
+                .open(opening, bucket, access.now, access.refunds.last_serial);
+        }
+        result
     }
 
     /// How many keys must leave a shard of this size for a new one to come.
     fn excess(&self, shard_len: usize) -> usize {
         let max = self.max_keys.load(Relaxed);
-        let over_max = (self.keys.0.load(Relaxed) + 1).saturating_sub(max);
+        let over_max = (self.keys.load(Relaxed) + 1).saturating_sub(max);
         if over_max > 0 {
             self.has_reached_max_keys.store(true, Relaxed);
         }
@@ -263,14 +204,14 @@ impl RateCore {
     }
 
     #[inline]
-    fn lock_shard(&self, key: Fingerprint) -> MutexGuard<'_, Shard<Table>> {
+    pub(super) fn lock_shard(&self, key: Fingerprint) -> MutexGuard<'_, Shard<Table>> {
         let shards = self
             .shards
             .get()
             .map_or_else(|| self.make_shards(), Box::as_ref);
         loop {
             let in_use = self.shards_in_use.load(Relaxed);
-            let shard = shards[shard_of(key, in_use)].0.lock();
+            let shard = shards[shard_of(key, in_use)].lock();
             if self.shards_in_use.load(Relaxed) == in_use {
                 return shard;
             }
@@ -280,7 +221,7 @@ impl RateCore {
     #[cold]
     fn make_shards(&self) -> &[KeyShard] {
         let quota = self.quota.lock();
-        let empty = |_| OwnCacheLine(Mutex::new(Shard::new(Table::new(*quota))));
+        let empty = |_| CachePadded::new(Mutex::new(Shard::new(Table::new(*quota))));
         self.shards.get_or_init(|| (0..SHARDS).map(empty).collect())
     }
 
@@ -289,13 +230,13 @@ impl RateCore {
             .get()
             .into_iter()
             .flatten()
-            .map(|shard| shard.0.lock())
+            .map(|shard| shard.lock())
     }
 
     /// Keeps the count of keys, and returns the change for the gauge.
     fn recount(&self, before: usize, after: usize) -> f64 {
         if before != after {
-            self.keys.0.fetch_add(after.wrapping_sub(before), Relaxed);
+            self.keys.fetch_add(after.wrapping_sub(before), Relaxed);
         }
         after as f64 - before as f64
     }
@@ -329,12 +270,12 @@ impl RateCore {
 
     pub(super) fn pause_all(&self, length: Duration) {
         let (now, mut wakeups) = (self.clock.now(), Wakeups::new());
-        let until = clock::after(now, length);
+        let until = now.after(length);
         self.with_keyless(now, &mut wakeups, |state, access| {
             state.pause(access, until)
         });
         for shard in self.make_shards() {
-            let mut shard = shard.0.lock();
+            let mut shard = shard.lock();
             let (table, mut access) = shard.access(now, None, &mut wakeups);
             table.pause(&mut access, until);
         }
@@ -377,19 +318,16 @@ impl RateCore {
             shard.state.evict(now, if is_over { excess } else { 0 });
             held += shard.state.len();
         }
-        self.recount(self.keys.0.load(Relaxed), held)
+        self.recount(self.keys.load(Relaxed), held)
     }
 
     pub(super) fn snapshot(&self) -> Snapshot {
-        let mut keyless = self.keyless.lock();
-        self.close_fast_path(&mut keyless, 0);
-        let admitted = keyless.admitted;
-        drop(keyless);
-        let admitted = admitted + self.each_shard().map(|shard| shard.admitted).sum::<u64>();
+        let keyless = self.with(Lookup::of(None), |_, access| *access.admitted);
+        let admitted = keyless + self.each_shard().map(|shard| shard.admitted).sum::<u64>();
         Snapshot {
             limit: self.quota().max_cost(),
             queued: self.queued.load(Relaxed),
-            keys: self.keys.0.load(Relaxed),
+            keys: self.keys.load(Relaxed),
             ..self.common.observer.snapshot(admitted)
         }
     }
@@ -399,6 +337,15 @@ impl Drop for RateCore {
     fn drop(&mut self) {
         self.common
             .observer
-            .add(Gauge::Keys, -(*self.keys.0.get_mut() as f64));
+            .add(Gauge::Keys, -(*self.keys.get_mut() as f64));
+    }
+}
+
+impl fmt::Debug for RateCore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RateLimiter")
+            .field("name", &self.common.observer.name())
+            .field("quota", &self.quota())
+            .finish_non_exhaustive()
     }
 }

@@ -17,8 +17,8 @@ use tokio::time::Instant;
 use crate::clock::Deadline;
 use crate::key::Key;
 use crate::limit::class::Priority;
+use crate::limit::common::Common;
 use crate::limit::decision::Terms;
-use crate::limit::interface::Common;
 use crate::limit::observe::Gauge;
 use crate::limit::queue::{Newcomer, QueueLimit, QueuePlace, Rank};
 

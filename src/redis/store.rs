@@ -4,13 +4,15 @@ use std::fmt;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use redis::cluster::ClusterClient;
+use parking_lot::Mutex;
 use redis::sentinel::SentinelClient;
 use redis::{ConnectionInfo, IntoConnectionInfo};
 use tokio::sync::watch;
 
-use super::link::{Flush, OnFailure, Replica, StoreStatus, store_down};
-use super::transport::batch::escape;
+use super::backend::{Backend, Flush, StoreSettings, StoreStatus};
+use super::link::store_down;
+use super::replica::{OnFailure, Replica};
+use super::transport::channel::escape;
 use super::transport::connector::Connector;
 use super::transport::sentinel::Sentinels;
 use super::transport::target::Target;
@@ -45,13 +47,9 @@ use crate::rejection::Rejection;
 #[derive(Clone)]
 #[must_use]
 pub struct RedisStore {
-    pub(super) connector: Arc<Connector>,
-    pub(super) timeout: Duration,
-    pub(super) on_failure: OnFailure,
-    pub(super) replicas: u32,
-    /// Escaped.
-    pub(super) prefix: String,
-    pub(super) lease: Duration,
+    pub(super) backend: Arc<dyn Backend>,
+    pub(super) settings: StoreSettings,
+    limits: Arc<Mutex<Vec<Weak<dyn Flush>>>>,
 }
 
 /// The `redis` crate's messages never hold the URL, and so never its password.
@@ -108,7 +106,7 @@ impl RedisStore {
     pub fn cluster(urls: impl IntoIterator<Item: AsRef<str>>) -> Result<Self, ConfigError> {
         let infos = parse(urls)?;
         // The `redis` crate's own checks, although its client is not used.
-        ClusterClient::new(infos.clone()).map_err(unusable)?;
+        redis::cluster::ClusterClient::new(infos.clone()).map_err(unusable)?;
         Ok(Self::over(Connector::new(
             infos.into_iter().map(server).collect(),
             true,
@@ -139,14 +137,18 @@ impl RedisStore {
         )))
     }
 
-    fn over(connector: Arc<Connector>) -> Self {
-        Self {
-            connector,
+    pub(super) fn over(backend: Arc<impl Backend + 'static>) -> Self {
+        let settings = StoreSettings {
             timeout: Duration::from_millis(50),
             on_failure: OnFailure::Local,
             replicas: 1,
             prefix: "weir".into(),
             lease: Duration::from_secs(10),
+        };
+        Self {
+            backend,
+            settings,
+            limits: Arc::default(),
         }
     }
 
@@ -156,34 +158,32 @@ impl RedisStore {
     ///
     /// If it is zero, or over a minute.
     #[track_caller]
-    pub fn timeout(self, timeout: Duration) -> Self {
+    pub fn timeout(mut self, timeout: Duration) -> Self {
         assert!(
             Self::TIMEOUTS.contains(&timeout),
             "a Redis `timeout` is above zero and at most a minute"
         );
-        Self { timeout, ..self }
+        self.settings.timeout = timeout;
+        self
     }
 
     /// Chooses what happens while Redis does not answer. The default is [`OnFailure::Local`].
-    pub fn on_failure(self, on_failure: OnFailure) -> Self {
-        Self { on_failure, ..self }
+    pub fn on_failure(mut self, on_failure: OnFailure) -> Self {
+        self.settings.on_failure = on_failure;
+        self
     }
 
     /// Says how many replicas there are, so that under [`OnFailure::Local`] each takes only its share
     /// of a limit. The default is 1, which lets every replica use all that is left.
-    pub fn replicas(self, replicas: u32) -> Self {
-        Self {
-            replicas: replicas.max(1),
-            ..self
-        }
+    pub fn replicas(mut self, replicas: u32) -> Self {
+        self.settings.replicas = replicas.max(1);
+        self
     }
 
     /// Sets the start of every Redis key. The default is `weir`.
-    pub fn prefix(self, prefix: &str) -> Self {
-        Self {
-            prefix: escape(prefix, &[]),
-            ..self
-        }
+    pub fn prefix(mut self, prefix: &str) -> Self {
+        self.settings.prefix = escape(prefix, &[]);
+        self
     }
 
     /// Sets how long a dead process keeps its bulkhead slots. The default is 10 s, and a live one
@@ -193,18 +193,18 @@ impl RedisStore {
     ///
     /// If it is under 100 ms, or over a day.
     #[track_caller]
-    pub fn lease(self, lease: Duration) -> Self {
+    pub fn lease(mut self, lease: Duration) -> Self {
         assert!(
             Self::LEASES.contains(&lease),
             "a `lease` lasts from 100 ms to a day"
         );
-        Self { lease, ..self }
+        self.settings.lease = lease;
+        self
     }
 
     /// Follows whether Redis is deciding.
     pub fn status(&self) -> watch::Receiver<StoreStatus> {
-        self.connector.prepare(&self.prefix, self.timeout, &[]);
-        self.connector.status.subscribe()
+        self.backend.clone().status(&self.settings)
     }
 
     /// Sends everything that this process still owes Redis. Await it just before the process exits.
@@ -226,23 +226,26 @@ impl RedisStore {
     ///
     /// If Redis has not taken it all within two seconds, or within twice the timeout if that is longer.
     pub async fn flush(&self) -> Result<(), Rejection> {
-        let connector = self.connector.clone();
+        let store = self.clone();
         let flushing = async move {
             // An answer in the first round can lead to a refund, which the second round waits for.
             for _ in 0..2 {
-                let limits: Vec<_> = connector
+                let limits: Vec<_> = store
                     .limits
                     .lock()
                     .iter()
                     .filter_map(Weak::upgrade)
                     .collect();
-                limits.iter().for_each(|limit| limit.send_everything());
-                connector.unfinished.wait().await;
+                for limit in limits {
+                    limit.send_everything();
+                }
+                store.backend.unfinished().wait().await;
             }
         };
-        let bound = (2 * self.timeout).max(Duration::from_secs(2));
+        let bound = (2 * self.settings.timeout).max(Duration::from_secs(2));
         let task = self
-            .connector
+            .backend
+            .clone()
             .runtime()
             .spawn(async move { tokio::time::timeout(bound, flushing).await });
         task.await.ok().and_then(Result::ok).ok_or_else(store_down)
@@ -254,13 +257,17 @@ impl RedisStore {
         name: &str,
         limit: u64,
     ) -> Result<Replica, ConfigError> {
-        let replica = Replica::new(kind, name, limit, self.replicas)?;
-        replica.set_on_failure(self.on_failure);
-        Ok(replica)
+        Replica::new(
+            kind,
+            name,
+            limit,
+            self.settings.replicas,
+            self.settings.on_failure,
+        )
     }
 
     pub(super) fn include_in_flush(&self, limit: Weak<impl Flush + 'static>) {
-        let mut limits = self.connector.limits.lock();
+        let mut limits = self.limits.lock();
         limits.retain(|limit| limit.strong_count() > 0);
         limits.push(limit);
     }
@@ -271,6 +278,8 @@ impl RedisStore {
         Duration::from_millis(100)..=Duration::from_secs(86_400);
 }
 
+/// The client may point to one node of a cluster. The store then finds the others, and reaches them
+/// with the same settings.
 impl From<redis::Client> for RedisStore {
     fn from(client: redis::Client) -> Self {
         let info = without_delay(client.get_connection_info().clone());
@@ -278,18 +287,7 @@ impl From<redis::Client> for RedisStore {
     }
 }
 
-/// Build the client with `TCP_NODELAY`, or calls can stall for tens of milliseconds. The client hides
-/// its nodes, so one that is down takes the whole store down. Prefer [`RedisStore::cluster`].
-impl From<ClusterClient> for RedisStore {
-    fn from(client: ClusterClient) -> Self {
-        Self::over(Connector::new(
-            vec![(Target::ClusterClient(client), "a cluster".into())],
-            true,
-        ))
-    }
-}
-
-/// Build the client with `TCP_NODELAY`, as for a cluster.
+/// Build the client with `TCP_NODELAY`, or calls can stall for tens of milliseconds.
 impl From<SentinelClient> for RedisStore {
     fn from(client: SentinelClient) -> Self {
         let target = (
@@ -303,9 +301,9 @@ impl From<SentinelClient> for RedisStore {
 impl fmt::Debug for RedisStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("RedisStore")
-            .field("hosts", &self.connector.hosts)
-            .field("timeout", &self.timeout)
-            .field("on_failure", &self.on_failure)
+            .field("hosts", &self.backend.hosts())
+            .field("timeout", &self.settings.timeout)
+            .field("on_failure", &self.settings.on_failure)
             .finish_non_exhaustive()
     }
 }

@@ -8,6 +8,7 @@ use fastrand::Rng;
 use crate::adaptive::controller::Controller;
 use crate::adaptive::samples::Sample;
 use crate::limit::class::Outcome;
+use crate::time::{Nanos, Time};
 
 /// Service times, each with a mean of 1.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -148,12 +149,12 @@ impl Service {
                 let Reverse((ended, arrived)) = self.running.pop().unwrap();
                 self.outcomes.rotate_left(1);
                 let sample = Sample {
-                    started: arrived,
-                    queued: 0,
+                    started: Time(arrived),
+                    queued: Nanos::ZERO,
                     weight: 1,
                     outcome: self.outcomes[0],
                 };
-                self.controller.on_done(ended, sample);
+                self.controller.on_done(Time(ended), sample);
                 latencies.push(ended.saturating_sub(arrived));
             } else if next == arrival && full {
                 self.controller.on_blocked();

@@ -241,3 +241,21 @@ fn no_bytes_on_the_left_change_what_a_proxy_appended() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_request_that_nothing_limits_needs_no_address() {
+    use tower_weir::BulkheadLayer;
+
+    let by_address = |quota| RateLayer::new(quota).key_by_address(ClientAddress::new());
+    let unlimited_plan = by_address(Quota::per_hour(1)).plan(|_| Some(Quota::UNLIMITED));
+    let unlimited_slots = BulkheadLayer::new(1)
+        .key_by_address(ClientAddress::new())
+        .plan(|_| Some(u64::MAX));
+    let statuses = [
+        status(&by_address(Quota::UNLIMITED).layer(hello()), get("/")).await,
+        status(&unlimited_plan.layer(hello()), get("/")).await,
+        status(&unlimited_slots.layer(hello()), get("/")).await,
+        status(&by_address(Quota::per_hour(1)).layer(hello()), get("/")).await,
+    ];
+    assert_eq!(statuses, [200, 200, 200, 500]);
+}

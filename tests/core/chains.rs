@@ -17,7 +17,7 @@ use crate::support::*;
 const NO_LIMIT: u64 = u64::MAX;
 
 /// Ten workers of 100 ms, so it can answer 100 calls a second, or 25 tasks.
-fn backend(layer: BulkheadLayer<tower_weir::marker::HttpRequest>) -> Handler {
+fn backend(layer: BulkheadLayer) -> Handler {
     let workers = Arc::new(Semaphore::new(10));
     let work = handler(move |_| {
         let workers = workers.clone();

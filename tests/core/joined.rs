@@ -152,3 +152,19 @@ async fn each_customer_has_the_cap_of_their_plan() {
         assert_eq!(passing(&service, 9, |_| get(uri)).await, cap, "{uri}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_outcome_hook_reports_only_to_its_own_bulkhead() {
+    let overloaded = |layer: BulkheadLayer| layer.outcome(|_| tower_weir::Outcome::Overload);
+    let healthy = Bulkhead::adaptive(4..=64);
+    let struggling = Bulkhead::adaptive(4..=64);
+    let layer = overloaded(BulkheadLayer::new(100))
+        .and(BulkheadLayer::from(healthy.clone()))
+        .and(overloaded(BulkheadLayer::from(struggling.clone())));
+    let service = layer.layer(taking(ms(20)));
+    for _ in 0..300 {
+        passing(&service, 8, |_| get("/")).await;
+    }
+    assert!(healthy.limit() >= 8, "the limit is {}", healthy.limit());
+    assert_eq!(struggling.limit(), 4);
+}

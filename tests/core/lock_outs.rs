@@ -4,13 +4,16 @@ use axum::body::Body;
 use http::Request;
 use tokio::time::advance;
 use tower::Layer;
-use tower_weir::marker::HttpRequest;
-use tower_weir::{Key, RateLayer};
+use tower_weir::{Key, RateLayer, RateLimiter};
 
 use crate::support::*;
 
-fn login(quota: &str) -> RateLayer<HttpRequest> {
-    RateLayer::new(quota.parse().unwrap())
+fn login(quota: &str) -> RateLayer {
+    login_with(RateLimiter::new(quota.parse().unwrap()))
+}
+
+fn login_with(limiter: RateLimiter) -> RateLayer {
+    RateLayer::from(limiter)
         .key(|req| req.uri.query().map(Key::new))
         .settle(|res| res.status.is_success().then_some(0))
         .lock_out(secs(900))
@@ -59,7 +62,8 @@ async fn successes_never_lead_to_a_lock_even_beside_a_failure() {
 
 #[tokio::test(start_paused = true)]
 async fn a_flood_does_not_push_a_locked_key_out_and_a_reset_frees_it() {
-    let layer = login("2 in any 1s").max_keys(50);
+    let limiter = RateLimiter::new("2 in any 1s".parse().unwrap());
+    let layer = login_with(limiter.clone()).max_keys(50);
     let service = layer.layer(echo_status());
     for _ in 0..2 {
         send(&service, get("/401?ada")).await;
@@ -69,6 +73,6 @@ async fn a_flood_does_not_push_a_locked_key_out_and_a_reset_frees_it() {
         send(&service, get(&format!("/401?{n}"))).await;
     }
     assert_eq!(status(&service, get("/200?ada")).await, 429);
-    layer.limiter().unwrap().for_key(Key::new("ada")).reset();
+    limiter.for_key(Key::new("ada")).reset();
     assert_eq!(status(&service, get("/200?ada")).await, 200);
 }

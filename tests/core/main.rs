@@ -7,6 +7,7 @@ mod bulkhead_model;
 mod calendar;
 mod chains;
 mod clients;
+mod drains;
 mod go_traces;
 mod headers;
 mod joined;

@@ -417,10 +417,10 @@ async fn a_further_charge_delays_the_line_and_refuses_who_cannot_wait() {
     assert_eq!(results, [Ok(1100), Err(Reason::RateLimited), Ok(1200)]);
 }
 
-#[cfg(feature = "quanta")]
+/// With the `quanta` feature, a release build runs this on the cycle counter.
 #[test]
-fn the_fast_clock_keeps_the_rate_across_threads() {
-    let rate = RateLimiter::with_fast_clock(Quota::per_second(1000).burst(2000));
+fn the_real_clock_keeps_the_rate_across_threads() {
+    let rate = RateLimiter::new(Quota::per_second(1000).burst(2000));
     let start = std::time::Instant::now();
     let granted: u64 = std::thread::scope(|scope| {
         let threads = [(); 4].map(|()| {

@@ -235,18 +235,14 @@ async fn the_hooks_response_is_sent_unchanged_even_after_a_wait() {
 }
 
 #[test]
-fn with_errors_keeps_the_hooks_in_either_order() {
-    let layer = || BulkheadLayer::new(1);
-    for service in [
-        layer().cost(|_| 2).with_errors().layer(hello()),
-        layer().with_errors().cost(|_| 2).layer(hello()),
-    ] {
-        let error = at_once(service.oneshot(get("/"))).unwrap_err();
-        assert_eq!(
-            error.downcast_ref::<Rejection>().unwrap().reason(),
-            Reason::TooCostly
-        );
-    }
+fn a_typed_layer_gives_a_boxed_error_and_has_hooks() {
+    let layer = BulkheadLayer::new(1).typed().cost(|_| 2);
+    let service = layer.layer(hello().map_err(tower::BoxError::from));
+    let error = at_once(service.oneshot(get("/"))).unwrap_err();
+    assert_eq!(
+        error.downcast_ref::<Rejection>().unwrap().reason(),
+        Reason::TooCostly
+    );
 }
 
 #[test]

@@ -1,7 +1,9 @@
 //! Services whose requests, responses and errors are their own.
 
 use tower::{BoxError, Layer, ServiceExt, service_fn};
-use tower_weir::{Bulkhead, BulkheadLayer, Key, Priority, Quota, RateLayer, Reason, Rejection};
+use tower_weir::{
+    Bulkhead, BulkheadLayer, Key, Priority, Quota, RateLayer, RateLimiter, Reason, Rejection,
+};
 
 struct Job {
     owner: u64,
@@ -23,9 +25,8 @@ async fn half(job: Job) -> Result<u64, Refused> {
 
 #[tokio::test(start_paused = true)]
 async fn a_key_a_cost_a_plan_and_a_settlement_come_from_the_services_own_types() {
-    let layer = RateLayer::new(Quota::per_hour(10));
-    let rate = layer.limiter().unwrap();
-    let layer = layer
+    let rate = RateLimiter::new(Quota::per_hour(10));
+    let layer = RateLayer::from(rate.clone())
         .typed()
         .key(|job: &Job| Some(job.owner.into()))
         .cost(|job| job.rows)

@@ -71,12 +71,12 @@ fn a_change_that_cannot_be_applied_live_applies_nothing() {
     let layers = (limits.rate("api").unwrap(), limits.bulkhead("db").unwrap());
     let rows = [
         (
-            file("quota = '9/s'\nkey = 'ip'", "limit = 9"),
-            "line 3: rate.api.key: this cannot be changed while running",
+            file("quota = '9/s'\nmatch = 'all'", "limit = 9"),
+            "line 3: rate.api.match: code attaches this limit by name",
         ),
         (
-            file("quota = '9/s'", "limit = 9\nonly = '/a'"),
-            "line 5: bulkhead.db.only: this cannot be changed while running",
+            file("quota = '9/s'", "limit = 9\ntenant = 'app:org'"),
+            "line 5: bulkhead.db.tenant: the application has registered no value",
         ),
         (
             "bulkhead.db.limit = 9".parse().unwrap(),

@@ -1,6 +1,7 @@
 //! The policy layer, its reloads, and the admin routes.
 
 mod admin;
+mod by_name;
 #[cfg(all(unix, feature = "redis"))]
 mod example;
 mod limits;

@@ -8,7 +8,7 @@ use crate::support::*;
 use crate::{load, request};
 
 /// A closed bulkhead answers 503 to whatever it covers.
-fn closed(matches: &str, more: &str) -> tower_weir::PolicyService<Handler> {
+fn closed(matches: &str, more: &str) -> tower_weir::LimitService<Handler> {
     load(&format!(
         "{more}\nbulkhead.closed = {{ limit = 0, match = {matches} }}"
     ))

@@ -10,12 +10,12 @@ use tower::discover::ServiceList;
 use tower::load::Constant;
 use tower::retry::Policy;
 use tower::{Layer, Service, ServiceBuilder, ServiceExt};
-use tower_weir::marker::{AnyRequest, Backpressure};
+use tower_weir::marker::Backpressure;
 use tower_weir::{Bulkhead, BulkheadLayer, Quota, RateLayer};
 
 use crate::support::*;
 
-fn fifty_a_second() -> RateLayer<AnyRequest, Backpressure> {
+fn fifty_a_second() -> RateLayer<Backpressure> {
     RateLayer::new(Quota::per_second(50).burst(1)).backpressure(FOREVER)
 }
 

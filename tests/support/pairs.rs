@@ -8,7 +8,7 @@ use futures::future::{BoxFuture, join_all};
 use http::{Request, Response, Uri};
 use tower::util::BoxCloneSyncService;
 use tower::{BoxError, Layer, ServiceExt};
-use tower_weir::marker::{Concurrency, HttpRequest, Rate};
+use tower_weir::marker::{Concurrency, Rate};
 use tower_weir::{
     BulkheadLayer, ConfigError, Key, LimitLayer, Priority, Quota, RateLayer, RateLimiter, Reason,
     Rejection, TypedLayer,
@@ -105,8 +105,7 @@ impl Pair {
     }
 }
 
-type Hooked<K> = LimitLayer<K, HttpRequest>;
-type Typed<K, M> = TypedLayer<K, Request<Body>, Response<Body>, BoxError, M>;
+type Typed<K> = TypedLayer<K, Request<Body>, Response<Body>, BoxError>;
 
 fn query(uri: &Uri) -> Option<Key> {
     uri.query().map(Key::new)
@@ -114,18 +113,18 @@ fn query(uri: &Uri) -> Option<Key> {
 
 /// The hooks that only one kind of limit has.
 trait Kind: Sized {
-    fn hooks(layer: Hooked<Self>, on: Pair) -> Hooked<Self>;
-    fn typed_hooks<M>(layer: Typed<Self, M>, on: Pair) -> Typed<Self, M>;
+    fn hooks(layer: LimitLayer<Self>, on: Pair) -> LimitLayer<Self>;
+    fn typed_hooks(layer: Typed<Self>, on: Pair) -> Typed<Self>;
 }
 
 impl Kind for Rate {
-    fn hooks(layer: Hooked<Self>, on: Pair) -> Hooked<Self> {
+    fn hooks(layer: LimitLayer<Self>, on: Pair) -> LimitLayer<Self> {
         on.with("plans", layer, |layer| {
             layer.plan(move |_| Some(on.quota(4)))
         })
     }
 
-    fn typed_hooks<M>(layer: Typed<Self, M>, on: Pair) -> Typed<Self, M> {
+    fn typed_hooks(layer: Typed<Self>, on: Pair) -> Typed<Self> {
         let layer = on.with("pacing", layer, |layer| layer.adapt_to_refusals(|_| false));
         on.with("plans", layer, |layer| {
             layer.plan(move |_| Some(on.quota(4)))
@@ -134,7 +133,7 @@ impl Kind for Rate {
 }
 
 impl Kind for Concurrency {
-    fn hooks(layer: Hooked<Self>, on: Pair) -> Hooked<Self> {
+    fn hooks(layer: LimitLayer<Self>, on: Pair) -> LimitLayer<Self> {
         let layer = on.with("plans", layer, |layer| layer.plan(|_| Some(4)));
         let layer = on.with("priorities", layer, |layer| {
             layer.priority(|_| Priority::Essential)
@@ -144,7 +143,7 @@ impl Kind for Concurrency {
         })
     }
 
-    fn typed_hooks<M>(layer: Typed<Self, M>, on: Pair) -> Typed<Self, M> {
+    fn typed_hooks(layer: Typed<Self>, on: Pair) -> Typed<Self> {
         let layer = on.with("plans", layer, |layer| layer.plan(|_| Some(4)));
         let layer = on.with("priorities", layer, |layer| {
             layer.priority(|_| Priority::Essential)
@@ -155,7 +154,7 @@ impl Kind for Concurrency {
     }
 }
 
-fn typed<K: Kind, M>(layer: Typed<K, M>, on: Pair) -> Typed<K, M> {
+fn typed<K: Kind>(layer: Typed<K>, on: Pair) -> Typed<K> {
     let layer = on.with("keys", layer, |layer| layer.key(|req| query(req.uri())));
     K::typed_hooks(on.with("cost", layer, |layer| layer.cost(|_| 2)), on)
 }
@@ -195,12 +194,12 @@ fn build<K: Kind + 'static>(layer: LimitLayer<K>, on: Pair, inner: Handler) -> B
     let service = if on.has("typed") {
         let inner = Handler::map_err(inner, BoxError::from);
         match (on.has("backpressure"), on.has("joined")) {
-            (true, _) => boxed!(typed(layer.backpressure(ms(10)).typed(), on), inner),
+            (true, _) => boxed!(typed(layer.typed(), on).backpressure(ms(10)), inner),
             (_, true) => boxed!(typed(layer.typed(), on).and(other.typed()), inner),
             _ => boxed!(typed(layer.typed(), on), inner),
         }
     } else if on.has_any(READ_THE_REQUEST) {
-        let layer = K::hooks(layer.with_handle(), on);
+        let layer = K::hooks(layer, on);
         let layer = on.with("keys", layer, |layer| layer.key(|req| query(&req.uri)));
         let layer = on.with("cost", layer, |layer| layer.cost(|_| 2));
         match on.has("backpressure") {

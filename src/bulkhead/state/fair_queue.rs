@@ -16,15 +16,15 @@ const CLASSES: [Priority; 3] = [Priority::Essential, Priority::Normal, Priority:
 type TenantId = Option<Fingerprint>;
 
 /// The class, the weight held, the turn and the tenant. The least goes next.
-type Rank = (Reverse<Priority>, u64, u64, TenantId);
+type Turn = (Reverse<Priority>, u64, u64, TenantId);
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Event {
+pub(super) enum Change {
     Grant,
     Release,
 }
 
-impl Event {
+impl Change {
     pub(super) fn apply(self, held: u64, weight: u64) -> u64 {
         match self {
             Self::Grant => held + weight,
@@ -36,10 +36,10 @@ impl Event {
 #[derive(Default)]
 pub(super) struct FairQueue {
     named: HashMap<Fingerprint, Tenant>,
-    /// Its `held` is not kept up: the bulkhead's fast path admits such requests unseen.
+    /// Its `held` is not kept up: the bulkhead's atomic word admits such requests unseen.
     unnamed: Tenant,
     held_by_named: u64,
-    ranks: BTreeSet<Rank>,
+    ranks: BTreeSet<Turn>,
     last_turn: u64,
 }
 
@@ -47,7 +47,7 @@ pub(super) struct FairQueue {
 struct Tenant {
     queues: [List; CLASSES.len()],
     held: u64,
-    rank: Option<Rank>,
+    rank: Option<Turn>,
 }
 
 impl FairQueue {
@@ -65,18 +65,18 @@ impl FairQueue {
     }
 
     /// Records a grant or a release. `total` is the weight in flight after it.
-    pub(super) fn record(&mut self, id: TenantId, weight: u64, event: Event, total: u64) {
+    pub(super) fn record(&mut self, id: TenantId, weight: u64, change: Change, total: u64) {
         if let Some(id) = id {
             for held in [
                 &mut self.named.entry(id).or_default().held,
                 &mut self.held_by_named,
             ] {
-                *held = event.apply(*held, weight);
+                *held = change.apply(*held, weight);
             }
         } else if self.ranks.is_empty() {
             return;
         }
-        self.file(id, event == Event::Grant, total);
+        self.file(id, change == Change::Grant, total);
     }
 
     /// Follows a change to a tenant's queue. The tenant keeps its turn.

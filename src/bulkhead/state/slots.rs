@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::fair_queue::{Event, FairQueue};
+use super::fair_queue::{Change, FairQueue};
 use crate::key::Fingerprint;
 use crate::limit::class::Priority;
 use crate::limit::list::Nodes;
@@ -45,7 +45,7 @@ pub(crate) struct Slots {
     /// Only keys with work in flight or waiting.
     keys: HashMap<Fingerprint, Pool>,
     held_by_keys: u128,
-    waiters: Nodes<Waiter>,
+    waiters: Nodes<QueuedClaim>,
     queued: usize,
     /// No waiter weighs more, which spares most resizes a look at each of them.
     heaviest: u64,
@@ -69,15 +69,15 @@ struct Pool {
     queue: FairQueue,
 }
 
-struct Waiter {
+struct QueuedClaim {
     claim: Claim,
-    stage: Stage,
+    verdict: Verdict,
 }
 
-enum Stage {
-    Waiting(QueuePlace),
+enum Verdict {
+    Pending(QueuePlace),
     /// The waiter has left its queue, and is kept until its owner looks.
-    Decided(Result<(), Reason>),
+    Reached(Result<(), Reason>),
 }
 
 impl Cap {
@@ -217,21 +217,21 @@ impl Slots {
                 }
             }
         }
-        self.record(claim, Event::Grant);
+        self.record(claim, Change::Grant);
         Ok(())
     }
 
     /// Takes slots whether or not they are free, for work that something else has admitted.
     pub(crate) fn force(&mut self, claim: &Claim) {
-        self.record(claim, Event::Grant);
+        self.record(claim, Change::Grant);
     }
 
-    fn record(&mut self, claim: &Claim, event: Event) {
-        let (cap, granted) = (self.cap.of(claim), event == Event::Grant);
+    fn record(&mut self, claim: &Claim, change: Change) {
+        let (cap, granted) = (self.cap.of(claim), change == Change::Grant);
         let pool = claim
             .key
             .map_or(&mut self.own, |key| self.keys.entry(key).or_default());
-        let step = |held: u64| event.apply(held, claim.weight);
+        let step = |held: u64| change.apply(held, claim.weight);
         let (before, needed) = (pool.held, cap.needed_for(claim));
         if granted && needed > cap.limit.into() {
             pool.raised_to = pool.limit_for(claim, cap);
@@ -246,11 +246,11 @@ impl Slots {
             self.held_by_keys = self.held_by_keys + u128::from(pool.held) - u128::from(before);
         }
         pool.queue
-            .record(claim.tenant, claim.weight, event, pool.held);
+            .record(claim.tenant, claim.weight, change, pool.held);
     }
 
     pub(crate) fn release(&mut self, claim: &Claim, wakeups: &mut Wakeups) {
-        self.record(claim, Event::Release);
+        self.record(claim, Change::Release);
         self.serve(claim.key, wakeups);
     }
 
@@ -276,9 +276,9 @@ impl Slots {
         let pool = claim
             .key
             .map_or(&mut self.own, |key| self.keys.entry(key).or_default());
-        let waiter = Waiter {
+        let waiter = QueuedClaim {
             claim,
-            stage: Stage::Waiting(place),
+            verdict: Verdict::Pending(place),
         };
         let id = self
             .waiters
@@ -299,11 +299,11 @@ impl Slots {
     }
 
     fn decide(&mut self, id: usize, result: Result<(), Reason>, wakeups: &mut Wakeups) {
-        let Waiter {
+        let QueuedClaim {
             claim,
-            ref mut stage,
+            ref mut verdict,
         } = self.waiters[id];
-        if let Stage::Waiting(place) = std::mem::replace(stage, Stage::Decided(result)) {
+        if let Verdict::Pending(place) = std::mem::replace(verdict, Verdict::Reached(result)) {
             wakeups.push(place.signal.clone());
         }
         let pool = claim
@@ -314,7 +314,7 @@ impl Slots {
         self.queued -= 1;
         pool.queued -= 1;
         match result {
-            Ok(()) => self.record(&claim, Event::Grant),
+            Ok(()) => self.record(&claim, Change::Grant),
             Err(_) => pool.queue.rerank(claim.tenant, pool.held),
         }
     }
@@ -334,7 +334,7 @@ impl Slots {
 
     /// Once this returns a result, `id` is no longer in use.
     pub(crate) fn poll(&mut self, id: usize) -> Option<Result<(), Reason>> {
-        let Stage::Decided(result) = self.waiters[id].stage else {
+        let Verdict::Reached(result) = self.waiters[id].verdict else {
             return None;
         };
         self.waiters.remove(id);
@@ -343,7 +343,7 @@ impl Slots {
 
     /// Stops waiting. `Ok` means that the slots were granted first, and are still held.
     pub(crate) fn leave(&mut self, id: usize, wakeups: &mut Wakeups) -> Result<(), Reason> {
-        if let Stage::Waiting(_) = self.waiters[id].stage {
+        if let Verdict::Pending(_) = self.waiters[id].verdict {
             // The one who leaves needs no wake-up.
             self.decide(id, Err(Reason::TimedOut), wakeups);
             wakeups.pop();
@@ -361,8 +361,8 @@ impl Slots {
             let hopeless = self
                 .waiters
                 .iter_mut()
-                .filter(|(_, Waiter { claim, stage })| {
-                    matches!(stage, Stage::Waiting(_)) && !cap.of(claim).can_ever_fit(claim)
+                .filter(|(_, QueuedClaim { claim, verdict })| {
+                    matches!(verdict, Verdict::Pending(_)) && !cap.of(claim).can_ever_fit(claim)
                 });
             for id in hopeless.map(|(id, _)| id).collect::<Vec<_>>() {
                 let claim = &self.waiters[id].claim;

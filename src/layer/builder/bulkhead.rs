@@ -1,23 +1,27 @@
 //! What only a bulkhead layer can be told.
 
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 
 use http::{request, response};
 
 use super::common::LimitLayer;
-use super::conflicts::Setting;
+use super::conflicts::{Setting, Settings};
 use crate::bulkhead::limiter::Bulkhead;
+use crate::http::head::Head;
 use crate::key::Key;
-use crate::layer::marker::{AnyRequest, Concurrency, HttpRequest, InCall, Responses};
-use crate::layer::rule;
-use crate::limit::class::Outcome;
-use crate::limit::class::Priority;
+use crate::layer::cpu::yielding::LayerId;
+use crate::layer::marker::{Concurrency, InCall, Responses};
+use crate::layer::protocol::Protocol;
+use crate::limit::class::{Outcome, Priority};
+use crate::limit::decision::Plan;
+#[cfg(feature = "redis")]
+use crate::redis::bulkhead::limiter::RedisBulkhead;
 
 /// Limits how many requests run at once. A refusal is a 503, or gRPC's `UNAVAILABLE`.
 ///
 /// A request runs until its response **body** ends, so streams and downloads count. The layer's
-/// methods are those of [`LimitLayer`]. After one that reads the request, such as `.cost`, its type
-/// is `BulkheadLayer<HttpRequest>`; see [`marker`](crate::marker).
+/// methods are those of [`LimitLayer`].
 ///
 /// ```
 /// use axum::{Router, routing::get};
@@ -29,8 +33,7 @@ use crate::limit::class::Priority;
 ///     .route("/orders", get("orders").layer(BulkheadLayer::from(db.clone())))
 ///     .route("/feed", get("feed").layer(BulkheadLayer::adaptive(4..=256)));
 /// ```
-pub type BulkheadLayer<Q = AnyRequest, M = InCall, R = Responses> =
-    LimitLayer<Concurrency, Q, M, R>;
+pub type BulkheadLayer<M = InCall, P = Responses> = LimitLayer<Concurrency, M, P>;
 
 impl BulkheadLayer {
     /// Makes a bulkhead layer with a fixed limit of its own.
@@ -52,23 +55,19 @@ impl BulkheadLayer {
 
 impl From<Bulkhead> for BulkheadLayer {
     fn from(bulkhead: Bulkhead) -> Self {
-        Self::over(bulkhead)
+        let settings = Settings::from_iter([(bulkhead.range().is_some(), Setting::Adaptive)]);
+        Self::over(bulkhead.core, settings)
     }
 }
 
-impl<Q, M, R> BulkheadLayer<Q, M, R> {
-    /// The bulkhead behind this layer, so that other code can share or resize it. It is `None` if the
-    /// bulkhead is in Redis.
-    ///
-    /// ```
-    /// let layer = tower_weir::BulkheadLayer::new(8);
-    /// layer.bulkhead().unwrap().set_limit(4);
-    /// assert_eq!(layer.snapshot().limit(), 4);
-    /// ```
-    pub fn bulkhead(&self) -> Option<Bulkhead> {
-        self.limiter_as()
+#[cfg(feature = "redis")]
+impl From<RedisBulkhead> for BulkheadLayer {
+    fn from(bulkhead: RedisBulkhead) -> Self {
+        Self::over(bulkhead.0, Settings::default().with(Setting::Shared))
     }
+}
 
+impl BulkheadLayer {
     /// Lets the request choose its key's limit, so that each customer can have their own cap. `None`
     /// means the bulkhead's own limit. Requests without a key share one cap for each plan.
     ///
@@ -86,9 +85,9 @@ impl<Q, M, R> BulkheadLayer<Q, M, R> {
     pub fn plan(
         self,
         hook: impl Fn(&request::Parts) -> Option<u64> + Send + Sync + 'static,
-    ) -> BulkheadLayer<HttpRequest, M, R> {
-        let hook = rule::hook(hook);
-        self.set(Setting::Plan, |rule| rule.request.limit = hook.clone())
+    ) -> Self {
+        let hook = Arc::new(move |head: &Head, _| hook(&head.parts).map(Plan::Slots));
+        self.set(Setting::Plan, |rule| rule.hooks.plan = Some(hook.clone()))
     }
 
     /// Gives each request a [`Priority`]. It matters when requests wait, or slots are
@@ -97,10 +96,10 @@ impl<Q, M, R> BulkheadLayer<Q, M, R> {
     pub fn priority(
         self,
         hook: impl Fn(&request::Parts) -> Priority + Send + Sync + 'static,
-    ) -> BulkheadLayer<HttpRequest, M, R> {
-        let hook = rule::hook(hook);
+    ) -> Self {
+        let hook = super::http::hook(hook);
         self.set(Setting::Priority, |rule| {
-            rule.request.priority = hook.clone()
+            rule.hooks.priority = Some(hook.clone())
         })
     }
 
@@ -121,11 +120,15 @@ impl<Q, M, R> BulkheadLayer<Q, M, R> {
     pub fn tenant(
         self,
         hook: impl Fn(&request::Parts) -> Option<Key> + Send + Sync + 'static,
-    ) -> BulkheadLayer<HttpRequest, M, R> {
-        let hook = rule::hook(hook);
-        self.set(Setting::Tenant, |rule| rule.request.tenant = hook.clone())
+    ) -> Self {
+        let hook = super::http::hook(hook);
+        self.set(Setting::Tenant, |rule| {
+            rule.hooks.tenant = Some(hook.clone())
+        })
     }
+}
 
+impl<M> BulkheadLayer<M> {
     /// Says what each response means to an adaptive limit. A fixed limit does not ask.
     ///
     /// Without it, 503, 504, `UNAVAILABLE` and `DEADLINE_EXCEEDED` are overload, and any other
@@ -145,9 +148,21 @@ impl<Q, M, R> BulkheadLayer<Q, M, R> {
         self,
         hook: impl Fn(&response::Parts) -> Outcome + Send + Sync + 'static,
     ) -> Self {
-        let hook = rule::hook(hook);
+        let hook = Arc::new(hook);
         self.set(Setting::Outcome, |rule| {
-            rule.response.outcome = hook.clone()
+            rule.hooks.outcome = Some(hook.clone())
         })
+    }
+}
+
+impl<M, P: Protocol + 'static> BulkheadLayer<M, P> {
+    /// Says whether admitted requests yield while their thread is saturated, which is how the layer
+    /// [sees the queue for the CPU](crate::guide::overload). It is on by default.
+    ///
+    /// ```
+    /// let layer = tower_weir::BulkheadLayer::new(8).cpu_shedding(false);
+    /// ```
+    pub fn cpu_shedding(self, on: bool) -> Self {
+        self.set(None, |rule| rule.gate.layer_id = on.then(LayerId::new))
     }
 }

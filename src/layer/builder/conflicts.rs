@@ -8,15 +8,16 @@ pub(crate) enum Setting {
     Key,
     KeyByAddress,
     Only,
+    #[allow(dead_code, reason = "only the limits file has it")]
+    Except,
     Cost,
     Plan,
     Priority,
     Tenant,
-    Wait,
+    Handle,
     Backpressure,
     WithErrors,
     Typed,
-    ReadRefusedBodies,
     OnRefusal,
     Headers,
     XHeaders,
@@ -28,15 +29,26 @@ pub(crate) enum Setting {
     Shared,
     #[allow(dead_code, reason = "only the limits file can ask for a clash with it")]
     Reserved,
-    #[allow(dead_code, reason = "only the limits file can ask for a clash with it")]
-    FastClock,
+
     LockOut,
     Prefetch,
 }
 
 use Setting::*;
 
-const ON_RESPONSE: &[Setting] = &[
+const READ_REQUESTS: &[Setting] = &[
+    Key,
+    KeyByAddress,
+    Only,
+    Except,
+    Cost,
+    Plan,
+    Priority,
+    Tenant,
+];
+const NEED_RESPONSES: &[Setting] = &[
+    Handle,
+    OnRefusal,
     Headers,
     XHeaders,
     Settle,
@@ -44,36 +56,29 @@ const ON_RESPONSE: &[Setting] = &[
     ObeyRetryAfter,
     AdaptToRefusals,
 ];
-const ON_REFUSAL: &[Setting] = &[OnRefusal, ReadRefusedBodies];
 
 /// A setting, those that it rules out, and why.
 const CONFLICTS: &[(Setting, &[Setting], &str)] = &[
     (
         Backpressure,
-        &[Key, KeyByAddress, Priority, Tenant, Only, Cost, Plan],
+        READ_REQUESTS,
         "`poll_ready` cannot see a request; use `.wait`",
     ),
-    (Backpressure, &[Wait], "a request waits in one place"),
-    (WithErrors, ON_RESPONSE, "the response need not be HTTP"),
     (
         WithErrors,
-        ON_REFUSAL,
-        "a refusal is either an error or a response",
+        READ_REQUESTS,
+        "the request need not be HTTP; give the hook after `.typed`",
+    ),
+    (WithErrors, NEED_RESPONSES, "the response need not be HTTP"),
+    (
+        Typed,
+        READ_REQUESTS,
+        "the request is not HTTP; give the hook after `.typed`",
     ),
     (
         Typed,
-        ON_RESPONSE,
+        NEED_RESPONSES,
         "the response is not HTTP; give the hook after `.typed`",
-    ),
-    (
-        Typed,
-        ON_REFUSAL,
-        "a refusal is either an error or a response",
-    ),
-    (
-        Key,
-        &[KeyByAddress],
-        "a limit has one key, from code or from the limits file",
     ),
     (
         Adaptive,
@@ -92,11 +97,6 @@ const CONFLICTS: &[(Setting, &[Setting], &str)] = &[
         "replicas do not share a pause or a pace",
     ),
     (
-        Shared,
-        &[FastClock],
-        "a shared limit uses the clock of Redis",
-    ),
-    (
         Prefetch,
         &[LockOut],
         "tokens that are bought ahead would be spent during a lock-out",
@@ -110,15 +110,16 @@ impl Setting {
             Key => (".key", "key"),
             KeyByAddress => (".key_by_address", "key"),
             Only => (".only", "only"),
+            Except => ("except", "except"),
             Cost => (".cost", "cost"),
             Plan => (".plan", "plans"),
             Priority => (".priority", "essential"),
             Tenant => (".tenant", "tenant"),
-            Wait => (".wait", "wait"),
+            Handle => (".with_handle", "handle"),
             Backpressure => (".backpressure", ""),
             WithErrors => (".with_errors", ""),
             Typed => (".typed", ""),
-            ReadRefusedBodies => (".read_refused_bodies", ""),
+
             OnRefusal => (".on_refusal", ""),
             Headers => (".rate_limit_headers", "headers"),
             XHeaders => (".x_rate_limit_headers", "x_headers"),
@@ -129,7 +130,7 @@ impl Setting {
             Adaptive => ("adaptive", "limit"),
             Shared => ("a Redis limiter", "shared"),
             Reserved => (".reserved", "reserved"),
-            FastClock => ("with_fast_clock", "fast_clock"),
+
             LockOut => (".lock_out", "lock"),
             Prefetch => (".prefetch", "prefetch"),
         }
@@ -151,6 +152,7 @@ pub(crate) struct Conflict {
 }
 
 impl Settings {
+    #[inline]
     pub(crate) fn has(self, setting: Setting) -> bool {
         self.0 & 1 << setting as u32 != 0
     }
@@ -159,28 +161,41 @@ impl Settings {
         Self(self.0 | 1 << setting as u32)
     }
 
-    /// Both sets together, if nothing in them clashes.
-    pub(crate) fn and(self, other: Self) -> Result<Self, Conflict> {
-        // Most settings replace an earlier value, but for these it would be unclear what is meant.
-        for setting in [Key, KeyByAddress, Only] {
-            if self.has(setting) && other.has(setting) {
-                let because = "it is already set, in code or in the limits file";
-                return Err(Conflict {
-                    between: [setting; 2],
-                    because,
-                });
-            }
-        }
-        let all = Self(self.0 | other.0);
-        for &(setting, excluded, because) in CONFLICTS.iter().filter(|row| all.has(row.0)) {
-            if let Some(&clash) = excluded.iter().find(|&&other| all.has(other)) {
+    pub(crate) fn union(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    pub(crate) fn read_requests(self) -> bool {
+        READ_REQUESTS.iter().any(|&setting| self.has(setting))
+    }
+
+    pub(crate) fn check(self) -> Result<(), Conflict> {
+        for &(setting, excluded, because) in CONFLICTS.iter().filter(|row| self.has(row.0)) {
+            if let Some(&clash) = excluded.iter().find(|&&other| self.has(other)) {
                 return Err(Conflict {
                     between: [setting, clash],
                     because,
                 });
             }
         }
-        Ok(all)
+        Ok(())
+    }
+
+    /// Whether code can add `setting` to these settings of a limits file.
+    #[cfg(feature = "config")]
+    pub(crate) fn check_addition(self, setting: Setting) -> Result<(), Conflict> {
+        let rivals: &[Setting] = match setting {
+            Key | KeyByAddress => &[Key, KeyByAddress],
+            Only => &[Only],
+            _ => &[],
+        };
+        match rivals.iter().find(|&&rival| self.has(rival)) {
+            Some(&rival) => Err(Conflict {
+                between: [rival, setting],
+                because: "it is already set in the limits file",
+            }),
+            None => self.with(setting).check(),
+        }
     }
 }
 

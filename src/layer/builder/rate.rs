@@ -1,21 +1,26 @@
 //! What only a rate layer can be told.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::{request, response};
 
 use super::common::LimitLayer;
-use super::conflicts::Setting;
+use super::conflicts::{Setting, Settings};
+use crate::http::head::Head;
 use crate::http::response::{is_throttled, pushback};
-use crate::layer::marker::{AnyRequest, HttpRequest, InCall, Rate, Responses};
-use crate::layer::rule;
+use crate::layer::hooks::capped;
+use crate::layer::marker::{InCall, Rate, Responses};
+use crate::layer::protocol::Protocol;
+use crate::limit::decision::Plan;
 use crate::quota::value::Quota;
 use crate::rate::limiter::RateLimiter;
+#[cfg(feature = "redis")]
+use crate::redis::rate::limiter::RedisRateLimiter;
 
 /// Limits how often requests start. A refusal is a 429, or gRPC's `RESOURCE_EXHAUSTED`.
 ///
-/// Its methods are those of [`LimitLayer`]. After one that reads the request, such as `.key`, its
-/// type is `RateLayer<HttpRequest>`; see [`marker`](crate::marker).
+/// Its methods are those of [`LimitLayer`].
 ///
 /// ```
 /// use axum::{Router, routing::get};
@@ -30,7 +35,7 @@ use crate::rate::limiter::RateLimiter;
 /// let layer = RateLayer::from(rate.clone());
 /// rate.set_quota(Quota::per_second(50));
 /// ```
-pub type RateLayer<Q = AnyRequest, M = InCall, R = Responses> = LimitLayer<Rate, Q, M, R>;
+pub type RateLayer<M = InCall, P = Responses> = LimitLayer<Rate, M, P>;
 
 impl RateLayer {
     /// Makes a rate layer with a limiter of its own.
@@ -41,24 +46,22 @@ impl RateLayer {
 
 impl From<RateLimiter> for RateLayer {
     fn from(limiter: RateLimiter) -> Self {
-        Self::over(limiter)
+        Self::over(limiter.core, Settings::default())
     }
 }
 
-impl<Q, M, R> RateLayer<Q, M, R> {
-    /// The limiter behind this layer, so that a handler or a worker can share, inspect or reset it.
-    /// It is `None` if the limiter is in Redis.
-    ///
-    /// ```
-    /// use tower_weir::{Key, Quota, RateLayer};
-    ///
-    /// let layer = RateLayer::new(Quota::per_hour(5));
-    /// layer.limiter().unwrap().for_key(Key::new("ada")).reset();
-    /// ```
-    pub fn limiter(&self) -> Option<RateLimiter> {
-        self.limiter_as()
+#[cfg(feature = "redis")]
+impl From<RedisRateLimiter> for RateLayer {
+    fn from(limiter: RedisRateLimiter) -> Self {
+        let settings = Settings::from_iter([
+            (true, Setting::Shared),
+            (limiter.prefetches(), Setting::Prefetch),
+        ]);
+        Self::over(limiter.0, settings)
     }
+}
 
+impl RateLayer {
     /// Lets the request choose its quota. `None` means the limiter's own quota, and
     /// [`Quota::UNLIMITED`] exempts the request.
     ///
@@ -79,11 +82,13 @@ impl<Q, M, R> RateLayer<Q, M, R> {
     pub fn plan(
         self,
         hook: impl Fn(&request::Parts) -> Option<Quota> + Send + Sync + 'static,
-    ) -> RateLayer<HttpRequest, M, R> {
-        let hook = rule::hook(hook);
-        self.set(Setting::Plan, |rule| rule.request.quota = hook.clone())
+    ) -> Self {
+        let hook = Arc::new(move |head: &Head, _| hook(&head.parts).map(Plan::Quota));
+        self.set(Setting::Plan, |rule| rule.hooks.plan = Some(hook.clone()))
     }
+}
 
+impl<M> RateLayer<M> {
     /// Reads a request's actual cost from its response, and refunds or charges the difference.
     /// `None` lets the charge stand.
     ///
@@ -99,32 +104,10 @@ impl<Q, M, R> RateLayer<Q, M, R> {
         self,
         hook: impl Fn(&response::Parts) -> Option<u64> + Send + Sync + 'static,
     ) -> Self {
-        let hook = rule::hook(hook);
-        self.set(Setting::Settle, |rule| rule.response.settle = hook.clone())
-    }
-
-    /// Refuses a key for `length` once requests that kept their charge have used up its quota.
-    ///
-    /// Use it with [`settle`](Self::settle), so that only failures count. Every attempt is charged
-    /// before it runs, so attempts that are made in parallel cannot outrun the count.
-    ///
-    /// Refused requests do not lengthen a lock-out. When it ends, the quota applies as before.
-    /// [`reset`](crate::RateScope::reset) clears both.
-    ///
-    /// ```
-    /// use std::time::Duration;
-    /// use tower_weir::{ClientAddress, RateLayer};
-    ///
-    /// // Five wrong passwords in ten minutes lock an address out for fifteen.
-    /// let login = RateLayer::new("5 in any 10min".parse()?)
-    ///     .key_by_address(ClientAddress::new())
-    ///     .settle(|res| (res.status != 401).then_some(0))
-    ///     .lock_out(Duration::from_secs(15 * 60));
-    /// # Ok::<(), tower_weir::ConfigError>(())
-    /// ```
-    #[track_caller]
-    pub fn lock_out(self, length: Duration) -> Self {
-        self.set(Setting::LockOut, |rule| rule.set_lock_out(length))
+        let hook = Arc::new(hook);
+        self.set(Setting::Settle, |rule| {
+            rule.hooks.settle = Some(hook.clone())
+        })
     }
 
     /// Adds `RateLimit` and `RateLimit-Policy` to responses, as in
@@ -140,16 +123,14 @@ impl<Q, M, R> RateLayer<Q, M, R> {
     /// ```
     #[track_caller]
     pub fn rate_limit_headers(self) -> Self {
-        self.set(Setting::Headers, |rule| {
-            rule.response.headers.standard = true
-        })
+        self.set(Setting::Headers, |rule| rule.gate.headers.standard = true)
     }
 
     /// Adds `X-RateLimit-Limit`, `-Remaining` and `-Reset` to responses. `Reset` is seconds from
     /// now.
     #[track_caller]
     pub fn x_rate_limit_headers(self) -> Self {
-        self.set(Setting::XHeaders, |rule| rule.response.headers.x = true)
+        self.set(Setting::XHeaders, |rule| rule.gate.headers.x = true)
     }
 
     /// For clients: pauses when the far side asks for it, but for no longer than `cap`. The pause holds
@@ -170,7 +151,7 @@ impl<Q, M, R> RateLayer<Q, M, R> {
     #[track_caller]
     pub fn obey_retry_after(self, cap: Duration) -> Self {
         self.set(Setting::ObeyRetryAfter, |rule| {
-            rule.response.pause = rule::pause_hook(cap, pushback)
+            rule.hooks.pause = Some(capped(cap, pushback))
         })
     }
 
@@ -193,7 +174,36 @@ impl<Q, M, R> RateLayer<Q, M, R> {
     #[track_caller]
     pub fn adapt_to_refusals(self) -> Self {
         self.set(Setting::AdaptToRefusals, |rule| {
-            rule.response.throttled = rule::hook(is_throttled)
+            rule.hooks.throttled = Some(Arc::new(is_throttled))
+        })
+    }
+}
+
+impl<M, P: Protocol + 'static> RateLayer<M, P> {
+    /// Refuses a key for `length` once requests that kept their charge have used up its quota.
+    ///
+    /// Use it with [`settle`](Self::settle), so that only failures count. Every attempt is charged
+    /// before it runs, so attempts that are made in parallel cannot outrun the count.
+    ///
+    /// Refused requests do not lengthen a lock-out. When it ends, the quota applies as before.
+    /// [`reset`](crate::RateScope::reset) clears both.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tower_weir::{ClientAddress, RateLayer};
+    ///
+    /// // Five wrong passwords in ten minutes lock an address out for fifteen.
+    /// let login = RateLayer::new("5 in any 10min".parse()?)
+    ///     .key_by_address(ClientAddress::new())
+    ///     .settle(|res| (res.status != 401).then_some(0))
+    ///     .lock_out(Duration::from_secs(15 * 60));
+    /// # Ok::<(), tower_weir::ConfigError>(())
+    /// ```
+    #[track_caller]
+    pub fn lock_out(self, length: Duration) -> Self {
+        self.set(Setting::LockOut, |rule| {
+            rule.gate.lock_out = Some(length);
+            rule.gate.prepare_limit();
         })
     }
 }

@@ -1,7 +1,5 @@
 //! Layers for services whose requests are not HTTP.
 
-use std::fmt;
-use std::marker::PhantomData;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,13 +9,13 @@ use tower_service::Service;
 use super::common::LimitLayer;
 use super::conflicts::Setting;
 use crate::key::Key;
-use crate::layer::marker::sealed::Mode;
-use crate::layer::marker::{AnyRequest, Concurrency, InCall, Joined, Rate};
-use crate::layer::policy::Policy;
-use crate::layer::rule::{self, Rule};
+use crate::layer::hooks::{RequestHook, capped};
+use crate::layer::marker::{Concurrency, InCall, Rate, Typed};
+use crate::layer::readiness::Mode;
+use crate::layer::service::LimitService;
 use crate::layer::typed_service::TypedService;
-use crate::limit::class::Outcome;
-use crate::limit::class::Priority;
+use crate::limit::class::{Outcome, Priority};
+use crate::limit::decision::Plan;
 use crate::quota::value::Quota;
 use crate::rejection::Rejection;
 
@@ -55,82 +53,64 @@ use crate::rejection::Rejection;
 /// assert!(matches!(too_large, Err(JobError::Refused(_))));
 /// # }
 /// ```
-#[must_use = "a layer does nothing until it wraps a service"]
-pub struct TypedLayer<K, Req, Res, Err, M = InCall> {
-    policy: Arc<Policy>,
-    markers: PhantomData<(K, M, Call<Req, Res, Err>)>,
-}
+pub type TypedLayer<K, Req, Res, Err, M = InCall> = LimitLayer<K, M, Typed<Req, Res, Err>>;
 
-type Call<Req, Res, Err> = fn(Req) -> Result<Res, Err>;
-
-impl<K, M> LimitLayer<K, AnyRequest, M> {
+impl<K, M> LimitLayer<K, M> {
     /// Makes this a layer for a service with its own request, response and error types. See
     /// [`TypedLayer`].
     ///
-    /// Call it after the settings that need no request, such as [`wait`](Self::wait), and before the
-    /// hooks.
+    /// Call it before the hooks, because those that come earlier read HTTP.
     #[track_caller]
-    pub fn typed<Req, Res, Err>(self) -> TypedLayer<K, Req, Res, Err, M> {
-        // It is not recorded, because the typed forms of the same settings may follow.
-        self.policy.rules[0].check(Setting::Typed);
-        TypedLayer::new(self.policy)
-    }
-}
-
-impl<K, Req, Res, Err, M> TypedLayer<K, Req, Res, Err, M> {
-    fn new(policy: Arc<Policy>) -> Self {
-        Self {
-            policy,
-            markers: PhantomData,
-        }
-    }
-
-    #[track_caller]
-    fn set(self, setting: Setting, change: impl FnMut(&mut Rule)) -> Self {
-        Self::new(self.policy.set(setting, change))
-    }
-
-    /// [`LimitLayer::and`]. A key or a cost that you give afterwards applies to all the limits.
-    pub fn and<K2>(
+    pub fn typed<Req: 'static, Res: 'static, Err: From<Rejection> + 'static>(
         self,
-        other: TypedLayer<K2, Req, Res, Err, M>,
-    ) -> TypedLayer<Joined, Req, Res, Err, M> {
-        TypedLayer::new(self.policy.join(&other.policy))
+    ) -> TypedLayer<K, Req, Res, Err, M> {
+        self.blueprint.check(Setting::Typed);
+        LimitLayer::from_blueprint(
+            self.blueprint
+                .for_protocol::<Typed<Req, Res, Err>>(Err::from),
+        )
     }
 }
 
-impl<K, Req: 'static, Res, Err, M> TypedLayer<K, Req, Res, Err, M> {
+fn infallible<Req, T>(hook: impl Fn(&Req) -> T + Send + Sync + 'static) -> RequestHook<Req, T> {
+    Arc::new(move |req| Ok(hook(req)))
+}
+
+impl<K, Req: 'static, Res: 'static, Err: 'static> TypedLayer<K, Req, Res, Err> {
     /// [`LimitLayer::key`].
     #[track_caller]
     pub fn key(self, hook: impl Fn(&Req) -> Option<Key> + Send + Sync + 'static) -> Self {
-        let hook = rule::hook(hook);
-        self.set(Setting::Key, |rule| rule.request.key = hook.clone())
+        self.key_by(infallible(hook))
     }
 
     /// [`LimitLayer::cost`].
     #[track_caller]
     pub fn cost(self, hook: impl Fn(&Req) -> u64 + Send + Sync + 'static) -> Self {
-        let hook = rule::hook(hook);
-        self.set(Setting::Cost, |rule| rule.request.cost = hook.clone())
+        let hook = infallible(hook);
+        self.set(Setting::Cost, |rule| rule.hooks.cost = Some(hook.clone()))
+    }
+}
+
+impl<Req: 'static, Res: 'static, Err: 'static> TypedLayer<Rate, Req, Res, Err> {
+    /// [`RateLayer::plan`](crate::RateLayer::plan).
+    #[track_caller]
+    pub fn plan(self, hook: impl Fn(&Req) -> Option<Quota> + Send + Sync + 'static) -> Self {
+        let hook = Arc::new(move |req: &Req, _| hook(req).map(Plan::Quota));
+        self.set(Setting::Plan, |rule| rule.hooks.plan = Some(hook.clone()))
     }
 }
 
 impl<Req: 'static, Res: 'static, Err: 'static, M> TypedLayer<Rate, Req, Res, Err, M> {
-    /// [`RateLayer::plan`](crate::RateLayer::plan).
-    #[track_caller]
-    pub fn plan(self, hook: impl Fn(&Req) -> Option<Quota> + Send + Sync + 'static) -> Self {
-        let hook = rule::hook(hook);
-        self.set(Setting::Plan, |rule| rule.request.quota = hook.clone())
-    }
-
     /// [`RateLayer::settle`](crate::RateLayer::settle).
     #[track_caller]
     pub fn settle(
         self,
         hook: impl Fn(&Result<Res, Err>) -> Option<u64> + Send + Sync + 'static,
     ) -> Self {
-        let hook = rule::hook(hook);
-        self.set(Setting::Settle, |rule| rule.response.settle = hook.clone())
+        let hook = Arc::new(hook);
+        self.set(Setting::Settle, |rule| {
+            rule.hooks.settle = Some(hook.clone())
+        })
     }
 
     /// [`RateLayer::obey_retry_after`](crate::RateLayer::obey_retry_after). The hook says how long a
@@ -141,9 +121,9 @@ impl<Req: 'static, Res: 'static, Err: 'static, M> TypedLayer<Rate, Req, Res, Err
         cap: Duration,
         hook: impl Fn(&Result<Res, Err>) -> Option<Duration> + Send + Sync + 'static,
     ) -> Self {
-        let hook = rule::pause_hook(cap, hook);
+        let hook = capped(cap, hook);
         self.set(Setting::ObeyRetryAfter, |rule| {
-            rule.response.pause = hook.clone()
+            rule.hooks.pause = Some(hook.clone())
         })
     }
 
@@ -154,37 +134,41 @@ impl<Req: 'static, Res: 'static, Err: 'static, M> TypedLayer<Rate, Req, Res, Err
         self,
         hook: impl Fn(&Result<Res, Err>) -> bool + Send + Sync + 'static,
     ) -> Self {
-        let hook = rule::hook(move |result| Some(hook(result)));
+        let hook = Arc::new(move |result: &Result<Res, Err>| Some(hook(result)));
         self.set(Setting::AdaptToRefusals, |rule| {
-            rule.response.throttled = hook.clone()
+            rule.hooks.throttled = Some(hook.clone())
         })
     }
 }
 
-impl<Req: 'static, Res: 'static, Err: 'static, M> TypedLayer<Concurrency, Req, Res, Err, M> {
+impl<Req: 'static, Res: 'static, Err: 'static> TypedLayer<Concurrency, Req, Res, Err> {
     /// [`BulkheadLayer::plan`](crate::BulkheadLayer#method.plan).
     #[track_caller]
     pub fn plan(self, hook: impl Fn(&Req) -> Option<u64> + Send + Sync + 'static) -> Self {
-        let hook = rule::hook(hook);
-        self.set(Setting::Plan, |rule| rule.request.limit = hook.clone())
+        let hook = Arc::new(move |req: &Req, _| hook(req).map(Plan::Slots));
+        self.set(Setting::Plan, |rule| rule.hooks.plan = Some(hook.clone()))
     }
 
     /// [`BulkheadLayer::priority`](crate::BulkheadLayer::priority).
     #[track_caller]
     pub fn priority(self, hook: impl Fn(&Req) -> Priority + Send + Sync + 'static) -> Self {
-        let hook = rule::hook(hook);
+        let hook = infallible(hook);
         self.set(Setting::Priority, |rule| {
-            rule.request.priority = hook.clone()
+            rule.hooks.priority = Some(hook.clone())
         })
     }
 
     /// [`BulkheadLayer::tenant`](crate::BulkheadLayer::tenant).
     #[track_caller]
     pub fn tenant(self, hook: impl Fn(&Req) -> Option<Key> + Send + Sync + 'static) -> Self {
-        let hook = rule::hook(hook);
-        self.set(Setting::Tenant, |rule| rule.request.tenant = hook.clone())
+        let hook = infallible(hook);
+        self.set(Setting::Tenant, |rule| {
+            rule.hooks.tenant = Some(hook.clone())
+        })
     }
+}
 
+impl<Req: 'static, Res: 'static, Err: 'static, M> TypedLayer<Concurrency, Req, Res, Err, M> {
     /// [`BulkheadLayer::outcome`](crate::BulkheadLayer::outcome). Without it, every `Ok` is a success
     /// and every `Err` a failure.
     #[track_caller]
@@ -192,9 +176,9 @@ impl<Req: 'static, Res: 'static, Err: 'static, M> TypedLayer<Concurrency, Req, R
         self,
         hook: impl Fn(&Result<Res, Err>) -> Outcome + Send + Sync + 'static,
     ) -> Self {
-        let hook = rule::hook(hook);
+        let hook = Arc::new(hook);
         self.set(Setting::Outcome, |rule| {
-            rule.response.outcome = hook.clone()
+            rule.hooks.outcome = Some(hook.clone())
         })
     }
 }
@@ -202,26 +186,12 @@ impl<Req: 'static, Res: 'static, Err: 'static, M> TypedLayer<Concurrency, Req, R
 impl<S, K, Req, Res, Err, M: Mode> Layer<S> for TypedLayer<K, Req, Res, Err, M>
 where
     S: Service<Req, Response = Res, Error = Err>,
-    Res: 'static,
-    Err: From<Rejection> + 'static,
 {
     type Service = TypedService<S, Req, M>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        TypedService::new(inner, self.policy.clone())
-    }
-}
-
-impl<K, Req, Res, Err, M> Clone for TypedLayer<K, Req, Res, Err, M> {
-    fn clone(&self) -> Self {
-        Self::new(self.policy.clone())
-    }
-}
-
-impl<K, Req, Res, Err, M> fmt::Debug for TypedLayer<K, Req, Res, Err, M> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("TypedLayer")
-            .field("limits", &self.policy)
-            .finish_non_exhaustive()
+        TypedService {
+            limited: LimitService::new(inner, self.policy.clone()),
+        }
     }
 }

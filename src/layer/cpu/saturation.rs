@@ -4,28 +4,26 @@
 //! saturated if a single turn holds a long queue of requests that compute, or if the work that it is
 //! offered, refusals included, is more than it can do.
 
-use crate::time::Time;
-
-const MILLISECOND: Time = 1_000_000;
+use crate::time::{Nanos, Time};
 
 /// A poll that takes this long was computing.
-pub(crate) const LONG_POLL: Time = MILLISECOND / 4;
+pub(crate) const LONG_POLL: Nanos = Nanos(250_000);
 /// The load is judged over this span.
-const WINDOW: Time = 250 * MILLISECOND;
+const WINDOW: Nanos = Nanos::from_millis(250);
 
 #[derive(Default)]
 pub(crate) struct Saturation {
     saturated: bool,
-    window: Window,
+    window: Tally,
     /// Windows in a row in which the thread did next to nothing but compute.
     busy_windows: u8,
-    queue: Queue,
+    queue: Turn,
 }
 
 #[derive(Default)]
-struct Window {
+struct Tally {
     start: Time,
-    busy: Time,
+    busy: Nanos,
     served: u32,
     /// How often a long poll was for another task than the one before. A single caller in a loop
     /// keeps a thread busy too, but nothing queues behind it.
@@ -34,19 +32,19 @@ struct Window {
 
 /// The long polls of different tasks within one turn.
 #[derive(Default)]
-struct Queue {
+struct Turn {
     turn: u64,
     last_task: usize,
     len: u32,
-    time: Time,
+    time: Nanos,
 }
 
-impl Queue {
+impl Turn {
     /// At 70% load, chance makes a queue of twelve about once in thousands of requests. Requests
     /// that are very slow would take too long to get that far.
     fn is_long(&self) -> bool {
-        (self.len >= 12 && self.time >= 25 * MILLISECOND)
-            || (self.len >= 3 && self.time >= 200 * MILLISECOND)
+        (self.len >= 12 && self.time >= Nanos::from_millis(25))
+            || (self.len >= 3 && self.time >= Nanos::from_millis(200))
     }
 }
 
@@ -57,11 +55,11 @@ impl Saturation {
 
     /// Judges the window if it is over. `refused` then gives the refusals since it was last called.
     pub(crate) fn advance(&mut self, now: Time, refused: impl FnOnce() -> u32) {
-        let elapsed = now.abs_diff(self.window.start);
+        let elapsed = Nanos(now.0.abs_diff(self.window.start.0));
         if elapsed < WINDOW {
             return;
         }
-        let Window {
+        let Tally {
             busy,
             served,
             switches,
@@ -71,7 +69,7 @@ impl Saturation {
         let load = if switches < 2 {
             0.0
         } else {
-            offered * busy as f64 / elapsed as f64
+            offered * busy.as_f64() / elapsed.as_f64()
         };
         self.busy_windows = if load >= 0.95 {
             self.busy_windows.saturating_add(1)
@@ -83,25 +81,25 @@ impl Saturation {
         } else {
             load >= 1.3 || self.busy_windows >= 4
         };
-        self.window = Window {
+        self.window = Tally {
             start: now,
-            ..Window::default()
+            ..Tally::default()
         };
     }
 
-    pub(crate) fn on_poll(&mut self, took: Time, served: bool) {
+    pub(crate) fn on_poll(&mut self, took: Nanos, served: bool) {
         self.window.busy += took;
         self.window.served += u32::from(served);
     }
 
     /// Follows [`on_poll`](Self::on_poll), for a poll of at least [`LONG_POLL`].
-    pub(crate) fn on_long_poll(&mut self, now: Time, took: Time, turn: u64, task: usize) {
+    pub(crate) fn on_long_poll(&mut self, now: Time, took: Nanos, turn: u64, task: usize) {
         let queue = &mut self.queue;
         if queue.turn != turn {
-            *queue = Queue {
+            *queue = Turn {
                 turn,
                 last_task: queue.last_task,
-                ..Queue::default()
+                ..Turn::default()
             };
         }
         if std::mem::replace(&mut queue.last_task, task) == task {
@@ -112,9 +110,9 @@ impl Saturation {
         queue.time += took;
         if queue.is_long() && !self.saturated {
             self.saturated = true;
-            self.window = Window {
+            self.window = Tally {
                 start: now,
-                ..Window::default()
+                ..Tally::default()
             };
         }
     }

@@ -21,7 +21,7 @@ use super::saturation::{LONG_POLL, Saturation};
 use crate::clock::Clock;
 use crate::limit::class::Priority;
 use crate::limit::sampler::Sampler;
-use crate::time::Time;
+use crate::time::{Nanos, Time};
 
 /// Every waiting request is polled in every turn, and this bounds what that costs.
 const MAX_TURNS: u64 = 24;
@@ -80,27 +80,24 @@ impl Yielding {
     }
 
     /// How long the request has waited for the CPU.
-    pub(crate) fn queued(&self) -> Time {
-        Time::from(self.queued) * 1000
-    }
-
-    /// Whether the handler can be polled straight away, with no call of
-    /// [`poll_turn`](Self::poll_turn).
-    #[inline]
-    pub(crate) fn skip(&self) -> bool {
-        if self.layer.is_none() {
-            return true;
-        }
-        let skips = self.turn == 0 && POLLS_TO_SKIP.get() > 0;
-        POLLS_TO_SKIP.set(POLLS_TO_SKIP.get() - u32::from(skips));
-        skips
+    pub(crate) fn queued(&self) -> Nanos {
+        Nanos(1000) * self.queued.into()
     }
 
     /// Ready once the handler may be polled. Pass the result to [`polled`](Self::polled).
+    #[inline]
     pub(crate) fn poll_turn(&mut self, cx: &Context<'_>) -> Poll<Option<TimedPoll>> {
         let Some(layer) = self.layer else {
             return Poll::Ready(None);
         };
+        if self.turn == 0 && POLLS_TO_SKIP.get() > 0 {
+            POLLS_TO_SKIP.set(POLLS_TO_SKIP.get() - 1);
+            return Poll::Ready(None);
+        }
+        self.ask_worker(layer, cx)
+    }
+
+    fn ask_worker(&mut self, layer: LayerId, cx: &Context<'_>) -> Poll<Option<TimedPoll>> {
         let poll = WORKER.try_with(|worker| worker.borrow_mut().before_poll(layer, self));
         match poll {
             Ok(Poll::Pending) => {
@@ -112,10 +109,16 @@ impl Yielding {
         }
     }
 
+    #[inline]
     pub(crate) fn polled(&mut self, timed: Option<TimedPoll>, served: bool, cx: &Context<'_>) {
-        let (Some(layer), Some(timed)) = (self.layer, timed) else {
-            return;
-        };
+        if let Some(timed) = timed
+            && let Some(layer) = self.layer
+        {
+            self.tell_worker(layer, timed, served, cx);
+        }
+    }
+
+    fn tell_worker(&mut self, layer: LayerId, timed: TimedPoll, served: bool, cx: &Context<'_>) {
         WORKER.with_borrow_mut(|worker| {
             if worker.totals.yields == timed.before.yields {
                 worker.after_poll(layer, &timed, served, cx.waker().data().addr());
@@ -130,13 +133,13 @@ impl Yielding {
 
 /// Wraps after 71 minutes, which differences survive.
 fn micros(time: Time) -> u32 {
-    (time / 1000) as u32
+    (time.0 / 1000) as u32
 }
 
 /// Sums over a thread's life. Their growth during a poll is what bulkheads further in have done.
 #[derive(Clone, Copy, Default)]
 struct Totals {
-    time: Time,
+    time: Nanos,
     served: u64,
     yields: u64,
 }
@@ -154,7 +157,7 @@ struct Worker {
     /// The same, counting only essential requests, which do not wait behind the others.
     free_essential_turn: u64,
     polls_to_time: u32,
-    sampler: Sampler<1_000_000, 36>,
+    sampler: Sampler<1, 36>,
 }
 
 impl Worker {
@@ -181,7 +184,7 @@ impl Worker {
         }
         let now = self.clock.now();
         self.saturation.advance(now, || REFUSED.take());
-        let computes = Time::from(self.poll_times[usize::from(layer.0.get())]) >= LONG_POLL / 2;
+        let computes = Nanos(self.poll_times[usize::from(layer.0.get())].into()) >= LONG_POLL / 2;
         if std::mem::take(&mut request.turn) == 1 {
             request.queued = request.queued.wrapping_add(micros(now));
         } else if self.saturation.is_saturated() && computes {
@@ -220,14 +223,14 @@ impl Worker {
 
     fn after_poll(&mut self, layer: LayerId, timed: &TimedPoll, served: bool, task: usize) {
         let now = self.clock.now();
-        let took = now.saturating_sub(timed.start + (self.totals.time - timed.before.time));
+        let took = now - timed.start - (self.totals.time - timed.before.time);
         let served = served && self.totals.served == timed.before.served;
         self.totals.time += took;
         self.totals.served += u64::from(served);
 
         // Capped, so that one poll that the kernel interrupted does not mark a layer.
         let mean = &mut self.poll_times[usize::from(layer.0.get())];
-        *mean = *mean - *mean / 32 + (took.min(14 * LONG_POLL) / 32) as u32;
+        *mean = *mean - *mean / 32 + (took.min(LONG_POLL * 14) / 32).0 as u32;
 
         self.saturation.on_poll(took, served);
         if took >= LONG_POLL {
@@ -243,18 +246,18 @@ impl Worker {
 #[derive(Default)]
 struct TurnCounter {
     count: u64,
-    marker: Arc<Marker>,
+    marker: Arc<TurnWaker>,
 }
 
 #[derive(Default)]
-struct Marker;
+struct TurnWaker;
 
 #[allow(
     unknown_lints,
     clippy::manual_noop_waker,
     reason = "its reference count is the signal"
 )]
-impl Wake for Marker {
+impl Wake for TurnWaker {
     fn wake(self: Arc<Self>) {}
 }
 

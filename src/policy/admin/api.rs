@@ -1,26 +1,27 @@
 //! Tells an operator who is being limited and why, and lets them put it right.
 
-use std::collections::BTreeMap;
 use std::fmt;
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use http::StatusCode;
 use http::request::Parts;
 
-use crate::http::address::ClientAddress;
+use crate::http::head::Head;
 use crate::key::Key;
 use crate::layer::builder::conflicts::Setting;
+use crate::layer::policy::Selection;
 use crate::limit::decision::Demand;
-use crate::limit::interface::Limit;
+use crate::limit::interface::RateLimit;
 use crate::limit::observe::Kind;
 use crate::limit::snapshot::Snapshot;
 use crate::limit::usage::Usage;
-use crate::policy::entry::Entry;
+use crate::policy::entry::RunningLimit;
+use crate::policy::limiter::AnyLimiter;
 use crate::policy::limits::Limits;
-use crate::policy::matching::source::{Facts, Source};
-use crate::policy::reader::{Reader, key_of_texts};
-use crate::policy::selector::Verdict;
+use crate::policy::matching::source::{Facts, Source, Supposition, key_of_texts};
+use crate::policy::rules::Reading;
+use crate::policy::selector::{Judgement, MatchedLimit};
+use crate::rate::state::key::KeyState;
 use crate::rejection::{Reason, Rejection};
 
 /// The admin routes of a [`Limits`]. **They have no authentication, so serve them only on a private
@@ -108,8 +109,8 @@ impl std::error::Error for AdminError {}
 #[derive(Clone)]
 #[must_use]
 pub struct AdminScope {
-    pub(super) limit: Arc<dyn Limit>,
-    pub(super) reader: Arc<Reader>,
+    limiter: AnyLimiter,
+    reading: Arc<Reading>,
     pub(super) key: Option<Key>,
     pub(super) plan: Option<String>,
     pub(super) billing_day: Option<u8>,
@@ -133,19 +134,20 @@ impl AdminScope {
         }
     }
 
-    pub(super) fn demand(&self) -> Demand {
-        let mut demand = Demand {
+    fn demand(&self) -> Demand {
+        let named = self
+            .plan
+            .as_ref()
+            .and_then(|name| self.reading.plan_named(name.as_bytes()));
+        let plan = self
+            .reading
+            .plan_of(self.key, named, self.billing_day.map(u64::from));
+        Demand {
             cost: 0,
             key: self.key,
+            plan,
             ..Demand::ONE
-        };
-        let plan = self
-            .plan
-            .as_deref()
-            .and_then(|name| self.reader.plan_named(name));
-        self.reader
-            .apply_plan(plan, self.billing_day.map(u64::from), &mut demand);
-        demand
+        }
     }
 
     /// What the key has left of each quota. It charges nothing, and is empty for an unlimited plan.
@@ -154,13 +156,13 @@ impl AdminScope {
     ///
     /// If the limit is shared and Redis does not answer.
     pub async fn usage(&self) -> Result<Vec<Usage>, AdminError> {
-        Ok(self
-            .limit
-            .current_levels(&self.demand())
-            .await?
-            .iter()
-            .map(Usage::new)
-            .collect())
+        let levels = match &self.limiter {
+            AnyLimiter::Rate(rate) => rate.core.levels(&self.demand()),
+            #[cfg(feature = "redis")]
+            AnyLimiter::RedisRate(rate) => rate.0.peek(&self.demand()).await?.1,
+            _ => return Err(no_usage()),
+        };
+        Ok(levels.iter().map(Usage::new).collect())
     }
 
     /// Gives the key its whole quota again, and ends any lock-out. If the limit is shared, every replica
@@ -170,15 +172,19 @@ impl AdminScope {
     ///
     /// If the limit is shared and Redis does not answer.
     pub async fn reset(&self) -> Result<(), AdminError> {
-        Ok(self.limit.reset(&self.demand()).await?)
+        match &self.limiter {
+            AnyLimiter::Rate(rate) => rate.core.with_state_of(&self.demand(), KeyState::reset),
+            #[cfg(feature = "redis")]
+            AnyLimiter::RedisRate(rate) => rate.0.reset_key(&self.demand()).await?,
+            _ => return Err(no_usage()),
+        }
+        Ok(())
     }
 }
 
 impl fmt::Debug for AdminScope {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("AdminScope")
-            .field("limit", &self.limit)
-            .finish_non_exhaustive()
+        f.debug_struct("AdminScope").finish_non_exhaustive()
     }
 }
 
@@ -204,7 +210,11 @@ pub enum Explanation {
 }
 
 impl Admin {
-    pub(super) fn entry(&self, kind: Kind, name: &str) -> Result<(Entry, Vec<Source>), AdminError> {
+    pub(super) fn running(
+        &self,
+        kind: Kind,
+        name: &str,
+    ) -> Result<(RunningLimit, Vec<Source>), AdminError> {
         let mut registry = self.0.registry();
         let sources = registry
             .config
@@ -216,18 +226,21 @@ impl Admin {
         } else {
             StatusCode::NOT_FOUND
         };
-        let entry = registry
-            .entry(kind, name)
+        let running = registry
+            .limit(kind, name)
             .map_err(|fault| AdminError::new(status, fault))?;
-        Ok((entry.clone(), sources.unwrap_or_default()))
+        Ok((running.clone(), sources.unwrap_or_default()))
     }
 
     /// Every limit of the file, by a name such as `rate.api`, with this replica's counts.
     pub fn snapshots(&self) -> Vec<(String, Snapshot)> {
         let config = self.0.registry().config.clone();
         let snapshot = |(kind, name, _)| {
-            let (entry, _) = self.entry(kind, name).ok()?;
-            Some((format!("{}.{name}", kind.label()), entry.limit().snapshot()))
+            let (running, _) = self.running(kind, name).ok()?;
+            Some((
+                format!("{}.{name}", kind.label()),
+                running.base.limit.snapshot(),
+            ))
         };
         config.file.sections().filter_map(snapshot).collect()
     }
@@ -244,33 +257,30 @@ impl Admin {
         parts: impl IntoIterator<Item: AsRef<str>>,
     ) -> Result<AdminScope, AdminError> {
         let (Kind::Rate, name) = kind_and_name(limit) else {
-            return Err(AdminError::new(
-                StatusCode::NOT_FOUND,
-                "a bulkhead has no usage to show",
-            ));
+            return Err(no_usage());
         };
-        let (entry, mut sources) = self.entry(Kind::Rate, name)?;
-        let (reader, in_code) = (
-            entry.reader.load_full(),
-            entry.in_code.as_ref().map(|set| set.lock().clone()),
-        );
-        let mut client = reader.client.clone();
-        for setting in in_code.into_iter().flatten() {
-            match setting {
-                Setting::Key => sources = vec![Source::App(String::new())],
-                Setting::KeyByAddress => {
-                    (sources, client) = (vec![Source::Address], Arc::new(ClientAddress::new()))
-                }
-                _ => {}
-            }
+        let (running, mut sources) = self.running(Kind::Rate, name)?;
+        let mut client = running.reading.client.clone();
+        let in_code = |setting| {
+            running
+                .named
+                .as_ref()
+                .is_some_and(|named| named.in_code.lock().contains(&setting))
+        };
+        if in_code(Setting::KeyByAddress) {
+            sources.push(Source::Address);
+            client = Arc::default();
+        }
+        if in_code(Setting::Key) {
+            sources.push(Source::App(String::new()));
         }
         let parts: Vec<_> = parts.into_iter().collect();
         let parts: Vec<_> = parts.iter().map(AsRef::as_ref).collect();
         let key = key_of_texts(sources.iter(), &parts, &client);
         let key = key.map_err(|cause| AdminError::bad_query(format_args!("`key`: {cause}")))?;
         Ok(AdminScope {
-            limit: entry.limit().clone(),
-            reader,
+            limiter: running.limiter,
+            reading: running.reading,
             key,
             plan: None,
             billing_day: None,
@@ -288,7 +298,7 @@ impl Admin {
     /// If there is no such limit, or it does not have `show_keys = true`.
     pub fn most_refused(&self, limit: &str) -> Result<Vec<(Vec<String>, u64)>, AdminError> {
         let (kind, name) = kind_and_name(limit);
-        let top_keys = self.entry(kind, name)?.0.top_keys.ok_or_else(|| {
+        let top_keys = self.running(kind, name)?.0.top_keys.ok_or_else(|| {
             AdminError::new(
                 StatusCode::NOT_FOUND,
                 "this limit does not have `show_keys = true`",
@@ -309,36 +319,35 @@ impl Admin {
     pub(super) fn explain_with(
         &self,
         req: &Parts,
-        suppose: Option<&Supposition>,
+        supposed: Option<&Supposition>,
     ) -> Result<Explanation, AdminError> {
         let matcher = self.0.registry().matcher();
         let matcher =
             matcher.map_err(|fault| AdminError::new(StatusCode::INTERNAL_SERVER_ERROR, fault))?;
-        let mut facts = Facts::new(req, &matcher.client);
-        if let Some(Supposition {
-            address,
-            app_values,
-        }) = suppose
-        {
-            facts = facts.supposing(*address, app_values);
-        }
-        let name = |index: usize| {
-            format!(
-                "{}.{}",
-                matcher.limits[index].kind.label(),
-                matcher.limits[index].name
-            )
+        let facts = Facts {
+            head: &Head::new(req.clone()),
+            client: &matcher.client,
+            supposed,
         };
-        match matcher
-            .judge(&facts)
-            .map_err(|_| Rejection::new(Reason::NoAddress, None))?
-        {
-            Verdict::Blocked => Ok(Explanation::Blocked),
-            Verdict::Exempt => Ok(Explanation::Exempt),
-            Verdict::Limited(limits) => {
-                Ok(Explanation::Limited(limits.into_iter().map(name).collect()))
+        let no_address = |_| Rejection::new(Reason::NoAddress, None);
+        let mut selection = Selection::new();
+        match matcher.judge(&facts, &mut selection).map_err(no_address)? {
+            Judgement::Blocked => return Ok(Explanation::Blocked),
+            Judgement::Exempt => return Ok(Explanation::Exempt),
+            Judgement::Limited => {}
+        }
+        let mut names = Vec::new();
+        for index in selection {
+            let MatchedLimit {
+                kind,
+                name,
+                reading,
+            } = &matcher.limits[index];
+            if !reading.except.holds(&facts).map_err(no_address)? {
+                names.push(format!("{}.{name}", kind.label()));
             }
         }
+        Ok(Explanation::Limited(names))
     }
 }
 
@@ -350,9 +359,6 @@ pub(super) fn kind_and_name(limit: &str) -> (Kind, &str) {
     }
 }
 
-/// What a query says about a request, in place of the server and the application.
-#[derive(Default)]
-pub(super) struct Supposition {
-    pub(super) address: Option<IpAddr>,
-    pub(super) app_values: BTreeMap<String, String>,
+fn no_usage() -> AdminError {
+    AdminError::new(StatusCode::NOT_FOUND, "a bulkhead has no usage to show")
 }

@@ -9,10 +9,11 @@ use http::{HeaderName, HeaderValue, Method, Request, Response, StatusCode, Uri};
 use serde_json::{Value, json};
 use tower_service::Service;
 
-use super::api::{Admin, AdminError, AdminScope, Explanation, Supposition};
+use super::api::{Admin, AdminError, AdminScope, Explanation};
 use crate::error::excerpt;
 use crate::http::path;
 use crate::limit::snapshot::Snapshot;
+use crate::policy::matching::source::Supposition;
 
 type Query = Vec<(String, String)>;
 
@@ -186,7 +187,8 @@ impl Admin {
                 ("app", app) => {
                     self.0
                         .registry()
-                        .check_registered(app)
+                        .values
+                        .get(app)
                         .map_err(AdminError::bad_query)?;
                     supposed.app_values.insert(app.into(), value.into());
                 }

@@ -1,33 +1,22 @@
 //! What must hold between the fields of a file, and between a file and the one before it.
 
-use super::fault::Fault;
+use super::fault::{Fault, enforce};
+use super::forms::List;
 use super::matches::{Matches, clauses};
 use super::schema::{File, Redis, Requests, Section};
-use super::values::Allowance;
 use crate::bulkhead::limiter::Size;
-use crate::error::excerpt;
+use crate::error::{check_name, excerpt};
 use crate::http::address::ClientAddress;
-use crate::layer::builder::conflicts::{Conflict, Setting, Settings};
+use crate::layer::builder::conflicts::{Conflict, Setting};
+use crate::limit::decision::Plan;
 use crate::limit::observe::Kind;
-use crate::name::check_name;
 use crate::policy::matching::clause::Clause;
 use crate::policy::matching::source::Source;
-use crate::policy::reader::key_of_texts;
 use crate::policy::shared;
 use crate::quota::value::{Part, Quota, Span, WindowRule};
 
 const MAX_LIMITS: usize = 10_000;
 const MAX_ENTRIES: usize = 200_000;
-
-/// Whether it is broken, the field to blame, and why.
-type Rule<'a> = (bool, &'a str, &'a str);
-
-pub(crate) fn enforce(path: &[&str], rules: &[Rule<'_>]) -> Result<(), Fault> {
-    let broken = rules.iter().find(|rule| rule.0);
-    broken.map_or(Ok(()), |&(_, field, cause)| {
-        Err(Fault::at(path, field, cause))
-    })
-}
 
 pub(super) fn file(file: &File) -> Result<(), Fault> {
     size(file)?;
@@ -44,11 +33,11 @@ pub(super) fn file(file: &File) -> Result<(), Fault> {
         if section.matches.is_some() {
             matched(&path, section)
         } else {
-            named(&path, section)
+            named(&path, section, &file.requests)
         }?;
         section
             .settings()
-            .and(Settings::default())
+            .check()
             .map_err(|conflict| contradiction(&path, conflict))?;
         either(&path, section, file.redis.is_some())?;
         plans(&path, kind, section)?;
@@ -63,7 +52,7 @@ fn size(file: &File) -> Result<(), Fault> {
     let entries = |matches: &Option<Matches>| clauses(matches).map(Clause::entries).sum::<usize>();
     let in_limits = file.sections().map(|(.., s)| {
         let matches = [&s.matches, &s.except, &s.essential, &s.optional];
-        matches.map(entries).iter().sum::<usize>() + s.allowances().count()
+        matches.map(entries).iter().sum::<usize>() + s.all_plans().count()
     });
     let all =
         in_limits.sum::<usize>() + entries(&file.requests.block) + entries(&file.requests.exempt);
@@ -97,11 +86,12 @@ fn contradiction(path: &[&str], Conflict { between, because }: Conflict) -> Faul
 const LONG_PREFIX: &str = "an address has only 128 bits";
 const NEEDS_PROXIES: &str = "this has no effect without `trusted_proxies`";
 
+fn is_filled<T>(list: Option<&List<T>>) -> bool {
+    list.is_some_and(|list| !list.0.is_empty())
+}
+
 fn requests(r: &Requests) -> Result<(), Fault> {
-    let trusts = r
-        .trusted_proxies
-        .as_ref()
-        .is_some_and(|list| !list.0.is_empty());
+    let trusts = is_filled(r.trusted_proxies.as_ref());
     enforce(
         &["requests"],
         &[
@@ -125,7 +115,7 @@ fn rate(path: &[&str], s: &Section) -> Result<(), Fault> {
         _ => false,
     };
     let has_month = || s.quotas().any(|quota| quota.parts().iter().any(is_monthly));
-    let lacks_quanta = s.fast_clock && !cfg!(feature = "quanta");
+
     enforce(
         path,
         &[
@@ -138,11 +128,6 @@ fn rate(path: &[&str], s: &Section) -> Result<(), Fault> {
                 s.quota().is_none(),
                 "quota",
                 "a rate limit needs one to four quotas",
-            ),
-            (
-                lacks_quanta,
-                "fast_clock",
-                "this needs tower-weir's `quanta` feature",
             ),
             (
                 s.count.as_ref().is_some_and(|list| list.0.is_empty()),
@@ -278,20 +263,26 @@ fn matched(path: &[&str], s: &Section) -> Result<(), Fault> {
     )
 }
 
-fn named(path: &[&str], s: &Section) -> Result<(), Fault> {
+fn named(path: &[&str], s: &Section, requests: &Requests) -> Result<(), Fault> {
     const NEEDS_IP: &str = r#"this has no effect without key = "ip""#;
-    let mut classes = clauses(&s.essential).chain(clauses(&s.optional));
+    let mut classes = [&s.essential, &s.optional, &s.except]
+        .into_iter()
+        .flat_map(clauses);
     let by_address = s.sources().any(|(_, source)| *source == Source::Address)
         || classes.any(|clause| !clause.addresses.is_empty());
-    let trusts = s
-        .trusted_proxies
-        .as_ref()
-        .is_some_and(|list| !list.0.is_empty());
+    let trusts = is_filled(
+        s.trusted_proxies
+            .as_ref()
+            .or(requests.trusted_proxies.as_ref()),
+    );
     enforce(
         path,
         &[
-            (s.except.is_some(), "except", "this needs a `match`"),
-            (trusts && !by_address, "trusted_proxies", NEEDS_IP),
+            (
+                is_filled(s.trusted_proxies.as_ref()) && !by_address,
+                "trusted_proxies",
+                NEEDS_IP,
+            ),
             (
                 s.ipv6_prefix.is_some() && !by_address,
                 "ipv6_prefix",
@@ -314,21 +305,18 @@ fn named(path: &[&str], s: &Section) -> Result<(), Fault> {
 
 fn plans(path: &[&str], kind: Kind, s: &Section) -> Result<(), Fault> {
     let client = ClientAddress::new();
-    for (field, name, allowance) in s.allowances() {
+    for (field, name, plan) in s.all_plans() {
         let fault = |cause: &str| Fault::new(&[path, &[field, name]].concat(), cause);
-        match (kind, allowance) {
-            (Kind::Rate, Allowance::Slots(_)) => {
+        match (kind, plan) {
+            (Kind::Rate, Plan::Slots(_)) => {
                 return Err(fault(r#"this must be a quota, such as "100/min""#));
             }
-            (Kind::Bulkhead, Allowance::Quota(quota)) if quota != Quota::UNLIMITED => {
+            (Kind::Bulkhead, Plan::Quota(quota)) if quota != Quota::UNLIMITED => {
                 return Err(fault(r#"this must be a number of slots, or "unlimited""#));
             }
             _ if field == "overrides" => {
-                let parts: Vec<_> = name
-                    .splitn(s.key_sources().count(), ',')
-                    .map(str::trim)
-                    .collect();
-                key_of_texts(s.key_sources(), &parts, &client).map_err(|cause| fault(&cause))?;
+                s.key_of_override(name, &client)
+                    .map_err(|cause| fault(&cause))?;
             }
             _ => {}
         }
@@ -360,63 +348,29 @@ fn redis(r: &Redis) -> Result<(), Fault> {
 
 pub(crate) const NOT_LIVE: &str = "this cannot be changed while running; it needs a restart";
 
-/// Whether layers that code has built from `old`, with these settings of its own, can follow `new`.
+/// Whether layers that code has built, with these settings of its own, can follow `new`.
 pub(crate) fn change(
     path: &[&str],
-    (old, new): (&Section, Option<&Section>),
+    new: Option<&Section>,
     in_code: &[Setting],
 ) -> Result<(), Fault> {
-    let new = new.ok_or_else(|| {
-        Fault::new(
+    let Some(new) = new else {
+        return Err(Fault::new(
             path,
             "a limit in use cannot be removed without a restart; shadow = true stops it refusing",
-        )
-    })?;
-    enforce(
-        path,
-        &[(
-            new.matches.is_some(),
+        ));
+    };
+    if new.matches.is_some() {
+        return Err(Fault::at(
+            path,
             "match",
             "code attaches this limit by name, so it cannot have one",
-        )],
-    )?;
-    let gains_or_loses = |setting| old.settings().has(setting) != new.settings().has(setting);
-    let differences = [
-        (old.key != new.key, "key"),
-        (
-            old.forwarded_header != new.forwarded_header,
-            "forwarded_header",
-        ),
-        (old.ipv6_prefix != new.ipv6_prefix, "ipv6_prefix"),
-        (old.client() != new.client(), "trusted_proxies"),
-        (old.only != new.only, "only"),
-        (old.headers != new.headers, "headers"),
-        (old.x_headers != new.x_headers, "x_headers"),
-        (
-            old.obey_retry_after != new.obey_retry_after,
-            "obey_retry_after",
-        ),
-        (old.handle != new.handle, "handle"),
-        (old.fast_clock != new.fast_clock, "fast_clock"),
-        (old.shared != new.shared, "shared"),
-        (old.cost != new.cost, "cost"),
-        (old.count != new.count, "count"),
-        (old.lock != new.lock, "lock"),
-        (old.show_keys != new.show_keys, "show_keys"),
-        (gains_or_loses(Setting::Plan), "plans"),
-        (gains_or_loses(Setting::Priority), "essential"),
-        (gains_or_loses(Setting::Tenant), "tenant"),
-    ];
-    enforce(
-        path,
-        &differences.map(|(differs, field)| (differs, field, NOT_LIVE)),
-    )?;
-    for &setting in in_code {
-        new.settings()
-            .and(Settings::default().with(setting))
-            .map_err(|c| clash_with_code(path, new, c))?;
+        ));
     }
-    Ok(())
+    let clash = in_code
+        .iter()
+        .try_for_each(|&setting| new.settings().check_addition(setting));
+    clash.map_err(|conflict| clash_with_code(path, new, conflict))
 }
 
 pub(crate) fn clash_with_code(path: &[&str], section: &Section, conflict: Conflict) -> Fault {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Deserializer};
 use serde_path_to_error::Segment;
-use toml::de::{DeTable, DeValue};
+use toml::de::DeTable;
 
 use super::fault::Fault;
 use super::schema::{File, example};
@@ -150,29 +150,42 @@ impl FileText {
         }
         // Only the message is used: toml's own rendering quotes the line, which may hold a
         // password.
-        let located = |path: &[&str], error: &toml::de::Error| {
-            self.error(
-                &with_example(&Fault::new(path, error.message())),
-                error.span().map(|span| span.start),
-            )
-        };
-        let toml = toml::Deserializer::parse(&self.text)
-            .map_err(|error| located(self.field_at(error.span()).as_slice(), &error))?;
-        let file = serde_path_to_error::deserialize(toml).map_err(|error| {
-            let keys = error.path().iter().filter_map(|segment| match segment {
-                Segment::Map { key } => Some(key.as_str()),
-                _ => None,
-            });
-            located(&keys.collect::<Vec<_>>(), error.inner())
+        let toml = toml::Deserializer::parse(&self.text).map_err(|error| {
+            let field = self.field_at(error.span());
+            let fault = Fault::new(field.as_slice(), error.message());
+            self.error(&with_example(&fault), error.span().map(|span| span.start))
         })?;
+        let file = serde_path_to_error::deserialize(toml).map_err(|error| self.misread(&error))?;
         check::file(&file).map_err(|fault| self.locate(&with_example(&fault)))?;
         Ok(LimitsConfig::new(file, self))
+    }
+
+    /// A value of the wrong form. Inside a list or a match, toml's error has been turned into text, so the
+    /// path is the better guide to its line.
+    fn misread(&self, error: &serde_path_to_error::Error<toml::de::Error>) -> ConfigError {
+        let keys = error.path().iter().filter_map(|segment| match segment {
+            Segment::Map { key } => Some(key.as_str()),
+            _ => None,
+        });
+        let message = error.inner().message();
+        let cause = message.split("\nin `").next().unwrap_or(message).trim_end();
+        let fault = Fault::new(&keys.collect::<Vec<_>>(), cause);
+        let root = DeTable::parse(&self.text).ok();
+        let by_path = root.and_then(|root| find(root.get_ref(), error.path().iter().cloned()));
+        let by_span = error.inner().span().map(|span| span.start);
+        self.error(&with_example(&fault), by_path.max(by_span))
     }
 
     /// Describes the first hundred, with their lines.
     fn describe(&self, faults: &[Fault]) -> Vec<String> {
         let root = faults.first().and_then(|_| DeTable::parse(&self.text).ok());
-        let offset = |fault: &Fault| find(root.as_ref()?.get_ref(), &fault.path);
+        let offset = |fault: &Fault| {
+            let path = fault
+                .path
+                .iter()
+                .map(|key| Segment::Map { key: key.clone() });
+            find(root.as_ref()?.get_ref(), path)
+        };
         faults
             .iter()
             .take(100)
@@ -209,13 +222,20 @@ impl FileText {
 }
 
 /// Where a field is, or else the nearest table around it.
-fn find(root: &DeTable<'_>, path: &[String]) -> Option<usize> {
-    let (mut table, mut offset) = (Some(root), None);
-    for name in path {
-        let found = table.and_then(|table| table.iter().find(|(key, _)| key.get_ref() == name));
-        let Some((key, value)) = found else { break };
-        offset = Some(key.span().start);
-        table = DeValue::as_table(value.get_ref());
+fn find(root: &DeTable<'_>, path: impl Iterator<Item = Segment>) -> Option<usize> {
+    let mut table = Some(root);
+    let mut list: Option<&toml::de::DeArray<'_>> = None;
+    let mut offset = None;
+    for segment in path {
+        let found = match segment {
+            Segment::Map { key } => table.and_then(|table| table.get(key.as_str())),
+            Segment::Seq { index } => list.and_then(|list| list.get(index)),
+            _ => None,
+        };
+        let Some(value) = found else { break };
+        offset = Some(value.span().start);
+        table = value.get_ref().as_table();
+        list = value.get_ref().as_array();
     }
     offset
 }

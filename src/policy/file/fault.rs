@@ -81,3 +81,13 @@ fn hide_urls(text: &str) -> String {
         end.map_or(String::new(), |end| hide_urls(&after[end..]))
     )
 }
+
+/// Whether it is broken, the field to blame, and why.
+type Requirement<'a> = (bool, &'a str, &'a str);
+
+pub(crate) fn enforce(path: &[&str], rules: &[Requirement<'_>]) -> Result<(), Fault> {
+    let broken = rules.iter().find(|rule| rule.0);
+    broken.map_or(Ok(()), |&(_, field, cause)| {
+        Err(Fault::at(path, field, cause))
+    })
+}

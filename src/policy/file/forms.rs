@@ -1,11 +1,8 @@
 //! Lets a field be written in the forms that people expect: text, a number, a table or a list.
 
-use std::fmt;
-use std::marker::PhantomData;
-
-use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
-use serde::de::{Error, IntoDeserializer, MapAccess, SeqAccess, Visitor};
+use serde::de::{Error, IntoDeserializer};
 use serde::{Deserialize, Deserializer};
+use serde_untagged::UntaggedEnumVisitor;
 
 /// A value that is written as a string.
 pub(crate) trait FromText: Sized {
@@ -29,45 +26,14 @@ pub(crate) struct List<T>(pub(crate) Vec<T>);
 
 impl<'de, T: Deserialize<'de>> Deserialize<'de> for List<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct OneOrMany<T>(PhantomData<T>);
-
-        fn one<'de, T: Deserialize<'de>, D: Deserializer<'de>>(
-            value: D,
-        ) -> Result<Vec<T>, D::Error> {
-            T::deserialize(value).map(|one| vec![one])
-        }
-
-        impl<'de, T: Deserialize<'de>> Visitor<'de> for OneOrMany<T> {
-            type Value = Vec<T>;
-
-            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str("a value or a list of values")
-            }
-
-            fn visit_str<E: Error>(self, text: &str) -> Result<Vec<T>, E> {
-                one(text.into_deserializer())
-            }
-
-            fn visit_i64<E: Error>(self, number: i64) -> Result<Vec<T>, E> {
-                one(number.into_deserializer())
-            }
-
-            fn visit_u64<E: Error>(self, number: u64) -> Result<Vec<T>, E> {
-                one(number.into_deserializer())
-            }
-
-            fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<Vec<T>, A::Error> {
-                one(MapAccessDeserializer::new(table))
-            }
-
-            fn visit_seq<A: SeqAccess<'de>>(self, list: A) -> Result<Vec<T>, A::Error> {
-                Vec::deserialize(SeqAccessDeserializer::new(list))
-            }
-        }
-
-        deserializer
-            .deserialize_any(OneOrMany(PhantomData))
-            .map(Self)
+        let one = |value| Self(vec![value]);
+        UntaggedEnumVisitor::new()
+            .expecting("a value or a list of values")
+            .string(|text| T::deserialize(text.into_deserializer()).map(one))
+            .i64(|number| T::deserialize(number.into_deserializer()).map(one))
+            .map(|table| table.deserialize().map(one))
+            .seq(|list| list.deserialize().map(Self))
+            .deserialize(deserializer)
     }
 }
 
@@ -95,47 +61,22 @@ pub(crate) struct AnyForm<T>(pub(crate) T);
 
 impl<'de, T: Flexible> Deserialize<'de> for AnyForm<T> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        struct Forms<T>(PhantomData<T>);
-
-        fn finish<T: Flexible, E: Error>(
-            form: &str,
-            value: Option<Result<T, String>>,
-        ) -> Result<T, E> {
+        let finish = |form: &str, value: Option<Result<T, String>>| {
             let wrong_form = || Err(format!("this is {form}, but must be {}", T::EXPECTED));
-            value.unwrap_or_else(wrong_form).map_err(E::custom)
-        }
-
-        impl<'de, T: Flexible> Visitor<'de> for Forms<T> {
-            type Value = T;
-
-            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                f.write_str(T::EXPECTED)
-            }
-
-            fn visit_str<E: Error>(self, text: &str) -> Result<T, E> {
-                finish("a string", T::from_text(text.trim()))
-            }
-
-            fn visit_u64<E: Error>(self, number: u64) -> Result<T, E> {
-                finish("a number", T::from_number(number))
-            }
-
-            fn visit_i64<E: Error>(self, number: i64) -> Result<T, E> {
-                self.visit_u64(
-                    number
-                        .try_into()
-                        .map_err(|_| E::custom(format!("{number} is negative")))?,
-                )
-            }
-
-            fn visit_map<A: MapAccess<'de>>(self, table: A) -> Result<T, A::Error> {
-                finish(
-                    "a table",
-                    T::from_table(Deserialize::deserialize(MapAccessDeserializer::new(table))?),
-                )
-            }
-        }
-
-        deserializer.deserialize_any(Forms(PhantomData)).map(Self)
+            value
+                .unwrap_or_else(wrong_form)
+                .map(Self)
+                .map_err(Error::custom)
+        };
+        UntaggedEnumVisitor::new()
+            .expecting(T::EXPECTED)
+            .string(|text| finish("a string", T::from_text(text.trim())))
+            .u64(|number| finish("a number", T::from_number(number)))
+            .i64(|number| match number.try_into() {
+                Ok(number) => finish("a number", T::from_number(number)),
+                Err(_) => Err(Error::custom(format!("{number} is negative"))),
+            })
+            .map(|table| finish("a table", T::from_table(table.deserialize()?)))
+            .deserialize(deserializer)
     }
 }

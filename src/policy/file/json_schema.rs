@@ -9,9 +9,10 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use super::forms::{AnyForm, List, Text};
 use super::matches::MatchTable;
 use super::schema::File;
-use super::values::{Allowance, Cost, FromEnv, Range, Url, Word};
+use super::values::{Cost, FromEnv, Range, Url, Word};
 use crate::bulkhead::limiter::Size;
 use crate::http::response::Counted;
+use crate::limit::decision::Plan;
 use crate::policy::matching::clause::Clause;
 
 macro_rules! describe {
@@ -45,7 +46,7 @@ describe! {
     impl for AnyForm<Url> = |g| json_schema!({ "anyOf": [{ "type": "string" }, g.subschema_for::<FromEnv>()] });
     impl for AnyForm<Clause> = |g| json_schema!({ "anyOf": [{ "const": "all" }, g.subschema_for::<MatchTable>()] });
     impl for AnyForm<Cost> = |_| text_or_number();
-    impl for AnyForm<Allowance> = |_| text_or_number();
+    impl for AnyForm<Plan> = |_| text_or_number();
     impl for AnyForm<Counted> = |_| text_or_number();
     impl for AnyForm<Word> = |_| text_or_number();
 }

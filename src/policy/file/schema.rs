@@ -8,13 +8,15 @@ use serde::Deserialize;
 
 use super::forms::{AnyForm, List, Text};
 use super::matches::Matches;
-use super::values::{Allowance, Cost, OnFailure, Path, Proxies, Url};
+use super::values::{Cost, Fallback, Path, Proxies, Url};
 use crate::bulkhead::limiter::Size;
 use crate::http::address::ClientAddress;
 use crate::http::response::Counted;
+use crate::key::Key;
 use crate::layer::builder::conflicts::{Setting, Settings};
+use crate::limit::decision::Plan;
 use crate::limit::observe::Kind;
-use crate::policy::matching::source::Source;
+use crate::policy::matching::source::{Source, key_of_texts};
 use crate::quota::value::Quota;
 
 /// The limits of a service that uses tower-weir.
@@ -60,7 +62,7 @@ pub(crate) struct Section {
     /// The requests to which `limits.layer()` applies this limit. Without it, code attaches the limit by name.
     #[serde(rename = "match")]
     pub(crate) matches: Option<Matches>,
-    /// The requests that are left out although they match.
+    /// The requests that this limit leaves out.
     pub(crate) except: Option<Matches>,
     /// A rate limit's quota, such as "100/s burst 10", "5 in any 10min" or "1000 per calendar day".
     pub(crate) quota: Option<List<Text<Quota>>>,
@@ -77,13 +79,13 @@ pub(crate) struct Section {
     /// How many tokens or slots a request takes: a number or "app:NAME". The default is 1.
     pub(crate) cost: Option<AnyForm<Cost>>,
     /// Where the name of a request's plan comes from.
-    pub(super) plan: Option<Text<Source>>,
+    pub(crate) plan: Option<Text<Source>>,
     /// The quota or the limit of each plan.
-    pub(crate) plans: BTreeMap<String, AnyForm<Allowance>>,
+    pub(crate) plans: BTreeMap<String, AnyForm<Plan>>,
     /// The quota or the limit of single keys. It wins over their plan.
-    pub(crate) overrides: BTreeMap<String, AnyForm<Allowance>>,
+    pub(crate) overrides: BTreeMap<String, AnyForm<Plan>>,
     /// Where the day comes from on which a key's calendar month starts.
-    pub(super) billing_day: Option<Text<Source>>,
+    pub(crate) billing_day: Option<Text<Source>>,
     /// The HTTP statuses and gRPC codes that keep their charge. Other responses give it back.
     pub(crate) count: Option<List<AnyForm<Counted>>>,
     /// How long a key is locked out once it has used up its quota.
@@ -93,8 +95,8 @@ pub(crate) struct Section {
     /// The requests that a bulkhead serves last.
     pub(crate) optional: Option<Matches>,
     /// Makes waiting fair between the values of this source.
-    pub(super) tenant: Option<Text<Source>>,
-    /// For a limit without `match`: the proxies whose forwarding header is believed.
+    pub(crate) tenant: Option<Text<Source>>,
+    /// For a limit without `match`: the proxies whose forwarding header is believed, in place of those in `requests`.
     pub(super) trusted_proxies: Option<List<Text<Proxies>>>,
     /// For a limit without `match`: the header that those proxies write.
     pub(super) forwarded_header: Option<Text<HeaderName>>,
@@ -112,12 +114,12 @@ pub(crate) struct Section {
     pub(crate) obey_retry_after: Option<Text<Duration>>,
     /// Gives handlers a `Charge` or a `Slot`.
     pub(crate) handle: bool,
-    /// Uses the processor's cycle counter as the clock.
+    /// This has no effect.
     pub(crate) fast_clock: bool,
     /// Keeps the limit in Redis, so that all replicas share it.
     pub(crate) shared: bool,
     /// What this shared limit does while Redis is down: "local", "allow" or "refuse".
-    pub(crate) on_failure: Option<Text<OnFailure>>,
+    pub(crate) on_failure: Option<Text<Fallback>>,
     /// Each replica buys up to this much of its demand from Redis ahead of time, such as "50ms".
     pub(crate) prefetch: Option<Text<Duration>>,
     /// Counts what would be refused, but refuses and delays nothing.
@@ -141,7 +143,7 @@ pub(crate) struct Redis {
     /// How long Redis may be silent before it counts as down. The default is "50ms".
     pub(crate) timeout: Option<Text<Duration>>,
     /// What limits do while Redis is down: "local", "allow" or "refuse".
-    pub(crate) on_failure: Option<Text<OnFailure>>,
+    pub(crate) on_failure: Option<Text<Fallback>>,
     /// How many replicas share the limits. Each takes only its share during an outage.
     pub(crate) replicas: Option<u32>,
     /// The start of every Redis key. The default is "weir".
@@ -233,12 +235,37 @@ impl Requests {
 }
 
 impl Section {
-    pub(crate) fn client(&self) -> ClientAddress {
-        client(
-            &self.trusted_proxies,
-            &self.forwarded_header,
-            self.ipv6_prefix,
-        )
+    /// Its own address settings, if it has any, and those of `requests` for the rest.
+    pub(crate) fn client(&self, requests: &Requests) -> Option<ClientAddress> {
+        let (proxies, header) = match (&self.trusted_proxies, &self.forwarded_header) {
+            (None, None) if self.ipv6_prefix.is_none() => return None,
+            (None, None) => (&requests.trusted_proxies, &requests.forwarded_header),
+            (None, header) => (&requests.trusted_proxies, header),
+            // A header goes with the proxies that write it.
+            own => own,
+        };
+        Some(client(
+            proxies,
+            header,
+            self.ipv6_prefix.or(requests.ipv6_prefix),
+        ))
+    }
+
+    fn has_app_cost(&self) -> bool {
+        matches!(self.cost, Some(AnyForm(Cost::App(_))))
+    }
+
+    /// The key that an entry of `overrides` names.
+    pub(crate) fn key_of_override(
+        &self,
+        text: &str,
+        client: &ClientAddress,
+    ) -> Result<Option<Key>, String> {
+        let parts: Vec<_> = text
+            .splitn(self.key_sources().count(), ',')
+            .map(str::trim)
+            .collect();
+        key_of_texts(self.key_sources(), &parts, client)
     }
 
     /// `None` if there is none, or there are too many.
@@ -276,7 +303,7 @@ impl Section {
     }
 
     /// Every plan and override, with its field and its name.
-    pub(crate) fn allowances(&self) -> impl Iterator<Item = (&'static str, &str, Allowance)> {
+    pub(crate) fn all_plans(&self) -> impl Iterator<Item = (&'static str, &str, Plan)> {
         let tables = [("plans", &self.plans), ("overrides", &self.overrides)].into_iter();
         tables.flat_map(|(field, table)| {
             table
@@ -289,13 +316,10 @@ impl Section {
     pub(super) fn quotas(&self) -> impl Iterator<Item = Quota> {
         self.quota()
             .into_iter()
-            .chain(
-                self.allowances()
-                    .filter_map(|(.., allowance)| match allowance {
-                        Allowance::Quota(quota) => Some(quota),
-                        Allowance::Slots(_) => None,
-                    }),
-            )
+            .chain(self.all_plans().filter_map(|(.., plan)| match plan {
+                Plan::Quota(quota) => Some(quota),
+                Plan::Slots(_) => None,
+            }))
     }
 
     pub(crate) fn is_by_address_alone(&self) -> bool {
@@ -312,7 +336,7 @@ impl Section {
             (self.only.is_some(), Setting::Only),
             (self.cost.is_some(), Setting::Cost),
             (
-                self.allowances().next().is_some() || self.billing_day.is_some(),
+                self.all_plans().next().is_some() || self.billing_day.is_some(),
                 Setting::Plan,
             ),
             (
@@ -331,7 +355,11 @@ impl Section {
             ),
             (self.shared, Setting::Shared),
             (self.reserved > 0, Setting::Reserved),
-            (self.fast_clock, Setting::FastClock),
+            (self.except.is_some(), Setting::Except),
+            (
+                self.handle || self.has_app_cost() && self.quota.is_some(),
+                Setting::Handle,
+            ),
             (self.prefetch.is_some(), Setting::Prefetch),
         ])
     }

@@ -11,6 +11,7 @@ use crate::error::{ConfigError, excerpt};
 use crate::http::address::ClientAddress;
 use crate::http::path;
 use crate::http::response::Counted;
+use crate::limit::decision::Plan;
 use crate::policy::matching::source::Source;
 use crate::quota::duration::parse_duration;
 use crate::quota::value::Quota;
@@ -75,13 +76,13 @@ impl FromText for Path {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum OnFailure {
+pub(crate) enum Fallback {
     Local,
     Allow,
     Refuse,
 }
 
-impl FromText for OnFailure {
+impl FromText for Fallback {
     fn from_text(text: &str) -> Result<Self, String> {
         match text.to_lowercase().as_str() {
             "local" => Ok(Self::Local),
@@ -141,14 +142,8 @@ impl Flexible for Cost {
     }
 }
 
-/// What a plan or an override allows. Which kind it must be depends on its section.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Allowance {
-    Quota(Quota),
-    Slots(u64),
-}
-
-impl Flexible for Allowance {
+/// Which kind a plan must be depends on its section.
+impl Flexible for Plan {
     const EXPECTED: &'static str = r#"a quota, a number of slots or "unlimited""#;
     type Table = NoTable;
 

@@ -5,7 +5,6 @@ use super::matches::clauses;
 use super::schema::{File, Section};
 use crate::http::path;
 use crate::policy::matching::clause::Clause;
-use crate::policy::matching::source::Source;
 use crate::quota::value::{Part, Quota};
 
 /// Comparing every match with every exemption is quadratic, so it stops after this many steps.
@@ -17,9 +16,9 @@ pub(super) fn of(file: &File) -> Vec<Fault> {
         let mut warn =
             |field, cause: &str| warnings.push(Fault::at(&[kind.label(), name], field, cause));
         for prefix in section.only.iter().flat_map(|list| &list.0) {
-            path::doubt_prefix(&prefix.0.0)
-                .into_iter()
-                .for_each(|doubt| warn("only", &doubt));
+            if let Some(doubt) = path::doubt_prefix(&prefix.0.0) {
+                warn("only", &doubt);
+            }
         }
         if section.matches.is_some() && can_never_apply(file, section, &mut budget) {
             warn(
@@ -27,15 +26,8 @@ pub(super) fn of(file: &File) -> Vec<Fault> {
                 "this limit can never apply, because all that it matches is exempt, blocked or excepted",
             );
         }
-        let by_address = section
-            .key_sources()
-            .any(|source| *source == Source::Address);
-        let trusts_nobody = section.matches.is_none() && section.trusted_proxies.is_none();
-        if by_address && trusts_nobody && file.requests.trusted_proxies.is_some() {
-            warn(
-                "key",
-                "a limit without `match` does not use [requests], so it needs its own `trusted_proxies`",
-            );
+        if section.fast_clock {
+            warn("fast_clock", "this has no effect");
         }
         if section.plan.is_some() && section.plans.is_empty() {
             warn("plan", "this has no effect without `plans`");

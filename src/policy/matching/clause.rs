@@ -95,17 +95,15 @@ impl Check {
 
     /// Whether all holds but the address. Some reading of the path is already known to match.
     pub(super) fn holds_anywhere(&self, facts: &Facts<'_>, strictness: Strictness) -> bool {
-        let (
-            Clause {
-                methods,
-                paths,
-                hosts,
-                headers,
-                app,
-                ..
-            },
-            req,
-        ) = (&self.clause, facts.req);
+        let Clause {
+            methods,
+            paths,
+            hosts,
+            headers,
+            app,
+            ..
+        } = &self.clause;
+        let req = facts.req();
         let is_strict = strictness == Strictness::EveryReading;
         let method_fits = |method: &Method| {
             // HEAD runs the same handler as GET.
@@ -125,7 +123,7 @@ impl Check {
         (methods.is_empty() || methods.iter().any(method_fits))
             && (!is_strict
                 || paths.is_empty()
-                || paths.iter().any(|p| p.matches_every_reading(facts.path)))
+                || paths.iter().any(|p| p.matches_every_reading(facts.path())))
             && (hosts.is_empty()
                 || strictness.accepts(host::hosts(req).map(|host| hosts.contains(&*host))))
             && headers.iter().all(header_fits)

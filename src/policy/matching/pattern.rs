@@ -1,15 +1,10 @@
-//! Paths as axum writes routes, and a tree that finds every one that covers a request.
-//!
-//! A router such as `matchit` finds only the best route, but here all that overlap apply.
+//! Paths as axum writes routes.
 
 use std::borrow::Cow;
 
-use rustc_hash::FxHashMap;
-
 use crate::error::excerpt;
 use crate::http::path::{self, decode};
-
-const MAX_SEGMENTS: usize = 64;
+use crate::http::path_tree::{Affixes, MAX_SEGMENTS, PathTree, Segment, is_a_rest};
 
 /// A path such as `/users/{id}/export` or `/v1/{*rest}`.
 #[derive(Clone, PartialEq)]
@@ -18,32 +13,6 @@ pub(crate) struct Pattern {
     /// The name of the `{*rest}` at the end, if there is one.
     rest: Option<String>,
     ends_in_slash: bool,
-}
-
-#[derive(Clone, PartialEq)]
-enum Segment {
-    Literal(Vec<u8>),
-    Param { name: String, affixes: Affixes },
-}
-
-/// The text around a parameter, as in `v{version}`.
-#[derive(Clone, PartialEq, Eq, Hash)]
-struct Affixes(Vec<u8>, Vec<u8>);
-
-impl Affixes {
-    fn strip<'a>(&self, segment: &'a [u8]) -> Option<&'a [u8]> {
-        segment
-            .strip_prefix(&*self.0)?
-            .strip_suffix(&*self.1)
-            .filter(|value| !value.is_empty())
-    }
-}
-
-/// As in axum, `{*rest}` does not match nothing.
-fn is_a_rest<T: AsRef<[u8]>>(mut segments: impl Iterator<Item = T>) -> bool {
-    segments
-        .next()
-        .is_some_and(|first| !first.as_ref().is_empty() || segments.next().is_some())
 }
 
 impl Pattern {
@@ -147,8 +116,12 @@ impl Pattern {
             }
     }
 
+    pub(super) fn add_to(&self, tree: &mut PathTree, id: usize) {
+        tree.insert(&self.segments, self.rest.is_some(), id);
+    }
+
     /// Whether the path matches however a router reads it.
-    pub(super) fn matches_every_reading(&self, path: &[u8]) -> bool {
+    pub(crate) fn matches_every_reading(&self, path: &[u8]) -> bool {
         let path = match path.strip_suffix(b"/") {
             Some(without_slash) if self.ends_in_slash => without_slash,
             _ if self.ends_in_slash => return false,
@@ -201,7 +174,7 @@ impl Pattern {
     }
 
     /// Whether every path that `other` matches is matched by this too.
-    pub(super) fn covers(&self, other: &Self) -> bool {
+    pub(crate) fn covers(&self, other: &Self) -> bool {
         let covers = |pair: (&Segment, &Segment)| match pair {
             (Segment::Param { affixes, .. }, Segment::Literal(text)) => {
                 affixes.strip(text).is_some()
@@ -220,66 +193,5 @@ impl Pattern {
             None => theirs == ours && other.rest.is_none(),
         };
         is_long_enough && self.segments.iter().zip(&other.segments).all(covers)
-    }
-}
-
-/// Patterns, each with an id.
-#[derive(Default)]
-pub(super) struct PathTree {
-    /// Only the operator chooses what is stored here, so a quick hash is safe.
-    literals: FxHashMap<Vec<u8>, Self>,
-    params: FxHashMap<Affixes, Self>,
-    ending_here: Vec<usize>,
-    ending_in_rest: Vec<usize>,
-}
-
-impl PathTree {
-    pub(super) fn insert(&mut self, pattern: &Pattern, id: usize) {
-        let node = pattern
-            .segments
-            .iter()
-            .fold(self, |node, segment| match segment {
-                Segment::Literal(text) => node.literals.entry(text.clone()).or_default(),
-                Segment::Param { affixes, .. } => node.params.entry(affixes.clone()).or_default(),
-            });
-        if pattern.rest.is_some() {
-            &mut node.ending_in_rest
-        } else {
-            &mut node.ending_here
-        }
-        .push(id);
-    }
-
-    /// Finds the patterns that match any reading of the path. It may find one more than once.
-    pub(super) fn find(&self, path: &[u8], is_ordinary: bool, found: &mut impl FnMut(usize)) {
-        if is_ordinary {
-            return self.walk(path::split(path), found);
-        }
-        for reading in path::readings(path) {
-            self.walk(reading.iter().map(AsRef::as_ref), found);
-        }
-    }
-
-    fn walk<'a>(
-        &self,
-        mut path: impl Iterator<Item = &'a [u8]> + Clone,
-        found: &mut impl FnMut(usize),
-    ) {
-        if !self.ending_in_rest.is_empty() && is_a_rest(path.clone()) {
-            self.ending_in_rest.iter().for_each(|&id| found(id));
-        }
-        let Some(segment) = path.next() else {
-            return self.ending_here.iter().for_each(|&id| found(id));
-        };
-        for (_, node) in self
-            .params
-            .iter()
-            .filter(|(affixes, _)| affixes.strip(segment).is_some())
-        {
-            node.walk(path.clone(), found);
-        }
-        if let Some(node) = self.literals.get(segment) {
-            node.walk(path, found);
-        }
     }
 }

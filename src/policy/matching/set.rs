@@ -1,13 +1,14 @@
 //! Many clauses, indexed so that a request is checked against few of them.
 
 use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
 
 use super::addresses::AddressIndex;
 use super::clause::{Check, Clause, Strictness};
-use super::pattern::PathTree;
 use super::source::{AppValue, AppValues, Facts};
+use crate::http::head::NoAddress;
 use crate::http::host;
+use crate::http::path_tree::PathTree;
+use crate::layer::policy::Selection;
 
 /// Each clause has a tag, and is filed under one of its fields.
 pub(crate) struct MatchSet {
@@ -22,9 +23,6 @@ pub(crate) struct MatchSet {
 
 type ByValue = FxHashMap<Vec<u8>, Vec<usize>>;
 
-/// Whether a clause holds depends on the client's address, and the server supplied none.
-pub(crate) struct UnknownAddress;
-
 fn file<'a>(index: &mut ByValue, values: impl IntoIterator<Item = &'a Vec<u8>>, id: usize) {
     values
         .into_iter()
@@ -38,24 +36,22 @@ impl MatchSet {
         clauses: impl IntoIterator<Item = (&'a Clause, usize)>,
         values: &AppValues,
     ) -> Result<Self, (String, usize)> {
-        let (checks, by_path, by_address, by_app, by_host, others) = Default::default();
         let mut set = Self {
             strictness,
-            checks,
-            by_path,
-            by_address,
-            by_app,
-            by_host,
-            others,
+            checks: Vec::new(),
+            by_path: None,
+            by_address: None,
+            by_app: Vec::new(),
+            by_host: ByValue::default(),
+            others: Vec::new(),
         };
         let (mut ranges, mut with_ranges) = (Vec::new(), Vec::new());
         for (id, (clause, tag)) in clauses.into_iter().enumerate() {
             let check = Check::new(clause, values).map_err(|cause| (cause, tag))?;
             if !clause.paths.is_empty() {
-                clause
-                    .paths
-                    .iter()
-                    .for_each(|path| set.by_path.get_or_insert_default().insert(path, id));
+                for path in &clause.paths {
+                    path.add_to(set.by_path.get_or_insert_default(), id);
+                }
             } else if !clause.addresses.is_empty() {
                 ranges.extend(clause.addresses.iter().map(|&range| (range, id)));
                 with_ranges.push(id);
@@ -86,7 +82,7 @@ impl MatchSet {
 
     /// Whether any clause holds.
     #[inline]
-    pub(crate) fn holds(&self, facts: &Facts<'_>) -> Result<bool, UnknownAddress> {
+    pub(crate) fn holds(&self, facts: &Facts<'_>) -> Result<bool, NoAddress> {
         if self.checks.is_empty() {
             return Ok(false);
         }
@@ -100,15 +96,14 @@ impl MatchSet {
     }
 
     /// The tags of the clauses that hold, in ascending order and each once.
-    pub(crate) fn tags(&self, facts: &Facts<'_>) -> Result<SmallVec<[usize; 8]>, UnknownAddress> {
-        let mut tags = SmallVec::new();
+    pub(crate) fn tags(&self, facts: &Facts<'_>, tags: &mut Selection) -> Result<(), NoAddress> {
         self.find(facts, |tag| tags.push(tag))?;
         tags.sort_unstable();
         tags.dedup();
-        Ok(tags)
+        Ok(())
     }
 
-    fn find(&self, facts: &Facts<'_>, mut found: impl FnMut(usize)) -> Result<(), UnknownAddress> {
+    fn find(&self, facts: &Facts<'_>, mut found: impl FnMut(usize)) -> Result<(), NoAddress> {
         let mut needs_address = false;
         let mut check = |id: usize| {
             let (check, tag) = &self.checks[id];
@@ -118,14 +113,14 @@ impl MatchSet {
             match (check.clause.addresses.is_empty(), &check.addresses) {
                 (true, _) => found(*tag),
                 (false, ranges) => match (facts.address(), ranges) {
-                    (None, _) => needs_address = !facts.is_supposed(),
+                    (None, _) => needs_address = facts.supposed.is_none(),
                     (Some(address), Some(ranges)) => ranges.find(address, &mut |_| found(*tag)),
                     (Some(_), None) => found(*tag),
                 },
             }
         };
         if let Some(paths) = &self.by_path {
-            paths.find(facts.path, facts.has_ordinary_path(), &mut check);
+            paths.find(facts.path(), &mut check);
         }
         if let Some((index, all)) = &self.by_address {
             match facts.address() {
@@ -138,12 +133,12 @@ impl MatchSet {
             ids.into_iter().flatten().copied().for_each(&mut check);
         }
         if !self.by_host.is_empty() {
-            let ids = host::hosts(facts.req).filter_map(|host| self.by_host.get(&*host));
+            let ids = host::hosts(facts.req()).filter_map(|host| self.by_host.get(&*host));
             ids.flatten().copied().for_each(&mut check);
         }
         self.others.iter().copied().for_each(check);
         if needs_address {
-            Err(UnknownAddress)
+            Err(NoAddress)
         } else {
             Ok(())
         }

@@ -1,7 +1,6 @@
 //! Reads the values of a request that the limits file refers to.
 
 use std::borrow::Cow;
-use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -10,9 +9,11 @@ use http::HeaderName;
 use http::request::Parts;
 
 use crate::error::excerpt;
-use crate::http::address::ClientAddress;
+use crate::http::address::{ClientAddress, parse_range};
+use crate::http::head::Head;
 use crate::http::text::digits;
 use crate::http::{host, path};
+use crate::key::Key;
 
 /// Where a value comes from, as the file writes it.
 #[derive(Clone, PartialEq)]
@@ -64,6 +65,15 @@ enum Read {
     Number(Arc<ReadNumber>),
 }
 
+impl AppValue {
+    pub(crate) fn number(&self, req: &Parts) -> Option<u64> {
+        match &self.read {
+            Read::Number(read) => read(req),
+            Read::Text(read) => digits(read(req)?.trim().as_bytes()),
+        }
+    }
+}
+
 #[derive(Clone, Default)]
 pub(crate) struct AppValues(BTreeMap<String, AppValue>);
 
@@ -104,86 +114,101 @@ impl AppValues {
     }
 }
 
-/// One request, with what has been worked out about it so far.
+/// One request, as the limits file sees it.
+#[derive(Clone, Copy)]
 pub(crate) struct Facts<'a> {
-    pub(crate) req: &'a Parts,
+    pub(crate) head: &'a Head,
     pub(crate) client: &'a ClientAddress,
-    pub(crate) path: &'a [u8],
-    is_ordinary: OnceCell<bool>,
-    address: OnceCell<Option<IpAddr>>,
-    /// The values of a request that is only being explained. The application is then not asked.
-    supposed: Option<&'a BTreeMap<String, String>>,
+    /// It stands in for the server and the application, if the request is only being explained.
+    pub(crate) supposed: Option<&'a Supposition>,
+}
+
+#[derive(Default)]
+pub(crate) struct Supposition {
+    pub(crate) address: Option<IpAddr>,
+    pub(crate) app_values: BTreeMap<String, String>,
 }
 
 impl<'a> Facts<'a> {
-    pub(crate) fn new(req: &'a Parts, client: &'a ClientAddress) -> Self {
-        let (path, is_ordinary, address) = (
-            path::as_sent(req).as_bytes(),
-            OnceCell::new(),
-            OnceCell::new(),
-        );
+    #[inline]
+    pub(crate) fn new(head: &'a Head, client: &'a ClientAddress) -> Self {
         Self {
-            req,
+            head,
             client,
-            path,
-            is_ordinary,
-            address,
             supposed: None,
         }
     }
 
-    #[cfg(feature = "admin")]
-    pub(crate) fn supposing(
-        self,
-        address: Option<IpAddr>,
-        values: &'a BTreeMap<String, String>,
-    ) -> Self {
-        Self {
-            address: address.into(),
-            supposed: Some(values),
-            ..self
-        }
+    pub(crate) fn req(&self) -> &'a Parts {
+        &self.head.parts
     }
 
-    /// Whether a request without an address is simply in no range.
-    pub(super) fn is_supposed(&self) -> bool {
-        self.supposed.is_some()
-    }
-
-    pub(super) fn has_ordinary_path(&self) -> bool {
-        *self
-            .is_ordinary
-            .get_or_init(|| path::is_ordinary(self.path))
+    pub(crate) fn path(&self) -> &'a [u8] {
+        path::as_sent(self.req()).as_bytes()
     }
 
     pub(crate) fn address(&self) -> Option<IpAddr> {
-        *self.address.get_or_init(|| self.client.ip(self.req))
+        match self.supposed {
+            Some(supposed) => supposed.address,
+            None => self.head.address(self.client).ok(),
+        }
     }
 
     pub(crate) fn with_host<T>(&self, f: impl FnOnce(&[u8]) -> T) -> Option<T> {
-        host::hosts(self.req).next().map(|host| f(&host))
+        host::hosts(self.req()).next().map(|host| f(&host))
     }
 
     pub(crate) fn query(&self, name: &str) -> Option<Cow<'a, str>> {
-        let mut pairs = form_urlencoded::parse(self.req.uri.query()?.as_bytes());
+        let mut pairs = form_urlencoded::parse(self.req().uri.query()?.as_bytes());
         pairs.find_map(|(key, value)| (key == name).then_some(value))
     }
 
     /// A number is shown to `f` in decimal, so it is the same value as that text.
     pub(crate) fn with_app<T>(&self, value: &AppValue, f: impl FnOnce(&[u8]) -> T) -> Option<T> {
         match (self.supposed, &value.read) {
-            (Some(supposed), _) => supposed.get(&*value.name).map(|text| f(text.as_bytes())),
-            (None, Read::Text(read)) => read(self.req).map(|text| f(text.as_bytes())),
+            (Some(supposed), _) => supposed
+                .app_values
+                .get(&*value.name)
+                .map(|text| f(text.as_bytes())),
+            (None, Read::Text(read)) => read(self.req()).map(|text| f(text.as_bytes())),
             (None, Read::Number(read)) => {
-                read(self.req).map(|number| f(itoa::Buffer::new().format(number).as_bytes()))
+                read(self.req()).map(|number| f(itoa::Buffer::new().format(number).as_bytes()))
             }
         }
     }
+}
 
-    pub(crate) fn app_number(&self, value: &AppValue) -> Option<u64> {
-        match &value.read {
-            Read::Number(read) => read(self.req),
-            Read::Text(read) => digits(read(self.req)?.trim().as_bytes()),
-        }
+/// The key of a request whose sources have these values.
+pub(crate) fn key_of_texts<'a>(
+    sources: impl Iterator<Item = &'a Source> + Clone,
+    texts: &[&str],
+    client: &ClientAddress,
+) -> Result<Option<Key>, String> {
+    let wanted = sources.clone().count();
+    if texts.len() != wanted {
+        return Err(format!(
+            "the limit's key has {wanted} part(s), and this has {}",
+            texts.len()
+        ));
+    }
+    let key = |(source, text): (&Source, &&str)| {
+        Ok(Some(match source {
+            Source::Address => client.key_of(one_client(text, client)?),
+            Source::Host => Key::new(host::normalize(text.as_bytes())),
+            _ => Key::new(text),
+        }))
+    };
+    let parts: Result<Vec<_>, String> = sources.zip(texts).map(key).collect();
+    Ok(Key::of_parts(parts?.into_iter()))
+}
+
+/// An address, or a range that is one client, as an IPv6 prefix can be.
+fn one_client(text: &str, client: &ClientAddress) -> Result<IpAddr, String> {
+    let range = parse_range(text).map_err(|error| error.0)?;
+    match range.addr().is_ipv6()
+        || client.key_of(range.network()) == client.key_of(range.broadcast())
+    {
+        true => Ok(range.addr()),
+        false => Err(format!("{range} is many clients, and a key is one")),
     }
 }

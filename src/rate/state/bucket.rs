@@ -4,10 +4,9 @@
 //! A bucket's whole state is its *mark*: the number of units that will have been earned when it is
 //! full again. Time is only ever compared with the mark, so no span can be earned twice.
 
-use super::access::{Level, between};
-use crate::limit::decision::Miss;
-use crate::quota::value::{Part, Rate};
-use crate::time::{END_OF_TIME, Time};
+use crate::limit::usage::Level;
+use crate::quota::value::{Part, Quota, Rate};
+use crate::time::{Nanos, Time};
 
 /// It is packed because a `u128` would otherwise add padding to the state of every key.
 #[derive(Clone, Copy)]
@@ -23,13 +22,18 @@ impl Bucket {
     pub(crate) fn owing(rate: Rate, now: Time, units: u128) -> Self {
         Self {
             rate,
-            mark: (u128::from(now) * u128::from(rate.count)).saturating_add(units),
+            mark: (u128::from(now.0) * u128::from(rate.count)).saturating_add(units),
         }
     }
 
     #[inline]
-    pub(super) fn earned(&self, span: Time) -> u128 {
+    pub(super) fn earned(&self, span: Nanos) -> u128 {
         u128::from(span) * u128::from(self.rate.count)
+    }
+
+    #[inline]
+    fn earned_by(&self, time: Time) -> u128 {
+        self.earned(time - Time::EPOCH)
     }
 
     #[inline]
@@ -40,34 +44,34 @@ impl Bucket {
     /// How many units it is short of full. Anything beyond the burst is debt.
     #[inline]
     pub(crate) fn owed(&self, now: Time) -> u128 {
-        self.mark.saturating_sub(self.earned(now))
+        self.mark.saturating_sub(self.earned_by(now))
     }
 
     /// How long it takes to earn `units`, if that ever happens.
-    pub(super) fn time_to_earn(&self, units: u128) -> Option<Time> {
+    #[inline]
+    pub(super) fn time_to_earn(&self, units: u128) -> Option<Nanos> {
         if units == 0 {
-            return Some(0);
+            return Some(Nanos::ZERO);
         }
-        let time = (self.rate.count > 0).then(|| units.div_ceil(self.rate.count.into()))?;
-        Time::try_from(time)
+        let span = (self.rate.count > 0).then(|| units.div_ceil(self.rate.count.into()))?;
+        span.try_into()
+            .map(Nanos)
             .ok()
-            .filter(|&time| time <= END_OF_TIME)
-    }
-
-    /// The first time from `now` on at which the bucket is short of at most `units`.
-    fn time_when_owing(&self, now: Time, units: u128) -> Option<Time> {
-        // Dividing what is owed, and not the mark, usually keeps the division in 64 bits.
-        let wait = self.time_to_earn(self.owed(now).saturating_sub(units))?;
-        Some(now + wait).filter(|&time| time <= END_OF_TIME)
+            .filter(|&span| span <= Nanos::FOREVER)
     }
 
     /// The first time from `now` on at which `cost` tokens are available.
-    pub(super) fn due(&self, now: Time, cost: u64) -> Option<Time> {
-        self.time_when_owing(now, self.units(self.rate.burst.checked_sub(cost)?))
+    pub(crate) fn due(&self, now: Time, cost: u64) -> Option<Time> {
+        let spare = self.units(self.rate.burst.checked_sub(cost)?);
+        // Dividing what is owed, and not the mark, usually keeps the division in 64 bits.
+        let wait = self.time_to_earn(self.owed(now).saturating_sub(spare))?;
+        Some(now + wait).filter(|&time| time <= Time::END)
     }
 
-    pub(super) fn full_at(&self, now: Time) -> Option<Time> {
-        self.time_when_owing(now, 0)
+    /// How long it takes to be full, if that ever happens.
+    #[inline]
+    pub(crate) fn until_full(&self, now: Time) -> Option<Nanos> {
+        self.time_to_earn(self.owed(now))
     }
 
     /// Takes tokens whether or not they are available.
@@ -75,12 +79,21 @@ impl Bucket {
     pub(crate) fn take(&mut self, at: Time, cost: u64) {
         self.mark = self
             .mark
-            .max(self.earned(at))
+            .max(self.earned_by(at))
             .saturating_add(self.units(cost));
     }
 
+    /// [`take`](Self::take), for a quota of this one bucket. Returns what a receipt says of it.
+    #[inline]
+    pub(crate) fn take_alone(&mut self, at: Time, cost: u64) -> [Nanos; Quota::MAX_PARTS] {
+        let mut until_full = [Nanos::ZERO; Quota::MAX_PARTS];
+        until_full[0] = self.until_full(at).unwrap_or(Nanos::FOREVER);
+        self.take(at, cost);
+        until_full
+    }
+
     /// Puts back `cost` tokens, less what the rate earns in `forfeit`.
-    pub(super) fn put_back(&mut self, cost: u64, forfeit: Time) {
+    pub(super) fn put_back(&mut self, cost: u64, forfeit: Nanos) {
         self.mark = self
             .mark
             .saturating_sub(self.units(cost).saturating_sub(self.earned(forfeit)));
@@ -99,21 +112,6 @@ impl Bucket {
             .is_some_and(|spare| self.owed(now) <= self.units(spare))
     }
 
-    #[inline]
-    pub(crate) fn try_take(&mut self, now: Time, cost: u64) -> Result<(), Miss> {
-        if !self.fits(now, cost) {
-            return Err(self.miss(now, cost));
-        }
-        self.take(now, cost);
-        Ok(())
-    }
-
-    /// The answer of a fast path for a cost that does not fit now.
-    pub(crate) fn miss(self, now: Time, cost: u64) -> Miss {
-        self.due(now, cost)
-            .map_or(Miss::Undecided, |due| Miss::Short(due - now))
-    }
-
     pub(super) fn available(&self, now: Time) -> u64 {
         let balance = self.units(self.rate.burst).saturating_sub(self.owed(now));
         (balance / u128::from(self.rate.period)) as u64
@@ -124,8 +122,8 @@ impl Bucket {
             part: Part::Bucket(self.rate),
             period: self.rate.period,
             available: self.available(now),
-            until_full: self.full_at(now).map(|time| between(now, time)),
-            until_fits: self.due(now, cost).map(|time| between(now, time)),
+            until_full: self.until_full(now).map(Into::into),
+            until_fits: self.due(now, cost).map(|time| now.until(time)),
         }
     }
 
@@ -139,7 +137,7 @@ impl Bucket {
 
     /// The mark with which the bucket holds exactly one token at `time`.
     pub(super) fn mark_with_one_left_at(&self, time: Time) -> u128 {
-        self.earned(time) + self.units(self.rate.burst.saturating_sub(1))
+        self.earned_by(time) + self.units(self.rate.burst.saturating_sub(1))
     }
 
     /// The same balance under another rate, capped at that rate's burst.

@@ -2,20 +2,21 @@
 //!
 //! A caller runs [`KeyState::serve`] first, and then the operation that it came for.
 
-use std::time::Duration;
-
-use super::access::{Access, Levels, between};
+use super::access::Access;
+use super::bucket::Bucket;
 use super::meters::Meters;
-use super::pace::{Answer, PaceFinder};
-use super::refunds::{Change, Receipt};
+use super::pace::{PaceFinder, ProviderAnswer};
+use super::refunds::Change;
+use super::shortage::Shortage;
 use super::wait_queue::WaitQueue;
 use super::window::Window;
+use crate::limit::grant::Receipt;
+use crate::limit::usage::Levels;
 use crate::quota::value::Quota;
-use crate::rejection::{Reason, Rejection};
-use crate::time::{END_OF_TIME, Time};
+use crate::time::{Nanos, Time};
 
 pub(crate) struct KeyState {
-    pub(super) meters: Meters,
+    pub(crate) meters: Meters,
     pub(super) queue: Option<Box<WaitQueue>>,
     /// The time of the latest booking that has been charged. Each one moves it, if only by 1 ns.
     pub(super) booked_until: Time,
@@ -53,46 +54,8 @@ impl Extras {
 pub(crate) struct Booking {
     pub(crate) receipt: Receipt,
     queued_as: Option<usize>,
-}
-
-/// Why a request gets no tokens.
-#[derive(Clone, Copy)]
-pub(crate) enum Shortage {
-    TooCostly,
-    /// The tokens come at this time, or never.
-    TooLate(Option<Time>),
-    /// The tokens come at this time, but the queue has no place.
-    QueueFull(Time),
-    LockedUntil(Time),
-}
-
-impl Shortage {
-    /// The time when `cost` tokens are due, if that is by `deadline`.
-    pub(crate) fn check(
-        meters: &Meters,
-        now: Time,
-        cost: u64,
-        deadline: Time,
-    ) -> Result<Time, Self> {
-        match meters.due(now, cost) {
-            Some(due) if due <= deadline => Ok(due),
-            None if !meters.can_ever_fit(cost) => Err(Self::TooCostly),
-            due => Err(Self::TooLate(due)),
-        }
-    }
-
-    pub(crate) fn rejection(self, now: Time) -> Rejection {
-        let (reason, due) = match self {
-            Self::TooCostly => (Reason::TooCostly, None),
-            Self::TooLate(due) => (Reason::RateLimited, due),
-            Self::QueueFull(due) => (Reason::QueueFull, Some(due)),
-            Self::LockedUntil(end) => (Reason::LockedOut, Some(end)),
-        };
-        Rejection::by_rate(
-            reason,
-            due.map(|due| between(now, due).max(Duration::from_nanos(1))),
-        )
-    }
+    /// The key's latest booking before this one.
+    previous: Time,
 }
 
 impl KeyState {
@@ -100,7 +63,7 @@ impl KeyState {
         Self {
             meters,
             queue: None,
-            booked_until: 0,
+            booked_until: Time::EPOCH,
             on_plan,
             extras: None,
         }
@@ -116,15 +79,13 @@ impl KeyState {
                 .is_none_or(|extras| extras.is_idle(now))
     }
 
-    /// The meters, if they alone decide a request on the default quota.
-    pub(crate) fn plain_meters(&mut self) -> Option<&mut Meters> {
-        (self.queue.is_none() && self.extras.is_none() && !self.on_plan).then_some(&mut self.meters)
-    }
-
-    /// The whole state as one number, if it is just one bucket on the default quota.
-    pub(super) fn mark(&mut self, now: Time) -> Option<u128> {
-        let is_booked = self.booked_until > now;
-        self.plain_meters().filter(|_| !is_booked)?.mark(now)
+    /// The bucket, if the key's whole state is one bucket on the default quota.
+    pub(crate) fn bare_bucket(&self, now: Time) -> Option<&Bucket> {
+        let has_more = self.queue.is_some()
+            || self.extras.is_some()
+            || self.on_plan
+            || self.booked_until > now;
+        self.meters.only_bucket(now).filter(|_| !has_more)
     }
 
     /// Brings the state up to date, and grants every waiter whose time has come.
@@ -142,7 +103,7 @@ impl KeyState {
         }
     }
 
-    pub(super) fn locked_until(&self, now: Time) -> Option<Time> {
+    pub(crate) fn locked_until(&self, now: Time) -> Option<Time> {
         Some(self.extras.as_ref()?.locked_until).filter(|&end| end > now)
     }
 
@@ -154,7 +115,7 @@ impl KeyState {
         deadline: Time,
     ) -> Result<Time, Shortage> {
         let now = access.now;
-        let due = Shortage::check(self.behind_waiters(access), now, cost, END_OF_TIME)?;
+        let due = Shortage::check(self.behind_waiters(access), now, cost, Time::END)?;
         let due = due.max(self.first_due().unwrap_or(now));
         match self.locked_until(now) {
             Some(end) => Err(Shortage::LockedUntil(end.max(due))),
@@ -163,7 +124,7 @@ impl KeyState {
         }
     }
 
-    /// Takes tokens that are due now, for good.
+    /// Takes tokens that have already been granted.
     pub(crate) fn take(&mut self, now: Time, cost: u64) {
         self.meters.take(now, cost);
     }
@@ -175,8 +136,8 @@ impl KeyState {
         (since, at): (Time, Time),
         cost: u64,
     ) -> Receipt {
-        let mut receipt = access.refunds.issue(at, cost, self.meters.full_times(at));
-        receipt.booked = [self.booked_until; 2];
+        let mut receipt = access.refunds.issue(at, cost, self.meters.until_full(at));
+        receipt.booked_until = self.booked_until;
         self.meters.take_when_due(since, at, cost);
         receipt
     }
@@ -184,25 +145,29 @@ impl KeyState {
     /// Books tokens for the time that [`due`](Self::due) has just promised.
     pub(crate) fn book(&mut self, access: &mut Access<'_>, cost: u64, due: Time) -> Booking {
         if self.has_waiters() {
-            let mut receipt = access.refunds.issue(due, cost, [due; Quota::MAX_PARTS]);
-            receipt.booked = [due; 2];
+            let mut receipt = access.refunds.issue(due, cost, Default::default());
+            receipt.booked_until = due;
+            let queued_as = Some(self.book_in_queue(access.now, cost, due));
             return Booking {
                 receipt,
-                queued_as: Some(self.book_in_queue(access.now, cost, due)),
+                queued_as,
+                previous: due,
             };
         }
+        let previous = self.booked_until;
         let mut receipt = self.take_with_receipt(access, (access.now, due), cost);
         if due > access.now {
-            receipt.booked[1] = self.note_booking(due);
+            receipt.booked_until = self.note_booking(due);
         }
         Booking {
             receipt,
             queued_as: None,
+            previous,
         }
     }
 
     pub(super) fn note_booking(&mut self, due: Time) -> Time {
-        self.booked_until = due.max(self.booked_until + 1);
+        self.booked_until = due.max(self.booked_until + Nanos(1));
         self.booked_until
     }
 
@@ -212,56 +177,51 @@ impl KeyState {
             .filter(|&id| self.is_booked_in_queue(id, &booking.receipt))
         {
             Some(id) => self.leave(access, id),
-            None => self.give_back(access, &booking.receipt),
+            None => {
+                self.undo(access, &booking.receipt, booking.previous);
+                self.rebalance(access);
+            }
         }
     }
 
     /// Undoes a grant. Later bookings keep their times, so the tokens that they need stay spent.
     pub(crate) fn give_back(&mut self, access: &mut Access<'_>, receipt: &Receipt) {
-        self.undo(access, receipt);
+        self.undo(access, receipt, receipt.booked_until);
         self.rebalance(access);
     }
 
-    fn undo(&mut self, access: &mut Access<'_>, receipt: &Receipt) {
-        let (now, history) = (access.now, access.refunds.since(access.key, receipt));
+    fn undo(&mut self, access: &mut Access<'_>, receipt: &Receipt, previous_booking: Time) {
+        let now = access.now;
+        let history = access.refunds.since(access.key, receipt);
         if history.was_reset {
             return;
         }
-        let [before, after] = receipt.booked;
-        let needed_by_bookings = if self.booked_until == after {
-            self.booked_until = before;
-            0
+        let needed_by_bookings = if self.booked_until == receipt.booked_until {
+            self.booked_until = previous_booking;
+            Nanos::ZERO
         } else {
-            self.booked_until.saturating_sub(receipt.at.max(now))
+            self.booked_until - receipt.at.local.max(now)
+        };
+        let forfeit = |index, bucket: &Bucket| {
+            Some(history.overflow(receipt, now, index, bucket)? + needed_by_bookings)
         };
         self.meters.put_back(
             now,
-            Some(receipt.at),
+            Some(receipt.at.local),
             (receipt.cost, receipt.cost),
-            |index, bucket| {
-                Some(
-                    history
-                        .overflow(receipt, now, index, bucket)?
-                        .saturating_add(needed_by_bookings),
-                )
-            },
+            forfeit,
         );
         access.refunds.record_refund(access.key, receipt);
     }
 
     /// Moves an old grant to the present, if it still fits. It stays ahead of those who wait.
-    pub(crate) fn renew(
-        &mut self,
-        access: &mut Access<'_>,
-        receipt: &Receipt,
-    ) -> Result<Receipt, Shortage> {
-        let (now, cost) = (access.now, receipt.cost);
-        self.undo(access, receipt);
-        let renewed = Shortage::check(&self.meters, now, cost, now)
-            .map(|_| self.take_with_receipt(access, (now, now), cost));
+    pub(crate) fn renew(&mut self, access: &mut Access<'_>, receipt: &Receipt) -> Option<Receipt> {
+        let now = access.now;
+        self.undo(access, receipt, receipt.booked_until);
+        let fits = self.meters.due(now, receipt.cost) == Some(now);
+        let renewed = fits.then(|| self.take_with_receipt(access, (now, now), receipt.cost));
         self.rebalance(access);
-        // A retry would stand behind the waiters, so that is the wait to report.
-        renewed.map_err(|ahead| self.due(access, cost, now).err().unwrap_or(ahead))
+        renewed
     }
 
     /// Corrects a charge that was made `at` that time, if it is known.
@@ -301,7 +261,7 @@ impl KeyState {
     }
 
     /// Learns from a provider's answer how fast it may be called.
-    pub(crate) fn learn(&mut self, access: &mut Access<'_>, answer: Answer) {
+    pub(crate) fn learn(&mut self, access: &mut Access<'_>, answer: ProviderAnswer) {
         if !answer.refused
             && self
                 .extras
@@ -381,12 +341,12 @@ impl KeyState {
     pub(crate) fn reset(&mut self, access: &mut Access<'_>) {
         access.refunds.record(access.key, Change::Reset);
         self.meters.refill();
-        (self.booked_until, self.extras) = (0, None);
+        (self.booked_until, self.extras) = (Time::EPOCH, None);
         self.retime(access);
     }
 
     /// The meters as a request on `plan` would find them. The key stays on its present plan.
-    fn preview(&mut self, access: &mut Access<'_>, plan: Option<&Quota>) -> Meters {
+    pub(crate) fn preview(&mut self, access: &mut Access<'_>, plan: Option<&Quota>) -> Meters {
         let mut meters = self.behind_waiters(access).clone();
         if let Some(plan) = plan.filter(|plan| !meters.follows(plan)) {
             let dormant = self.extras.as_ref().map(|extras| extras.dormant.clone());
@@ -417,7 +377,7 @@ impl KeyState {
         if let Some(end) = self.locked_until(now) {
             levels
                 .iter_mut()
-                .for_each(|level| level.hold_back(between(now, end)));
+                .for_each(|level| level.hold_back(now.until(end)));
         }
         levels
     }

@@ -2,13 +2,12 @@
 
 use smallvec::SmallVec;
 
-use super::access::Levels;
 use super::bucket::Bucket;
 use super::pace::{Pace, Spacing};
 use super::window::Window;
-use crate::limit::decision::Miss;
-use crate::quota::value::{Part, Quota, Rate};
-use crate::time::{END_OF_TIME, Time};
+use crate::limit::usage::Levels;
+use crate::quota::value::{Part, Quota};
+use crate::time::{Nanos, Time};
 
 /// What a key has used of one part of its quota.
 #[derive(Clone)]
@@ -81,7 +80,7 @@ impl FromIterator<Meter> for Meters {
     fn from_iter<I: IntoIterator<Item = Meter>>(meters: I) -> Self {
         Self {
             each: meters.into_iter().collect(),
-            paused_until: 0,
+            paused_until: Time::EPOCH,
         }
     }
 }
@@ -91,17 +90,11 @@ impl Meters {
         quota.parts().iter().copied().map(Meter::new).collect()
     }
 
-    /// The inverse of [`mark`](Self::mark).
-    pub(super) fn from_mark(rate: Rate, mark: u128) -> Self {
+    pub(super) fn of_bucket(bucket: Bucket) -> Self {
         Self {
-            each: SmallVec::from_buf([Meter::Bucket(Bucket { rate, mark })]),
-            paused_until: 0,
+            each: SmallVec::from_buf([Meter::Bucket(bucket)]),
+            paused_until: Time::EPOCH,
         }
-    }
-
-    /// The whole state as one number, if it is just one bucket.
-    pub(super) fn mark(&self, now: Time) -> Option<u128> {
-        self.only_bucket(now).map(|bucket| bucket.mark)
     }
 
     /// The bucket, if there is no other meter and no pause.
@@ -113,7 +106,7 @@ impl Meters {
     }
 
     pub(super) fn is_one_bucket(&self) -> bool {
-        self.only_bucket(END_OF_TIME).is_some()
+        self.only_bucket(Time::END).is_some()
     }
 
     fn buckets(&mut self) -> impl Iterator<Item = &mut Bucket> {
@@ -167,15 +160,6 @@ impl Meters {
         }
     }
 
-    pub(crate) fn try_take(&mut self, now: Time, cost: u64) -> Result<(), Miss> {
-        self.expire(now);
-        match self.due(now, cost).ok_or(Miss::Undecided)? - now {
-            0 => self.take(now, cost),
-            wait => return Err(Miss::Short(wait)),
-        }
-        Ok(())
-    }
-
     /// Takes tokens whether or not they are available.
     pub(crate) fn take(&mut self, at: Time, cost: u64) {
         self.each.iter_mut().for_each(|meter| meter.take(at, cost));
@@ -184,7 +168,7 @@ impl Meters {
     /// Takes tokens that have been awaited from `since` until `due`.
     pub(super) fn take_when_due(&mut self, since: Time, due: Time, cost: u64) {
         for meter in &mut self.each {
-            let just_before = due.saturating_sub(1).max(since);
+            let just_before = (due - Nanos(1)).max(since);
             match meter {
                 // This bucket rounded `due` up. An earlier charge keeps what that nanosecond earned.
                 Meter::Bucket(bucket) if !bucket.fits(just_before, cost) => {
@@ -202,11 +186,11 @@ impl Meters {
         self.paused_until = self.paused_until.max(due);
     }
 
-    /// When each bucket will be full, but no earlier than `now`.
-    pub(super) fn full_times(&self, now: Time) -> [Time; Quota::MAX_PARTS] {
+    /// How long each bucket takes to be full.
+    pub(crate) fn until_full(&self, now: Time) -> [Nanos; Quota::MAX_PARTS] {
         std::array::from_fn(|index| match self.each.get(index) {
-            Some(Meter::Bucket(bucket)) => bucket.full_at(now).unwrap_or(END_OF_TIME),
-            _ => now,
+            Some(Meter::Bucket(bucket)) => bucket.until_full(now).unwrap_or(Nanos::FOREVER),
+            _ => Nanos::ZERO,
         })
     }
 
@@ -217,7 +201,7 @@ impl Meters {
         now: Time,
         at: Option<Time>,
         (charged, refund): (u64, u64),
-        forfeit: impl Fn(usize, &Bucket) -> Option<Time>,
+        forfeit: impl Fn(usize, &Bucket) -> Option<Nanos>,
     ) {
         for (index, meter) in self.each.iter_mut().enumerate() {
             match meter {
@@ -238,14 +222,14 @@ impl Meters {
     /// Corrects a charge. This can leave a debt, but never more than a full meter.
     pub(crate) fn settle(&mut self, now: Time, at: Option<Time>, charged: u64, actual: u64) {
         match charged.checked_sub(actual) {
-            Some(refund) => self.put_back(now, at, (charged, refund), |_, _| Some(0)),
+            Some(refund) => self.put_back(now, at, (charged, refund), |_, _| Some(Nanos::ZERO)),
             None => self.take(now, actual - charged),
         }
     }
 
     pub(super) fn refill(&mut self) {
         self.set_pace(None);
-        self.paused_until = 0;
+        self.paused_until = Time::EPOCH;
         for meter in &mut self.each {
             match meter {
                 Meter::Bucket(bucket) => bucket.mark = 0,
@@ -256,12 +240,12 @@ impl Meters {
     }
 
     /// How long the slowest bucket takes from empty to full.
-    pub(super) fn refill_time(&mut self) -> Time {
+    pub(super) fn refill_time(&mut self) -> Nanos {
         let time = |bucket: &mut Bucket| bucket.time_to_earn(bucket.units(bucket.rate.burst));
         self.buckets()
-            .map(|bucket| time(bucket).unwrap_or(END_OF_TIME))
+            .map(|bucket| time(bucket).unwrap_or(Nanos::FOREVER))
             .max()
-            .unwrap_or(0)
+            .unwrap_or_default()
     }
 
     pub(crate) fn available(&self, now: Time) -> u64 {

@@ -6,6 +6,8 @@ pub(crate) mod key;
 pub(crate) mod meters;
 pub(crate) mod pace;
 pub(crate) mod refunds;
+pub(crate) mod shortage;
 pub(crate) mod table;
 pub(crate) mod wait_queue;
+pub(crate) mod waiting;
 pub(crate) mod window;

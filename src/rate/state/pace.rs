@@ -13,10 +13,10 @@
 //! Those refusals are the price of noticing a higher rate. A window shows an excess only as it
 //! ends, so the longer the window, the slower the probe.
 
-use crate::quota::value::{NANOS_PER_SECOND, Quota};
-use crate::time::{END_OF_TIME, Time};
+use crate::quota::value::Quota;
+use crate::time::{Nanos, Time};
 
-const SECOND: f64 = NANOS_PER_SECOND as f64;
+const SECOND: f64 = Nanos::SECOND.0 as f64;
 /// The share of the measured rate at which the client goes on.
 const MARGIN: f64 = 0.96;
 /// A probe is timed in ticks. A tick is one accepted call, but lasts at least this share of a second
@@ -25,18 +25,18 @@ const SHORTEST_TICK: f64 = 0.1;
 /// After this many ticks the rate has grown by 5%, and that growth doubles every 12 ticks.
 const PLATEAU: f64 = 115.0;
 /// In a run of refusals, the gap between calls is its length so far divided by this.
-const BACKOFF: Time = 4;
+const BACKOFF: u64 = 4;
 /// One call in ten minutes.
 const SLOWEST: f64 = 1.0 / 600.0;
 /// After this long without an answer, or without a refusal at the ceiling, the rate is forgotten.
-const MEMORY: Time = 1200 * NANOS_PER_SECOND;
+const MEMORY: Nanos = Nanos::from_millis(1_200_000);
 
 /// How far apart grants must be.
 #[derive(Clone, Copy)]
 pub(super) struct Spacing {
     nanos_per_token: f64,
     /// The least gap, whatever the cost.
-    backoff: Time,
+    backoff: Nanos,
 }
 
 /// Spaces grants out evenly. Unlike a bucket it admits any cost, and the next grant waits it out.
@@ -49,11 +49,11 @@ pub(crate) struct Pace {
 
 impl Pace {
     /// Timers tick in milliseconds, so a caller that is this late may catch up.
-    const SLACK: Time = 2_000_000;
+    const SLACK: Nanos = Nanos::from_millis(2);
 
     pub(super) fn new(spacing: Spacing) -> Self {
         Self {
-            last_at: 0,
+            last_at: Time::EPOCH,
             last_cost: 0,
             spacing,
         }
@@ -64,10 +64,8 @@ impl Pace {
     }
 
     fn next(&self) -> Time {
-        let gap = (self.last_cost as f64 * self.spacing.nanos_per_token) as Time;
-        self.last_at
-            .saturating_add(gap.max(self.spacing.backoff))
-            .min(END_OF_TIME)
+        let gap = Nanos((self.last_cost as f64 * self.spacing.nanos_per_token) as u64);
+        (self.last_at + gap.max(self.spacing.backoff)).min(Time::END)
     }
 
     pub(super) fn due(&self, now: Time) -> Time {
@@ -75,25 +73,25 @@ impl Pace {
     }
 
     pub(super) fn take(&mut self, at: Time, cost: u64) {
-        (self.last_at, self.last_cost) = (self.next().max(at.saturating_sub(Self::SLACK)), cost);
+        (self.last_at, self.last_cost) = (self.next().max(at - Self::SLACK), cost);
     }
 }
 
 /// How a provider answered a call.
 #[derive(Clone, Copy)]
-pub(crate) struct Answer {
+pub(crate) struct ProviderAnswer {
     pub(crate) sent: Time,
     pub(crate) cost: u64,
     pub(crate) refused: bool,
 }
 
 fn seconds(from: Time, to: Time) -> f64 {
-    to.saturating_sub(from) as f64 / SECOND
+    (to - from).as_f64() / SECOND
 }
 
 /// The tokens that were accepted since the end of a run of refusals.
 #[derive(Clone, Copy)]
-struct Span {
+struct Stretch {
     start: Time,
     first_rate: f64,
     accepted: f64,
@@ -106,8 +104,8 @@ pub(super) struct PaceFinder {
     ticks: f64,
     /// The provider's window is at least this many seconds.
     window: f64,
-    since_measured: Option<Span>,
-    since_first_run: Option<Span>,
+    since_measured: Option<Stretch>,
+    since_first_run: Option<Stretch>,
     /// When the present run of refusals began.
     run_start: Option<Time>,
     last_run_end: Time,
@@ -121,7 +119,7 @@ impl PaceFinder {
         let rates = quota
             .parts()
             .iter()
-            .map(|p| p.count() as f64 / p.usual_period() as f64);
+            .map(|p| p.count() as f64 / p.usual_period().as_f64());
         rates
             .reduce(f64::max)
             .map_or(1e6, |rate| rate * SECOND)
@@ -136,7 +134,7 @@ impl PaceFinder {
     }
 
     pub(super) fn is_stale(&self, now: Time) -> bool {
-        now.saturating_sub(self.last_refusal.max(self.last_acceptance)) > MEMORY
+        now - self.last_refusal.max(self.last_acceptance) > MEMORY
     }
 
     fn rate(&self, ceiling: f64) -> f64 {
@@ -149,7 +147,7 @@ impl PaceFinder {
         // If the pace has doubled since the first run, that run was about another limit.
         self.since_first_run
             .take_if(|span| rate > 2.0 * span.first_rate);
-        let new = Span {
+        let new = Stretch {
             start: sent,
             first_rate: rate,
             accepted: 0.0,
@@ -170,7 +168,7 @@ impl PaceFinder {
         }
         // `Retry-After` is rounded up, so most of the last second of a pause may have gone unused.
         let unused = 0.75 * seconds(self.last_refusal, pause_end).min(1.0);
-        let rate_of = |span: Span| span.accepted / (seconds(span.start, sent) - unused);
+        let rate_of = |span: Stretch| span.accepted / (seconds(span.start, sent) - unused);
         let measured = rate_of(short).max(self.since_measured.replace(new).map_or(0.0, rate_of));
         // An idle client measures too little. So the rate falls by a limited step, and if only a
         // probe was refused, no lower than where the probe began.
@@ -187,18 +185,18 @@ impl PaceFinder {
     pub(super) fn on_answer(
         &mut self,
         now: Time,
-        answer: Answer,
+        answer: ProviderAnswer,
         paused_until: Time,
         ceiling: f64,
     ) -> Option<Spacing> {
-        let (rate, mut backoff) = (self.rate(ceiling), 0);
+        let (rate, mut backoff) = (self.rate(ceiling), Nanos::ZERO);
         // Answers come late and out of order, so only a call that was sent after a run ended can
         // start the next, and only one that was sent after a run began can end it.
         if answer.refused {
             self.last_refusal = now;
             if answer.sent >= self.last_run_end {
                 let start = *self.run_start.get_or_insert(now);
-                backoff = now.saturating_sub(start.max(self.last_acceptance)) / BACKOFF;
+                backoff = (now - start.max(self.last_acceptance)) / BACKOFF;
             }
         } else {
             for span in self
@@ -217,10 +215,10 @@ impl PaceFinder {
             }
             self.last_acceptance = now;
         }
-        let is_settled = rate >= ceiling && now.saturating_sub(self.last_refusal) > MEMORY;
+        let is_settled = rate >= ceiling && now - self.last_refusal > MEMORY;
         (!is_settled).then(|| Spacing {
             nanos_per_token: SECOND / self.rate(ceiling),
-            backoff: backoff.min((SECOND / SLOWEST) as Time),
+            backoff: backoff.min(Nanos((SECOND / SLOWEST) as u64)),
         })
     }
 }

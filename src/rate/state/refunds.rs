@@ -11,50 +11,23 @@ use std::collections::VecDeque;
 
 use super::bucket::Bucket;
 use crate::key::Fingerprint;
+use crate::limit::grant::Receipt;
 use crate::quota::value::Quota;
-use crate::time::Time;
+use crate::time::{Nanos, Time};
 
 /// A receipt that has missed more events than this assumes the worst about them.
 const MAX_EVENTS: usize = 64;
 
-/// What is needed to give a grant back.
-#[derive(Clone, Copy)]
-pub(crate) struct Receipt {
-    pub(super) cost: u64,
-    pub(crate) at: Time,
-    /// When each bucket would have been full without this grant.
-    full_times: [Time; Quota::MAX_PARTS],
-    /// The key's latest booking, just before and just after the grant.
-    pub(super) booked: [Time; 2],
-    /// Its place among the log's receipts and events, which are numbered together.
-    serial: u64,
-}
-
-impl Receipt {
-    /// For a grant that was made without a receipt. It assumes that the buckets were full.
-    pub(crate) fn afterwards(at: Time, cost: u64) -> Self {
-        Self {
-            cost,
-            at,
-            full_times: [at; Quota::MAX_PARTS],
-            booked: [Time::MAX; 2],
-            serial: 0,
-        }
-    }
-}
-
 #[derive(Clone, Default)]
 pub(crate) struct RefundLog {
-    last_serial: u64,
-    /// The latest time of any grant that has a receipt, or `None` if none ever had.
-    last_grant: Option<Time>,
-    events: VecDeque<Event>,
+    pub(crate) last_serial: u64,
+    events: VecDeque<Record>,
     /// The serial of the newest event that has been dropped.
     forgotten: u64,
 }
 
 #[derive(Clone)]
-struct Event {
+struct Record {
     serial: u64,
     /// `None` concerns every key.
     key: Option<Fingerprint>,
@@ -86,44 +59,37 @@ pub(super) struct History {
 impl RefundLog {
     /// A log that can replace any of `logs`. It tells all their receipts to assume the worst.
     pub(crate) fn after<'a>(logs: impl Iterator<Item = &'a Self>) -> Self {
-        logs.fold(Self::default(), |all, log| {
-            let last_serial = all.last_serial.max(log.last_serial + 1);
-            let last_grant = all.last_grant.max(log.last_grant);
-            Self {
-                last_serial,
-                last_grant,
-                forgotten: last_serial,
-                ..all
-            }
-        })
+        let last_serial = logs.map(|log| log.last_serial + 1).max().unwrap_or(0);
+        Self {
+            last_serial,
+            events: VecDeque::new(),
+            forgotten: last_serial,
+        }
     }
 
-    pub(super) fn issue(
+    #[inline]
+    pub(crate) fn issue(
         &mut self,
         at: Time,
         cost: u64,
-        full_times: [Time; Quota::MAX_PARTS],
+        until_full: [Nanos; Quota::MAX_PARTS],
     ) -> Receipt {
         self.last_serial += 1;
-        self.last_grant = self.last_grant.max(Some(at));
         Receipt {
             cost,
-            at,
-            full_times,
-            booked: [Time::MAX; 2],
+            at: at.into(),
+            until_full,
+            booked_until: Time::EPOCH,
             serial: self.last_serial,
         }
     }
 
     pub(super) fn record(&mut self, key: Option<Fingerprint>, change: Change) {
-        if self.last_grant.is_none() {
-            return;
-        }
         if self.events.len() == MAX_EVENTS {
             self.forgotten = self.events.pop_front().map_or(0, |event| event.serial);
         }
         self.last_serial += 1;
-        self.events.push_back(Event {
+        self.events.push_back(Record {
             serial: self.last_serial,
             key,
             change,
@@ -132,12 +98,7 @@ impl RefundLog {
 
     /// Records that a grant has been given back, unless no later receipt can exist.
     pub(super) fn record_refund(&mut self, key: Option<Fingerprint>, receipt: &Receipt) {
-        let is_latest = match receipt.serial {
-            // Such a grant is undone at once, so a receipt of the same instant came before it.
-            0 => self.last_grant <= Some(receipt.at),
-            serial => serial == self.last_serial,
-        };
-        if !is_latest {
+        if receipt.serial != self.last_serial {
             self.record(
                 key,
                 Change::Refund {
@@ -150,9 +111,7 @@ impl RefundLog {
 
     pub(super) fn since(&self, key: Option<Fingerprint>, receipt: &Receipt) -> History {
         let mut history = History::default();
-        if receipt.serial == 0 {
-            return history;
-        } else if self.forgotten > receipt.serial {
+        if self.forgotten > receipt.serial {
             history.refunded = u64::MAX;
         }
         let newer = self
@@ -186,12 +145,13 @@ impl History {
         now: Time,
         index: usize,
         bucket: &Bucket,
-    ) -> Option<Time> {
+    ) -> Option<Nanos> {
         let sooner = match self.refunded {
             u64::MAX => None,
             tokens => bucket.time_to_earn(bucket.units(tokens)),
         };
-        let full_at = receipt.full_times[index].saturating_sub(sooner.unwrap_or(Time::MAX));
-        (self.quota_changed_at <= receipt.at).then(|| now.saturating_sub(full_at.max(receipt.at)))
+        let at = receipt.at.local;
+        let until_full = receipt.until_full[index] - sooner.unwrap_or(Nanos::FOREVER);
+        (self.quota_changed_at <= at).then(|| now - at - until_full)
     }
 }

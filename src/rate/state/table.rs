@@ -8,15 +8,15 @@ use std::num::NonZeroU64;
 
 use hashbrown::HashTable;
 
-use super::access::{Access, Levels};
+use super::access::Access;
 use super::bucket::Bucket;
 use super::key::KeyState;
 use super::meters::Meters;
 use super::refunds::Change;
 use crate::key::Fingerprint;
-use crate::limit::decision::Miss;
+use crate::limit::usage::Levels;
 use crate::quota::value::{Part, Quota};
-use crate::time::Time;
+use crate::time::{Nanos, Time};
 
 /// One pass over the table frees one key in this many, so that a flood pays for few passes.
 const BATCH: usize = 16;
@@ -25,7 +25,7 @@ const BATCH: usize = 16;
 const LOCKED: f64 = 1e9;
 
 pub(crate) struct Table {
-    entries: HashTable<Entry>,
+    entries: HashTable<StoredKey>,
     quota: Quota,
     /// A pause of all keys. Each key is told when it is next used.
     paused_until: Time,
@@ -37,7 +37,7 @@ pub(crate) struct Table {
     evictions_to_skip: usize,
 }
 
-pub(crate) struct Entry {
+pub(crate) struct StoredKey {
     pub(crate) id: Fingerprint,
     stored: Stored,
 }
@@ -58,6 +58,10 @@ impl Mark {
         Some(Self(NonZeroU64::new(!((mark >> 64) as u64))?, mark as u64))
     }
 
+    fn of(state: &KeyState, now: Time) -> Option<Self> {
+        Self::new(state.bare_bucket(now)?.mark)
+    }
+
     #[inline]
     fn get(self) -> u128 {
         u128::from(!self.0.get()) << 64 | u128::from(self.1)
@@ -76,25 +80,21 @@ impl Mark {
 }
 
 impl Stored {
-    fn new(mut state: KeyState, now: Time) -> Self {
-        state
-            .mark(now)
-            .and_then(Mark::new)
-            .map_or_else(|| Self::Whole(Box::new(state)), Self::Mark)
+    fn new(state: KeyState, now: Time) -> Self {
+        Mark::of(&state, now).map_or_else(|| Self::Whole(Box::new(state)), Self::Mark)
     }
 
     fn update<T>(&mut self, quota: &Quota, now: Time, f: impl FnOnce(&mut KeyState) -> T) -> T {
         match self {
             Self::Mark(mark) => {
-                let rate = mark.bucket(quota).rate;
-                let mut state = KeyState::new(Meters::from_mark(rate, mark.get()), false);
+                let mut state = KeyState::new(Meters::of_bucket(mark.bucket(quota)), false);
                 let result = f(&mut state);
                 *self = Self::new(state, now);
                 result
             }
             Self::Whole(state) => {
                 let result = f(state);
-                if let Some(mark) = state.mark(now).and_then(Mark::new) {
+                if let Some(mark) = Mark::of(state, now) {
                     *self = Self::Mark(mark);
                 }
                 result
@@ -108,7 +108,7 @@ impl Stored {
             Self::Mark(mark) => mark.bucket(quota).spent(now).min(LOCKED / 2.0),
             Self::Whole(state) if state.queue.is_some() => f64::INFINITY,
             Self::Whole(state) => match state.locked_until(now) {
-                Some(end) => LOCKED + (end - now) as f64,
+                Some(end) => LOCKED + (end - now).as_f64(),
                 None => state.meters.spent(now).min(LOCKED / 2.0),
             },
         }
@@ -120,7 +120,7 @@ impl Table {
         Self {
             entries: HashTable::new(),
             quota,
-            paused_until: 0,
+            paused_until: Time::EPOCH,
             newest: None,
             lone_victim: (0.0, 0),
             evictions_to_skip: 0,
@@ -131,39 +131,29 @@ impl Table {
         self.entries.len()
     }
 
-    /// Decides for a known key that is on the default quota and has no waiters.
+    /// Takes tokens if the key is stored as a mark and has them, which needs no [`KeyState`].
     #[inline]
-    pub(crate) fn try_take(
+    pub(crate) fn take_from_mark(
         &mut self,
         now: Time,
         id: Fingerprint,
         cost: u64,
         levels: Option<&mut Levels>,
-    ) -> Result<(), Miss> {
-        let entry = self.entries.find_mut(id.get(), |entry| entry.id == id);
-        match &mut entry
-            .filter(|_| self.paused_until <= now)
-            .ok_or(Miss::Undecided)?
-            .stored
-        {
-            Stored::Mark(mark) => {
-                let mut bucket = mark.bucket(&self.quota);
-                let result = bucket.try_take(now, cost);
-                *mark = Mark::new(bucket.mark).ok_or(Miss::Undecided)?;
-                if let Some(levels) = levels {
-                    levels.push(bucket.level(now, cost));
-                }
-                result
-            }
-            Stored::Whole(state) => {
-                let meters = state.plain_meters().ok_or(Miss::Undecided)?;
-                let result = meters.try_take(now, cost);
-                if let Some(levels) = levels {
-                    *levels = meters.levels(now, cost);
-                }
-                result
-            }
+    ) -> Option<[Nanos; Quota::MAX_PARTS]> {
+        let entry = self.entries.find_mut(id.get(), |entry| entry.id == id)?;
+        let Stored::Mark(mark) = &mut entry.stored else {
+            return None;
+        };
+        let mut bucket = mark.bucket(&self.quota);
+        if self.paused_until > now || !bucket.fits(now, cost) {
+            return None;
         }
+        let until_full = bucket.take_alone(now, cost);
+        *mark = Mark::new(bucket.mark)?;
+        if let Some(levels) = levels {
+            levels.push(bucket.level(now, cost));
+        }
+        Some(until_full)
     }
 
     /// Runs `f` on a key's state, which is up to date, and on the default quota.
@@ -193,7 +183,7 @@ impl Table {
             self.newest = Some(id);
             self.insert(
                 now,
-                Entry {
+                StoredKey {
                     id,
                     stored: Stored::new(state, now),
                 },
@@ -202,8 +192,8 @@ impl Table {
         result
     }
 
-    pub(crate) fn insert(&mut self, now: Time, entry: Entry) {
-        let hash = |entry: &Entry| entry.id.get();
+    pub(crate) fn insert(&mut self, now: Time, entry: StoredKey) {
+        let hash = |entry: &StoredKey| entry.id.get();
         let before = self.len();
         if before == self.entries.capacity() {
             self.drop_full(now);
@@ -221,7 +211,7 @@ impl Table {
         self.entries.insert_unique(hash(&entry), entry, hash);
     }
 
-    pub(crate) fn take_all(&mut self) -> impl Iterator<Item = Entry> + use<> {
+    pub(crate) fn take_all(&mut self) -> impl Iterator<Item = StoredKey> + use<> {
         std::mem::take(&mut self.entries).into_iter()
     }
 

@@ -6,9 +6,9 @@
 //! The list holds at most 32 entries. After that, one entry is merged into the next, so its tokens
 //! count for a little longer than they had to. That can delay a request, but never admits too much.
 
-use super::access::{Level, between};
+use crate::limit::usage::Level;
 use crate::quota::value::{Part, Span, WindowRule};
-use crate::time::{END_OF_TIME, Time};
+use crate::time::Time;
 
 const MAX_ENTRIES: usize = 32;
 
@@ -18,18 +18,18 @@ pub(crate) struct Window {
     /// The sum of all entries. Whatever the others do not account for belongs to the last one.
     used: u64,
     /// In order of expiry.
-    entries: Vec<Entry>,
+    entries: Vec<Tranche>,
 }
 
 /// Fourteen bytes, which keeps a key with a full list under 600.
 #[derive(Clone, Copy)]
 #[repr(Rust, packed)]
-struct Entry {
+struct Tranche {
     expiry: Time,
     cost: [u8; 6],
 }
 
-impl Entry {
+impl Tranche {
     /// A cost that needs more than 48 bits is cut short. The rest then expires with the last entry.
     fn new(expiry: Time, cost: u64) -> Self {
         let [cost @ .., _, _] = cost.min((1 << 48) - 1).to_le_bytes();
@@ -62,7 +62,7 @@ impl Window {
     /// When a charge that is made `at` stops counting.
     fn expiry_of(&self, at: Time) -> Time {
         match self.rule.span {
-            Span::Sliding(period) => at.saturating_add(period),
+            Span::Sliding(period) => at + period,
             Span::Calendar(calendar) => calendar.period_at(at).end,
         }
     }
@@ -100,13 +100,13 @@ impl Window {
     }
 
     /// The first time from `now` on at which `cost` tokens are available.
-    pub(super) fn due(&self, now: Time, cost: u64) -> Option<Time> {
+    pub(crate) fn due(&self, now: Time, cost: u64) -> Option<Time> {
         let room = self.rule.count.checked_sub(cost)?;
         if self.used <= room {
             return Some(now);
         }
         let (expiry, _) = self.steps().find(|&(_, used)| used <= room)?;
-        Some(expiry.max(now)).filter(|&due| due <= END_OF_TIME)
+        Some(expiry.max(now)).filter(|&due| due <= Time::END)
     }
 
     /// Takes tokens whether or not they are available.
@@ -134,12 +134,12 @@ impl Window {
             [.., last] if last.expiry() >= expiry => *last = last.plus(cost),
             // In a busy window the newest entry grows until it covers its share of the period.
             [.., before, last] if is_full && expiry - before.expiry() <= slice => {
-                *last = Entry::new(expiry, last.cost()).plus(cost);
+                *last = Tranche::new(expiry, last.cost()).plus(cost);
             }
-            _ if is_full => self.merge_and_push(Entry::new(expiry, cost)),
+            _ if is_full => self.merge_and_push(Tranche::new(expiry, cost)),
             _ => {
                 self.reserve();
-                self.entries.push(Entry::new(expiry, cost));
+                self.entries.push(Tranche::new(expiry, cost));
             }
         }
     }
@@ -158,7 +158,7 @@ impl Window {
     }
 
     /// Merges the entry whose tokens lose the least by staying until the next one expires.
-    fn merge_and_push(&mut self, new: Entry) {
+    fn merge_and_push(&mut self, new: Tranche) {
         let next = |index: usize| self.entries.get(index + 1).copied().unwrap_or(new);
         let loss = |&index: &usize| {
             let entry = self.entries[index];
@@ -174,7 +174,7 @@ impl Window {
     ///
     /// A caller that does not know when they were charged most likely means the newest charge that
     /// is large enough.
-    pub(super) fn put_back(&mut self, at: Option<Time>, now: Time, charged: u64, refund: u64) {
+    pub(crate) fn put_back(&mut self, at: Option<Time>, now: Time, charged: u64, refund: u64) {
         self.expire(now);
         let first = match at {
             Some(at) => self.entry_of(at, now),
@@ -192,7 +192,7 @@ impl Window {
         self.used -= left;
         for entry in &mut self.entries[first..] {
             let returned = left.min(entry.cost());
-            *entry = Entry::new(entry.expiry(), entry.cost() - returned);
+            *entry = Tranche::new(entry.expiry(), entry.cost() - returned);
             left -= returned;
         }
         if self.used == 0 {
@@ -248,8 +248,8 @@ impl Window {
             part: Part::Window(self.rule),
             period,
             available: self.available(now),
-            until_full: Some(between(now, self.last_expiry(now).unwrap_or(unused_until))),
-            until_fits: self.due(now, cost).map(|due| between(now, due)),
+            until_full: Some(now.until(self.last_expiry(now).unwrap_or(unused_until))),
+            until_fits: self.due(now, cost).map(|due| now.until(due)),
         }
     }
 
@@ -270,7 +270,7 @@ impl Window {
             _ if self.has_span_of(rule) => {}
             (Span::Sliding(old), Span::Sliding(new)) => {
                 for entry in &mut window.entries {
-                    entry.expiry = entry.expiry.saturating_add(new).saturating_sub(old);
+                    entry.expiry = entry.expiry + new - old;
                 }
             }
             _ => {

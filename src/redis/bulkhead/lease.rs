@@ -1,120 +1,36 @@
 //! Slots in a store. Each is a lease that runs out unless this process renews it.
 
-use std::collections::HashMap;
-use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use super::ops::{LeaseOp, LeaseRecord, LeaseVerb};
 use super::shared::SharedBulkhead;
-use crate::bulkhead::permit::Permit;
 use crate::clock::Deadline;
 use crate::key::Key;
-use crate::limit::grant::{BoxedGrant, Started};
-use crate::limit::guard::InFlightGuard;
-use crate::limit::observe::{Gauge, Observer};
-use crate::redis::link::{Delivery, Failure, Flush};
+use crate::limit::guard::Guard;
+use crate::limit::observe::Gauge;
+use crate::redis::backend::Flush;
+use crate::redis::link::{Delivery, Failure};
 
 /// Routine renewals go out in groups of this size, so that requests get a turn between them.
 const RENEWALS_AT_ONCE: usize = 200;
 
-/// Running an operation twice has the same effect as running it once.
-#[derive(Clone, PartialEq)]
-pub(crate) struct LeaseOp {
-    pub(crate) verb: LeaseVerb,
-    /// It names the lease among those of this limit in this process.
-    pub(crate) serial: u64,
-    pub(crate) weight: u64,
-    pub(crate) limit: u64,
-}
-
-/// The answer is 1 for a grant, 0 for a refusal, and the weight in flight for a peek.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum LeaseVerb {
-    Try,
-    /// Like `Try`, but a refusal keeps the lease's place among the fleet's waiters for a moment.
-    Wait,
-    Renew,
-    Release,
-    Peek,
-}
-
-/// Slots in a [`RedisBulkhead`](crate::RedisBulkhead). They are renewed for as long as this lives,
-/// and freed when it is dropped.
-///
-/// ```
-/// use tower_weir::{Lease, RedisBulkhead, Rejection};
-///
-/// async fn query(db: &RedisBulkhead) -> Result<(), Rejection> {
-///     let _lease: Lease = db.try_acquire(1).await?;
-///     // ...use the database...
-///     Ok(())
-/// }
-/// ```
-#[must_use = "the slots are freed when it is dropped, so keep it with `let _lease =`"]
-pub struct Lease {
-    pub(crate) guard: InFlightGuard,
-    pub(crate) weight: u64,
-}
-
-// The released API lists this impl, so it stays although the guard would free the slots by itself.
-impl Drop for Lease {
-    fn drop(&mut self) {
-        drop(std::mem::take(&mut self.guard));
-    }
-}
-
-impl fmt::Debug for Lease {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Lease")
-            .field("weight", &self.weight)
-            .finish_non_exhaustive()
-    }
-}
-
-/// The leases whose work is running.
-#[derive(Default)]
-pub(super) struct Running {
-    leases: HashMap<u64, Entry>,
-    /// The number of connections when they were all last sent.
-    sent_on: u64,
-    has_renewer: bool,
-}
-
-#[derive(Clone, Copy)]
-struct Entry {
-    key: Option<Key>,
-    weight: u64,
-    /// Whether the store may know of it, and so must be told when it ends.
-    is_sent: bool,
-}
-
 /// A lease from the first time that it is asked for. It has its name before the store is asked, so
 /// it can be released even if the answer never arrives.
-pub(super) struct Holder {
+pub(super) struct Lease {
     limit: Arc<SharedBulkhead>,
     serial: u64,
-    entry: Entry,
+    record: LeaseRecord,
     /// The same slots in the replica's own bulkhead. `None` until the lease is granted.
-    permit: Option<Permit>,
+    slots: Option<Guard>,
 }
 
-impl Entry {
-    fn op(self, verb: LeaseVerb, serial: u64) -> LeaseOp {
-        LeaseOp {
-            verb,
-            serial,
-            weight: self.weight,
-            limit: 0,
-        }
-    }
-}
-
-impl Holder {
+impl Lease {
     pub(super) fn new(limit: &Arc<SharedBulkhead>, key: Option<Key>, weight: u64) -> Self {
-        let (serial, entry) = (
+        let (serial, record) = (
             limit.serials.fetch_add(1, Relaxed),
-            Entry {
+            LeaseRecord {
                 key,
                 weight,
                 is_sent: false,
@@ -123,38 +39,38 @@ impl Holder {
         Self {
             limit: limit.clone(),
             serial,
-            entry,
-            permit: None,
+            record,
+            slots: None,
         }
     }
 
     /// Returns whether the store granted the lease.
     pub(super) async fn ask(&mut self, verb: LeaseVerb, limit: u64) -> Result<bool, Failure> {
-        let (shared, key, was_sent) = (&self.limit, self.entry.key, self.entry.is_sent);
+        let (shared, key, was_sent) = (&self.limit, self.record.key, self.record.is_sent);
         if !shared.store.is_up(key) {
             return Err(Failure::Outage);
         }
         shared.resend_after_reconnecting();
-        self.entry.is_sent = true;
+        self.record.is_sent = true;
         let op = LeaseOp {
             limit,
-            ..self.entry.op(verb, self.serial)
+            ..self.record.op(verb, self.serial)
         };
         let granted = shared.store.call(key, op, |answer, _| answer == 1).await?;
-        self.entry.is_sent = was_sent || granted || verb == LeaseVerb::Wait;
+        self.record.is_sent = was_sent || granted || verb == LeaseVerb::Wait;
         Ok(granted)
     }
 
-    pub(super) fn grant(mut self, permit: Permit) -> Box<Self> {
-        self.permit = Some(permit);
+    pub(super) fn grant(mut self, slots: Guard) -> Self {
+        self.slots = Some(slots);
         let limit = &self.limit;
         limit
             .replica
             .common
             .observer
-            .add(Gauge::InFlight, self.entry.weight as f64);
+            .add(Gauge::InFlight, self.record.weight as f64);
         let mut running = limit.running.lock();
-        running.leases.insert(self.serial, self.entry);
+        running.leases.insert(self.serial, self.record);
         if !std::mem::replace(&mut running.has_renewer, true) {
             limit
                 .store
@@ -162,54 +78,44 @@ impl Holder {
                 .spawn(renew(Arc::downgrade(limit), limit.lease_time));
         }
         drop(running);
-        Box::new(self)
+        self
     }
 }
 
-impl BoxedGrant for Holder {
-    fn start(self: Box<Self>, observer: &Observer) -> Started {
-        self.limit.replica.admitted.fetch_add(1, Relaxed);
-        observer.admitted();
-        Started {
-            guard: InFlightGuard::keeping(self),
-            charge: None,
-        }
-    }
-}
-
-impl Drop for Holder {
+impl Drop for Lease {
     fn drop(&mut self) {
         let limit = &*self.limit;
-        let entry = match self.permit {
+        let record = match self.slots {
             Some(_) => limit.running.lock().leases.remove(&self.serial),
-            None => Some(self.entry),
+            None => Some(self.record),
         };
-        if let Some(entry) = entry.filter(|entry| entry.is_sent) {
+        if let Some(record) = record.filter(|record| record.is_sent) {
             limit.store.send(
-                entry.key,
-                entry.op(LeaseVerb::Release, self.serial),
+                record.key,
+                record.op(LeaseVerb::Release, self.serial),
                 Delivery::Owed,
             );
         }
-        if self.permit.take().is_some() {
+        if self.slots.take().is_some() {
             limit
                 .replica
                 .common
                 .observer
-                .add(Gauge::InFlight, -(self.entry.weight as f64));
-            limit.on_release(self.entry.key);
+                .add(Gauge::InFlight, -(self.record.weight as f64));
+            limit.on_release(self.record.key);
+            limit.replica.common.on_release();
         }
     }
 }
 
 impl SharedBulkhead {
     /// Renewals are sent under the lock, so that none can come after its lease's release.
-    fn send_renewal(&self, serial: u64, entry: &mut Entry) {
-        if self.store.is_up(entry.key) {
-            entry.is_sent = true;
+    fn send_renewal(&self, serial: u64, record: &mut LeaseRecord) {
+        if self.store.is_up(record.key) {
+            record.is_sent = true;
             self.store.send(
-                entry.key,
-                entry.op(LeaseVerb::Renew, serial),
+                record.key,
+                record.op(LeaseVerb::Renew, serial),
                 Delivery::IfUp,
             );
         }
@@ -224,7 +130,7 @@ impl SharedBulkhead {
             running
                 .leases
                 .iter_mut()
-                .for_each(|(&serial, entry)| self.send_renewal(serial, entry));
+                .for_each(|(&serial, record)| self.send_renewal(serial, record));
         }
     }
 
@@ -233,9 +139,9 @@ impl SharedBulkhead {
         for (index, group) in serials.chunks(RENEWALS_AT_ONCE).enumerate() {
             let mut last_key = None;
             for &serial in group {
-                if let Some(entry) = self.running.lock().leases.get_mut(&serial) {
-                    self.send_renewal(serial, entry);
-                    last_key = entry.key;
+                if let Some(record) = self.running.lock().leases.get_mut(&serial) {
+                    self.send_renewal(serial, record);
+                    last_key = record.key;
                 }
             }
             if (index + 1) * RENEWALS_AT_ONCE < serials.len() {
@@ -248,16 +154,16 @@ impl SharedBulkhead {
 
 impl Flush for SharedBulkhead {
     fn send_everything(&self) {
-        for (serial, entry) in self
+        for (serial, record) in self
             .running
             .lock()
             .leases
             .drain()
-            .filter(|(_, entry)| entry.is_sent)
+            .filter(|(_, record)| record.is_sent)
         {
             self.store.send(
-                entry.key,
-                entry.op(LeaseVerb::Release, serial),
+                record.key,
+                record.op(LeaseVerb::Release, serial),
                 Delivery::Owed,
             );
         }

@@ -4,18 +4,17 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::lease::Lease;
 use super::shared::{MAX_LIMIT, SharedBulkhead};
+use crate::bulkhead::permit::Permit;
 use crate::error::ConfigError;
 use crate::key::Key;
-use crate::limit::decision::Demand;
+use crate::limit::admit::acquire;
+use crate::limit::decision::{Demand, Plan};
 use crate::limit::interface::Limit;
 use crate::limit::observe::Kind;
 use crate::limit::snapshot::Snapshot;
-use crate::redis::link::OnFailure;
-use crate::redis::scripts::lease::LeaseScript;
+use crate::redis::replica::OnFailure;
 use crate::redis::store::RedisStore;
-use crate::redis::transport::batch::Batcher;
 use crate::rejection::Rejection;
 
 /// A [`Bulkhead`](crate::Bulkhead) whose slots are in Redis. All bulkheads with the same name and
@@ -45,8 +44,8 @@ impl RedisBulkhead {
     pub fn new(store: &RedisStore, name: &str, limit: u64) -> Result<Self, ConfigError> {
         Self::check(limit)?;
         let replica = store.replica(Kind::Bulkhead, name, limit)?;
-        let batcher = Batcher::new(store, name, LeaseScript::new(store.lease));
-        let bulkhead = SharedBulkhead::new(replica, batcher, limit, store.lease);
+        let link = store.backend.clone().leases(&store.settings, name);
+        let bulkhead = SharedBulkhead::new(replica, link, limit, store.settings.lease);
         store.include_in_flush(Arc::downgrade(&bulkhead));
         Ok(Self(bulkhead))
     }
@@ -60,7 +59,7 @@ impl RedisBulkhead {
     }
 
     /// Takes `weight` slots if they are free and no replica is waiting for them.
-    pub async fn try_acquire(&self, weight: u64) -> Result<Lease, Rejection> {
+    pub async fn try_acquire(&self, weight: u64) -> Result<Permit, Rejection> {
         self.scope(None).try_acquire(weight).await
     }
 
@@ -70,7 +69,7 @@ impl RedisBulkhead {
     /// # Cancel safety
     ///
     /// Dropping the future releases whatever Redis granted, even if its answer has not arrived.
-    pub async fn acquire(&self, weight: u64, max_wait: Duration) -> Result<Lease, Rejection> {
+    pub async fn acquire(&self, weight: u64, max_wait: Duration) -> Result<Permit, Rejection> {
         self.scope(None).acquire(weight, max_wait).await
     }
 
@@ -141,9 +140,9 @@ impl fmt::Debug for RedisBulkhead {
 /// One key of a [`RedisBulkhead`].
 ///
 /// ```
-/// use tower_weir::{Key, Lease, RedisBulkhead, Rejection};
+/// use tower_weir::{Key, Permit, RedisBulkhead, Rejection};
 ///
-/// async fn start_export(exports: &RedisBulkhead, user: &str) -> Result<Lease, Rejection> {
+/// async fn start_export(exports: &RedisBulkhead, user: &str) -> Result<Permit, Rejection> {
 ///     exports.for_key(Key::new(user)).try_acquire(1).await
 /// }
 /// ```
@@ -165,23 +164,20 @@ impl RedisBulkheadScope<'_> {
     }
 
     /// [`RedisBulkhead::try_acquire`] for this key.
-    pub async fn try_acquire(self, weight: u64) -> Result<Lease, Rejection> {
+    pub async fn try_acquire(self, weight: u64) -> Result<Permit, Rejection> {
         self.acquire(weight, Duration::ZERO).await
     }
 
     /// [`RedisBulkhead::acquire`] for this key.
-    pub async fn acquire(self, weight: u64, max_wait: Duration) -> Result<Lease, Rejection> {
+    pub async fn acquire(self, weight: u64, max_wait: Duration) -> Result<Permit, Rejection> {
         let demand = Demand {
             cost: weight,
             key: self.key,
-            limit: self.plan,
+            plan: self.plan.map(Plan::Slots),
             ..Demand::ONE
         };
-        let started = self.bulkhead.0.acquire_directly(&demand, max_wait).await?;
-        Ok(Lease {
-            guard: started.guard,
-            weight,
-        })
+        let guard = acquire(&self.bulkhead.0, &demand, max_wait).await?;
+        Ok(Permit { guard, weight })
     }
 
     /// [`RedisBulkhead::in_flight`] for this key.

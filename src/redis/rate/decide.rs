@@ -6,27 +6,27 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use futures_util::future::{Either, select};
+use futures_util::future::{Either, TryFutureExt, select};
 
-use super::grant::SharedTokens;
 use super::known::Known;
-use super::prefetch::{Errand, Outcome};
-use super::recovery::Fallback;
+use super::recovery::{Step, Taken};
 use super::shared::SharedRate;
-use crate::clock;
+use super::stock::{Errand, Supply};
+use super::tokens::{SharedTokens, local_receipt};
 use crate::key::Key;
-use crate::limit::decision::{Decision, Demand, Intent, Terms};
-use crate::limit::grant::Grant;
-use crate::limit::interface::Answer;
-use crate::limit::interface::{Adjustment, Capabilities, Common, Limit};
+use crate::limit::admit::wait;
+use crate::limit::common::Common;
+use crate::limit::decision::{Decision, Demand, Terms};
+use crate::limit::grant::{ChargedAt, Grant, Receipt};
+use crate::limit::interface::{Adjustment, Limit, RateLimit};
 use crate::limit::snapshot::Snapshot;
+use crate::limit::usage::Levels;
 use crate::quota::value::Quota;
-use crate::rate::state::access::Levels;
-use crate::rate::state::key::Shortage;
-use crate::redis::link::{Failure, store_down};
+use crate::rate::state::shortage::Shortage;
 use crate::redis::queue::OwnedTerms;
+use crate::redis::replica::attended;
 use crate::rejection::Rejection;
-use crate::time::Time;
+use crate::time::{Nanos, Time};
 
 /// What this replica can say about a request without asking the store.
 enum Local {
@@ -46,7 +46,7 @@ impl Known {
             return None;
         }
         let later = meters.due(now, cost).filter(|_| cost > self.refusal.cost);
-        Some(self.refusal.due.max(later.unwrap_or(0)))
+        Some(self.refusal.due.max(later.unwrap_or_default()))
     }
 }
 
@@ -63,17 +63,17 @@ impl SharedRate {
         let mut errand = None;
         let local = self.known.get(&self.replica.common, key, |known| {
             let mut due = None;
-            if horizon > 0 {
-                let lookup = known.take_from_stock(now, quota, cost, horizon);
-                errand = lookup.errand;
+            if horizon > Nanos::ZERO {
+                let draw = known.take_from_stock(now, quota, cost, horizon);
+                errand = draw.errand;
                 if let (Some(Errand::Start(_)), Some(stock)) = (&errand, &mut known.stock) {
                     // This is under the key's lock, which `set_quota` takes after its change.
                     stock.is_default = *quota == self.quota();
                 }
-                match lookup.outcome {
-                    Outcome::Granted => return Local::FromStock,
-                    Outcome::EmptyUntil(time) => due = Some(time),
-                    Outcome::AskTheStore => {}
+                match draw.supply {
+                    Supply::Granted => return Local::FromStock,
+                    Supply::EmptyUntil(time) => due = Some(time),
+                    Supply::AskTheStore => {}
                 }
             }
             match due.or_else(|| known.repeat_refusal(now, quota, cost)) {
@@ -88,65 +88,70 @@ impl SharedRate {
         local.unwrap_or(Local::Unknown)
     }
 
-    /// Asks the store, or decides alone if it is away. The request does not wait for tokens.
-    pub(super) async fn take_now(
-        self: &Arc<Self>,
-        key: Option<Key>,
-        quota: &Quota,
-        cost: u64,
-    ) -> Result<Result<SharedTokens, Shortage>, Rejection> {
-        match self.take(key, quota, cost, Duration::ZERO).await {
-            Ok(result) => Ok(result),
-            Err(Failure::Backlog) => Err(self.overloaded()),
-            Err(Failure::Outage) => self.take_now_alone(key, quota, cost),
+    fn conclude(&self, taken: Taken) -> Result<SharedTokens, Rejection> {
+        taken?.map_err(|shortage| shortage.rejection(self.clock.now()))
+    }
+
+    fn grant(&self, receipt: Receipt) -> Grant {
+        self.replica.granted(Grant::Tokens(receipt))
+    }
+
+    /// Decides what the stock's surplus could not.
+    fn decide_in_full(self: &Arc<Self>, demand: &Demand, terms: &Terms<'_>) -> Decision {
+        let (key, quota) = self.resolve(demand);
+        let cost = demand.cost;
+        let now = self.clock.now();
+        let local = match quota.max_cost() {
+            _ if quota.is_unlimited() => Local::FromStock,
+            most if cost > most => Local::Short(Shortage::TooCostly),
+            _ => self.decide_locally(key, &quota, cost, now),
+        };
+        let known_due = match local {
+            Local::FromStock => return Decision::Admit(self.grant(local_receipt(now, cost))),
+            Local::Short(Shortage::TooLate(Some(due))) if due <= now.after(terms.max_wait) => {
+                Some(due)
+            }
+            Local::Short(shortage) => return Decision::Refuse(shortage.rejection(now)),
+            Local::Unknown => None,
+        };
+        let limit = self.clone();
+        let deliver = move |tokens: Option<SharedTokens>| {
+            tokens.map_or(Grant::Free, |tokens| limit.grant(tokens.spend()))
+        };
+        if terms.max_wait.is_zero()
+            && !self.store.is_up(key)
+            && let Step::Decided(taken) = self.fall_back(key, &quota, cost, Duration::ZERO, now)
+        {
+            return self.conclude(taken).map(Some).map(deliver).into();
         }
-    }
-
-    fn take_now_alone(
-        self: &Arc<Self>,
-        key: Option<Key>,
-        quota: &Quota,
-        cost: u64,
-    ) -> Result<Result<SharedTokens, Shortage>, Rejection> {
-        self.replica.common.observer.store_failed();
-        match self.fall_back(key, quota, cost, Duration::ZERO) {
-            Fallback::Granted(tokens) => Ok(Ok(tokens)),
-            Fallback::Short(shortage) => Ok(Err(self.for_client(key, quota, cost, shortage))),
-            Fallback::Refused => Err(store_down()),
-        }
-    }
-
-    pub(super) fn overloaded(&self) -> Rejection {
-        self.replica.common.observer.store_failed();
-        store_down()
-    }
-
-    fn conclude(&self, taken: Result<SharedTokens, Shortage>) -> Result<Grant, Rejection> {
-        taken
-            .map(Grant::from)
-            .map_err(|shortage| shortage.rejection(self.clock.now()))
+        let deciding =
+            self.clone()
+                .take_under_current_quota(*demand, OwnedTerms::new(terms), known_due);
+        let deciding = attended(self.store.runtime(), terms, deciding);
+        wait(self, || deciding.map_ok(deliver))
     }
 
     /// A waiter on the default quota starts again when that changes, and so is timed afresh.
-    async fn wait_under_current_quota(
+    /// `None` means that the quota has become unlimited.
+    async fn take_under_current_quota(
         self: Arc<Self>,
         demand: Demand,
         terms: OwnedTerms,
         mut known_due: Option<Time>,
-    ) -> Result<Grant, Rejection> {
+    ) -> Result<Option<SharedTokens>, Rejection> {
         loop {
             let changed = pin!(self.quota_changed.notified());
             let (key, quota) = self.resolve(&demand);
             if quota.is_unlimited() {
-                return Ok(Grant::Free);
+                return Ok(None);
             } else if demand.cost > quota.max_cost() {
-                return self.conclude(Err(Shortage::TooCostly));
+                return Err(Shortage::TooCostly.rejection(self.clock.now()));
             }
             let waiting = pin!(self.wait(key, &quota, demand.cost, &terms, known_due.take()));
-            if demand.quota.is_some() {
-                return self.conclude(waiting.await?);
+            if demand.plan.is_some() || !terms.may_wait {
+                return self.conclude(waiting.await).map(Some);
             } else if let Either::Left((taken, _)) = select(waiting, changed).await {
-                return self.conclude(taken?);
+                return self.conclude(taken).map(Some);
             }
         }
     }
@@ -157,61 +162,11 @@ impl Limit for Arc<SharedRate> {
         &self.replica.common
     }
 
-    fn capabilities(&self) -> Capabilities {
-        Capabilities {
-            shared: true,
-            prefetches: self.prefetch_horizon() > 0,
-            ..Default::default()
-        }
-    }
-
-    fn decide(&self, demand: &Demand, terms: &Terms<'_>) -> Decision {
-        let ((key, quota), cost, now) = (self.resolve(demand), demand.cost, self.clock.now());
-        if cost > quota.max_cost() {
-            return Decision::Refuse(Shortage::TooCostly.rejection(now));
-        }
-        let may_wait = !terms.max_wait.is_zero();
-        let local = match quota.is_unlimited() {
-            true => Local::FromStock,
-            false => self.decide_locally(key, &quota, cost, now),
-        };
-        let known_due = match local {
-            Local::FromStock if terms.intent == Intent::Use || quota.is_unlimited() => {
-                self.replica.admitted.fetch_add(1, Relaxed);
-                return Decision::Admit(Grant::Charged(self.store.store_time(now)));
-            }
-            Local::FromStock => {
-                let limit = Some(self.clone());
-                let tokens = SharedTokens {
-                    limit,
-                    key,
-                    quota,
-                    cost,
-                    due: now,
-                    receipt: None,
-                };
-                return Decision::Admit(tokens.into());
-            }
-            Local::Short(Shortage::TooLate(Some(due)))
-                if due <= clock::after(now, terms.max_wait) =>
-            {
-                Some(due)
-            }
-            Local::Short(shortage) => return Decision::Refuse(shortage.rejection(now)),
-            Local::Unknown => None,
-        };
-        let (limit, runtime) = (self.clone(), self.store.runtime());
-        if may_wait {
-            let waiting =
-                limit.wait_under_current_quota(*demand, OwnedTerms::new(terms), known_due);
-            self.replica.wait(runtime, terms.intent, waiting)
-        } else if self.store.is_up(key) {
-            let asking = async move { limit.conclude(limit.take_now(key, &quota, cost).await?) };
-            self.replica.wait(runtime, terms.intent, asking)
-        } else {
-            self.take_now_alone(key, &quota, cost)
-                .and_then(|taken| self.conclude(taken))
-                .into()
+    #[inline]
+    fn decide(&self, demand: &Demand, terms: &Terms<'_>, _: Option<&mut Levels>) -> Decision {
+        match self.take_surplus(demand) {
+            Some(at) => Decision::Admit(self.grant(local_receipt(at, demand.cost))),
+            None => self.decide_in_full(demand, terms),
         }
     }
 
@@ -231,15 +186,37 @@ impl Limit for Arc<SharedRate> {
         self.known.set_max_keys(max);
     }
 
-    fn adjust(&self, demand: &Demand, at: Option<Time>, adjustment: Adjustment) {
-        let ((key, quota), cost) = (self.resolve(demand), demand.cost);
-        match (adjustment, at) {
+    fn as_rate(&self) -> Option<&dyn RateLimit> {
+        Some(self)
+    }
+}
+
+impl RateLimit for Arc<SharedRate> {
+    fn give_back(&self, demand: &Demand, receipt: &Receipt) {
+        let (key, quota) = self.resolve(demand);
+        if !quota.is_unlimited() {
+            self.undo(key, &quota, receipt);
+        }
+    }
+
+    /// Deciding again would take a round trip, so the grant stands.
+    fn renew(&self, _: &Demand, receipt: &Receipt) -> Option<Receipt> {
+        Some(*receipt)
+    }
+
+    fn adjust(&self, demand: &Demand, at: Option<ChargedAt>, adjustment: Adjustment) {
+        let (key, quota) = self.resolve(demand);
+        match adjustment {
             _ if quota.is_unlimited() => {}
-            (Adjustment::Settle(actual), _) => self.settle((key, &quota), at, cost, actual),
-            (Adjustment::Undo, _) => self.undo_local_grant(key, &quota, cost),
-            (Adjustment::Keep(lock), Some(at)) => self.keep((key, &quota), at, cost, lock),
-            // Layers rule the others out for a shared limit.
-            _ => {}
+            Adjustment::Settle(actual) => self.settle((key, &quota), at, demand.cost, actual),
+            Adjustment::Keep(lock) => self.keep(
+                (key, &quota),
+                at.unwrap_or_else(|| self.clock.now().into()),
+                demand.cost,
+                lock,
+            ),
+            // Layers rule these out for a shared limit.
+            Adjustment::Pause(_) | Adjustment::Learn { .. } => {}
         }
     }
 
@@ -252,7 +229,7 @@ impl Limit for Arc<SharedRate> {
                 .filter(|meters| meters.follows(&quota))?
                 .levels(now, demand.cost);
             if known.locked_until > now {
-                let locked_for = Duration::from_nanos(known.locked_until - now);
+                let locked_for = now.until(known.locked_until);
                 levels
                     .iter_mut()
                     .for_each(|level| level.hold_back(locked_for));
@@ -260,16 +237,6 @@ impl Limit for Arc<SharedRate> {
             Some(levels)
         });
         levels.flatten().unwrap_or_default()
-    }
-
-    fn current_levels(&self, demand: &Demand) -> Answer<Levels> {
-        let (limit, demand) = (self.clone(), *demand);
-        Box::pin(async move { Ok(limit.peek(&demand).await?.1) })
-    }
-
-    fn reset(&self, demand: &Demand) -> Answer<()> {
-        let (limit, demand) = (self.clone(), *demand);
-        Box::pin(async move { limit.reset_key(&demand).await })
     }
 
     fn expect_lock_outs(&self) {

@@ -3,36 +3,35 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use crossbeam_utils::CachePadded;
 use hashbrown::HashTable;
 
 use super::outage::Allowance;
-use super::prefetch::{DemandRate, Stock};
+use super::stock::{DemandRate, Stock};
 use crate::key::Key;
-use crate::limit::interface::{Common, DEFAULT_MAX_KEYS};
+use crate::limit::common::{Common, DEFAULT_MAX_KEYS};
 use crate::limit::observe::Gauge;
-use crate::quota::value::NANOS_PER_SECOND;
 use crate::rate::state::meters::Meters;
 use crate::sync::Mutex;
-use crate::time::Time;
+use crate::time::{Nanos, Time};
 
 const SHARDS: usize = 64;
 
 pub(super) struct KnownKeys {
-    shards: Box<[Shard]>,
+    shards: Box<[KnownShard]>,
     max_keys: AtomicUsize,
 }
 
-#[derive(Default)]
-#[repr(align(64))]
-struct Shard(Mutex<HashTable<(u64, Known)>>);
+type KnownShard = CachePadded<Mutex<HashTable<(u64, Known)>>>;
 
+#[derive(Default)]
 pub(super) struct Known {
     pub(super) key: Option<Key>,
     /// The fleet's meters at the last answer, and when that came.
     pub(super) meters: Option<Meters>,
     pub(super) heard_at: Time,
     pub(super) locked_until: Time,
-    pub(super) refusal: Refusal,
+    pub(super) refusal: LastRefusal,
     pub(super) demand: DemandRate,
     pub(super) allowance: Option<Box<Allowance>>,
     pub(super) stock: Option<Box<Stock>>,
@@ -40,7 +39,7 @@ pub(super) struct Known {
 
 /// A refusal that this replica may repeat without asking.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Refusal {
+pub(super) struct LastRefusal {
     pub(super) holds_until: Time,
     pub(super) cost: u64,
     pub(super) due: Time,
@@ -59,7 +58,7 @@ impl Known {
         let spent = meters
             .or(self.meters.as_ref())
             .map_or(0.0, |meters| meters.spent(now));
-        let is_recent = now < self.heard_at + NANOS_PER_SECOND;
+        let is_recent = now < self.heard_at + Nanos::SECOND;
         match self.stock {
             Some(_) => f64::INFINITY,
             None if self.owes_the_store() || self.locked_until > now => 2.0 + spent,
@@ -70,7 +69,7 @@ impl Known {
 
 impl KnownKeys {
     pub(super) fn new() -> Self {
-        let shards = (0..SHARDS).map(|_| Shard::default()).collect();
+        let shards = (0..SHARDS).map(|_| KnownShard::default()).collect();
         Self {
             shards,
             max_keys: AtomicUsize::new(DEFAULT_MAX_KEYS),
@@ -82,11 +81,11 @@ impl KnownKeys {
     }
 
     pub(super) fn len(&self) -> usize {
-        self.shards.iter().map(|shard| shard.0.lock().len()).sum()
+        self.shards.iter().map(|shard| shard.lock().len()).sum()
     }
 
     #[inline]
-    fn shard(&self, common: &Common, key: Option<Key>) -> (u64, &Shard) {
+    fn shard(&self, common: &Common, key: Option<Key>) -> (u64, &KnownShard) {
         let hash = key.map_or(0, |key| common.fingerprints.of(key).get());
         (hash, &self.shards[(hash >> 32) as usize % SHARDS])
     }
@@ -101,7 +100,6 @@ impl KnownKeys {
     ) -> Option<T> {
         let (hash, shard) = self.shard(common, key);
         shard
-            .0
             .lock()
             .find_mut(hash, |entry| entry.1.key == key)
             .map(|entry| f(&mut entry.1))
@@ -115,7 +113,7 @@ impl KnownKeys {
         f: impl FnOnce(&mut Known) -> T,
     ) -> T {
         let (hash, shard) = self.shard(common, key);
-        let mut table = shard.0.lock();
+        let mut table = shard.lock();
         if let Some(entry) = table.find_mut(hash, |entry| entry.1.key == key) {
             return f(&mut entry.1);
         }
@@ -125,17 +123,9 @@ impl KnownKeys {
             self.max_keys.load(Relaxed).div_ceil(SHARDS),
             now,
         );
-        let (meters, heard_at, locked_until, refusal, demand, allowance, stock) =
-            Default::default();
         let known = Known {
             key,
-            meters,
-            heard_at,
-            locked_until,
-            refusal,
-            demand,
-            allowance,
-            stock,
+            ..Known::default()
         };
         let result = f(&mut table
             .insert_unique(hash, (hash, known), |entry| entry.0)
@@ -149,7 +139,7 @@ impl KnownKeys {
 
     pub(super) fn for_each(&self, mut f: impl FnMut(&mut Known)) {
         for shard in &self.shards {
-            shard.0.lock().iter_mut().for_each(|entry| f(&mut entry.1));
+            shard.lock().iter_mut().for_each(|entry| f(&mut entry.1));
         }
     }
 }

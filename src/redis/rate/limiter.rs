@@ -7,18 +7,18 @@ use std::time::Duration;
 use super::shared::SharedRate;
 use crate::error::ConfigError;
 use crate::key::Key;
-use crate::limit::decision::Demand;
-use crate::limit::interface::{Adjustment, Limit};
+use crate::limit::admit::acquire;
+use crate::limit::decision::{Demand, Plan};
+use crate::limit::interface::{Adjustment, Limit, RateLimit};
 use crate::limit::observe::Kind;
 use crate::limit::snapshot::Snapshot;
 use crate::limit::usage::Usage;
 use crate::quota::value::{Part, Quota};
-use crate::redis::link::OnFailure;
-use crate::redis::scripts::rate::RateScript;
+use crate::redis::replica::OnFailure;
 use crate::redis::scripts::rate_units;
 use crate::redis::store::RedisStore;
-use crate::redis::transport::batch::Batcher;
 use crate::rejection::Rejection;
+use crate::time::Nanos;
 
 /// A [`RateLimiter`](crate::RateLimiter) whose state is in Redis. All limiters with the same name and store share it.
 ///
@@ -50,8 +50,8 @@ impl RedisRateLimiter {
     pub fn new(store: &RedisStore, name: &str, quota: Quota) -> Result<Self, ConfigError> {
         Self::check(&quota, Duration::ZERO)?;
         let replica = store.replica(Kind::Rate, name, quota.max_cost())?;
-        let script = RateScript::new(&store.connector, &store.prefix);
-        let limit = SharedRate::new(replica, Batcher::new(store, name, script), quota);
+        let link = store.backend.clone().rates(&store.settings, name);
+        let limit = SharedRate::new(replica, link, quota);
         store.include_in_flush(Arc::downgrade(&limit));
         Ok(Self(limit))
     }
@@ -165,7 +165,7 @@ impl RedisRateLimiter {
     /// If Redis cannot count the quota, or it has a window and the limiter prefetches. The old quota
     /// then stays.
     pub fn set_quota(&self, quota: Quota) -> Result<(), ConfigError> {
-        Self::check(&quota, Duration::from_nanos(self.0.prefetch_horizon()))?;
+        Self::check(&quota, self.0.prefetch_horizon().into())?;
         self.0.set_quota(quota);
         Ok(())
     }
@@ -178,6 +178,10 @@ impl RedisRateLimiter {
     /// This process's state and counts.
     pub fn snapshot(&self) -> Snapshot {
         self.0.snapshot()
+    }
+
+    pub(crate) fn prefetches(&self) -> bool {
+        self.0.prefetch_horizon() > Nanos::ZERO
     }
 
     pub(crate) fn check(quota: &Quota, prefetch: Duration) -> Result<(), ConfigError> {
@@ -229,7 +233,7 @@ impl RedisRateScope<'_> {
         Demand {
             cost,
             key: self.key,
-            quota: self.plan,
+            plan: self.plan.map(Plan::Quota),
             ..Demand::ONE
         }
     }
@@ -244,27 +248,12 @@ impl RedisRateScope<'_> {
 
     /// [`RedisRateLimiter::try_acquire`] for this key.
     pub async fn try_acquire(self, cost: u64) -> Result<(), Rejection> {
-        let limit = &self.limiter.0;
-        if self.plan.is_none() {
-            let Err(miss) = limit.try_take(cost, self.key) else {
-                limit.common().observer.admitted();
-                return Ok(());
-            };
-            if let Some(rejection) = miss.rejection() {
-                return Err(limit.common().observer.refused(rejection));
-            }
-        }
-        limit
-            .acquire_directly(&self.demand(cost), Duration::ZERO)
-            .await
-            .map(drop)
+        self.acquire(cost, Duration::ZERO).await
     }
 
     /// [`RedisRateLimiter::acquire`] for this key.
     pub async fn acquire(self, cost: u64, max_wait: Duration) -> Result<(), Rejection> {
-        self.limiter
-            .0
-            .acquire_directly(&self.demand(cost), max_wait)
+        acquire(&self.limiter.0, &self.demand(cost), max_wait)
             .await
             .map(drop)
     }

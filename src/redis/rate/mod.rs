@@ -1,7 +1,8 @@
 //! A rate limit whose state is in a store.
 
+pub(crate) mod backlog;
+pub(crate) mod corrections;
 pub(crate) mod decide;
-pub(crate) mod grant;
 pub(crate) mod known;
 pub(crate) mod limiter;
 pub(crate) mod ops;
@@ -9,4 +10,6 @@ pub(crate) mod outage;
 pub(crate) mod prefetch;
 pub(crate) mod recovery;
 pub(crate) mod shared;
+pub(crate) mod stock;
+pub(crate) mod tokens;
 pub(crate) mod waiting;

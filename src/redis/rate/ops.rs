@@ -4,13 +4,12 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
-use crate::clock;
 use crate::quota::value::{Part, Quota};
 use crate::rate::state::bucket::Bucket;
 use crate::rate::state::meters::{Meter, Meters};
 use crate::rate::state::window::Window;
 use crate::redis::link::Arrival;
-use crate::time::Time;
+use crate::time::{Nanos, StoreTime, Time};
 
 #[derive(Clone, PartialEq)]
 pub(crate) struct RateOp {
@@ -20,7 +19,6 @@ pub(crate) struct RateOp {
     pub(crate) may_be_locked: bool,
 }
 
-/// All times are on the store's clock.
 #[derive(Clone, PartialEq)]
 pub(crate) enum RateVerb {
     /// Takes tokens that are due within `max_wait`.
@@ -29,14 +27,14 @@ pub(crate) enum RateVerb {
         max_wait: Duration,
     },
     Settle {
-        at: Option<Time>,
+        at: Option<StoreTime>,
         charged: u64,
         actual: u64,
     },
     /// Gives back a grant that was never used.
     Undo {
         cost: u64,
-        receipt: Receipt,
+        receipt: StoreReceipt,
         /// After a late grant, a debt is taken to be the charge for the outage. Otherwise it is
         /// taken to be later bookings, which depend on these tokens staying spent.
         arrival: Arrival,
@@ -45,7 +43,7 @@ pub(crate) enum RateVerb {
     Charge([f64; Quota::MAX_PARTS]),
     /// A request has ended and keeps its charge, which may lock the key out.
     Keep {
-        at: Time,
+        at: StoreTime,
         cost: u64,
         lock: Duration,
     },
@@ -58,11 +56,11 @@ pub(crate) enum RateVerb {
 
 /// What the store needs to give a grant back without creating tokens.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) struct Receipt {
+pub(crate) struct StoreReceipt {
     /// When the tokens were due.
-    pub(crate) at: Time,
+    pub(crate) at: StoreTime,
     /// For how long after that each bucket would have been short of full without them.
-    pub(crate) until_full: [Time; Quota::MAX_PARTS],
+    pub(crate) until_full: [Nanos; Quota::MAX_PARTS],
 }
 
 pub(crate) struct RateAnswer {
@@ -72,7 +70,7 @@ pub(crate) struct RateAnswer {
     pub(crate) locked_for: Duration,
     /// Only a peek sets it.
     pub(crate) available: u64,
-    pub(crate) receipt: Receipt,
+    pub(crate) receipt: StoreReceipt,
     /// For each part of the quota, after the operation.
     pub(crate) used: SmallVec<[Used; 2]>,
 }
@@ -93,7 +91,7 @@ impl RateAnswer {
             (Part::Window(rule), Used::Window(steps)) => {
                 let mut window = Window::new(rule);
                 for &(left, tokens) in steps.iter().filter(|step| step.1 > 0) {
-                    window.take_until(clock::after(now, left), tokens);
+                    window.take_until(now.after(left), tokens);
                 }
                 Meter::Window(window)
             }

@@ -4,11 +4,11 @@
 //! that it last heard of, at its share of the rate. For a key that it knows nothing about, it assumes
 //! that little is left. Afterwards it charges the store for what it granted.
 
-use crate::quota::value::{NANOS_PER_SECOND, Part, Quota, Rate, WindowRule};
+use crate::quota::value::{Part, Quota, Rate, WindowRule};
 use crate::rate::state::bucket::Bucket;
 use crate::rate::state::meters::{Meter, Meters};
 use crate::rate::state::window::Window;
-use crate::time::Time;
+use crate::time::{Nanos, Time};
 
 pub(super) struct Allowance {
     /// The fleet's quota.
@@ -38,7 +38,7 @@ impl Allowance {
             meters: quota.parts().iter().map(share).collect(),
             without_grants: None,
             granted: 0,
-            locked_until: 0,
+            locked_until: Time::EPOCH,
         }
     }
 
@@ -96,7 +96,7 @@ impl Allowance {
                 // Subtracting before dividing keeps whole tokens whole. The store rounds a charge up.
                 (Meter::Bucket(with), Meter::Bucket(without)) => {
                     let (after, before) = (with.owed(now), without.owed(now));
-                    let tokens = after.abs_diff(before) as f64 / with.rate.period as f64;
+                    let tokens = after.abs_diff(before) as f64 / with.rate.period.as_f64();
                     if after < before { -tokens } else { tokens }
                 }
                 _ => used(with, now) - used(without, now),
@@ -108,7 +108,7 @@ impl Allowance {
 
 fn used(meter: &Meter, now: Time) -> f64 {
     match meter {
-        Meter::Bucket(bucket) => bucket.owed(now) as f64 / bucket.rate.period as f64,
+        Meter::Bucket(bucket) => bucket.owed(now) as f64 / bucket.rate.period.as_f64(),
         Meter::Window(window) => window.used(now) as f64,
         Meter::Pace(_) => 0.0,
     }
@@ -116,8 +116,8 @@ fn used(meter: &Meter, now: Time) -> f64 {
 
 /// What a key is assumed to have left if nothing is known about it.
 fn assumed_balance(part: Part) -> u64 {
-    let in_a_minute = u128::from(part.count()) * 60 * u128::from(NANOS_PER_SECOND)
-        / u128::from(part.usual_period());
+    let in_a_minute =
+        u128::from(part.count()) * 60 * u128::from(Nanos::SECOND) / u128::from(part.usual_period());
     let largest = in_a_minute.max((part.capacity() / 100).into()).max(5);
     largest.min(part.capacity().into()) as u64
 }
@@ -132,10 +132,7 @@ fn share_of(part: Part, known: Option<&Meter>, replicas: u64, now: Time) -> Mete
     let missing = capacity as f64 - balance;
     match part {
         Part::Bucket(Rate { count, period, .. }) => {
-            let rate = match period
-                .checked_mul(replicas)
-                .filter(|&period| period < 1 << 62)
-            {
+            let rate = match Some(period * replicas).filter(|&period| period < Nanos(1 << 62)) {
                 Some(period) => Rate {
                     count,
                     period,
@@ -149,7 +146,7 @@ fn share_of(part: Part, known: Option<&Meter>, replicas: u64, now: Time) -> Mete
             };
             // Whole tokens are converted exactly, so rounding never takes one away.
             let units = missing as u128 * u128::from(rate.period)
-                + (missing.fract() * rate.period as f64) as u128;
+                + (missing.fract() * rate.period.as_f64()) as u128;
             Meter::Bucket(Bucket::owing(rate, now, units))
         }
         Part::Window(rule) => {

@@ -4,34 +4,49 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use super::grant::SharedTokens;
 use super::known::Known;
 use super::ops::{RateOp, RateVerb};
 use super::outage::Allowance;
 use super::shared::SharedRate;
-use crate::clock::{self, Deadline};
+use super::tokens::{SharedTokens, local_receipt};
+use crate::clock::Deadline;
 use crate::key::Key;
-use crate::quota::value::{NANOS_PER_SECOND, Part, Quota};
-use crate::rate::state::key::Shortage;
-use crate::redis::link::{Delivery, OnFailure};
-use crate::time::Time;
+use crate::quota::value::{Part, Quota};
+use crate::rate::state::shortage::Shortage;
+use crate::redis::link::{Delivery, store_down};
+use crate::redis::replica::OnFailure;
+use crate::rejection::Rejection;
+use crate::time::{Nanos, Time};
 
 /// How soon a client that is refused during an outage should try again.
-const RETRY_WITHIN: Time = 5 * NANOS_PER_SECOND;
+const RETRY_WITHIN: Nanos = Nanos::from_millis(5000);
 
 /// What the replica does with a request by itself.
 #[expect(
     clippy::large_enum_variant,
     reason = "it is returned once and never stored"
 )]
-pub(super) enum Fallback {
-    Granted(SharedTokens),
-    Short(Shortage),
-    Refused,
+/// The tokens or why there are none, unless the request cannot be decided at all.
+pub(super) type Taken = Result<Result<SharedTokens, Shortage>, Rejection>;
+
+/// How far an attempt to take tokens has got.
+#[expect(
+    clippy::large_enum_variant,
+    reason = "it is returned once and never stored"
+)]
+pub(super) enum Step {
+    Decided(Taken),
+    /// The tokens come at this time, which is by the request's deadline.
+    DueAt(Time),
 }
 
 impl SharedRate {
-    fn allowance<'a>(&self, known: &'a mut Known, quota: &Quota, now: Time) -> &'a mut Allowance {
+    pub(super) fn allowance<'a>(
+        &self,
+        known: &'a mut Known,
+        quota: &Quota,
+        now: Time,
+    ) -> &'a mut Allowance {
         let replicas = self.replica.fleet_size;
         let new = || Box::new(Allowance::new(quota, known.meters.as_ref(), replicas, now));
         let allowance = known.allowance.get_or_insert_with(new);
@@ -42,51 +57,65 @@ impl SharedRate {
         allowance
     }
 
-    /// Grants tokens from this replica's allowance, if they are due within `max_wait`.
+    /// Decides without the store, and books at most `ahead`.
     pub(super) fn fall_back(
         self: &Arc<Self>,
         key: Option<Key>,
         quota: &Quota,
         cost: u64,
-        max_wait: Duration,
-    ) -> Fallback {
-        let (now, on_failure) = (self.clock.now(), self.replica.on_failure());
-        if on_failure == OnFailure::Refuse {
-            return Fallback::Refused;
-        }
-        let due = self
-            .known
-            .update(&self.replica.common, (key, now), |known| {
-                let locked_until = known.locked_until;
-                let allowance = self.allowance(known, quota, now);
-                let locked_until = locked_until.max(allowance.locked_until);
-                let due = match on_failure {
-                    OnFailure::Allow => now,
-                    _ if locked_until > now => return Err(Shortage::LockedUntil(locked_until)),
-                    _ => {
-                        Shortage::check(&allowance.meters, now, cost, clock::after(now, max_wait))?
-                    }
-                };
-                allowance.take(due, cost);
-                Ok(due)
-            });
-        match due {
-            Ok(due) => {
+        ahead: Duration,
+        deadline: Time,
+    ) -> Step {
+        let retry_time = |due| self.retry_time(key, quota, cost, due);
+        let taken = match self.take_from_allowance(key, quota, cost, ahead) {
+            Some(Ok(due)) => {
                 self.recover_later();
-                let limit = Some(self.clone());
-                Fallback::Granted(SharedTokens {
-                    limit,
-                    key,
-                    quota: *quota,
-                    cost,
-                    due,
-                    receipt: None,
-                })
+                Ok(Ok(self.tokens(key, quota, local_receipt(due, cost))))
             }
-            // It fits the whole quota, so it may pass once the store is back.
-            Err(Shortage::TooCostly | Shortage::TooLate(None)) => Fallback::Refused,
-            Err(shortage) => Fallback::Short(shortage),
+            Some(Err(Shortage::TooLate(Some(due)))) if due <= deadline => {
+                return Step::DueAt(retry_time(due));
+            }
+            Some(Err(Shortage::TooLate(Some(due)))) => {
+                Ok(Err(Shortage::TooLate(Some(retry_time(due)))))
+            }
+            Some(Err(Shortage::LockedUntil(end))) => {
+                Ok(Err(Shortage::LockedUntil(retry_time(end))))
+            }
+            // A cost that is too much for a share still fits the quota, so it may pass later.
+            Some(Err(_)) | None => Err(store_down()),
+        };
+        self.replica.common.observer.store_failed();
+        Step::Decided(taken)
+    }
+
+    /// Returns when the tokens are due, or `None` if this limit grants nothing in an outage.
+    fn take_from_allowance(
+        &self,
+        key: Option<Key>,
+        quota: &Quota,
+        cost: u64,
+        ahead: Duration,
+    ) -> Option<Result<Time, Shortage>> {
+        let now = self.clock.now();
+        let on_failure = self.replica.on_failure();
+        if on_failure == OnFailure::Refuse {
+            return None;
         }
+        Some(
+            self.known
+                .update(&self.replica.common, (key, now), |known| {
+                    let locked_until = known.locked_until;
+                    let allowance = self.allowance(known, quota, now);
+                    let locked_until = locked_until.max(allowance.locked_until);
+                    let due = match on_failure {
+                        OnFailure::Allow => now,
+                        _ if locked_until > now => return Err(Shortage::LockedUntil(locked_until)),
+                        _ => Shortage::check(&allowance.meters, now, cost, now.after(ahead))?,
+                    };
+                    allowance.take(due, cost);
+                    Ok(due)
+                }),
+        )
     }
 
     /// When to come back after a refusal that would last until `due` if the outage did.
@@ -99,114 +128,10 @@ impl SharedRate {
             let meters = known.meters.as_ref().filter(|meters| meters.follows(quota));
             meters
                 .and_then(|meters| meters.due(now, cost))
-                .unwrap_or(0)
+                .unwrap_or_default()
                 .max(known.locked_until)
         });
-        due.min(last_heard.unwrap_or(0).max(now + RETRY_WITHIN))
-    }
-
-    /// A shortage of the allowance, as the client is told of it.
-    pub(super) fn for_client(
-        &self,
-        key: Option<Key>,
-        quota: &Quota,
-        cost: u64,
-        shortage: Shortage,
-    ) -> Shortage {
-        let retry_time = |due| self.retry_time(key, quota, cost, due);
-        match shortage {
-            Shortage::TooLate(due) => Shortage::TooLate(due.map(retry_time)),
-            Shortage::LockedUntil(end) => Shortage::LockedUntil(retry_time(end)),
-            other => other,
-        }
-    }
-
-    /// Corrects a charge, in the store or else in the allowance.
-    pub(super) fn settle(
-        self: &Arc<Self>,
-        (key, quota): (Option<Key>, &Quota),
-        at: Option<Time>,
-        charged: u64,
-        actual: u64,
-    ) {
-        let (charged, actual) = if self.store.is_up(key) {
-            self.pay_debt(key);
-            (charged, actual)
-        } else if let Some(refund) = charged.checked_sub(actual) {
-            let now = self.clock.now();
-            let put_back = |known: &mut Known| {
-                Some(known.allowance.as_mut()?.put_back(
-                    now,
-                    at.map(|at| at.min(now)),
-                    charged,
-                    refund,
-                ))
-            };
-            match self
-                .known
-                .get(&self.replica.common, key, put_back)
-                .flatten()
-                .unwrap_or(refund)
-            {
-                0 => return,
-                rest => (rest, 0),
-            }
-        } else {
-            let now = self.clock.now();
-            self.known
-                .update(&self.replica.common, (key, now), |known| {
-                    self.allowance(known, quota, now)
-                        .take(now, actual - charged);
-                });
-            return self.recover_later();
-        };
-        self.note_settlement(key, charged, actual);
-        self.owe(
-            key,
-            quota,
-            RateVerb::Settle {
-                at,
-                charged,
-                actual,
-            },
-        );
-    }
-
-    /// Gives back tokens that came from the stock or the allowance.
-    pub(super) fn undo_local_grant(self: &Arc<Self>, key: Option<Key>, quota: &Quota, cost: u64) {
-        let put_back =
-            |known: &mut Known| !known.owes_the_store() && known.put_back_in_stock(quota, cost);
-        if self.known.get(&self.replica.common, key, put_back) != Some(true) {
-            self.settle((key, quota), None, cost, 0);
-        }
-    }
-
-    /// Counts a request that has kept its charge towards a lock-out.
-    pub(super) fn keep(
-        &self,
-        (key, quota): (Option<Key>, &Quota),
-        at: Time,
-        cost: u64,
-        lock: Duration,
-    ) {
-        if self.store.is_up(key) {
-            // Requests in flight may have used up the quota already, but the refusal is now longer.
-            self.known.get(&self.replica.common, key, |known| {
-                known.refusal = Default::default()
-            });
-            return self.owe(key, quota, RateVerb::Keep { at, cost, lock });
-        }
-        let now = self.clock.now();
-        self.known
-            .update(&self.replica.common, (key, now), |known| {
-                let locked_until = known.locked_until;
-                let allowance = self.allowance(known, quota, now);
-                if locked_until.max(allowance.locked_until) <= now
-                    && allowance.meters.available(now) == 0
-                {
-                    allowance.locked_until = clock::after(now, lock);
-                }
-            });
+        due.min(last_heard.unwrap_or_default().max(now + RETRY_WITHIN))
     }
 
     pub(super) fn take_debt(&self, known: &mut Known, now: Time) -> Option<RateOp> {
@@ -236,7 +161,7 @@ impl SharedRate {
         }
     }
 
-    fn recover_later(self: &Arc<Self>) {
+    pub(super) fn recover_later(self: &Arc<Self>) {
         if !self.is_recovering.load(Acquire) && !self.is_recovering.swap(true, AcqRel) {
             self.store.runtime().spawn(recover(Arc::downgrade(self)));
         }
@@ -268,6 +193,8 @@ async fn recover(limit: Weak<SharedRate>) {
                 return;
             }
         }
-        debtors.into_iter().for_each(|key| limit.pay_debt(key));
+        for key in debtors {
+            limit.pay_debt(key);
+        }
     }
 }

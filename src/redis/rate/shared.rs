@@ -1,4 +1,4 @@
-//! A rate limit whose state is in a store.
+//! One replica's state for a shared rate limit.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -8,26 +8,22 @@ use std::time::Duration;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::Notify;
 
-use super::grant::SharedTokens;
-use super::known::{KnownKeys, Refusal};
+use super::backlog::Backlog;
+use super::known::{KnownKeys, LastRefusal};
 use super::ops::{RateAnswer, RateOp, RateVerb};
-use super::waiting::Backlog;
-use crate::clock::{self, Clock};
+use crate::clock::Clock;
 use crate::key::Key;
 use crate::limit::decision::Demand;
 use crate::limit::observe::Gauge;
-use crate::quota::value::{NANOS_PER_SECOND, Quota};
-use crate::rate::state::access::Levels;
-use crate::rate::state::key::Shortage;
+use crate::limit::usage::Levels;
+use crate::quota::value::Quota;
 use crate::rate::state::meters::Meters;
-use crate::redis::link::{Arrival, Delivery, Failure, Flush, Replica, Store, store_down};
+use crate::redis::backend::Flush;
+use crate::redis::link::{Delivery, Store, store_down};
 use crate::redis::queue::Queues;
+use crate::redis::replica::Replica;
 use crate::rejection::Rejection;
-use crate::time::Time;
-
-/// How long a replica repeats a refusal without asking again. It is therefore also the time in which
-/// a reset, a refund or an upgrade reaches the whole fleet.
-pub(super) const REFUSAL_HOLDS: Time = NANOS_PER_SECOND / 10 * 9;
+use crate::time::{Nanos, Time};
 
 pub(crate) struct SharedRate {
     pub(crate) replica: Replica,
@@ -47,13 +43,13 @@ pub(crate) struct SharedRate {
 impl SharedRate {
     pub(crate) fn new(
         replica: Replica,
-        store: impl Store<RateOp, RateAnswer> + 'static,
+        store: Box<dyn Store<RateOp, RateAnswer>>,
         quota: Quota,
     ) -> Arc<Self> {
         Arc::new(Self {
             replica,
-            store: Box::new(store),
-            clock: Clock::cheapest(),
+            store,
+            clock: Clock::for_rates(),
             quota: RwLock::new(quota),
             quota_changed: Notify::new(),
             known: KnownKeys::new(),
@@ -82,12 +78,12 @@ impl SharedRate {
     }
 
     #[inline]
-    pub(crate) fn prefetch_horizon(&self) -> Time {
-        self.prefetch_horizon.load(Relaxed)
+    pub(crate) fn prefetch_horizon(&self) -> Nanos {
+        Nanos(self.prefetch_horizon.load(Relaxed))
     }
 
     pub(crate) fn set_prefetch_horizon(&self, horizon: Duration) {
-        self.prefetch_horizon.store(clock::nanos(horizon), Relaxed);
+        self.prefetch_horizon.store(Nanos::from(horizon).0, Relaxed);
     }
 
     #[inline]
@@ -98,10 +94,8 @@ impl SharedRate {
     /// The key that is charged, and its quota. Requests without a key share one for each plan.
     #[inline]
     pub(super) fn resolve(&self, demand: &Demand) -> (Option<Key>, Quota) {
-        let key = demand
-            .key
-            .or_else(|| demand.quota.as_ref().map(Key::of_plan_text));
-        (key, demand.quota.unwrap_or_else(|| self.quota()))
+        let key = demand.key.or_else(|| demand.quota().map(Key::of_plan_text));
+        (key, demand.quota().copied().unwrap_or_else(|| self.quota()))
     }
 
     pub(super) fn op(&self, quota: &Quota, verb: RateVerb) -> RateOp {
@@ -116,94 +110,11 @@ impl SharedRate {
         self.store.send(key, self.op(quota, verb), Delivery::Owed);
     }
 
-    /// Asks the store for tokens that are due within `max_wait`.
-    pub(super) fn take(
-        self: &Arc<Self>,
-        key: Option<Key>,
-        quota: &Quota,
-        cost: u64,
-        max_wait: Duration,
-    ) -> impl Future<Output = Result<Result<SharedTokens, Shortage>, Failure>> + use<> {
-        self.pay_debt(key);
-        let (limit, quota, asked) = (self.clone(), *quota, self.clock.now());
-        let op = self.op(&quota, RateVerb::Take { cost, max_wait });
-        self.store.call(key, op, move |answer, arrival| {
-            // A late answer does not know what the outage granted, so its balance is not remembered.
-            if arrival == Arrival::Late {
-                if answer.granted {
-                    let receipt = answer.receipt;
-                    limit.owe(
-                        key,
-                        &quota,
-                        RateVerb::Undo {
-                            cost,
-                            receipt,
-                            arrival,
-                        },
-                    );
-                }
-                return Err(Shortage::TooLate(None));
-            }
-            let now = limit.clock.now();
-            let due = clock::after(now, answer.wait);
-            // Counting from before the question errs towards asking again early, and wastes no token.
-            let holds_until = clock::after(asked, answer.wait).min(asked + REFUSAL_HOLDS);
-            let refusal = (!answer.granted).then_some(Refusal {
-                holds_until,
-                cost,
-                due,
-            });
-            limit.remember(key, &quota, &answer, now, refusal);
-            match answer {
-                RateAnswer {
-                    granted: true,
-                    receipt,
-                    ..
-                } => Ok(SharedTokens {
-                    limit: Some(limit),
-                    key,
-                    quota,
-                    cost,
-                    due,
-                    receipt: Some(receipt),
-                }),
-                RateAnswer {
-                    locked_for: Duration::ZERO,
-                    ..
-                } => Err(Shortage::TooLate(Some(due))),
-                _ => Err(Shortage::LockedUntil(due)),
-            }
-        })
-    }
-
-    pub(super) fn remember(
-        &self,
-        key: Option<Key>,
-        quota: &Quota,
-        answer: &RateAnswer,
-        now: Time,
-        refusal: Option<Refusal>,
-    ) {
-        let meters = answer.meters(quota, now);
-        self.known
-            .update(&self.replica.common, (key, now), |known| {
-                if refusal.is_some() || known.meters.as_ref().is_some_and(|old| !old.follows(quota))
-                {
-                    known.refusal = refusal.unwrap_or_default();
-                }
-                (known.meters, known.heard_at) = (Some(meters), now);
-                known.locked_until = clock::after(now, answer.locked_for);
-                known
-                    .allowance
-                    .take_if(|allowance| !allowance.owes_the_store());
-            });
-    }
-
     /// Applies a settlement that is on its way to the store to what this replica knows.
     pub(super) fn note_settlement(&self, key: Option<Key>, charged: u64, actual: u64) {
         let now = self.clock.now();
         self.known.get(&self.replica.common, key, |known| {
-            known.refusal = Refusal::default();
+            known.refusal = LastRefusal::default();
             if let Some(meters) = &mut known.meters {
                 meters.settle(now, None, charged, actual);
             }
@@ -223,7 +134,7 @@ impl SharedRate {
         let op = self.op(
             &quota,
             RateVerb::Peek {
-                as_plan: demand.quota.is_some(),
+                as_plan: demand.plan.is_some(),
             },
         );
         let answer = self
@@ -250,7 +161,8 @@ impl SharedRate {
             .await
             .map_err(|_| store_down())?;
         self.known.get(&self.replica.common, key, |known| {
-            (known.refusal, known.locked_until) = Default::default();
+            known.refusal = LastRefusal::default();
+            known.locked_until = Time::EPOCH;
             (known.meters, known.allowance) = (Some(Meters::full(&quota)), None);
         });
         Ok(())
@@ -264,12 +176,12 @@ impl Flush for SharedRate {
             stocks.extend(known.close_stock().map(|stock| (known.key, stock)));
             debts.extend(self.take_debt(known, now).map(|debt| (known.key, debt)));
         });
-        stocks
-            .into_iter()
-            .for_each(|(key, stock)| self.return_stock(key, stock));
-        debts
-            .into_iter()
-            .for_each(|(key, op)| self.store.send(key, op, Delivery::Owed));
+        for (key, stock) in stocks {
+            self.return_stock(key, stock);
+        }
+        for (key, op) in debts {
+            self.store.send(key, op, Delivery::Owed);
+        }
     }
 }
 

@@ -4,8 +4,7 @@ use std::time::Duration;
 
 use super::script::{CallHeader, Run, Script, numbers, push};
 use crate::limit::observe::Kind;
-use crate::redis::bulkhead::lease::LeaseOp;
-use crate::redis::transport::batch::random_id;
+use crate::redis::bulkhead::ops::LeaseOp;
 
 pub(crate) struct LeaseScript {
     /// With a serial number, it names a lease.
@@ -16,7 +15,8 @@ pub(crate) struct LeaseScript {
 impl LeaseScript {
     pub(crate) fn new(lease_time: Duration) -> Self {
         Self {
-            owner: random_id(),
+            // As many bits as a double holds.
+            owner: fastrand::u64(..1 << 53),
             lease_time,
         }
     }

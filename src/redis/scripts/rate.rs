@@ -10,24 +10,104 @@ use super::rate_units::{MOST, Units};
 use super::script::{CallHeader, MAX_DOUBT, Run, Script, numbers, push};
 use crate::limit::observe::Kind;
 use crate::quota::value::{Part, Quota, Span, WindowRule};
+use crate::redis::clock::StoreClock;
 use crate::redis::link::Arrival;
-use crate::redis::rate::ops::{RateAnswer, RateOp, RateVerb, Receipt, Used};
-use crate::redis::transport::connector::Connector;
-use crate::time::Time;
+use crate::redis::rate::ops::{RateAnswer, RateOp, RateVerb, StoreReceipt, Used};
+use crate::time::{Nanos, StoreTime, Time};
 
 /// How long the store remembers a call that carries nothing owed. If it is needed after that, a few
 /// tokens that were granted to nobody stay spent.
 const SHORT_MEMORY: Duration = Duration::from_secs(10);
 
 pub(crate) struct RateScript {
-    connector: Arc<Connector>,
+    clock: Arc<StoreClock>,
     windows_prefix: String,
     /// The quota of the last operation, which is nearly always that of the next.
     last: Mutex<(Quota, SmallVec<[Units; Quota::MAX_PARTS]>)>,
 }
 
-fn micros(time: Time) -> f64 {
-    (time / 1000) as f64
+/// The verbs of `rate.lua`, in its order.
+#[derive(Clone, Copy, Debug)]
+enum Opcode {
+    Take,
+    Settle,
+    Undo,
+    Charge,
+    Keep,
+    Peek,
+    Reset,
+    UndoLate,
+}
+
+/// An operation as the script takes it.
+struct Instruction {
+    opcode: Opcode,
+    cost: f64,
+    argument: f64,
+    /// A `Take` has none.
+    more: Option<[f64; Quota::MAX_PARTS]>,
+}
+
+impl Instruction {
+    fn new(verb: &RateVerb, quota: &Quota) -> Self {
+        let with = |opcode, cost, argument, more| Self {
+            opcode,
+            cost,
+            argument,
+            more: Some(more),
+        };
+        let for_all = |value| [value; Quota::MAX_PARTS];
+        match *verb {
+            RateVerb::Take { cost, max_wait } => Self {
+                opcode: Opcode::Take,
+                cost: cost as f64,
+                argument: length(max_wait),
+                more: None,
+            },
+            RateVerb::Settle {
+                at,
+                charged,
+                actual,
+            } => {
+                let difference = (i128::from(actual) - i128::from(charged)) as f64;
+                with(
+                    Opcode::Settle,
+                    difference,
+                    at.map_or(0.0, micros),
+                    for_all(charged as f64),
+                )
+            }
+            RateVerb::Undo {
+                cost,
+                receipt,
+                arrival,
+            } => {
+                let opcode = match arrival {
+                    Arrival::InTime => Opcode::Undo,
+                    Arrival::Late => Opcode::UndoLate,
+                };
+                let until_full = receipt.until_full.map(|span| length(span.into()));
+                with(
+                    opcode,
+                    cost as f64,
+                    micros(receipt.at),
+                    in_script_order(quota, until_full),
+                )
+            }
+            RateVerb::Charge(tokens) => {
+                with(Opcode::Charge, 0.0, 0.0, in_script_order(quota, tokens))
+            }
+            RateVerb::Keep { at, cost, lock } => {
+                with(Opcode::Keep, cost as f64, micros(at), for_all(length(lock)))
+            }
+            RateVerb::Peek { as_plan } => with(Opcode::Peek, 0.0, as_plan.into(), for_all(0.0)),
+            RateVerb::Reset => with(Opcode::Reset, 0.0, 0.0, for_all(0.0)),
+        }
+    }
+}
+
+fn micros(time: StoreTime) -> f64 {
+    (time.0 / 1000) as f64
 }
 
 fn length(duration: Duration) -> f64 {
@@ -49,11 +129,10 @@ fn in_script_order(quota: &Quota, values: [f64; Quota::MAX_PARTS]) -> [f64; Quot
 }
 
 impl RateScript {
-    pub(crate) fn new(connector: &Arc<Connector>, prefix: &str) -> Self {
-        let (connector, windows_prefix) = (connector.clone(), format!("{prefix}:v1:windows:"));
+    pub(crate) fn new(clock: Arc<StoreClock>, prefix: &str) -> Self {
         Self {
-            connector,
-            windows_prefix,
+            clock,
+            windows_prefix: format!("{prefix}:v1:windows:"),
             last: Mutex::new((Quota::UNLIMITED, SmallVec::new())),
         }
     }
@@ -85,7 +164,7 @@ impl RateScript {
             push(
                 bytes,
                 [
-                    part.usual_period() as f64 / 1000.0,
+                    part.usual_period().as_f64() / 1000.0,
                     unit as f64,
                     rate,
                     burst as f64,
@@ -95,11 +174,10 @@ impl RateScript {
         for WindowRule { count, span } in windows() {
             // Lua knows no time zones, so it is told the boundaries around the server's time.
             let (is_calendar, boundaries) = match span {
-                Span::Sliding(_) => (0.0, [0; 4]),
+                Span::Sliding(_) => (0.0, [Time::EPOCH; 4]),
                 Span::Calendar(calendar) => {
-                    let now = self.connector.store_time(self.connector.clock.now());
-                    let this = calendar.period_at(now);
-                    let before = calendar.period_at(this.start.saturating_sub(1)).start;
+                    let this = calendar.period_at(Time(self.clock.now().0));
+                    let before = calendar.period_at(this.start - Nanos(1)).start;
                     (
                         1.0,
                         [
@@ -111,16 +189,21 @@ impl RateScript {
                     )
                 }
             };
-            let length = span.usual_length().div_ceil(1000) as f64;
+            let length = span.usual_length().0.div_ceil(1000) as f64;
             push(bytes, [is_calendar, length, count.min(MOST) as f64]);
-            push(bytes, boundaries.map(micros));
+            push(bytes, boundaries.map(|time| micros(StoreTime(time.0))));
         }
     }
 
     /// `later` is how many operations that share this answer came after this one.
-    fn read(&self, op: &RateOp, now: Time, answer: &[f64], later: usize) -> Option<RateAnswer> {
-        let ([granted, wait, locked_for], rest) =
-            answer.split_first_chunk().map(|(a, b)| (*a, b))?;
+    fn read(
+        &self,
+        op: &RateOp,
+        now: StoreTime,
+        answer: &[f64],
+        later: usize,
+    ) -> Option<RateAnswer> {
+        let (&[granted, wait, locked_for], rest) = answer.split_first_chunk()?;
         let (granted, units) = (granted == 1.0, self.units(&op.quota));
         let (owed, windows) = rest.split_at_checked(units.len())?;
         let (mut buckets, mut windows) = (units.iter().zip(owed), windows.as_chunks().0.iter());
@@ -129,9 +212,9 @@ impl RateScript {
             _ => 0.0,
         };
         let time = |micros: f64| Duration::from_micros(micros as u64);
-        let mut receipt = Receipt {
-            at: now + (wait as Time).min(MOST) * 1000,
-            until_full: [0; Quota::MAX_PARTS],
+        let mut receipt = StoreReceipt {
+            at: now + Nanos(1000) * (wait as u64).min(MOST),
+            until_full: Default::default(),
         };
         let mut used = SmallVec::new();
         for (part, until_full) in op.quota.parts().iter().zip(&mut receipt.until_full) {
@@ -139,7 +222,8 @@ impl RateScript {
                 Part::Bucket(bucket) => {
                     let (&Units { unit, rate, burst }, owed) = buckets.next()?;
                     let owed = owed - later as f64 * cost * unit as f64;
-                    *until_full = (((owed - cost * unit as f64) / rate - wait) * 1000.0) as Time;
+                    *until_full =
+                        Nanos((((owed - cost * unit as f64) / rate - wait) * 1000.0) as u64);
                     let period = u128::from(bucket.period);
                     let fraction = (owed.fract() * period as f64) as u128;
                     let beyond_most = u128::from(bucket.burst - burst) * period;
@@ -211,46 +295,15 @@ impl Script for RateScript {
                 keys.push(format!("{}{{{}}}", self.windows_prefix, keys[key]));
                 second_keys[key] = keys.len();
             }
-            let (code, cost, argument, more) = match *verb {
-                RateVerb::Take { cost, max_wait } => (0, cost as f64, length(max_wait), None),
-                RateVerb::Settle {
-                    at,
-                    charged,
-                    actual,
-                } => {
-                    let difference = (i128::from(actual) - i128::from(charged)) as f64;
-                    (
-                        1,
-                        difference,
-                        at.map_or(0.0, micros),
-                        Some([charged as f64; Quota::MAX_PARTS]),
-                    )
-                }
-                RateVerb::Undo {
-                    cost,
-                    receipt: Receipt { at, until_full },
-                    arrival,
-                } => (
-                    if arrival == Arrival::Late { 7 } else { 2 },
-                    cost as f64,
-                    micros(at),
-                    Some(in_script_order(quota, until_full.map(micros))),
-                ),
-                RateVerb::Charge(tokens) => (3, 0.0, 0.0, Some(in_script_order(quota, tokens))),
-                RateVerb::Keep { at, cost, lock } => (
-                    4,
-                    cost as f64,
-                    micros(at),
-                    Some([length(lock); Quota::MAX_PARTS]),
-                ),
-                RateVerb::Peek { as_plan } => {
-                    (5, 0.0, as_plan.into(), Some([0.0; Quota::MAX_PARTS]))
-                }
-                RateVerb::Reset => (6, 0.0, 0.0, Some([0.0; Quota::MAX_PARTS])),
-            };
+            let Instruction {
+                opcode,
+                cost,
+                argument,
+                more,
+            } = Instruction::new(verb, quota);
             push(
                 &mut bytes,
-                [key + 1, second_keys[key], repeats, code].map(|number| number as f64),
+                [key + 1, second_keys[key], repeats, opcode as usize].map(|number| number as f64),
             );
             push(&mut bytes, [cost, argument]);
             self.push_quota(&mut bytes, quota);
@@ -270,7 +323,7 @@ impl Script for RateScript {
         let [_serial, 0.0, now, rest @ ..] = &numbers[..] else {
             return;
         };
-        let (now, mut rest) = (*now as Time * 1000, rest);
+        let (now, mut rest) = (StoreTime(*now as u64 * 1000), rest);
         while let [times, len, after @ ..] = rest
             && let Some((answer, after)) = after.split_at_checked(*len as usize)
         {
@@ -280,4 +333,19 @@ impl Script for RateScript {
             rest = after;
         }
     }
+}
+
+#[test]
+fn the_opcodes_are_those_of_the_script() {
+    use Opcode::*;
+    let all = [Take, Settle, Undo, Charge, Keep, Peek, Reset, UndoLate];
+    let names = all
+        .map(|opcode| format!("{opcode:?}").to_uppercase())
+        .join(", ");
+    let numbers = all.map(|opcode| (opcode as u8).to_string()).join(", ");
+    assert!(
+        RateScript::SOURCE
+            .replace('_', "")
+            .contains(&format!("local {names} = {numbers}\n"))
+    );
 }

@@ -13,43 +13,10 @@ use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use super::connector::Connector;
-use super::node::{Health, Node, supervise};
+use super::node::{Health, Node};
+use super::supervisor::supervise;
 use super::target::{Target, at_host};
-use crate::redis::link::StoreStatus;
-
-pub(super) struct Routes {
-    /// The first `seeds` are those that the user named.
-    pub(super) nodes: Vec<Arc<Node>>,
-    seeds: usize,
-    /// It is empty unless a server has turned out to be a node of a cluster.
-    pub(super) slots: HashMap<Slot, Arc<Node>>,
-    pub(super) owners: Vec<Arc<Node>>,
-}
-
-impl Routes {
-    pub(super) fn new(seeds: Vec<Arc<Node>>) -> Self {
-        Self {
-            seeds: seeds.len(),
-            nodes: seeds,
-            slots: HashMap::new(),
-            owners: Vec::new(),
-        }
-    }
-
-    /// The nodes that decide requests. Until a cluster's layout is known, any seed will do.
-    pub(super) fn deciding(&self) -> &[Arc<Node>] {
-        if !self.owners.is_empty() {
-            return &self.owners;
-        }
-        let seeds = &self.nodes[..self.seeds];
-        std::slice::from_ref(
-            seeds
-                .iter()
-                .find(|node| !node.is_down())
-                .unwrap_or(&seeds[0]),
-        )
-    }
-}
+use crate::redis::backend::StoreStatus;
 
 impl Connector {
     /// The cluster node at an address that `from` has named.

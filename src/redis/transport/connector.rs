@@ -1,32 +1,27 @@
-//! The connections of one store, and the thread that they run on.
-//!
-//! The store has a small runtime of its own. So it works from any of the application's runtimes, it
-//! outlives them, and a saturated application does not look like a silent Redis.
+//! The connections of one store, and whether they are up.
 
 use std::collections::{BTreeSet, HashMap};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
 use redis::RedisResult;
 use redis::cluster_routing::Slot;
-use tokio::runtime::{Builder, Handle};
+use tokio::runtime::Handle;
 use tokio::sync::{Notify, oneshot, watch};
 
-use super::batch::Unfinished;
-use super::cluster::{Routes, follow_layout};
-use super::node::{Health, Node, supervise};
+use super::node::{Health, Node};
 use super::target::{Connection, Target};
-use crate::clock::{self, Clock};
-use crate::redis::link::{Flush, StoreStatus};
-use crate::time::Time;
+use crate::redis::backend::{StoreStatus, Unfinished};
+use crate::redis::clock::StoreClock;
+use crate::time::{Nanos, StoreTime};
 
 pub(crate) struct Connector {
     pub(crate) hosts: String,
     /// It starts on first use, and ends when the sender is dropped.
-    thread: OnceLock<(Handle, oneshot::Sender<()>)>,
+    pub(super) thread: OnceLock<(Handle, oneshot::Sender<()>)>,
     pub(super) routes: RwLock<Routes>,
     /// Wakes the task that asks a cluster for its layout.
     pub(super) layout_changed: Arc<Notify>,
@@ -41,10 +36,7 @@ pub(crate) struct Connector {
     patience: AtomicU64,
     /// For each key prefix in use, the commands that its scripts need.
     probes: Mutex<HashMap<String, BTreeSet<&'static str>>>,
-    pub(crate) clock: Clock,
-    /// How far the server's clock is ahead of `clock`.
-    clock_offset: AtomicI64,
-    pub(crate) limits: Mutex<Vec<Weak<dyn Flush>>>,
+    pub(super) clock: Arc<StoreClock>,
     pub(crate) unfinished: Unfinished,
 }
 
@@ -71,9 +63,7 @@ impl Connector {
             connections: watch::Sender::new(0),
             patience: 0.into(),
             probes: Mutex::default(),
-            clock: Clock::tokio(),
-            clock_offset: 0.into(),
-            limits: Mutex::default(),
+            clock: Arc::new(StoreClock::new()),
             unfinished: Unfinished::default(),
         })
     }
@@ -85,36 +75,13 @@ impl Connector {
         patience: Duration,
         commands: &[&'static str],
     ) {
-        self.patience.fetch_max(clock::nanos(patience), Relaxed);
+        self.patience.fetch_max(Nanos::from(patience).0, Relaxed);
         self.probes
             .lock()
             .entry(prefix.into())
             .or_default()
             .extend(commands);
-        self.runtime();
-    }
-
-    pub(crate) fn runtime(self: &Arc<Self>) -> &Handle {
-        let start = || {
-            let runtime = Builder::new_current_thread().enable_all().build();
-            let runtime = runtime.expect("the system has resources for one more runtime");
-            for node in &self.routes.read().nodes {
-                runtime.spawn(supervise(node.clone(), Arc::downgrade(self)));
-            }
-            runtime.spawn(follow_layout(
-                Arc::downgrade(self),
-                self.layout_changed.clone(),
-            ));
-            let (handle, (stop, stopped)) = (runtime.handle().clone(), oneshot::channel());
-            std::thread::Builder::new()
-                .name("tower-weir-redis".into())
-                .spawn(with_callers_subscriber(move || {
-                    _ = runtime.block_on(stopped)
-                }))
-                .expect("the system has resources for one more thread");
-            (handle, stop)
-        };
-        &self.thread.get_or_init(start).0
+        self.started();
     }
 
     fn patience(&self) -> Duration {
@@ -129,15 +96,6 @@ impl Connector {
     /// Connecting takes a few round trips.
     pub(super) fn connect_timeout(&self) -> Duration {
         (4 * self.patience()).max(Duration::from_secs(5))
-    }
-
-    pub(crate) fn store_time(&self, local: Time) -> Time {
-        local.saturating_add_signed(self.clock_offset.load(Relaxed))
-    }
-
-    pub(super) fn set_store_time(&self, time: Time) {
-        self.clock_offset
-            .store(time as i64 - self.clock.now() as i64, Relaxed);
     }
 
     pub(super) fn node_for(&self, key: &str) -> Arc<Node> {
@@ -233,7 +191,9 @@ impl Connector {
             command.arg(format!("{prefix}:v1:probe:{{{}}}", near.unwrap_or("-")));
             command.arg(ORDER.split(' ').filter(is_needed).collect::<Vec<_>>());
             match connection.query::<(u64, u64)>(&command).await {
-                Ok((seconds, micros)) => self.set_store_time((seconds * 1_000_000 + micros) * 1000),
+                Ok((seconds, micros)) => self
+                    .clock
+                    .set(StoreTime((seconds * 1_000_000 + micros) * 1000)),
                 // The node is alive, and the slot is another one's.
                 Err(error) if error.redirect_node().is_some() => self.layout_changed.notify_one(),
                 Err(error) => return Err(error),
@@ -243,14 +203,36 @@ impl Connector {
     }
 }
 
-/// Lets the store's thread log to a subscriber that is set only for the thread which started it.
-fn with_callers_subscriber(f: impl FnOnce() + Send) -> impl FnOnce() + Send {
-    #[cfg(feature = "tracing")]
-    let subscriber = tracing::dispatcher::get_default(Clone::clone);
-    move || {
-        #[cfg(feature = "tracing")]
-        let _guard = (!subscriber.is::<tracing::subscriber::NoSubscriber>())
-            .then(|| tracing::dispatcher::set_default(&subscriber));
-        f();
+pub(super) struct Routes {
+    /// The first `seeds` are those that the user named.
+    pub(super) nodes: Vec<Arc<Node>>,
+    pub(super) seeds: usize,
+    /// It is empty unless a server has turned out to be a node of a cluster.
+    pub(super) slots: HashMap<Slot, Arc<Node>>,
+    pub(super) owners: Vec<Arc<Node>>,
+}
+
+impl Routes {
+    pub(super) fn new(seeds: Vec<Arc<Node>>) -> Self {
+        Self {
+            seeds: seeds.len(),
+            nodes: seeds,
+            slots: HashMap::new(),
+            owners: Vec::new(),
+        }
+    }
+
+    /// The nodes that decide requests. Until a cluster's layout is known, any seed will do.
+    pub(super) fn deciding(&self) -> &[Arc<Node>] {
+        if !self.owners.is_empty() {
+            return &self.owners;
+        }
+        let seeds = &self.nodes[..self.seeds];
+        std::slice::from_ref(
+            seeds
+                .iter()
+                .find(|node| !node.is_down())
+                .unwrap_or(&seeds[0]),
+        )
     }
 }

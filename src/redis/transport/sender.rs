@@ -18,10 +18,11 @@ use std::task::Poll;
 use std::time::{Duration, Instant};
 
 use futures_util::stream::{FuturesUnordered, StreamExt};
+use slab::Slab;
 use tokio::sync::mpsc;
 
-use super::batch::{MAX_BACKLOG, Queued, Shared};
 use super::call::{CallError, ScriptCall};
+use super::channel::{Channel, MAX_BACKLOG, Queued};
 use crate::key::Key;
 use crate::redis::link::{Delivery, Failure};
 use crate::redis::scripts::script::{CallHeader, MAX_DOUBT, Run, Script};
@@ -50,7 +51,7 @@ enum Ending {
 
 /// The task that turns a limit's operations into calls.
 pub(super) struct Sender<S: Script> {
-    shared: Arc<Shared<S>>,
+    channel: Arc<Channel<S>>,
     /// A key has an entry while it has operations to send, or is in a call.
     queues: HashMap<Option<Key>, VecDeque<Queued<S>>>,
     /// The keys that have operations and are in no call.
@@ -59,26 +60,25 @@ pub(super) struct Sender<S: Script> {
     stalled: Vec<Option<Key>>,
     in_doubt: Vec<Call<S>>,
     last_serial: u64,
-    sequences: slab::Slab<()>,
+    sequences: Slab<()>,
 }
 
 impl<S: Script> Sender<S> {
-    pub(super) fn new(shared: Arc<Shared<S>>) -> Self {
-        let (queues, ready, stalled, in_doubt, last_serial, sequences) = Default::default();
+    pub(super) fn new(channel: Arc<Channel<S>>) -> Self {
         Self {
-            shared,
-            queues,
-            ready,
-            stalled,
-            in_doubt,
-            last_serial,
-            sequences,
+            channel,
+            queues: HashMap::new(),
+            ready: VecDeque::new(),
+            stalled: Vec::new(),
+            in_doubt: Vec::new(),
+            last_serial: 0,
+            sequences: Slab::new(),
         }
     }
 
     pub(super) async fn run(mut self, mut inbox: mpsc::UnboundedReceiver<Queued<S>>) {
-        let (shared, mut calls) = (self.shared.clone(), FuturesUnordered::new());
-        let (mut connections, mut is_closed) = (shared.connector.connections.subscribe(), false);
+        let (channel, mut calls) = (self.channel.clone(), FuturesUnordered::new());
+        let (mut connections, mut is_closed) = (channel.connector.connections.subscribe(), false);
         let (mut arrivals, mut next_retry) = (Vec::new(), tokio::time::Instant::now());
         while !(is_closed && self.queues.is_empty()) {
             let has_work_on_hold = !(self.stalled.is_empty() && self.in_doubt.is_empty());
@@ -114,20 +114,20 @@ impl<S: Script> Sender<S> {
                 // The limit is gone and Redis still is, so nobody is left to finish the work for.
                 if is_closed
                     && calls.is_empty()
-                    && self.queues.keys().all(|&key| !shared.is_up(key))
+                    && self.queues.keys().all(|&key| !channel.is_up(key))
                 {
                     return;
                 }
                 self.ready.extend(self.stalled.drain(..));
-                let is_back = |call: &mut Call<S>| shared.is_up(call.keys[0]);
+                let is_back = |call: &mut Call<S>| channel.is_up(call.keys[0]);
                 calls.extend(
                     self.in_doubt
                         .extract_if(.., is_back)
-                        .map(|call| shared.send(call)),
+                        .map(|call| channel.send(call)),
                 );
             }
             while let Some(call) = self.next_call(calls.len()) {
-                calls.push(shared.send(call));
+                calls.push(channel.send(call));
             }
         }
     }
@@ -135,7 +135,7 @@ impl<S: Script> Sender<S> {
     fn enqueue(&mut self, op: Queued<S>) {
         // Its key may be held up by a call that is in doubt, and a request must not wait for that.
         let Some(op) = self
-            .shared
+            .channel
             .unless_hopeless(op, !self.in_doubt.is_empty() || !self.stalled.is_empty())
         else {
             return;
@@ -150,7 +150,7 @@ impl<S: Script> Sender<S> {
     }
 
     fn next_call(&mut self, in_flight: usize) -> Option<Call<S>> {
-        let is_sharded = self.shared.connector.is_sharded.load(Relaxed);
+        let is_sharded = self.channel.connector.is_sharded.load(Relaxed);
         // One call for Redis to work on and one on its way keep it busy. More are sent only if they
         // are full, as they are when Redis is far away.
         let (max_keys, max_calls) = match self.ready.len() {
@@ -163,7 +163,7 @@ impl<S: Script> Sender<S> {
             let Some(key) = self.ready.pop_front() else {
                 break;
             };
-            if !self.shared.is_up(key) {
+            if !self.channel.is_up(key) {
                 self.fail_requests_for(key);
                 self.release(key, |sender| sender.stalled.push(key));
                 continue;
@@ -172,7 +172,7 @@ impl<S: Script> Sender<S> {
             while ops.len() < MAX_OPS
                 && let Some(op) = queue.pop_front()
             {
-                ops.extend(self.shared.unless_hopeless(op, false));
+                ops.extend(self.channel.unless_hopeless(op, false));
             }
             if ops.len() > before {
                 keys.push(key)
@@ -198,7 +198,7 @@ impl<S: Script> Sender<S> {
         let queue = self.queues.entry(key).or_default();
         *queue = queue
             .drain(..)
-            .filter_map(|op| self.shared.unless_hopeless(op, true))
+            .filter_map(|op| self.channel.unless_hopeless(op, true))
             .collect();
     }
 
@@ -221,12 +221,12 @@ impl<S: Script> Sender<S> {
             self.sequences.remove(sequence);
         }
         match ending {
-            Ending::NotRun => call
-                .ops
-                .into_iter()
-                .rev()
-                .for_each(|op| self.queues.entry(op.key).or_default().push_front(op)),
-            _ => _ = self.shared.backlog.fetch_sub(call.ops.len(), Relaxed),
+            Ending::NotRun => {
+                for op in call.ops.into_iter().rev() {
+                    self.queues.entry(op.key).or_default().push_front(op);
+                }
+            }
+            _ => _ = self.channel.backlog.fetch_sub(call.ops.len(), Relaxed),
         }
         for key in call.keys {
             self.release(key, |sender| sender.ready.push_back(key));
@@ -234,7 +234,7 @@ impl<S: Script> Sender<S> {
     }
 }
 
-impl<S: Script> Shared<S> {
+impl<S: Script> Channel<S> {
     /// Drops an operation that is not worth sending, and tells its caller why.
     fn unless_hopeless(&self, mut queued: Queued<S>, check_server: bool) -> Option<Queued<S>> {
         let is_down = || check_server && !self.is_up(queued.key);

@@ -3,8 +3,6 @@
 use std::time::Duration;
 
 use redis::aio::MultiplexedConnection;
-use redis::cluster::ClusterClient;
-use redis::cluster_async::ClusterConnection;
 use redis::sentinel::SentinelClient;
 use redis::{
     AsyncConnectionConfig, Cmd, ConnectionAddr, ConnectionInfo, FromRedisValue, RedisResult,
@@ -15,36 +13,25 @@ use super::sentinel::Sentinels;
 pub(crate) enum Target {
     Server(ConnectionInfo),
     Sentinels(Sentinels),
-    /// The user's own clients do their own routing, so each counts as one server.
-    ClusterClient(ClusterClient),
+    /// The user's own client finds the primary by itself.
     SentinelClient(tokio::sync::Mutex<SentinelClient>),
 }
 
-#[derive(Clone)]
-pub(super) enum Connection {
-    Single(MultiplexedConnection),
-    Cluster(ClusterConnection),
-}
+pub(super) struct Connection(MultiplexedConnection);
 
 impl Connection {
     pub(super) async fn query<T: FromRedisValue>(&self, command: &Cmd) -> RedisResult<T> {
-        match self.clone() {
-            Self::Single(mut connection) => command.query_async(&mut connection).await,
-            Self::Cluster(mut connection) => command.query_async(&mut connection).await,
-        }
+        command.query_async(&mut self.0.clone()).await
     }
 
     /// Runs `command` on a node that is importing its slot.
     pub(super) async fn query_asking<T: FromRedisValue>(&self, command: &Cmd) -> RedisResult<T> {
-        let Self::Single(mut connection) = self.clone() else {
-            return self.query(command).await;
-        };
         let mut both = redis::pipe();
         both.cmd("ASKING")
             .ignore()
             .add_command(command.clone())
             .ignore_errors();
-        let (answer,): (RedisResult<T>,) = both.query_async(&mut connection).await?;
+        let (answer,): (RedisResult<T>,) = both.query_async(&mut self.0.clone()).await?;
         answer
     }
 }
@@ -61,7 +48,7 @@ pub(super) async fn open(info: ConnectionInfo) -> RedisResult<Connection> {
     let connection = client
         .get_multiplexed_async_connection_with_config(&without_timeouts())
         .await;
-    connection.map(Connection::Single)
+    connection.map(Connection)
 }
 
 /// The same settings and credentials, for another host.
@@ -90,15 +77,12 @@ impl Target {
         match self {
             Self::Server(info) => open(info.clone()).await,
             Self::Sentinels(sentinels) => sentinels.connect(patience, was_down).await,
-            Self::ClusterClient(client) => {
-                client.get_async_connection().await.map(Connection::Cluster)
-            }
             Self::SentinelClient(client) => {
                 let (mut client, config) = (client.lock().await, without_timeouts());
                 client
                     .get_async_connection_with_config(&config)
                     .await
-                    .map(Connection::Single)
+                    .map(Connection)
             }
         }
     }

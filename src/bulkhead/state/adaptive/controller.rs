@@ -10,10 +10,9 @@
 
 use std::ops::RangeInclusive;
 
-use super::probe::{DEEP_DIP, DIP, PROBE_SPACING, Probe, QUICK_PROBE, ROUTINE_PROBE};
-use super::samples::{Estimate, Sample, Window};
+use super::samples::{Estimate, Round, Sample};
 use crate::limit::class::Outcome;
-use crate::time::Time;
+use crate::time::{Nanos, Time};
 
 /// Low enough that few services queue, high enough to gather samples quickly.
 pub(super) const FIRST_LIMIT: f64 = 8.0;
@@ -21,12 +20,23 @@ pub(super) const FIRST_LIMIT: f64 = 8.0;
 pub(super) const HEADROOM: f64 = 1.4;
 /// The most by which one step multiplies or divides the limit.
 pub(super) const LARGEST_STEP: f64 = 4.0;
-/// The standard error of a window's mean latency, as a share of it.
+/// The standard error of a round's mean latency, as a share of it.
 pub(super) const PRECISION: f64 = 0.08;
-/// How many latencies a window may last if it has not reached that precision.
-pub(super) const LONGEST_WINDOW: f64 = 15.0;
+/// How many latencies a round may last if it has not reached that precision.
+pub(super) const LONGEST_ROUND: f64 = 15.0;
 /// Outlasts a timer tick or a short stall of the runtime.
-pub(super) const SHORTEST_WINDOW: Time = 20_000_000;
+pub(super) const SHORTEST_ROUND: Nanos = Nanos::from_millis(20);
+
+/// A probe's limit over the capacity.
+pub(super) const DIP: f64 = 0.75;
+/// The same, when the baseline may include a queue and the capacity would then be too high.
+pub(super) const DEEP_DIP: f64 = 0.5;
+/// Time between probes over the time that one takes, which sets what they cost in goodput.
+pub(super) const PROBE_SPACING: u64 = 25;
+/// How many latencies a probe's round may last.
+pub(super) const ROUTINE_PROBE: f64 = 30.0;
+/// The same after a change, when the service may be healthy and is being throttled meanwhile.
+pub(super) const QUICK_PROBE: f64 = 10.0;
 
 pub(crate) struct Controller {
     pub(super) range: RangeInclusive<u64>,
@@ -35,19 +45,19 @@ pub(crate) struct Controller {
     /// service, so it comes on top of the limit.
     pub(super) streaming: u64,
     pub(super) phase: Phase,
-    pub(super) window: Window,
+    pub(super) round: Round,
     pub(super) baseline: Estimate,
     /// Whether a probe has confirmed the baseline. Until then it may include a queue.
     pub(super) confirmed: bool,
     pub(super) previous: Load,
     /// The variance of latency over its squared mean, which says how many samples are enough.
     pub(super) spread: f64,
-    /// Smoothed over the windows since it last changed for real.
+    /// Smoothed over the rounds since it last changed for real.
     pub(super) capacity: f64,
     /// The capacity after the last probe. A large change makes the next probe due at once.
     pub(super) probed_capacity: f64,
     pub(super) next_probe: Time,
-    /// Grows by up to 1 for each window in a row in which the limit held requests back. A probe
+    /// Grows by up to 1 for each round in a row in which the limit held requests back. A probe
     /// waits for 2, because a healthy service has bursts too, and a probe would throttle it.
     pub(super) pressure: f64,
 }
@@ -62,7 +72,16 @@ pub(super) enum Phase {
     Probe(Probe),
 }
 
-/// The limit during a window, and the mean latency that it led to.
+#[derive(Clone, Copy)]
+pub(super) struct Probe {
+    pub(super) since: Time,
+    /// The limit before the dip.
+    pub(super) from: f64,
+    /// The most latencies that one of its rounds may last.
+    pub(super) longest: f64,
+}
+
+/// The limit during a round, and the mean latency that it led to.
 #[derive(Clone, Copy)]
 pub(super) struct Load {
     pub(super) limit: f64,
@@ -76,7 +95,7 @@ impl Controller {
             limit: FIRST_LIMIT,
             streaming: 0,
             phase: Phase::Search,
-            window: Window::default(),
+            round: Round::default(),
             baseline: Estimate::default(),
             confirmed: false,
             previous: Load {
@@ -86,7 +105,7 @@ impl Controller {
             spread: 0.0,
             capacity: 0.0,
             probed_capacity: 0.0,
-            next_probe: 0,
+            next_probe: Time::EPOCH,
             pressure: 0.0,
         };
         controller.set_range(range);
@@ -127,16 +146,16 @@ impl Controller {
 
     /// A request found no room.
     pub(crate) fn on_blocked(&mut self) {
-        self.window.blocked += 1.0;
+        self.round.blocked += 1.0;
     }
 
     pub(crate) fn on_done(&mut self, now: Time, sample: Sample) {
-        let latency = now.saturating_sub(sample.started).max(1) as f64;
+        let latency = (now - sample.started).as_f64().max(1.0);
         // A slow failure is usually a caller who gave up, and is evidence of a queue.
         let slow = self.has_baseline() && latency > 2.0 * self.baseline.mean;
         let measured = (sample.outcome == Outcome::Success || slow).then_some(latency);
-        if self.window.record(now, sample, measured) && self.has_enough(now) {
-            self.close_window(now);
+        if self.round.record(now, sample, measured) && self.has_enough(now) {
+            self.close_round(now);
             debug_assert!(self.is_finite());
         }
     }
@@ -168,9 +187,9 @@ impl Controller {
     }
 
     pub(super) fn has_enough(&self, now: Time) -> bool {
-        let (window, latency) = (&self.window, self.window.latency());
-        let seen = window.samples + window.overloads;
-        let length = window.length(
+        let (round, latency) = (&self.round, self.round.latency());
+        let seen = round.samples + round.overloads;
+        let length = round.length(
             now,
             self.limit,
             self.baseline.mean.max(self.previous.latency),
@@ -180,38 +199,38 @@ impl Controller {
             return false;
         }
         let (expected, longest) = match self.phase {
-            // Being throttled costs more than overshooting, which the next window mends.
-            Phase::Search if window.blocked > 0.0 => return true,
+            // Being throttled costs more than overshooting, which the next round mends.
+            Phase::Search if round.blocked > 0.0 => return true,
             Phase::Probe(probe) => (self.baseline.mean, probe.longest),
-            _ => (self.previous.latency, LONGEST_WINDOW),
+            _ => (self.previous.latency, LONGEST_ROUND),
         };
         let precise = seen >= (self.spread / PRECISION.powi(2)).clamp(32.0, 1000.0);
         let changed =
             seen >= 24.0 * self.spread && latency.ratio_to(expected) > self.noise(latency).powi(2);
-        (precise || changed || length >= longest) && window.age(now) >= SHORTEST_WINDOW
+        (precise || changed || length >= longest) && round.age(now) >= SHORTEST_ROUND
     }
 
     /// About how many mean latencies a slow request takes. Slow requests that started together end
-    /// together, so a shorter window could miss them all.
+    /// together, so a shorter round could miss them all.
     pub(super) fn longest_work(&self, latency: Estimate) -> f64 {
         let unless_queued = (6.0 * self.baseline.mean / latency.mean.max(1.0)).min(1.0);
         f64::max(1.0, 2.0 * (self.spread - 1.5) * unless_queued)
     }
 
-    pub(super) fn close_window(&mut self, now: Time) {
-        let window = std::mem::take(&mut self.window);
-        let (latency, blocked, before) = (window.latency(), window.blocked_share(), self.limit);
-        let next = if window.overloads > window.ended() / 10.0 {
+    pub(super) fn close_round(&mut self, now: Time) {
+        let round = std::mem::take(&mut self.round);
+        let (latency, blocked, before) = (round.latency(), round.blocked_share(), self.limit);
+        let next = if round.overloads > round.ended() / 10.0 {
             self.phase = Phase::Steady;
             self.capacity = self.capacity.min(before);
             self.probed_capacity = self.probed_capacity.min(before / 2.0);
             before * 0.9
-        } else if self.mostly_failed(&window) {
+        } else if self.mostly_failed(&round) {
             self.after_failures(latency, blocked)
-        } else if let Some(baseline) = window.latency_without_queue() {
+        } else if let Some(baseline) = round.latency_without_queue() {
             self.follow_cpu(now, baseline, latency, blocked)
         } else {
-            self.track_spread(&window);
+            self.track_spread(&round);
             self.pressure = match blocked {
                 0.05.. => self.pressure + (0.2 + blocked).min(1.0),
                 _ if self.confirmed => self.pressure / 2.0,
@@ -231,7 +250,7 @@ impl Controller {
             limit: before,
             latency: latency.mean,
         };
-        // One window, such as the one after a hang, must leave enough to gather samples with.
+        // One round, such as the one after a hang, must leave enough to gather samples with.
         self.limit = self.within_range(next.max((before / LARGEST_STEP).floor().min(FIRST_LIMIT)));
         // After a step the quick requests end first. The wider the spread, the longer that
         // misleads.
@@ -242,15 +261,15 @@ impl Controller {
             _ => 1.5 + 1.5 * self.spread.min(5.0),
         };
         let expected = latency.mean.max(self.baseline.mean);
-        self.window = Window::after(now, settling, expected, self.limit, before);
+        self.round = Round::after(now, settling, expected, self.limit, before);
     }
 
-    /// A rare slow request is missing from most windows, so the spread is slow to fall.
-    pub(super) fn track_spread(&mut self, window: &Window) {
+    /// A rare slow request is missing from most rounds, so the spread is slow to fall.
+    pub(super) fn track_spread(&mut self, round: &Round) {
         // A queue adds to the mean more than to the variance, and so hides some of the spread.
-        let queueing = (window.latency().mean / self.baseline.mean.max(1.0)).max(1.0);
-        // A change of speed inside a window looks like spread too, so each rise is bounded.
-        let spread = (window.spread() * queueing.min(1.5))
+        let queueing = (round.latency().mean / self.baseline.mean.max(1.0)).max(1.0);
+        // A change of speed inside a round looks like spread too, so each rise is bounded.
+        let spread = (round.spread() * queueing.min(1.5))
             .min(2.0 * self.spread + 2.0)
             .min(8.0);
         let trust = if spread > self.spread {
@@ -262,15 +281,15 @@ impl Controller {
     }
 
     /// Some healthy services mostly answer 401 or 404, and those must get through start-up too.
-    pub(super) fn mostly_failed(&self, window: &Window) -> bool {
+    pub(super) fn mostly_failed(&self, round: &Round) -> bool {
         let starting =
             matches!(self.phase, Phase::Search) && !self.confirmed || !self.has_baseline();
         let least = if starting {
-            window.samples / 2.0
+            round.samples / 2.0
         } else {
-            window.ended() / 3.0
+            round.ended() / 3.0
         };
-        window.successes < least.max(1.0)
+        round.successes < least.max(1.0)
     }
 
     /// Failures may lower the limit, but say nothing of what is normal.
@@ -308,7 +327,7 @@ impl Controller {
     /// Takes `latency` for the baseline, and searches upwards.
     pub(super) fn restart(&mut self, latency: Estimate, blocked: f64) -> f64 {
         (self.phase, self.confirmed) = (Phase::Search, false);
-        // The quick requests of a first window end first, so it counts for little.
+        // The quick requests of a first round end first, so it counts for little.
         self.baseline = Estimate {
             samples: latency.samples.min(12.0),
             ..latency
@@ -350,7 +369,7 @@ impl Controller {
                     1.0
                 }
         } else {
-            // Even the first window may have queued, so the first probe is a deep one.
+            // Even the first round may have queued, so the first probe is a deep one.
             self.capacity = self.carried(latency);
             self.start_probe(now, DEEP_DIP, QUICK_PROBE)
         }
@@ -368,7 +387,7 @@ impl Controller {
         let (carried, slowdown) = (self.carried(latency), latency.mean / self.baseline.mean);
         let intended = self.with_headroom(carried) / carried;
         if slowdown <= noise.min(intended.sqrt()) {
-            // One window without a queue can be chance. From the second on, the steps are large.
+            // One round without a queue can be chance. From the second on, the steps are large.
             let sure = matches!(self.phase, Phase::Search) && slowdown < 1.3;
             let least = if sure { self.grow(blocked) } else { 0.0 };
             (self.phase, self.capacity) = (Phase::Search, carried);
@@ -410,8 +429,7 @@ impl Controller {
         }
         self.capacity = self.carried(latency);
         (self.probed_capacity, self.pressure) = (self.capacity, 0.0);
-        self.next_probe =
-            now.saturating_add((ROUTINE_PROBE * PROBE_SPACING as f64 * latency.mean) as Time);
+        self.next_probe = now + Nanos((ROUTINE_PROBE * PROBE_SPACING as f64 * latency.mean) as u64);
         // A slot is refilled only after the scheduler has read the sockets, which takes a turn.
         self.with_headroom(self.capacity) + 2.0
     }

@@ -1,28 +1,8 @@
 //! Measures the baseline, by dipping the limit to where nothing queues.
 
-use super::controller::{Controller, Phase};
+use super::controller::{Controller, PROBE_SPACING, Phase, Probe, QUICK_PROBE};
 use super::samples::Estimate;
 use crate::time::Time;
-
-/// A probe's limit over the capacity.
-pub(super) const DIP: f64 = 0.75;
-/// The same, when the baseline may include a queue and the capacity would then be too high.
-pub(super) const DEEP_DIP: f64 = 0.5;
-/// Time between probes over the time that one takes, which sets what they cost in goodput.
-pub(super) const PROBE_SPACING: u64 = 25;
-/// How many latencies a probe's window may last.
-pub(super) const ROUTINE_PROBE: f64 = 30.0;
-/// The same after a change, when the service may be healthy and is being throttled meanwhile.
-pub(super) const QUICK_PROBE: f64 = 10.0;
-
-#[derive(Clone, Copy)]
-pub(super) struct Probe {
-    since: Time,
-    /// The limit before the dip.
-    from: f64,
-    /// The most latencies that one of its windows may last.
-    pub(super) longest: f64,
-}
 
 impl Controller {
     pub(super) fn start_probe(&mut self, now: Time, dip: f64, longest: f64) -> f64 {
@@ -79,8 +59,7 @@ impl Controller {
         } else {
             PROBE_SPACING
         };
-        self.next_probe =
-            now.saturating_add(now.saturating_sub(probe.since).saturating_mul(spacing));
+        self.next_probe = now + (now - probe.since) * spacing;
         self.capacity = self.capacity.max(self.carried(latency));
         self.phase = if surprising {
             Phase::Search

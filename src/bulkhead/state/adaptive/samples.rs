@@ -1,14 +1,14 @@
 //! What the adaptive controller has seen since its last decision.
 
 use crate::limit::class::Outcome;
-use crate::time::Time;
+use crate::time::{Nanos, Time};
 
 /// One piece of work that has ended.
 #[derive(Clone, Copy)]
 pub(crate) struct Sample {
     pub(crate) started: Time,
     /// How much of its time it is known to have spent waiting for the CPU.
-    pub(crate) queued: Time,
+    pub(crate) queued: Nanos,
     pub(crate) weight: u64,
     pub(crate) outcome: Outcome,
 }
@@ -40,7 +40,7 @@ impl Estimate {
 /// to replace all its work, so a span also ends once that much work has. Without that, a minute's
 /// hang would set a pause of minutes for a service that is quick again.
 #[derive(Default)]
-pub(super) struct Window {
+pub(super) struct Round {
     /// Work that ends before this time mostly ran under the previous limit, and is skipped.
     opens: Time,
     /// The most weight that is skipped.
@@ -61,11 +61,11 @@ pub(super) struct Window {
     pub(super) blocked: f64,
 }
 
-impl Window {
-    /// A window that opens `settling` latencies after the limit went from `before` to `limit`.
+impl Round {
+    /// A round that opens `settling` latencies after the limit went from `before` to `limit`.
     pub(super) fn after(now: Time, settling: f64, latency: f64, limit: f64, before: f64) -> Self {
         Self {
-            opens: now.saturating_add((settling * latency) as Time),
+            opens: now + Nanos((settling * latency) as u64),
             to_skip: settling * limit + (before - limit).max(0.0),
             backlog: (
                 now,
@@ -101,7 +101,7 @@ impl Window {
             self.samples += 1.0;
             self.weight += weight;
             self.sum += weight * latency;
-            self.queued += weight * latency.min(sample.queued as f64);
+            self.queued += weight * latency.min(sample.queued.as_f64());
             self.steps += self
                 .last
                 .replace(latency)
@@ -110,13 +110,14 @@ impl Window {
         true
     }
 
-    pub(super) fn age(&self, now: Time) -> Time {
+    pub(super) fn age(&self, now: Time) -> Nanos {
         now - self.opens
     }
 
     /// How long it has been open, in latencies.
     pub(super) fn length(&self, now: Time, limit: f64, baseline: f64) -> f64 {
-        (self.age(now) as f64 / self.latency().mean.max(baseline).max(1.0)).max(self.weight / limit)
+        (self.age(now).as_f64() / self.latency().mean.max(baseline).max(1.0))
+            .max(self.weight / limit)
     }
 
     pub(super) fn latency(&self) -> Estimate {

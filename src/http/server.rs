@@ -1,0 +1,68 @@
+//! What a server leaves on the requests that it has received.
+
+use std::any::type_name;
+use std::net::{IpAddr, SocketAddr};
+
+use http::header::HOST;
+use http::request::Parts;
+use http::{Extensions, Version};
+
+#[cfg(feature = "axum")]
+use axum::extract::{
+    OriginalUri,
+    connect_info::{ConnectInfo, MockConnectInfo},
+};
+#[cfg(feature = "tonic")]
+use tonic::transport::server::TcpConnectInfo;
+
+/// The address of the socket's other end.
+#[inline]
+pub(super) fn peer(extensions: &Extensions) -> Option<IpAddr> {
+    let peer = None;
+    #[cfg(feature = "axum")]
+    let peer = peer.or_else(|| Some(extensions.get::<ConnectInfo<SocketAddr>>()?.ip()));
+    #[cfg(feature = "tonic")]
+    let peer = peer.or_else(|| Some(extensions.get::<TcpConnectInfo>()?.remote_addr?.ip()));
+    #[cfg(feature = "axum")]
+    let peer = peer.or_else(|| Some(extensions.get::<MockConnectInfo<SocketAddr>>()?.0.ip()));
+    let peer = peer.or_else(|| Some(extensions.get::<SocketAddr>()?.ip()));
+    #[cfg(feature = "tonic")]
+    let peer = peer.or_else(|| peer_of_own_tls(extensions));
+    peer
+}
+
+/// A TLS stream that the user has accepted has a type of its own. Only tonic knows whether this build
+/// has that type, and naming it here would bring rustls into every build.
+#[cfg(feature = "tonic")]
+fn peer_of_own_tls(extensions: &Extensions) -> Option<IpAddr> {
+    let req = tonic::Request::from_parts(Default::default(), extensions.clone(), ());
+    Some(req.remote_addr()?.ip())
+}
+
+/// Whether a server has received the request, whose body is a `B`. A client's own request has the same
+/// types as one that is served, so it counts as a client's unless there is evidence.
+///
+/// Bodies are known by name, because depending on hyper or axum for this would burden every user.
+pub(super) fn was_received<B>(req: &Parts) -> bool {
+    #[cfg(feature = "axum")]
+    if req.extensions.get::<OriginalUri>().is_some() {
+        return true;
+    }
+    #[cfg(all(unix, feature = "tonic"))]
+    if req
+        .extensions
+        .get::<tonic::transport::server::UdsConnectInfo>()
+        .is_some()
+    {
+        return true;
+    }
+    let body = type_name::<B>();
+    // A client may use axum's body too. But it names the server in the URI and leaves the version alone.
+    let is_as_on_the_wire = match req.version {
+        Version::HTTP_2 => !cfg!(feature = "axum"),
+        _ => req.uri.scheme().is_none() && req.headers.contains_key(HOST),
+    };
+    body.contains("hyper::body::")
+        || (body.contains("axum_core::body::") && is_as_on_the_wire)
+        || peer(&req.extensions).is_some()
+}

@@ -1,0 +1,203 @@
+//! The settings that read an HTTP request or word its refusal.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+use http::Response;
+use http::request::Parts;
+
+use super::blueprint::Blueprint;
+use super::common::LimitLayer;
+use super::conflicts::Setting;
+use crate::http::address::ClientAddress;
+use crate::http::head::Head;
+use crate::http::path;
+use crate::http::path_tree::PathTree;
+use crate::key::Key;
+use crate::layer::hooks::RequestHook;
+use crate::layer::marker::{Errors, InCall};
+use crate::layer::protocol::{HttpWording, Protocol};
+use crate::rejection::Rejection;
+
+/// A user's closure over the head of a request.
+pub(super) fn hook<T>(f: impl Fn(&Parts) -> T + Send + Sync + 'static) -> RequestHook<Head, T> {
+    Arc::new(move |head| Ok(f(&head.parts)))
+}
+
+impl<K> LimitLayer<K> {
+    /// Says how many tokens or slots a request takes. One of cost 0 passes untouched.
+    #[track_caller]
+    pub fn cost(self, cost: impl Fn(&Parts) -> u64 + Send + Sync + 'static) -> Self {
+        let hook = hook(cost);
+        self.set(Setting::Cost, |rule| rule.hooks.cost = Some(hook.clone()))
+    }
+
+    /// Limits only these paths and all below them. Other requests pass untouched.
+    ///
+    /// Paths are compared segment by segment. Percent-encoding, doubled slashes and dot segments do
+    /// not get a request past the limit. Inside axum's `Router::nest`, a path may be whole
+    /// (with the `axum` feature) or lack the prefix.
+    ///
+    /// ```
+    /// // One gRPC method, one whole gRPC service, and one HTTP subtree.
+    /// let paths = ["/shop.Cart/Export", "/shop.Search", "/reports"];
+    /// let layer = tower_weir::BulkheadLayer::new(8).only(paths);
+    /// ```
+    ///
+    /// # Panics
+    ///
+    /// If there is no path, or one does not start with `/`, or holds a wildcard.
+    #[track_caller]
+    pub fn only(self, paths: impl IntoIterator<Item: Into<String>>) -> Self {
+        let paths: Vec<String> = paths.into_iter().map(Into::into).collect();
+        assert!(
+            !paths.is_empty(),
+            "`.only` with no paths would limit nothing"
+        );
+        for prefix in &paths {
+            if let Err(error) = path::check_prefix(prefix) {
+                panic!("`.only`: {error}");
+            }
+            if let Some(doubt) = path::doubt_prefix(prefix)
+                && let Some(gate) = self.gates().next()
+            {
+                gate.observer().warn(doubt);
+            }
+        }
+        self.set(Setting::Only, |rule| {
+            let tree = PathTree::of_prefixes(paths.iter().map(String::as_str));
+            let earlier = rule.hooks.only.take();
+            rule.hooks.only = Some(Arc::new(move |head| match &earlier {
+                Some(earlier) if earlier(head)? => Ok(true),
+                _ => Ok(tree.covers(&head.parts)),
+            }));
+        })
+    }
+
+    /// Gives each key a limit of its own. Requests without a key share one.
+    ///
+    /// Every made-up key gets a fresh limit, so take it from something that has been verified. See
+    /// the [guide](crate::guide::keys).
+    ///
+    /// ```
+    /// use tower_weir::{Key, Quota, RateLayer};
+    ///
+    /// #[derive(Clone)]
+    /// struct User(String); // put there by your authentication layer
+    ///
+    /// let layer = RateLayer::new(Quota::per_minute(60))
+    ///     .key(|req| req.extensions.get().map(|User(name)| Key::new(name)))
+    ///     .max_keys(1_000_000);
+    /// ```
+    #[track_caller]
+    pub fn key(self, key: impl Fn(&Parts) -> Option<Key> + Send + Sync + 'static) -> Self {
+        self.key_by(hook(key))
+    }
+
+    /// Gives each client address a limit of its own.
+    ///
+    /// If the server supplies no address, requests are refused with a 500 that names the fix. Together with
+    /// [`key`](Self::key), in either order, each pair of an address and a key gets a limit of its own.
+    ///
+    /// ```
+    /// use tower_weir::{ClientAddress, Quota, RateLayer};
+    ///
+    /// let layer = RateLayer::new(Quota::per_second(20)).key_by_address(ClientAddress::new());
+    /// ```
+    #[track_caller]
+    pub fn key_by_address(self, address: ClientAddress) -> Self {
+        assert!(
+            !address.names_a_header_in_vain(),
+            "`.forwarded_header` is never believed without `.trusted_proxies`"
+        );
+        let hook: RequestHook<Head, _> = Arc::new(move |head| head.address_key(&address));
+        // The address is the first part, whichever call came first.
+        self.set(Setting::KeyByAddress, |rule| {
+            let replaced = usize::from(rule.gate.settings.has(Setting::KeyByAddress));
+            rule.hooks.key.splice(..replaced, [hook.clone()]);
+        })
+    }
+}
+
+impl<K, P: Protocol + 'static> LimitLayer<K, InCall, P> {
+    #[track_caller]
+    pub(super) fn key_by(self, hook: RequestHook<P::Head, Option<Key>>) -> Self {
+        self.set(Setting::Key, |rule| {
+            let kept = usize::from(rule.gate.settings.has(Setting::KeyByAddress));
+            rule.hooks.key.splice(kept.., [hook.clone()]);
+        })
+    }
+}
+
+impl<K, M> LimitLayer<K, M> {
+    /// Puts a handle into each request's extensions: a [`Slot`](crate::Slot) from a bulkhead, or a
+    /// [`Charge`](crate::Charge) from a rate limit. It costs a few allocations.
+    #[track_caller]
+    pub fn with_handle(self) -> Self {
+        self.set(Setting::Handle, |_| {})
+    }
+
+    /// Answers refusals with the hook's response, for gRPC too, so the hook must set the status.
+    /// Nothing is added to it but the `RateLimit` headers, if the layer was asked for those, and a
+    /// reply to HEAD loses its body.
+    ///
+    /// ```
+    /// let layer = tower_weir::BulkheadLayer::new(8).on_refusal(|rejection, _req| {
+    ///     let mut response = http::Response::builder().status(rejection.status());
+    ///     if let Some(wait) = rejection.retry_after() {
+    ///         response = response.header("retry-after", wait.as_secs() + 1);
+    ///     }
+    ///     response.body(r#"{"error":"busy"}"#.into()).unwrap()
+    /// });
+    /// ```
+    #[track_caller]
+    pub fn on_refusal(
+        self,
+        hook: impl Fn(&Rejection, &Parts) -> Response<Bytes> + Send + Sync + 'static,
+    ) -> Self {
+        let layer: Self = self.set(Setting::OnRefusal, |_| {});
+        layer.reword(|wording| wording.on_refusal = Some(Arc::new(hook)))
+    }
+
+    /// Drops the body of a refused request unread. Call it on the client side of a proxy, where requests
+    /// still look like the server's.
+    ///
+    /// Otherwise a layer in a server [reads and discards](crate::guide::overload#refused-bodies) that body,
+    /// so that the client gets its answer and the connection lives.
+    ///
+    /// ```
+    /// let upstream = tower_weir::BulkheadLayer::new(8).drop_refused_bodies();
+    /// ```
+    pub fn drop_refused_bodies(self) -> Self {
+        self.reword(|wording| wording.drops_bodies = true)
+    }
+
+    fn reword(self, change: impl FnOnce(&mut HttpWording)) -> Self {
+        let mut blueprint = Blueprint::clone(&self.blueprint);
+        change(&mut blueprint.wording);
+        Self::from_blueprint(blueprint)
+    }
+
+    /// Makes a refusal an error that downcasts to [`Rejection`], so that the layer serves any
+    /// `Service<Req>`. axum allows no errors, so leave this out there. To read keys and costs from your own
+    /// request type, or to keep your own error type, use [`typed`](Self::typed).
+    ///
+    /// It cannot see a body, so a slot is freed when the response future ends. With the `tonic`
+    /// feature, tonic turns the error into the right gRPC code, but sends no pushback.
+    ///
+    /// ```
+    /// use tower::{Layer, ServiceExt, service_fn};
+    /// use tower_weir::{BulkheadLayer, Rejection};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() {
+    /// let double = service_fn(async |n: u32| Ok::<_, std::io::Error>(n * 2));
+    /// let closed = BulkheadLayer::new(0).with_errors().layer(double);
+    /// assert!(closed.oneshot(21).await.unwrap_err().is::<Rejection>());
+    /// # }
+    /// ```
+    #[track_caller]
+    pub fn with_errors(self) -> LimitLayer<K, M, Errors> {
+        self.blueprint.check(Setting::WithErrors);
+        LimitLayer::from_blueprint(self.blueprint.for_protocol(()))
+    }
+}

@@ -1,0 +1,97 @@
+//! The one way to ask a limiter, for layers and direct callers alike.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use super::class::Outcome;
+use super::decision::{Decision, Demand, Terms};
+use super::grant::Grant;
+use super::guard::Guard;
+use super::interface::Limit;
+use super::usage::Levels;
+use crate::rejection::{Reason, Rejection};
+
+/// Decides any demand. Nothing is reported until the grant starts or the refusal is delivered.
+#[inline]
+pub(crate) fn admit(
+    limit: &(impl Limit + ?Sized),
+    demand: &Demand,
+    terms: &Terms<'_>,
+    levels: Option<&mut Levels>,
+) -> Decision {
+    let common = limit.common();
+    let mut decision = match common.screen(demand) {
+        Ok(true) => limit.decide(demand, terms, levels),
+        Ok(false) => Decision::Admit(Grant::Free),
+        Err(reason) => Decision::Refuse(Rejection::by_capacity(reason, false)),
+    };
+    if matches!(&decision, Decision::Admit(grant) if common.revokes(grant)) {
+        decision = Decision::Refuse(draining());
+    }
+    decision
+}
+
+/// A decision that takes time. A drain ends it.
+///
+/// It takes a closure, because an async block would store a captured future twice.
+pub(crate) fn wait<L, F>(limit: &L, waiting: impl FnOnce() -> F + Send + Sync + 'static) -> Decision
+where
+    L: Limit + Clone + 'static,
+    F: Future<Output = Result<Grant, Rejection>> + Send + Sync + 'static,
+{
+    let limit = limit.clone();
+    Decision::Wait(Box::pin(async move {
+        let common = limit.common();
+        match common.draining.unless_on(pin!(waiting())).await {
+            Some(Ok(grant)) if common.revokes(&grant) => Err(draining()),
+            Some(result) => result,
+            None => Err(draining()),
+        }
+    }))
+}
+
+fn draining() -> Rejection {
+    Rejection::by_capacity(Reason::Draining, false)
+}
+
+/// Undoes a grant, because another limit has refused the request or its caller has left.
+pub(crate) fn give_back(limit: &dyn Limit, demand: &Demand, grant: Grant) {
+    if let Grant::Free = grant {
+        return;
+    }
+    if let Grant::Tokens(receipt) = &grant
+        && let Some(rate) = limit.as_rate()
+    {
+        rate.give_back(demand, receipt);
+    }
+    limit.common().observer.withdrawn();
+}
+
+/// Decides and counts for a caller that uses a local limiter without a layer, and will not wait.
+#[inline]
+pub(crate) fn try_acquire(limit: &impl Limit, demand: &Demand) -> Result<Guard, Rejection> {
+    let observer = &limit.common().observer;
+    match admit(limit, demand, &Terms::NOW, None) {
+        Decision::Admit(mut grant) => Ok(grant.start(observer, Outcome::Success)),
+        Decision::Refuse(rejection) => Err(observer.refused(rejection)),
+        Decision::Wait(_) => unreachable!("a local limit does not wait for no time"),
+    }
+}
+
+/// Decides and counts for a caller that uses a limiter without a layer.
+pub(crate) async fn acquire(
+    limit: &impl Limit,
+    demand: &Demand,
+    max_wait: Duration,
+) -> Result<Guard, Rejection> {
+    let common = limit.common();
+    let result = match admit(limit, demand, &common.direct_terms(max_wait), None) {
+        Decision::Admit(grant) => Ok(grant),
+        Decision::Refuse(rejection) => Err(rejection),
+        Decision::Wait(pending) => pending.await,
+    };
+    match result {
+        Ok(mut grant) => Ok(grant.start(&common.observer, Outcome::Success)),
+        Err(rejection) => Err(common.observer.refused(rejection)),
+    }
+}

@@ -1,0 +1,104 @@
+//! What every limiter has, and what holds for a request whichever limiter it asks.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tokio::sync::Notify;
+
+use super::decision::{Demand, Plan, Terms};
+use super::grant::Grant;
+use super::observe::{Kind, Observer};
+use super::queue::QueueLimit;
+use super::switch::Switch;
+use crate::key::Fingerprinter;
+use crate::rejection::Reason;
+
+/// How many keys a limiter holds unless told otherwise.
+pub(crate) const DEFAULT_MAX_KEYS: usize = 100_000;
+
+pub(crate) struct Common {
+    pub(crate) observer: Observer,
+    pub(crate) fingerprints: Fingerprinter,
+    pub(crate) draining: Arc<Switch>,
+    /// Tells a drain that slots have been freed.
+    pub(crate) released: Notify,
+    /// Limiters are numbered as they are made, so that all layers can take slots in one order.
+    pub(crate) serial: usize,
+    /// The queue of callers that use no layer, and its capacity.
+    queue: Arc<QueueLimit>,
+    max_queue: AtomicUsize,
+}
+
+impl Common {
+    pub(crate) fn new(kind: Kind, limit: u64) -> Self {
+        static MADE: AtomicUsize = AtomicUsize::new(0);
+        Self {
+            observer: Observer::new(kind, limit),
+            fingerprints: Fingerprinter::new(),
+            draining: Arc::default(),
+            released: Notify::new(),
+            serial: MADE.fetch_add(1, Relaxed),
+            queue: Arc::default(),
+            max_queue: AtomicUsize::new(usize::MAX),
+        }
+    }
+
+    pub(crate) fn set_max_queue(&self, max: usize) {
+        self.max_queue.store(max, Relaxed);
+    }
+
+    /// The terms of a caller that uses no layer.
+    pub(super) fn direct_terms(&self, max_wait: Duration) -> Terms<'_> {
+        let capacity = self.max_queue.load(Relaxed);
+        let queue = (capacity < usize::MAX).then_some((&self.queue, capacity));
+        Terms {
+            max_wait,
+            queue,
+            ..Terms::NOW
+        }
+    }
+
+    /// Returns whether the limiter must be asked. If not, the demand passes uncounted.
+    #[inline]
+    pub(crate) fn screen(&self, demand: &Demand) -> Result<bool, Reason> {
+        if demand.cost > 0 && self.draining.is_on() {
+            return Err(Reason::Draining);
+        }
+        if demand.is_free() {
+            return Ok(false);
+        }
+        // Where nobody is limited, it does not matter who is asking.
+        if demand.lacks_address && self.limit_for(demand) < u64::MAX {
+            return Err(Reason::NoAddress);
+        }
+        Ok(true)
+    }
+
+    fn limit_for(&self, demand: &Demand) -> u64 {
+        match &demand.plan {
+            Some(Plan::Quota(quota)) => quota.max_cost(),
+            Some(Plan::Slots(limit)) => *limit,
+            None => self.observer.limit(),
+        }
+    }
+
+    /// Takes back slots that were granted while a drain began. That drain may have seen nothing in
+    /// flight, and already ended.
+    #[inline]
+    pub(super) fn revokes(&self, grant: &Grant) -> bool {
+        let is_too_late = matches!(grant, Grant::Slots(_)) && self.draining.is_on();
+        if is_too_late {
+            self.observer.withdrawn();
+        }
+        is_too_late
+    }
+
+    /// A bulkhead calls this after it has freed slots.
+    pub(crate) fn on_release(&self) {
+        if self.draining.is_on() {
+            self.released.notify_waiters();
+        }
+    }
+}

@@ -1,0 +1,25 @@
+//! Closes limits at shutdown.
+
+use std::sync::Arc;
+
+use super::interface::Limit;
+
+/// Makes `limits` refuse their waiters and all newcomers. The future ends when nothing is in flight.
+pub(crate) fn drain(limits: Vec<Arc<dyn Limit>>) -> impl Future<Output = ()> + Send + Sync {
+    for limit in &limits {
+        limit.common().draining.set(true);
+    }
+    async move {
+        for limit in limits {
+            loop {
+                // The snapshot takes a bulkhead's lock. So every later release takes it too, sees
+                // the drain, and completes this future, which is older than the snapshot.
+                let released = limit.common().released.notified();
+                if limit.snapshot().in_flight() == 0 {
+                    break;
+                }
+                released.await;
+            }
+        }
+    }
+}

@@ -1,0 +1,327 @@
+//! Turns a section of the file into a rule, with the hooks that code would give it.
+
+use std::sync::Arc;
+
+use http::HeaderName;
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+
+use super::file::config::LimitsConfig;
+use super::file::fault::Fault;
+use super::file::forms::{AnyForm, List, Text};
+use super::file::matches::{Matches, clauses};
+use super::file::schema::Section;
+use super::file::values::Cost;
+use super::matching::clause::Strictness;
+use super::matching::pattern::Pattern;
+use super::matching::set::MatchSet;
+use super::matching::source::{AppValue, AppValues, Facts, Source};
+use super::top_keys::{MAX_TEXT, TopKeys};
+use crate::http::address::ClientAddress;
+use crate::http::head::Head;
+use crate::http::path_tree::PathTree;
+use crate::http::response::{Counted, pushback};
+use crate::http::text::digits;
+use crate::key::Key;
+use crate::layer::builder::conflicts::Setting;
+use crate::layer::hooks::{RequestHook, capped};
+use crate::layer::protocol::HttpHooks;
+use crate::layer::rule::Gate;
+use crate::limit::class::Priority;
+use crate::limit::decision::Plan;
+use crate::limit::observe::Kind;
+use crate::quota::value::Quota;
+
+/// What a section says about requests. The admin routes look at it too.
+pub(crate) struct Reading {
+    pub(crate) client: Arc<ClientAddress>,
+    key: Vec<Value>,
+    pub(crate) except: MatchSet,
+    /// Only the operator chooses what is stored in these, so a quick hash is safe.
+    plans: FxHashMap<Vec<u8>, Plan>,
+    overrides: FxHashMap<Key, Plan>,
+    /// `None` for a bulkhead.
+    default_quota: Option<Quota>,
+}
+
+/// A [`Source`] that is ready to be read.
+#[derive(Clone)]
+enum Value {
+    Address,
+    Host,
+    Header(HeaderName),
+    Query(String),
+    Param(String, Vec<Pattern>),
+    App(AppValue),
+}
+
+impl Value {
+    fn with_text<T>(&self, facts: &Facts<'_>, f: impl FnOnce(&[u8]) -> T) -> Option<T> {
+        match self {
+            Self::Address => facts
+                .address()
+                .map(|address| f(address.to_string().as_bytes())),
+            Self::Host => facts.with_host(f),
+            Self::Header(name) => facts
+                .req()
+                .headers
+                .get(name)
+                .map(|value| f(value.as_bytes())),
+            Self::Query(name) => facts.query(name).map(|value| f(value.as_bytes())),
+            Self::Param(name, paths) => paths
+                .iter()
+                .find_map(|path| path.param(name, facts.path()))
+                .map(|value| f(&value)),
+            Self::App(value) => facts.with_app(value, f),
+        }
+    }
+
+    fn into_key_hook(self, client: &Arc<ClientAddress>) -> RequestHook<Head, Option<Key>> {
+        let client = client.clone();
+        match self {
+            Self::Address => Arc::new(move |head| head.address_key(&client)),
+            _ => Arc::new(move |head| {
+                Ok(self.with_text(&Facts::new(head, &client), |text| Key::new(text)))
+            }),
+        }
+    }
+}
+
+impl Reading {
+    fn facts<'a>(&'a self, head: &'a Head) -> Facts<'a> {
+        Facts::new(head, &self.client)
+    }
+
+    pub(crate) fn plan_named(&self, name: &[u8]) -> Option<&Plan> {
+        self.plans.get(name)
+    }
+
+    /// An override wins over the plan that a request names.
+    pub(crate) fn plan_of(
+        &self,
+        key: Option<Key>,
+        named: Option<&Plan>,
+        billing_day: Option<u64>,
+    ) -> Option<Plan> {
+        let plan = key
+            .and_then(|key| self.overrides.get(&key))
+            .or(named)
+            .copied();
+        let quota = match (plan, self.default_quota) {
+            (Some(Plan::Quota(_unlimited)), None) => return Some(Plan::Slots(u64::MAX)),
+            (Some(Plan::Quota(quota)), _) | (None, Some(quota)) => quota,
+            _ => return plan,
+        };
+        match billing_day {
+            Some(day @ 1..=31) => Some(Plan::Quota(quota.with_billing_day(day as u8))),
+            _ => plan,
+        }
+    }
+
+    /// The parts of the key as an operator would write them, cut to [`MAX_TEXT`] bytes in all.
+    fn key_texts(&self, head: &Head) -> Vec<String> {
+        let facts = self.facts(head);
+        let max_len = MAX_TEXT / self.key.len();
+        let cut = |text: &[u8]| {
+            let mut text =
+                String::from_utf8_lossy(&text[..text.len().min(max_len + 3)]).into_owned();
+            while text.len() > max_len {
+                text.pop();
+            }
+            text
+        };
+        let text = |part: &Value| match part {
+            Value::Address => facts.address().map(|address| self.client.describe(address)),
+            _ => part.with_text(&facts, cut),
+        };
+        self.key
+            .iter()
+            .map(|part| text(part).unwrap_or_default())
+            .collect()
+    }
+}
+
+/// One section, with what is needed to make sense of it.
+pub(super) struct Compiler<'a> {
+    pub(super) config: &'a LimitsConfig,
+    pub(super) kind: Kind,
+    pub(super) name: &'a str,
+    pub(super) section: &'a Section,
+    pub(super) values: &'a AppValues,
+}
+
+impl Compiler<'_> {
+    fn fault(&self, field: &str, cause: String) -> Fault {
+        Fault::at(&[self.kind.label(), self.name], field, cause)
+    }
+
+    fn value(&self, field: &str, source: &Source) -> Result<Value, Fault> {
+        let paths = || clauses(&self.section.matches).flat_map(|clause| clause.paths.clone());
+        Ok(match source.clone() {
+            Source::Address => Value::Address,
+            Source::Host => Value::Host,
+            Source::Header(name) => Value::Header(name),
+            Source::Query(name) => Value::Query(name),
+            Source::Param(name) => Value::Param(name, paths().collect()),
+            Source::App(name) => Value::App(self.app_value(field, &name)?),
+        })
+    }
+
+    fn optional_value(
+        &self,
+        field: &str,
+        source: &Option<Text<Source>>,
+    ) -> Result<Option<Value>, Fault> {
+        source
+            .as_ref()
+            .map(|source| self.value(field, &source.0))
+            .transpose()
+    }
+
+    fn app_value(&self, field: &str, name: &str) -> Result<AppValue, Fault> {
+        self.values
+            .get(name)
+            .map_err(|cause| self.fault(field, cause))
+    }
+
+    fn match_set(
+        &self,
+        field: &str,
+        strictness: Strictness,
+        matches: &Option<Matches>,
+    ) -> Result<MatchSet, Fault> {
+        MatchSet::new(strictness, clauses(matches).zip(0..), self.values)
+            .map_err(|(cause, _)| self.fault(field, cause))
+    }
+
+    pub(super) fn reading(&self) -> Result<Arc<Reading>, Fault> {
+        let section = self.section;
+        let own_client = section.client(&self.config.file.requests);
+        let client = own_client.map_or_else(|| self.config.client.clone(), Arc::new);
+        let mut overrides = FxHashMap::default();
+        for (text, plan) in &section.overrides {
+            let key = section
+                .key_of_override(text, &client)
+                .map_err(|cause| self.fault("overrides", cause))?;
+            overrides.extend(key.map(|key| (key, plan.0)));
+        }
+        let key = section
+            .key_sources()
+            .map(|source| self.value("key", source));
+        Ok(Arc::new(Reading {
+            client,
+            key: key.collect::<Result<_, _>>()?,
+            except: self.match_set("except", Strictness::EveryReading, &section.except)?,
+            plans: section
+                .plans
+                .iter()
+                .map(|(name, plan)| (name.trim().into(), plan.0))
+                .collect(),
+            overrides,
+            default_quota: section.quota(),
+        }))
+    }
+
+    pub(super) fn hooks(&self, reading: &Arc<Reading>) -> Result<HttpHooks, Fault> {
+        let section = self.section;
+        let settings = section.settings();
+        let key_hook = |value: Value| value.into_key_hook(&reading.client);
+        let mut hooks = HttpHooks {
+            key: reading.key.iter().cloned().map(key_hook).collect(),
+            tenant: self
+                .optional_value("tenant", &section.tenant)?
+                .map(key_hook),
+            pause: section.obey_retry_after.map(|cap| capped(cap.0, pushback)),
+            ..HttpHooks::default()
+        };
+        if let Some(List(paths)) = &section.only {
+            let tree = PathTree::of_prefixes(paths.iter().map(|path| &*path.0.0));
+            hooks.only = Some(Arc::new(move |head| Ok(tree.covers(&head.parts))));
+        }
+        if settings.has(Setting::Except) {
+            let reading = reading.clone();
+            hooks.except = Some(Arc::new(move |head| {
+                reading.except.holds(&reading.facts(head))
+            }));
+        }
+        hooks.cost = match &section.cost {
+            None => None,
+            Some(AnyForm(Cost::Fixed(cost))) => {
+                let cost = *cost;
+                Some(Arc::new(move |_| Ok(cost)))
+            }
+            Some(AnyForm(Cost::App(name))) => {
+                let value = self.app_value("cost", name)?;
+                Some(Arc::new(move |head| {
+                    Ok(value.number(&head.parts).unwrap_or(1))
+                }))
+            }
+        };
+        let plan = self.optional_value("plan", &section.plan)?;
+        let day = self.optional_value("billing_day", &section.billing_day)?;
+        if settings.has(Setting::Plan) {
+            let reading = reading.clone();
+            hooks.plan = Some(Arc::new(move |head, key| {
+                let facts = reading.facts(head);
+                let plan = plan
+                    .as_ref()
+                    .and_then(|plan| plan.with_text(&facts, |name| reading.plan_named(name))?);
+                let day = day
+                    .as_ref()
+                    .and_then(|day| day.with_text(&facts, |day| digits(day.trim_ascii()))?);
+                reading.plan_of(key, plan, day)
+            }));
+        }
+        if settings.has(Setting::Priority) {
+            let reading = reading.clone();
+            let essential =
+                self.match_set("essential", Strictness::EveryReading, &section.essential)?;
+            let optional = self.match_set("optional", Strictness::AnyReading, &section.optional)?;
+            hooks.priority = Some(Arc::new(move |head| {
+                let facts = reading.facts(head);
+                if essential.holds(&facts)? {
+                    Ok(Priority::Essential)
+                } else if optional.holds(&facts)? {
+                    Ok(Priority::Optional)
+                } else {
+                    Ok(Priority::Normal)
+                }
+            }));
+        }
+        Ok(hooks)
+    }
+}
+
+/// `base` with the fields of `section` that need no request.
+pub(super) fn gate(base: &Gate, section: &Section) -> Gate {
+    let counted = |List(statuses): &List<AnyForm<Counted>>| Counted {
+        http: statuses.iter().flat_map(|one| one.0.http.clone()).collect(),
+        grpc: statuses.iter().flat_map(|one| one.0.grpc.clone()).collect(),
+    };
+    let mut gate = base.clone();
+    gate.settings = section.settings();
+    gate.max_wait = section.wait.map(|wait| wait.0);
+    gate.max_queue = section
+        .max_queue
+        .map(|max| max.try_into().unwrap_or(usize::MAX));
+    gate.lock_out = section.lock.map(|length| length.0);
+    gate.headers.standard = section.headers;
+    gate.headers.x = section.x_headers;
+    gate.counted = section.count.as_ref().map(counted).map(Arc::new);
+    gate
+}
+
+/// The application's closures are foreign code, so a key's text is read outside the lock.
+pub(super) fn count_refusals(
+    hooks: &mut HttpHooks,
+    reading: Arc<Reading>,
+    top_keys: Arc<Mutex<TopKeys>>,
+) {
+    hooks.on_refused = Some(Arc::new(move |head, key| {
+        let is_counted = top_keys.lock().count(key, None);
+        if !is_counted {
+            let text = reading.key_texts(head);
+            top_keys.lock().count(key, Some(text));
+        }
+    }));
+}

@@ -1,0 +1,54 @@
+//! What a shared bulkhead asks its store, and what it remembers having asked.
+
+use std::collections::HashMap;
+
+use crate::key::Key;
+
+/// Running an operation twice has the same effect as running it once.
+#[derive(Clone, PartialEq)]
+pub(crate) struct LeaseOp {
+    pub(crate) verb: LeaseVerb,
+    /// It names the lease among those of this limit in this process.
+    pub(crate) serial: u64,
+    pub(crate) weight: u64,
+    pub(crate) limit: u64,
+}
+
+/// The answer is 1 for a grant, 0 for a refusal, and the weight in flight for a peek.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum LeaseVerb {
+    Try,
+    /// Like `Try`, but a refusal keeps the lease's place among the fleet's waiters for a moment.
+    Wait,
+    Renew,
+    Release,
+    Peek,
+}
+
+/// The leases whose work is running.
+#[derive(Default)]
+pub(super) struct Running {
+    pub(super) leases: HashMap<u64, LeaseRecord>,
+    /// The number of connections when they were all last sent.
+    pub(super) sent_on: u64,
+    pub(super) has_renewer: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct LeaseRecord {
+    pub(super) key: Option<Key>,
+    pub(super) weight: u64,
+    /// Whether the store may know of it, and so must be told when it ends.
+    pub(super) is_sent: bool,
+}
+
+impl LeaseRecord {
+    pub(super) fn op(self, verb: LeaseVerb, serial: u64) -> LeaseOp {
+        LeaseOp {
+            verb,
+            serial,
+            weight: self.weight,
+            limit: 0,
+        }
+    }
+}

@@ -1,0 +1,240 @@
+//! A stand-in for Redis, which keeps its state in memory and tokio's time.
+
+use std::collections::HashMap;
+use std::fmt;
+use std::mem::take;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio::sync::watch;
+
+use super::backend::{Backend, StoreSettings, StoreStatus, Unfinished};
+use super::bulkhead::ops::LeaseOp;
+use super::link::{Delivery, Store};
+use super::rate::ops::{RateAnswer, RateOp};
+use super::scripts::memory::{LeasePool, run_rate_op};
+use super::store::RedisStore;
+use crate::clock::Clock;
+use crate::key::Key;
+use crate::rate::state::key::KeyState;
+use crate::rate::state::meters::Meters;
+use crate::time::{StoreTime, Time};
+
+/// A stand-in for a Redis server, for tests of shared limits in paused time.
+///
+/// Each [`store`](Self::store) is one replica's connection. The server answers at once, and keeps its
+/// data while it is down.
+///
+/// ```
+/// use tower_weir::{MemoryRedis, Quota, RedisRateLimiter};
+///
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let redis = MemoryRedis::new();
+/// let rate = RedisRateLimiter::new(&redis.store().replicas(2), "api", Quota::per_hour(10))?;
+/// rate.try_acquire(2).await?;
+///
+/// redis.set_down(true);
+/// assert!(rate.try_acquire(5).await.is_err()); // this replica's share of the 8 is 4
+/// # Ok(()) }
+/// ```
+#[derive(Clone)]
+pub struct MemoryRedis(Arc<Server>);
+
+struct Server {
+    clock: Clock,
+    runtime: Handle,
+    status: watch::Sender<StoreStatus>,
+    connections: watch::Sender<u64>,
+    data: Mutex<Data>,
+}
+
+/// A key prefix, a limit's name and a client's key.
+type StoredAs = (String, String, Option<Key>);
+
+type Owed = Box<dyn FnOnce(&mut Data, Time) + Send>;
+
+#[derive(Default)]
+struct Data {
+    rates: HashMap<StoredAs, KeyState>,
+    pools: HashMap<StoredAs, LeasePool>,
+    /// What replicas owe from an outage, in order.
+    held_back: Vec<Owed>,
+    operations: u64,
+}
+
+impl MemoryRedis {
+    /// Makes a server that is up and empty.
+    ///
+    /// # Panics
+    ///
+    /// Outside a tokio runtime, because its limits run their background tasks on the current one.
+    #[expect(clippy::new_without_default, reason = "it needs a runtime")]
+    pub fn new() -> Self {
+        Self(Arc::new(Server {
+            clock: Clock::tokio(),
+            runtime: Handle::current(),
+            status: watch::Sender::new(StoreStatus::Up),
+            connections: watch::Sender::new(1),
+            data: Mutex::default(),
+        }))
+    }
+
+    /// Connects one more replica.
+    pub fn store(&self) -> RedisStore {
+        RedisStore::over(Arc::new(Client {
+            server: self.0.clone(),
+            unfinished: Unfinished::default(),
+        }))
+    }
+
+    /// Begins or ends an outage for all replicas.
+    pub fn set_down(&self, is_down: bool) {
+        let server = &self.0;
+        let mut data = server.data.lock();
+        if is_down {
+            let cause = "the in-memory Redis is down".into();
+            server.status.send_replace(StoreStatus::Down {
+                cause,
+                partial: false,
+            });
+            return;
+        }
+        for owed in take(&mut data.held_back) {
+            owed(&mut data, server.clock.now());
+        }
+        server.status.send_replace(StoreStatus::Up);
+        server.connections.send_modify(|count| *count += 1);
+    }
+
+    /// How many operations the server has run.
+    pub fn operations(&self) -> u64 {
+        self.0.data.lock().operations
+    }
+}
+
+impl fmt::Debug for MemoryRedis {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("MemoryRedis").finish_non_exhaustive()
+    }
+}
+
+struct Client {
+    server: Arc<Server>,
+    unfinished: Unfinished,
+}
+
+/// One limit's connection. `run` is its script.
+struct Link<F> {
+    client: Arc<Client>,
+    prefix: String,
+    name: String,
+    run: F,
+}
+
+impl Client {
+    fn link<F>(self: Arc<Self>, settings: &StoreSettings, name: &str, run: F) -> Box<Link<F>> {
+        Box::new(Link {
+            client: self,
+            prefix: settings.prefix.clone(),
+            name: name.into(),
+            run,
+        })
+    }
+}
+
+impl Backend for Client {
+    fn rates(
+        self: Arc<Self>,
+        settings: &StoreSettings,
+        name: &str,
+    ) -> Box<dyn Store<RateOp, RateAnswer>> {
+        self.link(settings, name, |data: &mut Data, key, op: RateOp, now| {
+            let new = || KeyState::new(Meters::full(&op.quota), true);
+            run_rate_op(data.rates.entry(key).or_insert_with(new), &op, now)
+        })
+    }
+
+    fn leases(
+        self: Arc<Self>,
+        settings: &StoreSettings,
+        name: &str,
+    ) -> Box<dyn Store<LeaseOp, u64>> {
+        let owner = fastrand::u64(..);
+        let lease_time = settings.lease;
+        self.link(
+            settings,
+            name,
+            move |data: &mut Data, key, op: LeaseOp, now| {
+                data.pools
+                    .entry(key)
+                    .or_default()
+                    .run(owner, &op, now, lease_time)
+            },
+        )
+    }
+
+    fn status(self: Arc<Self>, _: &StoreSettings) -> watch::Receiver<StoreStatus> {
+        self.server.status.subscribe()
+    }
+
+    fn runtime(self: Arc<Self>) -> Handle {
+        self.server.runtime.clone()
+    }
+
+    fn unfinished(&self) -> &Unfinished {
+        &self.unfinished
+    }
+
+    fn hosts(&self) -> &str {
+        "memory"
+    }
+}
+
+impl<Op, Answer, F> Store<Op, Answer> for Link<F>
+where
+    Op: Send + 'static,
+    F: Fn(&mut Data, StoredAs, Op, Time) -> Answer + Copy + Send + Sync + 'static,
+{
+    fn is_up(&self, _: Option<Key>) -> bool {
+        *self.client.server.status.borrow() == StoreStatus::Up
+    }
+
+    fn send(&self, key: Option<Key>, op: Op, delivery: Delivery<Answer>) {
+        let server = &self.client.server;
+        let stored_as = (self.prefix.clone(), self.name.clone(), key);
+        let script = self.run;
+        let token = self.client.unfinished.token();
+        let run = move |data: &mut Data, now| {
+            let _token = token;
+            data.operations += 1;
+            script(data, stored_as, op, now)
+        };
+        let mut data = server.data.lock();
+        match (self.is_up(key), delivery) {
+            (true, Delivery::Reply(reply)) => {
+                let answer = run(&mut data, server.clock.now());
+                drop(data);
+                reply.answer(answer);
+            }
+            (true, _) => _ = run(&mut data, server.clock.now()),
+            (false, Delivery::Owed) => data
+                .held_back
+                .push(Box::new(|data, now| _ = run(data, now))),
+            (false, _) => {}
+        }
+    }
+
+    fn connections(&self) -> watch::Receiver<u64> {
+        self.client.server.connections.subscribe()
+    }
+
+    fn runtime(&self) -> &Handle {
+        &self.client.server.runtime
+    }
+
+    fn store_time(&self, local: Time) -> StoreTime {
+        StoreTime(local.0)
+    }
+}

@@ -1,0 +1,177 @@
+//! Asks the store for tokens, and keeps them safe until a request has them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::known::LastRefusal;
+use super::ops::{RateAnswer, RateVerb, StoreReceipt};
+use super::shared::SharedRate;
+use crate::key::Key;
+use crate::limit::grant::{ChargedAt, Receipt};
+use crate::quota::value::Quota;
+use crate::rate::state::shortage::Shortage;
+use crate::redis::link::{Arrival, Failure};
+use crate::time::{Nanos, Time};
+
+/// How long a replica repeats a refusal without asking again. It is therefore also the time in which
+/// a reset, a refund or an upgrade reaches the whole fleet.
+const REFUSAL_HOLDS: Nanos = Nanos::from_millis(900);
+
+/// Tokens on their way to a request. Dropping them gives them back.
+pub(super) struct SharedTokens {
+    /// `None` once they are spent.
+    limit: Option<Arc<SharedRate>>,
+    key: Option<Key>,
+    pub(super) quota: Quota,
+    pub(super) receipt: Receipt,
+}
+
+impl SharedTokens {
+    /// When they may be used.
+    pub(super) fn due(&self) -> Time {
+        self.receipt.at.local
+    }
+
+    pub(super) fn spend(mut self) -> Receipt {
+        self.limit = None;
+        self.receipt
+    }
+}
+
+impl Drop for SharedTokens {
+    fn drop(&mut self) {
+        if let Some(limit) = &self.limit {
+            limit.undo(self.key, &self.quota, &self.receipt);
+        }
+    }
+}
+
+/// For tokens from this replica's stock, or from its allowance for an outage.
+pub(super) fn local_receipt(due: Time, cost: u64) -> Receipt {
+    Receipt {
+        cost,
+        at: due.into(),
+        ..Receipt::default()
+    }
+}
+
+impl SharedRate {
+    pub(super) fn tokens(
+        self: &Arc<Self>,
+        key: Option<Key>,
+        quota: &Quota,
+        receipt: Receipt,
+    ) -> SharedTokens {
+        SharedTokens {
+            limit: Some(self.clone()),
+            key,
+            quota: *quota,
+            receipt,
+        }
+    }
+
+    pub(super) fn undo(self: &Arc<Self>, key: Option<Key>, quota: &Quota, receipt: &Receipt) {
+        let Receipt {
+            cost, until_full, ..
+        } = *receipt;
+        let Some(at) = receipt.at.in_store else {
+            return self.undo_local_grant(key, quota, cost);
+        };
+        self.note_settlement(key, cost, 0);
+        let receipt = StoreReceipt { at, until_full };
+        self.owe(
+            key,
+            quota,
+            RateVerb::Undo {
+                cost,
+                receipt,
+                arrival: Arrival::InTime,
+            },
+        );
+    }
+
+    /// Asks the store for tokens that are due within `max_wait`.
+    pub(super) fn take(
+        self: &Arc<Self>,
+        key: Option<Key>,
+        quota: &Quota,
+        cost: u64,
+        max_wait: Duration,
+    ) -> impl Future<Output = Result<Result<SharedTokens, Shortage>, Failure>> + use<> {
+        self.pay_debt(key);
+        let (limit, quota, asked) = (self.clone(), *quota, self.clock.now());
+        let op = self.op(&quota, RateVerb::Take { cost, max_wait });
+        self.store.call(key, op, move |answer, arrival| {
+            // A late answer does not know what the outage granted, so its balance is not remembered.
+            if arrival == Arrival::Late {
+                if answer.granted {
+                    let receipt = answer.receipt;
+                    limit.owe(
+                        key,
+                        &quota,
+                        RateVerb::Undo {
+                            cost,
+                            receipt,
+                            arrival,
+                        },
+                    );
+                }
+                return Err(Shortage::TooLate(None));
+            }
+            let now = limit.clock.now();
+            let due = now.after(answer.wait);
+            // Counting from before the question errs towards asking again early, and wastes no token.
+            let holds_until = asked.after(answer.wait).min(asked + REFUSAL_HOLDS);
+            let refusal = (!answer.granted).then_some(LastRefusal {
+                holds_until,
+                cost,
+                due,
+            });
+            limit.remember(key, &quota, &answer, now, refusal);
+            if answer.granted {
+                let StoreReceipt { at, until_full } = answer.receipt;
+                let at = ChargedAt {
+                    local: due,
+                    in_store: Some(at),
+                };
+                Ok(limit.tokens(
+                    key,
+                    &quota,
+                    Receipt {
+                        cost,
+                        at,
+                        until_full,
+                        ..Receipt::default()
+                    },
+                ))
+            } else if answer.locked_for.is_zero() {
+                Err(Shortage::TooLate(Some(due)))
+            } else {
+                Err(Shortage::LockedUntil(due))
+            }
+        })
+    }
+
+    fn remember(
+        &self,
+        key: Option<Key>,
+        quota: &Quota,
+        answer: &RateAnswer,
+        now: Time,
+        refusal: Option<LastRefusal>,
+    ) {
+        let meters = answer.meters(quota, now);
+        self.known
+            .update(&self.replica.common, (key, now), |known| {
+                if refusal.is_some() || known.meters.as_ref().is_some_and(|old| !old.follows(quota))
+                {
+                    known.refusal = refusal.unwrap_or_default();
+                }
+                (known.meters, known.heard_at) = (Some(meters), now);
+                known.locked_until = now.after(answer.locked_for);
+                known
+                    .allowance
+                    .take_if(|allowance| !allowance.owes_the_store());
+            });
+    }
+}

@@ -1,0 +1,100 @@
+//! What a shared limit keeps in this process, and what it does when the store is away.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use futures_util::future::{Either, FutureExt};
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::link::store_down;
+use crate::error::{ConfigError, check_name};
+use crate::limit::common::Common;
+use crate::limit::decision::Terms;
+use crate::limit::grant::Grant;
+use crate::limit::observe::Kind;
+use crate::rejection::Rejection;
+
+/// What a shared limit does while Redis does not answer.
+///
+/// ```
+/// use tower_weir::{OnFailure, RedisStore};
+///
+/// let strict = RedisStore::new("redis://127.0.0.1")?.on_failure(OnFailure::Refuse);
+/// # Ok::<(), tower_weir::ConfigError>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum OnFailure {
+    /// Each replica grants its [share](crate::RedisStore::replicas) of what it knows to be left.
+    #[default]
+    Local,
+    /// Everything is admitted.
+    Allow,
+    /// Everything is refused with a 503.
+    Refuse,
+}
+
+/// What both kinds of shared limit keep in this process.
+pub(crate) struct Replica {
+    pub(crate) common: Common,
+    /// How many replicas there are.
+    pub(super) fleet_size: u32,
+    on_failure: Mutex<OnFailure>,
+    pub(super) admitted: AtomicU64,
+}
+
+impl Replica {
+    pub(crate) fn new(
+        kind: Kind,
+        name: &str,
+        limit: u64,
+        fleet_size: u32,
+        on_failure: OnFailure,
+    ) -> Result<Self, ConfigError> {
+        check_name(name)?;
+        let common = Common::new(kind, limit);
+        common.observer.set_name(name);
+        Ok(Self {
+            common,
+            fleet_size,
+            on_failure: Mutex::new(on_failure),
+            admitted: AtomicU64::new(0),
+        })
+    }
+
+    pub(crate) fn set_on_failure(&self, choice: OnFailure) {
+        *self.on_failure.lock() = choice;
+    }
+
+    pub(super) fn on_failure(&self) -> OnFailure {
+        *self.on_failure.lock()
+    }
+
+    /// Counts a grant that is on its way to its caller.
+    pub(super) fn granted(&self, grant: Grant) -> Grant {
+        self.admitted.fetch_add(1, Relaxed);
+        grant
+    }
+}
+
+/// Makes sure that a decision which needs the store comes to its end.
+///
+/// A service can be left pending and never be polled again, and would then keep the front of its
+/// queue for ever. So such a decision gets a task of its own. `T` must give itself back when dropped.
+pub(super) fn attended<T, F>(
+    runtime: &Handle,
+    terms: &Terms<'_>,
+    deciding: F,
+) -> Either<F, impl Future<Output = F::Output> + use<T, F>>
+where
+    T: Send + 'static,
+    F: Future<Output = Result<T, Rejection>> + Send + 'static,
+{
+    if !terms.is_unattended {
+        return Either::Left(deciding);
+    }
+    let task = AbortOnDropHandle::new(runtime.spawn(deciding));
+    Either::Right(task.map(|ended| ended.unwrap_or_else(|_| Err(store_down()))))
+}

@@ -1,0 +1,179 @@
+//! What the two scripts do, for the stand-in that runs no Lua. The local arithmetic does most of it.
+
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use crate::rate::state::access::Access;
+use crate::rate::state::bucket::Bucket;
+use crate::rate::state::key::KeyState;
+use crate::rate::state::meters::Meter;
+use crate::rate::state::refunds::RefundLog;
+use crate::redis::bulkhead::ops::{LeaseOp, LeaseVerb};
+use crate::redis::rate::ops::{RateAnswer, RateOp, RateVerb, StoreReceipt, Used};
+use crate::time::{StoreTime, Time};
+
+pub(crate) fn run_rate_op(state: &mut KeyState, op: &RateOp, now: Time) -> RateAnswer {
+    let access = &mut Access {
+        now,
+        key: None,
+        wakeups: &mut Vec::new(),
+        refunds: &mut RefundLog::default(),
+        admitted: &mut 0,
+    };
+    state.serve(access);
+    if matches!(op.verb, RateVerb::Take { .. }) || state.is_idle(now) {
+        state.follow(access, Some(&op.quota), &op.quota);
+    }
+    let mut answer = RateAnswer {
+        granted: false,
+        wait: Duration::ZERO,
+        locked_for: Duration::ZERO,
+        available: 0,
+        receipt: StoreReceipt {
+            at: StoreTime(now.0),
+            until_full: Default::default(),
+        },
+        used: SmallVec::new(),
+    };
+    let mut asked_for = 0;
+    match op.verb {
+        RateVerb::Take { cost, max_wait } => {
+            asked_for = cost;
+            let due = state.meters.due(now, cost).unwrap_or(Time::END);
+            let locked_until = state.locked_until(now);
+            answer.wait = now.until(due.max(locked_until.unwrap_or(now)));
+            answer.granted = locked_until.is_none() && answer.wait <= max_wait;
+            if answer.granted {
+                let until_full = state.take_with_receipt(access, (now, due), cost).until_full;
+                answer.receipt = StoreReceipt {
+                    at: StoreTime(due.0),
+                    until_full,
+                };
+            }
+        }
+        RateVerb::Settle {
+            at,
+            charged,
+            actual,
+        } => state.settle(access, at.map(|at| Time(at.0)), charged, actual),
+        RateVerb::Undo { cost, receipt, .. } => {
+            let at = Time(receipt.at.0);
+            // What would have overflowed since stays spent, and so does what later bookings need.
+            let forfeit = |index: usize, bucket: &Bucket| {
+                Some((now - at - receipt.until_full[index]) + (bucket.due(now, 0)? - at.max(now)))
+            };
+            state.meters.put_back(now, Some(at), (cost, cost), forfeit);
+        }
+        RateVerb::Charge(tokens) => {
+            state.meters = state
+                .meters
+                .iter()
+                .zip(tokens)
+                .map(|(meter, tokens)| charged(meter, tokens, now))
+                .collect()
+        }
+        RateVerb::Keep { at, cost, lock } => state.keep(access, Time(at.0), cost, now.after(lock)),
+        RateVerb::Peek { as_plan } => {
+            answer.available = state.available(access, as_plan.then_some(&op.quota))
+        }
+        RateVerb::Reset => state.reset(access),
+    }
+    answer.locked_for = now.until(state.locked_until(now).unwrap_or(now));
+    answer.used = state
+        .preview(access, Some(&op.quota))
+        .iter()
+        .filter_map(|meter| used(meter, asked_for, now))
+        .collect();
+    answer
+}
+
+fn charged(meter: &Meter, tokens: f64, now: Time) -> Meter {
+    let mut meter = meter.clone();
+    match &mut meter {
+        Meter::Bucket(bucket) => {
+            let units = (tokens * bucket.rate.period.as_f64()).ceil() as i128;
+            *bucket = Bucket::owing(
+                bucket.rate,
+                now,
+                bucket.owed(now).saturating_add_signed(units),
+            );
+        }
+        Meter::Window(window) if tokens < 0.0 => window.put_back(None, now, 0, -tokens as u64),
+        Meter::Window(window) => window.take(now, tokens as u64),
+        Meter::Pace(_) => {}
+    }
+    meter
+}
+
+fn used(meter: &Meter, cost: u64, now: Time) -> Option<Used> {
+    match meter {
+        Meter::Bucket(bucket) => Some(Used::Bucket(bucket.owed(now))),
+        Meter::Window(window) => {
+            let empty_at = window.last_expiry(now).unwrap_or(now);
+            let fits_at = window.due(now, cost).unwrap_or(empty_at);
+            let rest = window.used(fits_at);
+            Some(Used::Window([
+                (now.until(fits_at), window.used(now) - rest),
+                (now.until(empty_at), rest),
+            ]))
+        }
+        Meter::Pace(_) => None,
+    }
+}
+
+/// One key's leases and waiters, in order of arrival.
+#[derive(Default)]
+pub(crate) struct LeasePool(Vec<PoolMember>);
+
+struct PoolMember {
+    name: (u64, u64),
+    weight: u64,
+    expiry: Time,
+    is_waiting: bool,
+}
+
+impl LeasePool {
+    pub(crate) fn run(&mut self, owner: u64, op: &LeaseOp, now: Time, lease_time: Duration) -> u64 {
+        const PATIENCE: Duration = Duration::from_millis(250);
+        let LeaseOp {
+            verb,
+            serial,
+            weight,
+            limit,
+        } = *op;
+        let name = (owner, serial);
+        self.0.retain(|member| member.expiry > now);
+        let held = self
+            .0
+            .iter()
+            .filter(|member| !member.is_waiting)
+            .map(|member| member.weight)
+            .sum();
+        if verb == LeaseVerb::Peek {
+            return held;
+        }
+        let known = self.0.iter().position(|member| member.name == name);
+        let was_held = known.is_some_and(|place| !self.0.remove(place).is_waiting);
+        let place = known.unwrap_or(self.0.len());
+        let ahead: u64 = self.0[..place]
+            .iter()
+            .filter(|member| member.is_waiting)
+            .map(|member| member.weight)
+            .sum();
+        let is_granted = verb == LeaseVerb::Renew || was_held || held + ahead + weight <= limit;
+        if verb != LeaseVerb::Release && (is_granted || verb == LeaseVerb::Wait) {
+            let expiry = now.after(if is_granted { lease_time } else { PATIENCE });
+            self.0.insert(
+                place,
+                PoolMember {
+                    name,
+                    weight,
+                    expiry,
+                    is_waiting: !is_granted,
+                },
+            );
+        }
+        is_granted.into()
+    }
+}
