@@ -128,7 +128,10 @@ impl BulkheadCore {
         let fits = |word: u64| word != CLOSED && word & FREE >= weight;
         let take = |word| (fits(word) && word >= ADMISSION).then(|| word - ADMISSION - weight);
         match self.word.fetch_update(AcqRel, Acquire, take) {
-            Ok(_) => Try::Granted,
+            Ok(_) => {
+                self.common.observer.add(Gauge::InFlight, weight as f64);
+                Try::Granted
+            }
             Err(word) if word == CLOSED || fits(word) => Try::Undecided,
             Err(_) => self.miss(weight),
         }
@@ -149,7 +152,11 @@ impl BulkheadCore {
     #[inline]
     pub(super) fn try_release(&self, weight: u64) -> bool {
         let release = |word: u64| (word != CLOSED).then(|| word + weight);
-        self.word.fetch_update(AcqRel, Acquire, release).is_ok()
+        let is_released = self.word.fetch_update(AcqRel, Acquire, release).is_ok();
+        if is_released {
+            self.common.observer.add(Gauge::InFlight, -(weight as f64));
+        }
+        is_released
     }
 
     /// Runs `f` under the lock, and then wakes whoever that concerned.
@@ -175,8 +182,8 @@ impl BulkheadCore {
         let result = f(state);
 
         let change = before.map(|before| (before, load(&state.slots)));
-        // The word would hide admissions from the gauges, and from a drain.
-        if change.is_none() && !self.common.draining.is_on() {
+        // The word would hide releases from a drain.
+        if !self.common.draining.is_on() {
             self.open_if_possible(state);
         }
         let (wakeups, adapted_to) = (std::mem::take(&mut state.wakeups), state.adapted_to.take());

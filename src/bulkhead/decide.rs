@@ -8,13 +8,11 @@ use super::waiter::Waiter;
 use crate::clock::Deadline;
 use crate::limit::admit::wait;
 use crate::limit::common::Common;
-use crate::limit::decision::{Decision, Demand, Terms};
-use crate::limit::grant::Grant;
+use crate::limit::decision::{Decision, Demand, Reply, Terms};
 use crate::limit::guard::Guard;
 use crate::limit::interface::{Limit, RateLimit};
 use crate::limit::queue::Signal;
 use crate::limit::snapshot::Snapshot;
-use crate::limit::usage::Levels;
 use crate::rejection::{Reason, Rejection};
 
 /// What a demand got under the lock.
@@ -31,18 +29,21 @@ impl Limit for Arc<BulkheadCore> {
     }
 
     #[inline]
-    fn decide(&self, demand: &Demand, terms: &Terms<'_>, _: Option<&mut Levels>) -> Decision {
+    fn decide(&self, demand: &Demand, terms: &Terms<'_>, reply: &mut Reply) -> Decision {
         let claim = self.claim(demand);
         match if claim.is_plain() {
             self.try_take(claim.weight)
         } else {
             Try::Undecided
         } {
-            Try::Granted => Decision::Admit(Grant::Slots(Guard::new(self.clone(), claim.weight))),
+            Try::Granted => {
+                reply.grant.slots = Guard::new(self.clone(), claim.weight);
+                Decision::Admit
+            }
             Try::Full(estimate) if terms.max_wait.is_zero() => Decision::Refuse(
                 Rejection::by_capacity(Reason::Full, false).with_estimate(estimate),
             ),
-            _ => self.decide_under_lock(claim, terms),
+            _ => self.decide_under_lock(claim, terms, reply),
         }
     }
 
@@ -78,7 +79,12 @@ impl BulkheadCore {
         }
     }
 
-    fn decide_under_lock(self: &Arc<Self>, claim: Claim, terms: &Terms<'_>) -> Decision {
+    fn decide_under_lock(
+        self: &Arc<Self>,
+        claim: Claim,
+        terms: &Terms<'_>,
+        reply: &mut Reply,
+    ) -> Decision {
         let served = self.with(|state| {
             let Err(mut reason) = state.slots.try_take(&claim) else {
                 return Served::Granted(self.lend(state, claim));
@@ -98,7 +104,10 @@ impl BulkheadCore {
             Served::Refused(self.refusal(state, &claim, reason))
         });
         match served {
-            Served::Granted(guard) => Decision::Admit(Grant::Slots(guard)),
+            Served::Granted(guard) => {
+                reply.grant.slots = guard;
+                Decision::Admit
+            }
             Served::Refused(rejection) => Decision::Refuse(rejection),
             Served::Queued(id, signal) => {
                 let waiter = Waiter {

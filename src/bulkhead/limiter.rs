@@ -88,8 +88,7 @@ impl Bulkhead {
     #[track_caller]
     pub fn named(self, name: &str) -> Self {
         self.core.common.observer.set_name(name);
-        // Taking the lock closes the atomic word, which would hide admissions from the gauges.
-        self.core.with(|_| ());
+
         self
     }
 

@@ -39,7 +39,7 @@ impl<'a> BulkheadScope<'a> {
     pub(super) fn new(core: &'a Arc<BulkheadCore>) -> Self {
         Self {
             core,
-            demand: Demand::ONE,
+            demand: Demand::one(),
         }
     }
 

@@ -31,7 +31,7 @@ impl Waiter {
         let result = deadline.limit(decided).await.or_else(|| self.leave());
         self.core.common.observer.waited(deadline.elapsed());
         match result.unwrap_or(Err(Reason::TimedOut)) {
-            Ok(guard) => Ok(Grant::Slots(guard)),
+            Ok(guard) => Ok(guard.into()),
             Err(reason) => Err(self
                 .core
                 .with(|state| self.core.refusal(state, &self.claim, reason))),

@@ -16,9 +16,10 @@ use super::policy::Policy;
 use super::protocol::Protocol;
 use super::rule::Gate;
 use crate::limit::admit::{admit, give_back};
-use crate::limit::decision::{Decision, Demand, Pending, Terms};
+use crate::limit::decision::{Decision, Demand, Pending, Reply, Terms};
 use crate::limit::grant::Grant;
-use crate::limit::usage::Levels;
+use crate::limit::guard::Guard;
+use crate::limit::shadow::{Adjustments, decide_in_background};
 use crate::rejection::{Reason, Rejection};
 
 /// What a request wants of one rule, and how far that has got.
@@ -26,16 +27,15 @@ pub struct Bid {
     pub(super) rule: usize,
     pub(super) demand: Demand,
     pub(super) stage: Stage,
-    /// For the response's headers. They are empty until someone has looked them up.
-    pub(super) levels: Levels,
+    /// Its levels are for the response's headers, and are empty until someone has looked them up.
+    pub(super) reply: Reply,
 }
 
-#[derive(Default)]
 pub(super) enum Stage {
-    #[default]
     Unasked,
-    Waiting(Pin<Box<dyn Future<Output = Result<Stage, Rejection>> + Send + Sync>>),
-    Granted(Grant),
+    /// `None` means that shadow mode has been switched on, which lets every waiter through.
+    Waiting(Pin<Box<dyn Future<Output = Option<Result<Grant, Rejection>>> + Send + Sync>>),
+    Granted,
     /// Only shadow mode lets the request pass.
     Waived(Reason),
     /// The limit is still deciding, but in shadow mode the request does not wait for it.
@@ -49,6 +49,7 @@ pub(super) enum Progress {
     Refused(Refusal),
 }
 
+#[derive(Clone)]
 pub struct Refusal {
     /// The rule that refused, unless the request was blocked before any was asked.
     pub(super) rule: Option<usize>,
@@ -64,7 +65,7 @@ pub(super) struct Patience<F> {
 }
 
 /// Asks every limit that can be asked now.
-#[inline]
+#[inline(always)]
 pub(super) fn ask<P: Protocol>(
     bids: &mut [Bid],
     policy: &Policy<P>,
@@ -106,8 +107,9 @@ fn refuse<P: Protocol>(
         let gate = &policy.rules[other.rule].gate;
         other.withdraw(gate);
         // A retry must get past the other limits too, so the longest wait is the one to report.
-        other.levels = gate.levels(&other.demand);
+        other.reply.levels = gate.levels(&other.demand);
         if let Some(wait) = other
+            .reply
             .levels
             .iter()
             .filter_map(|level| level.until_fits)
@@ -127,6 +129,17 @@ pub(super) struct OpenAttempt<P: Protocol> {
 }
 
 impl<P: Protocol> OpenAttempt<P> {
+    #[cold]
+    pub(super) fn taking(policy: &Arc<Policy<P>>, bids: &mut [Bid]) -> Self {
+        let bids = bids
+            .iter_mut()
+            .map(|bid| std::mem::replace(bid, Bid::new(0)));
+        Self {
+            policy: policy.clone(),
+            bids: bids.collect(),
+        }
+    }
+
     /// Carries on after [`ask`] has returned `Waiting`.
     pub(super) fn poll(
         &mut self,
@@ -141,8 +154,15 @@ impl<P: Protocol> OpenAttempt<P> {
                 {
                     has_moved = true;
                     match result {
-                        Ok(stage) => bid.stage = stage,
-                        Err(rejection) => {
+                        Some(Ok(grant)) => {
+                            bid.reply.grant = grant;
+                            bid.stage = Stage::Granted;
+                        }
+                        None if self.policy.rules[bid.rule].gate.holds_slots => {
+                            bid.stage = Stage::Waived(Reason::Full)
+                        }
+                        None => bid.stage = Stage::Waived(Reason::RateLimited),
+                        Some(Err(rejection)) => {
                             return refuse(&mut self.bids, &self.policy, index, rejection);
                         }
                     }
@@ -174,13 +194,13 @@ impl Bid {
     pub(super) fn new(rule: usize) -> Self {
         Self {
             rule,
-            demand: Demand::ONE,
+            demand: Demand::one(),
             stage: Stage::Unasked,
-            levels: Levels::new(),
+            reply: Reply::default(),
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn ask(
         &mut self,
         gate: &Gate,
@@ -188,51 +208,52 @@ impl Bid {
     ) -> Result<(), Rejection> {
         let is_shadowed = gate.shadow.is_on();
         // Nobody can know when a slot would have come, so in shadow mode a wait for one is a refusal.
-        let terms = match gate.may_wait() && !(is_shadowed && gate.holds_slots) {
-            true => gate.terms((patience.time_left)(), patience.is_unattended),
-            false => Terms {
-                is_unattended: patience.is_unattended,
-                ..Terms::NOW
-            },
+        let mut terms = match gate.may_wait() && !(is_shadowed && gate.holds_slots) {
+            true => gate.terms((patience.time_left)()),
+            false => Terms::now(),
         };
-        let levels = (gate.headers.any() && !is_shadowed).then_some(&mut self.levels);
-        self.stage = match admit(&*gate.limit, &self.demand, &terms, levels) {
-            Decision::Admit(grant) => Stage::Granted(grant),
+        terms.is_unattended = patience.is_unattended;
+        terms.wants_levels = gate.headers.any() && !is_shadowed;
+        self.stage = match admit(&*gate.limit, &self.demand, &terms, &mut self.reply) {
+            Decision::Admit => Stage::Granted,
             Decision::Refuse(rejection) if is_shadowed => Stage::Waived(rejection.reason),
             Decision::Refuse(rejection) => return Err(rejection),
             Decision::Wait(pending) if is_shadowed => Stage::Shadowed(pending),
-            Decision::Wait(pending) => wait_unless_shadowed(gate, pending),
+            Decision::Wait(pending) => {
+                let shadow = gate.shadow.clone();
+                Stage::Waiting(Box::pin(async move { shadow.unless_on(pending).await }))
+            }
         };
         Ok(())
     }
 
-    fn withdraw(&mut self, gate: &Gate) {
-        self.levels.clear();
-        if let Stage::Granted(grant) = take(&mut self.stage) {
-            give_back(&*gate.limit, &self.demand, grant);
+    /// Starts a request that passes only because of shadow mode. Returns the task that is still deciding
+    /// about its tokens, if there is one.
+    #[cold]
+    pub(super) fn start_in_shadow(&mut self, gate: &Gate) -> Option<Adjustments> {
+        match std::mem::replace(&mut self.stage, Stage::Granted) {
+            Stage::Waived(reason) => gate.observer().would_refuse(reason),
+            Stage::Shadowed(pending) => {
+                let task = decide_in_background(gate.limit.clone(), self.demand, pending);
+                if !gate.holds_slots {
+                    return Some(task);
+                }
+                self.reply.grant.slots = Guard::keeping(task);
+            }
+            _ => unreachable!("every limit has answered"),
         }
+        None
+    }
+
+    fn withdraw(&mut self, gate: &Gate) {
+        self.stage = Stage::Unasked;
+        give_back(&*gate.limit, &self.demand, take(&mut self.reply).grant);
     }
 
     /// Looks up the levels, if the rule sends headers and they did not come with the decision.
     pub(super) fn look_up_levels(&mut self, gate: &Gate) {
-        if gate.headers.any() && self.levels.is_empty() {
-            self.levels = gate.levels(&self.demand);
+        if gate.headers.any() && self.reply.levels.is_empty() {
+            self.reply.levels = gate.levels(&self.demand);
         }
     }
-}
-
-/// Switching shadow mode on lets every waiter through.
-fn wait_unless_shadowed(gate: &Gate, pending: Pending) -> Stage {
-    let shadow = gate.shadow.clone();
-    let reason = if gate.holds_slots {
-        Reason::Full
-    } else {
-        Reason::RateLimited
-    };
-    Stage::Waiting(Box::pin(async move {
-        match shadow.unless_on(pending).await {
-            Some(result) => result.map(Stage::Granted),
-            None => Ok(Stage::Waived(reason)),
-        }
-    }))
 }

@@ -80,7 +80,7 @@ impl Bill {
         match counted.includes(response) {
             Some(true) => {}
             Some(false) => self.settle(0),
-            None => guard.add(Guard::new(self.clone(), Guard::LISTENS)),
+            None => guard.take_over(&mut Guard::new(self.clone(), Guard::LISTENS)),
         }
     }
 }

@@ -18,23 +18,23 @@ use crate::http::{grpc, refusal, refused_body};
 /// Users can neither name nor implement this.
 pub trait Takes<Req>: Protocol {
     /// Shows `f` what the hooks take.
-    fn show(req: Req, f: impl FnOnce(&Self::Head)) -> Req;
+    fn show<T>(req: Req, f: impl FnOnce(&Self::Head) -> T) -> (Req, T);
 
     fn refuse(req: Req, refusal: Refusal, policy: &Policy<Self>, bids: &[Bid]) -> Self::Answer;
 
     /// Lets `f` change the head of an HTTP request.
     fn edit(req: Req, f: impl FnOnce(&mut Parts)) -> Req;
 
-    fn grpc_timeout(req: &Req) -> Option<Duration>;
+    fn grpc_timeout(req: &Self::Head) -> Option<Duration>;
 }
 
 impl<B: Body + Send + 'static> Takes<Request<B>> for Responses {
-    #[inline]
-    fn show(req: Request<B>, f: impl FnOnce(&Head)) -> Request<B> {
+    #[inline(always)]
+    fn show<T>(req: Request<B>, f: impl FnOnce(&Head) -> T) -> (Request<B>, T) {
         let (parts, body) = req.into_parts();
         let head = Head::new(parts);
-        f(&head);
-        Request::from_parts(head.parts, body)
+        let seen = f(&head);
+        (Request::from_parts(head.parts, body), seen)
     }
 
     fn refuse(
@@ -56,8 +56,8 @@ impl<B: Body + Send + 'static> Takes<Request<B>> for Responses {
         Request::from_parts(parts, body)
     }
 
-    fn grpc_timeout(req: &Request<B>) -> Option<Duration> {
-        grpc::grpc_timeout(req.headers())
+    fn grpc_timeout(req: &Head) -> Option<Duration> {
+        grpc::grpc_timeout(&req.parts.headers)
     }
 }
 
@@ -75,7 +75,10 @@ fn respond(
             response
         }
         None => {
-            let shown = bids.iter().find(has_refused).map(|bid| &bid.levels[..]);
+            let shown = bids
+                .iter()
+                .find(has_refused)
+                .map(|bid| &bid.reply.levels[..]);
             refusal::respond(&rejection, req, shown.unwrap_or_default())
         }
     };
@@ -87,16 +90,19 @@ fn respond(
             Role::Admitted
         };
         let gate = &policy.rules[bid.rule].gate;
-        gate.headers
-            .write(&mut response, gate.observer().name(), &bid.levels, role);
+        gate.headers.write(
+            &mut response,
+            gate.observer().name(),
+            &bid.reply.levels,
+            role,
+        );
     }
     response
 }
 
 impl<Req> Takes<Req> for Errors {
-    fn show(req: Req, f: impl FnOnce(&())) -> Req {
-        f(&());
-        req
+    fn show<T>(req: Req, f: impl FnOnce(&()) -> T) -> (Req, T) {
+        (req, f(&()))
     }
 
     fn refuse(_: Req, refusal: Refusal, _: &Policy<Self>, _: &[Bid]) -> Self::Answer {
@@ -107,15 +113,15 @@ impl<Req> Takes<Req> for Errors {
         req
     }
 
-    fn grpc_timeout(_: &Req) -> Option<Duration> {
+    fn grpc_timeout((): &()) -> Option<Duration> {
         None
     }
 }
 
 impl<Req, Res, Err> Takes<Req> for Typed<Req, Res, Err> {
-    fn show(req: Req, f: impl FnOnce(&Req)) -> Req {
-        f(&req);
-        req
+    fn show<T>(req: Req, f: impl FnOnce(&Req) -> T) -> (Req, T) {
+        let seen = f(&req);
+        (req, seen)
     }
 
     fn refuse(_: Req, refusal: Refusal, policy: &Policy<Self>, _: &[Bid]) -> Self::Answer {

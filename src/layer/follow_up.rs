@@ -15,8 +15,10 @@ use super::policy::Policy;
 use super::protocol::Protocol;
 use crate::http::headers::Role;
 use crate::http::response;
+use crate::limit::grant::Grant;
 use crate::limit::guard::{Event, Guard, Issuer};
 use crate::limit::interface::Adjustment;
+use crate::limit::shadow::Adjustments;
 use crate::limit::usage::Levels;
 use crate::time::Nanos;
 
@@ -45,15 +47,23 @@ impl<P: Protocol> FollowUp<P> {
         })
     }
 
-    pub(super) fn add(&mut self, bid: &mut Bid, guard: &mut Guard, charge: Option<Charged>) {
+    /// `task` is still deciding the bid, if there is one.
+    pub(super) fn add(&mut self, bid: &mut Bid, task: Option<Adjustments>) {
         let rule = &self.policy.rules[bid.rule];
         let gate = &rule.gate;
         bid.look_up_levels(gate);
-        let charge = charge.filter(|_| rule.needs_bill());
+        let Grant {
+            tokens,
+            slots: guard,
+        } = &mut bid.reply.grant;
+        let charge = tokens
+            .map(|receipt| Charged::At(receipt.at))
+            .or(task.map(Charged::Undecided));
+        let charge = charge.filter(|_| gate.needs_bill());
         let shares_slots = gate.holds_slots && gate.settings.has(Setting::Handle);
         self.duties.push(Duty {
             rule: bid.rule,
-            levels: take(&mut bid.levels),
+            levels: take(&mut bid.reply.levels),
             bill: charge.map(|charge| Bill::new(gate, bid.demand, charge)),
             shared_slots: shares_slots.then(|| guard.share()),
             own_slots: if rule.hooks.outcome.is_some() {
@@ -105,7 +115,7 @@ impl<P: Protocol> FollowUp<P> {
                     queued,
                 });
             }
-            guard.add(take(own_slots));
+            guard.take_over(own_slots);
             let Some(bill) = bill else { continue };
             if let Some(actual) = hooks.settle.as_ref().and_then(|hook| hook(ending)) {
                 bill.settle(actual);
@@ -129,7 +139,10 @@ impl FollowUp<Responses> {
     ) {
         let has_hooks = |duty: &Duty| {
             let hooks = &self.policy.rules[duty.rule].hooks;
-            hooks.outcome.is_some() || hooks.adjust_charges()
+            hooks.outcome.is_some()
+                || hooks.settle.is_some()
+                || hooks.pause.is_some()
+                || hooks.throttled.is_some()
         };
         if self.duties.iter().any(has_hooks) {
             response::with_parts(response, |head| self.run_hooks(head, guard, queued));

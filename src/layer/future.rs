@@ -10,7 +10,8 @@ use http_body::Body;
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
-use super::admission::{Admission, Held};
+use super::admission::Admission;
+use super::held::Held;
 use super::marker::{Errors, Responses};
 use crate::http::body::ResponseBody;
 use crate::http::response;
@@ -49,22 +50,43 @@ where
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         self.project().admission.poll(
             cx,
-            |result, held| {
-                let mut response = result.inspect_err(|_| *held = Held::default())?;
-                held.report(|| response::outcome(&response));
-                if let Some(mut follow_up) = held.follow_up.take() {
-                    follow_up.on_response(&mut response, &mut held.guard, held.yielding.queued());
+            |result, held| match result {
+                Ok(response) if held.follow_up.is_none() && !held.guard.listens() => {
+                    Ok(hand_over(response, held))
                 }
-                let mut guard = take(&mut held.guard);
-                // Nobody polls a body that has already ended.
-                if !guard.is_empty() && response.body().is_end_stream() {
-                    guard = Guard::default();
-                }
-                Ok(response.map(|body| ResponseBody::admitted(body, guard)))
+                result => observe(result, held).map(|response| hand_over(response, held)),
             },
             |refusal| Ok(refusal.map(ResponseBody::refused)),
         )
     }
+}
+
+/// Shows the response to whatever needs it. Borrowing a response copies it, so few come here.
+fn observe<B, E>(
+    result: Result<Response<B>, E>,
+    held: &mut Held<Responses>,
+) -> Result<Response<B>, E> {
+    let mut response = result.inspect_err(|_| *held = Held::default())?;
+    held.report(|| response::outcome(&response));
+    if let Some(mut follow_up) = held.follow_up.take() {
+        follow_up.on_response(&mut response, &mut held.guard, held.yielding.queued());
+    }
+    Ok(response)
+}
+
+/// Moves the request's slots into the response's body.
+#[inline]
+fn hand_over<B: Body>(
+    response: Response<B>,
+    held: &mut Held<Responses>,
+) -> Response<ResponseBody<B>> {
+    response.map(|body| {
+        // Nobody polls a body that has already ended.
+        if !held.guard.is_empty() && body.is_end_stream() {
+            held.guard = Guard::default();
+        }
+        ResponseBody::admitted(body, take(&mut held.guard))
+    })
 }
 
 pin_project! {

@@ -68,12 +68,6 @@ impl<Q, E> Hooks<Q, E> {
         demand.tenant = ask(self.tenant.as_ref(), req, lacks).flatten();
     }
 
-    /// Whether the end of a request can change its charge.
-    #[inline]
-    pub(super) fn adjust_charges(&self) -> bool {
-        self.settle.is_some() || self.pause.is_some() || self.throttled.is_some()
-    }
-
     /// These hooks, and those of `other` where there is none.
     pub(super) fn or(&self, other: Self) -> Self {
         Self {

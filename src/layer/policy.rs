@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::builder::conflicts::READ_REQUESTS;
 use super::protocol::Protocol;
 use super::rule::Rule;
 use crate::rejection::Reason;
@@ -22,6 +23,7 @@ pub struct Policy<P: Protocol> {
     /// Without one, every rule applies.
     pub(super) selector: Option<Selector<P::Head>>,
     pub(super) wording: P::Wording,
+    /// Whether a rule has hooks, or may wait and so needs the caller's deadline.
     pub(super) reads_request: bool,
 }
 
@@ -32,8 +34,10 @@ impl<P: Protocol> Policy<P> {
         selector: Option<Selector<P::Head>>,
         wording: P::Wording,
     ) -> Arc<Self> {
-        let reads_request =
-            selector.is_some() || rules.iter().any(|rule| rule.gate.settings.read_requests());
+        let reads_request = selector.is_some()
+            || rules
+                .iter()
+                .any(|rule| rule.gate.settings.has_any(READ_REQUESTS) || rule.gate.may_wait());
         Arc::new(Self {
             rules,
             selector,

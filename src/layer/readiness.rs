@@ -11,7 +11,7 @@ use super::marker::{Backpressure, InCall};
 use super::policy::PolicyRef;
 use super::protocol::Protocol;
 use super::rule::Rule;
-use crate::limit::grant::Grant;
+use crate::limit::interface::Limit;
 
 /// How long readiness may go unused before it is decided again. Otherwise many idle services, each
 /// with a token, could all start at once. It is long enough for a busy scheduler.
@@ -152,7 +152,7 @@ impl<P: Protocol> Readiness<P> {
             Some(Progress::Admitted) | None => {}
         }
         for bid in &mut open.bids {
-            bid.levels.clear();
+            bid.reply.levels.clear();
         }
         let patience = Patience {
             time_left: || Some(Duration::ZERO),
@@ -174,21 +174,18 @@ fn renew<P: Protocol>(open: &mut OpenAttempt<P>) -> bool {
     let mut all_hold = true;
     for bid in &mut open.bids {
         let gate = &open.policy.rules[bid.rule].gate;
-        let Stage::Granted(Grant::Tokens(receipt)) = &mut bid.stage else {
+        let Some(receipt) = bid.reply.grant.tokens else {
             continue;
         };
-        bid.levels.clear();
-        match gate
+        bid.reply.levels.clear();
+        bid.reply.grant.tokens = gate
             .limit
             .as_rate()
-            .and_then(|rate| rate.renew(&bid.demand, receipt))
-        {
-            Some(renewed) => *receipt = renewed,
-            None => {
-                gate.observer().withdrawn();
-                bid.stage = Stage::Unasked;
-                all_hold = false;
-            }
+            .and_then(|rate| rate.renew(&bid.demand, &receipt));
+        if bid.reply.grant.is_empty() {
+            gate.observer().withdrawn();
+            bid.stage = Stage::Unasked;
+            all_hold = false;
         }
     }
     all_hold

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::builder::conflicts::{Setting, Settings};
 use super::cpu::yielding::{self, LayerId};
 use super::hooks::Hooks;
+use super::limiter::AnyLimiter;
 use super::marker::Responses;
 use super::protocol::Protocol;
 use crate::http::grpc;
@@ -29,7 +30,7 @@ pub(crate) struct Rule<P: Protocol> {
 /// The part of a rule that is the same for every kind of service. Its clones share one queue.
 #[derive(Clone)]
 pub(crate) struct Gate {
-    pub(crate) limit: Arc<dyn Limit>,
+    pub(crate) limit: Arc<AnyLimiter>,
     pub(super) holds_slots: bool,
     queue: Arc<QueueLimit>,
     pub(crate) shadow: Arc<Switch>,
@@ -61,20 +62,6 @@ impl<P: Protocol> Rule<P> {
             hooks: self.hooks.or(P::from_file(&file.hooks)),
         }
     }
-
-    /// Whether its charge can change after the request has started.
-    #[inline]
-    pub(super) fn needs_bill(&self) -> bool {
-        self.gate.settings.has(Setting::Handle)
-            || self.gate.counted.is_some()
-            || self.gate.lock_out.is_some()
-            || self.hooks.adjust_charges()
-    }
-
-    #[inline]
-    pub(super) fn follows_up(&self) -> bool {
-        self.gate.headers.any() || self.hooks.outcome.is_some() || self.needs_bill()
-    }
 }
 
 impl<P: Protocol> From<Gate> for Rule<P> {
@@ -97,10 +84,10 @@ impl<P: Protocol> Clone for Rule<P> {
 
 impl Gate {
     /// `settings` are those of the limiter itself.
-    pub(crate) fn new(limit: Arc<dyn Limit>, settings: Settings) -> Self {
+    pub(crate) fn new(limit: AnyLimiter, settings: Settings) -> Self {
         let holds_slots = limit.common().observer.kind == Kind::Bulkhead;
         Self {
-            limit,
+            limit: Arc::new(limit),
             holds_slots,
             queue: Arc::default(),
             shadow: Arc::default(),
@@ -123,6 +110,7 @@ impl Gate {
         }
     }
 
+    #[inline]
     pub(super) fn observer(&self) -> &Observer {
         &self.limit.common().observer
     }
@@ -140,6 +128,22 @@ impl Gate {
         self.max_wait.is_some_and(|max| !max.is_zero())
     }
 
+    /// Whether its charge can change after the request has started.
+    #[inline]
+    pub(super) fn needs_bill(&self) -> bool {
+        use Setting::*;
+        self.settings
+            .has_any(&[Handle, Settle, LockOut, ObeyRetryAfter, AdaptToRefusals])
+    }
+
+    #[inline]
+    pub(super) fn follows_up(&self) -> bool {
+        self.needs_bill()
+            || self
+                .settings
+                .has_any(&[Setting::Headers, Setting::XHeaders, Setting::Outcome])
+    }
+
     /// Where it comes among the rules of one layer.
     ///
     /// Tokens come before slots, so that nobody holds a slot while waiting for tokens. Local tokens
@@ -154,7 +158,7 @@ impl Gate {
     }
 
     /// `time_left` is how long the caller will wait for an answer, if it has said so.
-    pub(super) fn terms(&self, time_left: Option<Duration>, is_unattended: bool) -> Terms<'_> {
+    pub(super) fn terms(&self, time_left: Option<Duration>) -> Terms<'_> {
         let time_left = match time_left {
             // Only a local rate limit knows at once whether it will refuse, and needs no margin.
             Some(time) if self.holds_slots || self.is_shared() => grpc::in_time_to_refuse(time),
@@ -163,7 +167,7 @@ impl Gate {
         Terms {
             max_wait: self.max_wait.unwrap_or_default().min(time_left),
             queue: Some((&self.queue, self.max_queue.unwrap_or(DEFAULT_MAX_QUEUE))),
-            is_unattended,
+            ..Terms::now()
         }
     }
 

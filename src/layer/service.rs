@@ -9,6 +9,7 @@ use http_body::Body;
 use tower_service::Service;
 
 use super::admission::Admission;
+use super::decide::{Verdict, decide};
 use super::exchange::Takes;
 use super::future::{BoxError, ErrorFuture, ResponseFuture};
 use super::marker::{Errors, InCall, Responses};
@@ -60,24 +61,30 @@ impl<S, M: Mode, P: Protocol> LimitService<S, M, P> {
         self.inner
     }
 
-    #[inline]
+    /// A request is large, and is copied by each function that borrows
+    /// it, so this one only passes it on.
+    #[inline(always)]
     pub(super) fn admit<Req>(&mut self, req: Req) -> Admission<S, Req, P>
     where
         S: Service<Req>,
         M: LetGo<S>,
         P: Takes<Req>,
     {
-        let Some(readiness) = M::readiness(&mut self.kept) else {
-            return Admission::new::<M>(&mut self.inner, req, &self.policy.load());
-        };
-        let (progress, mut attempt) = readiness.redeem(&self.policy);
-        Admission::after::<M>(
-            progress,
-            &mut self.inner,
-            req,
-            &attempt.policy,
-            &mut attempt.bids,
-        )
+        let inner = &mut self.inner;
+        if let Some(readiness) = M::readiness(&mut self.kept) {
+            let (progress, mut open) = readiness.redeem(&self.policy);
+            return Admission::new::<M>(
+                Verdict::new(progress, &open.policy, &mut open.bids),
+                inner,
+                req,
+            );
+        }
+        let policy = self.policy.load();
+        if !policy.reads_request {
+            return Admission::new::<M>(decide(&policy, None), inner, req);
+        }
+        let (req, verdict) = P::show(req, |head| decide(&policy, Some(head)));
+        Admission::new::<M>(verdict, inner, req)
     }
 
     #[inline]

@@ -7,7 +7,8 @@ use std::task::{Context, Poll};
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
-use super::admission::{Admission, Held};
+use super::admission::Admission;
+use super::held::Held;
 use super::marker::{InCall, Typed};
 use super::readiness::{LetGo, Mode};
 use super::service::LimitService;

@@ -4,29 +4,30 @@ use std::pin::pin;
 use std::time::Duration;
 
 use super::class::Outcome;
-use super::decision::{Decision, Demand, Terms};
+use super::decision::{Decision, Demand, Reply, Terms};
 use super::grant::Grant;
 use super::guard::Guard;
 use super::interface::Limit;
-use super::usage::Levels;
 use crate::rejection::{Reason, Rejection};
 
 /// Decides any demand. Nothing is reported until the grant starts or the refusal is delivered.
-#[inline]
+#[inline(always)]
 pub(crate) fn admit(
-    limit: &(impl Limit + ?Sized),
+    limit: &impl Limit,
     demand: &Demand,
     terms: &Terms<'_>,
-    levels: Option<&mut Levels>,
+    reply: &mut Reply,
 ) -> Decision {
     let common = limit.common();
-    let mut decision = match common.screen(demand) {
-        Ok(true) => limit.decide(demand, terms, levels),
-        Ok(false) => Decision::Admit(Grant::Free),
-        Err(reason) => Decision::Refuse(Rejection::by_capacity(reason, false)),
-    };
-    if matches!(&decision, Decision::Admit(grant) if common.revokes(grant)) {
-        decision = Decision::Refuse(draining());
+    match common.screen(demand) {
+        Ok(true) => {}
+        Ok(false) => return Decision::Admit,
+        Err(reason) => return Decision::Refuse(Rejection::by_capacity(reason, false)),
+    }
+    let decision = limit.decide(demand, terms, reply);
+    if common.revokes(&reply.grant) {
+        reply.grant = Grant::default();
+        return Decision::Refuse(draining());
     }
     decision
 }
@@ -55,11 +56,11 @@ fn draining() -> Rejection {
 }
 
 /// Undoes a grant, because another limit has refused the request or its caller has left.
-pub(crate) fn give_back(limit: &dyn Limit, demand: &Demand, grant: Grant) {
-    if let Grant::Free = grant {
+pub(crate) fn give_back(limit: &impl Limit, demand: &Demand, grant: Grant) {
+    if grant.is_empty() {
         return;
     }
-    if let Grant::Tokens(receipt) = &grant
+    if let Some(receipt) = &grant.tokens
         && let Some(rate) = limit.as_rate()
     {
         rate.give_back(demand, receipt);
@@ -71,8 +72,12 @@ pub(crate) fn give_back(limit: &dyn Limit, demand: &Demand, grant: Grant) {
 #[inline]
 pub(crate) fn try_acquire(limit: &impl Limit, demand: &Demand) -> Result<Guard, Rejection> {
     let observer = &limit.common().observer;
-    match admit(limit, demand, &Terms::NOW, None) {
-        Decision::Admit(mut grant) => Ok(grant.start(observer, Outcome::Success)),
+    let mut reply = Reply::default();
+    match admit(limit, demand, &Terms::now(), &mut reply) {
+        Decision::Admit => {
+            reply.grant.start(observer, Outcome::Success);
+            Ok(reply.grant.slots)
+        }
         Decision::Refuse(rejection) => Err(observer.refused(rejection)),
         Decision::Wait(_) => unreachable!("a local limit does not wait for no time"),
     }
@@ -85,13 +90,13 @@ pub(crate) async fn acquire(
     max_wait: Duration,
 ) -> Result<Guard, Rejection> {
     let common = limit.common();
-    let result = match admit(limit, demand, &common.direct_terms(max_wait), None) {
-        Decision::Admit(grant) => Ok(grant),
-        Decision::Refuse(rejection) => Err(rejection),
-        Decision::Wait(pending) => pending.await,
-    };
-    match result {
-        Ok(mut grant) => Ok(grant.start(&common.observer, Outcome::Success)),
-        Err(rejection) => Err(common.observer.refused(rejection)),
+    let refused = |rejection| common.observer.refused(rejection);
+    let mut reply = Reply::default();
+    match admit(limit, demand, &common.direct_terms(max_wait), &mut reply) {
+        Decision::Admit => {}
+        Decision::Refuse(rejection) => return Err(refused(rejection)),
+        Decision::Wait(pending) => reply.grant = pending.await.map_err(refused)?,
     }
+    reply.grant.start(&common.observer, Outcome::Success);
+    Ok(reply.grant.slots)
 }

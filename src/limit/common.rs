@@ -21,7 +21,7 @@ pub(crate) const DEFAULT_MAX_KEYS: usize = 100_000;
 pub(crate) struct Common {
     pub(crate) observer: Observer,
     pub(crate) fingerprints: Fingerprinter,
-    pub(crate) draining: Arc<Switch>,
+    pub(crate) draining: Switch,
     /// Tells a drain that slots have been freed.
     pub(crate) released: Notify,
     /// Limiters are numbered as they are made, so that all layers can take slots in one order.
@@ -37,7 +37,7 @@ impl Common {
         Self {
             observer: Observer::new(kind, limit),
             fingerprints: Fingerprinter::new(),
-            draining: Arc::default(),
+            draining: Switch::default(),
             released: Notify::new(),
             serial: MADE.fetch_add(1, Relaxed),
             queue: Arc::default(),
@@ -56,7 +56,7 @@ impl Common {
         Terms {
             max_wait,
             queue,
-            ..Terms::NOW
+            ..Terms::now()
         }
     }
 
@@ -88,7 +88,7 @@ impl Common {
     /// flight, and already ended.
     #[inline]
     pub(super) fn revokes(&self, grant: &Grant) -> bool {
-        let is_too_late = matches!(grant, Grant::Slots(_)) && self.draining.is_on();
+        let is_too_late = !grant.slots.is_empty() && self.draining.is_on();
         if is_too_late {
             self.observer.withdrawn();
         }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::class::Priority;
 use super::grant::Grant;
 use super::queue::Bound;
+use super::usage::Levels;
 use crate::key::Key;
 use crate::quota::value::Quota;
 use crate::rejection::Rejection;
@@ -30,14 +31,28 @@ pub(crate) enum Plan {
 }
 
 impl Demand {
-    pub(crate) const ONE: Self = Self {
-        cost: 1,
-        key: None,
-        plan: None,
-        tenant: None,
-        priority: Priority::Normal,
-        lacks_address: false,
-    };
+    #[inline]
+    pub(crate) fn one() -> Self {
+        Self {
+            cost: 1,
+            key: None,
+            plan: None,
+            tenant: None,
+            priority: Priority::Normal,
+            lacks_address: false,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn for_rate(cost: u64, key: Option<Key>, plan: Option<&Quota>) -> Self {
+        let mut demand = Self::one();
+        demand.cost = cost;
+        demand.key = key;
+        if let Some(quota) = plan {
+            demand.plan = Some(Plan::Quota(*quota));
+        }
+        demand
+    }
 
     #[inline]
     pub(crate) fn quota(&self) -> Option<&Quota> {
@@ -70,7 +85,7 @@ impl Demand {
     }
 }
 
-/// How a request may wait.
+/// How a request may wait, and what its caller wants to know.
 #[derive(Clone, Copy)]
 pub(crate) struct Terms<'a> {
     pub(crate) max_wait: Duration,
@@ -78,28 +93,37 @@ pub(crate) struct Terms<'a> {
     /// The wait is that of `poll_ready`, and so may never be polled again.
     #[cfg_attr(not(feature = "redis"), expect(dead_code))]
     pub(crate) is_unattended: bool,
+    pub(crate) wants_levels: bool,
 }
 
 impl Terms<'_> {
-    pub(crate) const NOW: Self = Self {
-        max_wait: Duration::ZERO,
-        queue: None,
-        is_unattended: false,
-    };
+    #[inline]
+    pub(crate) fn now() -> Self {
+        Self {
+            max_wait: Duration::ZERO,
+            queue: None,
+            is_unattended: false,
+            wants_levels: false,
+        }
+    }
 }
 
+/// What a limiter fills in. It is large, and copying it from one caller to the next would take
+/// longer than deciding.
+#[derive(Default)]
+pub(crate) struct Reply {
+    pub(crate) grant: Grant,
+    /// A rate limit that answers at once may fill these in, if the terms ask for them.
+    pub(crate) levels: Levels,
+}
+
+#[must_use]
 pub(crate) enum Decision {
-    Admit(Grant),
+    /// The grant is in the [`Reply`].
+    Admit,
     Refuse(Rejection),
     Wait(Pending),
 }
 
 /// A decision that takes time. Dropping it withdraws the request.
 pub(crate) type Pending = Pin<Box<dyn Future<Output = Result<Grant, Rejection>> + Send + Sync>>;
-
-impl From<Result<Grant, Rejection>> for Decision {
-    #[inline]
-    fn from(result: Result<Grant, Rejection>) -> Self {
-        result.map_or_else(Self::Refuse, Self::Admit)
-    }
-}

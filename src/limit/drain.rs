@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::interface::Limit;
 
 /// Makes `limits` refuse their waiters and all newcomers. The future ends when nothing is in flight.
-pub(crate) fn drain(limits: Vec<Arc<dyn Limit>>) -> impl Future<Output = ()> + Send + Sync {
+pub(crate) fn drain(limits: Vec<Arc<impl Limit>>) -> impl Future<Output = ()> + Send + Sync {
     for limit in &limits {
         limit.common().draining.set(true);
     }

@@ -1,20 +1,17 @@
 //! Permission to run one request.
 
-use std::mem::take;
-
 use super::class::Outcome;
 use super::guard::{Event, Guard};
 use super::observe::Observer;
 use crate::quota::value::Quota;
 use crate::time::{Nanos, StoreTime, Time};
 
-/// Permission to run one request. Its owner either starts it or gives it back.
-#[must_use]
-pub(crate) enum Grant {
-    /// The limit does not count the request.
-    Free,
-    Tokens(Receipt),
-    Slots(Guard),
+/// Permission to run one request. Its owner either starts it or gives it back. It is empty if the
+/// limit does not count the request.
+#[derive(Default)]
+pub(crate) struct Grant {
+    pub(crate) tokens: Option<Receipt>,
+    pub(crate) slots: Guard,
 }
 
 /// What a rate limit needs to take tokens back without creating any.
@@ -51,26 +48,36 @@ impl From<Time> for ChargedAt {
     }
 }
 
+impl From<Receipt> for Grant {
+    fn from(receipt: Receipt) -> Self {
+        Self {
+            tokens: Some(receipt),
+            slots: Guard::default(),
+        }
+    }
+}
+
+impl From<Guard> for Grant {
+    fn from(slots: Guard) -> Self {
+        Self {
+            tokens: None,
+            slots,
+        }
+    }
+}
+
 impl Grant {
-    /// Counts the request, and returns what it holds while it runs. Its work counts as `unless_told`
-    /// if nobody reports how it ended.
     #[inline]
-    pub(crate) fn start(&mut self, observer: &Observer, unless_told: Outcome) -> Guard {
-        let guard = match self {
-            Self::Free => return Guard::default(),
-            Self::Tokens(_) => Guard::default(),
-            Self::Slots(guard) => take(guard),
-        };
-        guard.notify(Event::Started { unless_told });
-        observer.admitted();
-        guard
+    pub(crate) fn is_empty(&self) -> bool {
+        self.tokens.is_none() && self.slots.is_empty()
     }
 
+    /// Counts the request. Its work counts as `unless_told` if nobody reports how it ended.
     #[inline]
-    pub(crate) fn charged_at(&self) -> Option<ChargedAt> {
-        match self {
-            Self::Tokens(receipt) => Some(receipt.at),
-            _ => None,
+    pub(crate) fn start(&self, observer: &Observer, unless_told: Outcome) {
+        if !self.is_empty() {
+            self.slots.notify(Event::Started { unless_told });
+            observer.admitted();
         }
     }
 }

@@ -76,13 +76,13 @@ impl Guard {
         }
     }
 
-    /// Makes this guard cover `other` too.
+    /// Makes this guard cover what `other` did.
     #[inline]
-    pub(crate) fn add(&mut self, other: Self) {
+    pub(crate) fn take_over(&mut self, other: &mut Self) {
         if self.is_empty() {
-            *self = other;
+            std::mem::swap(self, other);
         } else if !other.is_empty() {
-            self.regroup(other);
+            self.regroup(take(other));
         }
     }
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use super::common::Common;
-use super::decision::{Decision, Demand, Terms};
+use super::decision::{Decision, Demand, Reply, Terms};
 use super::grant::{ChargedAt, Receipt};
 use super::snapshot::Snapshot;
 use super::usage::Levels;
@@ -13,9 +13,8 @@ use super::usage::Levels;
 pub(crate) trait Limit: fmt::Debug + Send + Sync {
     fn common(&self) -> &Common;
 
-    /// Decides a demand that [`Common::screen`] has passed. A rate limit that answers at once may fill
-    /// in `levels`.
-    fn decide(&self, demand: &Demand, terms: &Terms<'_>, levels: Option<&mut Levels>) -> Decision;
+    /// Decides a demand that [`Common::screen`] has passed.
+    fn decide(&self, demand: &Demand, terms: &Terms<'_>, reply: &mut Reply) -> Decision;
 
     fn snapshot(&self) -> Snapshot;
 

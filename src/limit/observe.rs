@@ -211,6 +211,7 @@ impl Observer {
     }
 
     /// Gauges are only ever added to, so racing callers and limiters that share a name add up.
+    #[inline]
     pub(crate) fn add(&self, gauge: Gauge, amount: f64) {
         assert_unlocked();
         #[cfg(feature = "metrics")]

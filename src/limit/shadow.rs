@@ -21,16 +21,16 @@ pub(crate) fn decide_in_background(
     let (sender, mut adjustments) = mpsc::unbounded_channel();
     let deciding = async move {
         let observer = &limit.common().observer;
-        let mut grant = match pending.await {
+        let grant = match pending.await {
             Ok(grant) => grant,
             Err(rejection) => return observer.would_refuse(rejection.reason),
         };
-        let _guard = grant.start(observer, Outcome::Failure);
+        grant.start(observer, Outcome::Failure);
         while let Some((cost, adjustment)) = adjustments.recv().await {
-            if let Some(at) = grant.charged_at()
+            if let Some(receipt) = grant.tokens
                 && let Some(rate) = limit.as_rate()
             {
-                rate.adjust(&Demand { cost, ..demand }, Some(at), adjustment);
+                rate.adjust(&Demand { cost, ..demand }, Some(receipt.at), adjustment);
             }
         }
     };

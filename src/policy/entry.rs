@@ -7,19 +7,19 @@ use parking_lot::Mutex;
 use super::by_name::NamedRule;
 use super::file::fault::Fault;
 use super::file::schema::{File, Section};
-use super::limiter::AnyLimiter;
 use super::rules::{Compiler, Reading, count_refusals, gate};
 use super::shared;
 use super::top_keys::TopKeys;
 use crate::layer::builder::conflicts::Settings;
+use crate::layer::limiter::AnyLimiter;
 use crate::layer::marker::Responses;
 use crate::layer::rule::{Gate, Rule};
 use crate::limit::common::DEFAULT_MAX_KEYS;
+use crate::limit::interface::Limit;
 
 /// Clones share the limiter, its queue and its shadow switch.
 #[derive(Clone)]
 pub(crate) struct RunningLimit {
-    pub(crate) limiter: AnyLimiter,
     /// It has none of the file's settings.
     pub(crate) base: Gate,
     pub(super) rule: Rule<Responses>,
@@ -41,10 +41,9 @@ impl RunningLimit {
             Some(redis) if section.shared => store.limiter(redis, name, section)?,
             _ => AnyLimiter::local(name, section),
         };
-        let base = Gate::new(limiter.as_limit(), Settings::default());
+        let base = Gate::new(limiter, Settings::default());
         let reading = compiler.reading()?;
         let mut running = Self {
-            limiter,
             rule: base.clone().into(),
             base,
             reading,
@@ -95,7 +94,7 @@ impl RunningLimit {
         if new.shadow && !old.shadow {
             self.base.shadow.set(true);
         }
-        match (&self.limiter, new.quota(), new.size()) {
+        match (&*self.base.limit, new.quota(), new.size()) {
             (AnyLimiter::Rate(rate), Some(quota), _) => rate.set_quota(quota),
             (AnyLimiter::Bulkhead(bulkhead), _, Some(size)) => {
                 bulkhead.resize(size, Some(new.reserved))

@@ -1,25 +1,11 @@
-//! The limiter behind a section of the file.
-
-use std::sync::Arc;
+//! Makes the limiter of a section, and hands it to code that asks for it.
 
 use super::file::schema::Section;
 use crate::bulkhead::limiter::{Bulkhead, Size};
-use crate::limit::interface::Limit;
+use crate::layer::limiter::AnyLimiter;
 use crate::rate::limiter::RateLimiter;
-
-#[derive(Clone)]
-#[expect(
-    missing_debug_implementations,
-    reason = "it is public only for a sealed trait"
-)]
-pub enum AnyLimiter {
-    Rate(RateLimiter),
-    Bulkhead(Bulkhead),
-    #[cfg(feature = "redis")]
-    RedisRate(crate::RedisRateLimiter),
-    #[cfg(feature = "redis")]
-    RedisBulkhead(crate::RedisBulkhead),
-}
+#[cfg(feature = "redis")]
+use crate::redis::{bulkhead::limiter::RedisBulkhead, rate::limiter::RedisRateLimiter};
 
 /// A limiter that [`Limits::limiter`](crate::Limits::limiter) can return. Users can neither name nor
 /// implement this.
@@ -49,9 +35,9 @@ macro_rules! limiter {
 limiter!(RateLimiter, Rate, is_rate = true);
 limiter!(Bulkhead, Bulkhead, is_rate = false);
 #[cfg(feature = "redis")]
-limiter!(crate::RedisRateLimiter, RedisRate, is_rate = true);
+limiter!(RedisRateLimiter, RedisRate, is_rate = true);
 #[cfg(feature = "redis")]
-limiter!(crate::RedisBulkhead, RedisBulkhead, is_rate = false);
+limiter!(RedisBulkhead, RedisBulkhead, is_rate = false);
 
 impl AnyLimiter {
     pub(super) fn local(name: &str, section: &Section) -> Self {
@@ -62,17 +48,6 @@ impl AnyLimiter {
             }
             (None, Some(quota)) => Self::Rate(RateLimiter::new(quota).named(name)),
             (None, None) => unreachable!("the file was checked when it was read"),
-        }
-    }
-
-    pub(super) fn as_limit(&self) -> Arc<dyn Limit> {
-        match self {
-            Self::Rate(rate) => Arc::new(rate.core.clone()),
-            Self::Bulkhead(bulkhead) => Arc::new(bulkhead.core.clone()),
-            #[cfg(feature = "redis")]
-            Self::RedisRate(rate) => Arc::new(rate.0.clone()),
-            #[cfg(feature = "redis")]
-            Self::RedisBulkhead(bulkhead) => Arc::new(bulkhead.0.clone()),
         }
     }
 }

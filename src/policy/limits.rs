@@ -276,7 +276,7 @@ impl Limits {
         {
             running.attach();
         }
-        T::pick(&running.limiter).ok_or_else(|| {
+        T::pick(&running.base.limit).ok_or_else(|| {
             let cause = "the code expects the other kind of limiter, local or in Redis";
             config.error(&Fault::at(&[kind.label(), name], "shared", cause))
         })

@@ -2,7 +2,7 @@
 
 use super::file::fault::Fault;
 use super::file::schema::{File, Redis, Section};
-use super::limiter::AnyLimiter;
+use crate::layer::limiter::AnyLimiter;
 
 #[derive(Clone, Default)]
 pub(super) struct Store;

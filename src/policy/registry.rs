@@ -13,6 +13,7 @@ use super::rules::Compiler;
 use super::selector::{MatchedLimit, Matcher};
 use super::shared;
 use crate::http::head::Head;
+use crate::layer::limiter::AnyLimiter;
 use crate::layer::marker::Responses;
 use crate::layer::policy::{LivePolicy, Policy, Selection};
 use crate::layer::protocol::HttpWording;
@@ -33,7 +34,7 @@ pub(crate) struct Registry {
     pub(super) live_policy: Option<Arc<LivePolicy<Responses>>>,
     pub(super) matcher: Option<Arc<Matcher>>,
     /// Limits that reloads have removed. Requests that still wait for one keep it alive.
-    pub(super) retired: Vec<Weak<dyn Limit>>,
+    pub(super) retired: Vec<Weak<AnyLimiter>>,
     pub(super) is_draining: bool,
 }
 
@@ -75,7 +76,7 @@ impl Registry {
     }
 
     /// Makes every later limit start drained, and returns those that the caller must drain.
-    pub(super) fn start_draining(&mut self) -> Vec<Arc<dyn Limit>> {
+    pub(super) fn start_draining(&mut self) -> Vec<Arc<AnyLimiter>> {
         self.is_draining = true;
         let current = self
             .running

@@ -16,8 +16,8 @@
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
 use super::state::bucket::Bucket;
+use crate::limit::decision::Reply;
 use crate::limit::grant::Receipt;
-use crate::limit::usage::Levels;
 use crate::quota::value::Rate;
 use crate::sync::AtomicU64;
 use crate::time::{Nanos, Time};
@@ -71,7 +71,7 @@ fn tokens(word: u64) -> u64 {
 
 /// What the word says about a request.
 pub(super) enum Try {
-    Granted(Receipt),
+    Granted,
     /// The tokens come after this long.
     Short(Nanos),
     /// Only the lock can tell. Nothing has changed.
@@ -93,7 +93,13 @@ impl AtomicBucket {
     }
 
     #[inline]
-    pub(super) fn try_take(&self, now: Time, cost: u64, levels: Option<&mut Levels>) -> Try {
+    pub(super) fn try_take(
+        &self,
+        now: Time,
+        cost: u64,
+        wants_levels: bool,
+        reply: &mut Reply,
+    ) -> Try {
         let mut word = self.word.load(Acquire);
         loop {
             let opened = self.opened.load(Acquire);
@@ -141,16 +147,17 @@ impl AtomicBucket {
             match self.word.compare_exchange_weak(word, next, AcqRel, Acquire) {
                 Ok(_) => {
                     let until_full = bucket.take_alone(since, cost);
-                    if let Some(levels) = levels {
-                        levels.push(bucket.level(since, cost));
+                    if wants_levels {
+                        reply.levels.push(bucket.level(since, cost));
                     }
-                    return Try::Granted(Receipt {
+                    reply.grant.tokens = Some(Receipt {
                         cost,
                         at: now.into(),
                         until_full,
                         serial,
                         ..Receipt::default()
                     });
+                    return Try::Granted;
                 }
                 Err(changed) => word = changed,
             }

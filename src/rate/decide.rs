@@ -15,8 +15,8 @@ use crate::key::Fingerprint;
 use crate::limit::admit::wait;
 use crate::limit::class::Priority;
 use crate::limit::common::Common;
-use crate::limit::decision::{Decision, Demand, Terms};
-use crate::limit::grant::{ChargedAt, Grant, Receipt};
+use crate::limit::decision::{Decision, Demand, Reply, Terms};
+use crate::limit::grant::{ChargedAt, Receipt};
 use crate::limit::interface::{Adjustment, Limit, RateLimit};
 use crate::limit::queue::{Newcomer, QueuePlace, Rank, Signal};
 use crate::limit::snapshot::Snapshot;
@@ -69,14 +69,12 @@ impl RateCore {
         shard: Option<(MutexGuard<'_, Shard<Table>>, Fingerprint, Time)>,
         demand: &Demand,
         terms: &Terms<'_>,
-        levels: Option<&mut Levels>,
+        reply: &mut Reply,
     ) -> Decision {
         let serve = |state: &mut KeyState, access: &mut Access<'_>| {
             let served = take_or_queue(state, access, demand.cost, terms);
-            if let Some(levels) = levels
-                && !matches!(served, Ok(Served::Queued(..)))
-            {
-                *levels = state.levels(access, None, demand.cost);
+            if terms.wants_levels && !matches!(served, Ok(Served::Queued(..))) {
+                reply.levels = state.levels(access, None, demand.cost);
             }
             served.map_err(|shortage| shortage.rejection(access.now))
         };
@@ -86,7 +84,10 @@ impl RateCore {
             None => self.with(lookup, serve),
         };
         match served {
-            Ok(Served::Granted(receipt)) => Decision::Admit(Grant::Tokens(receipt)),
+            Ok(Served::Granted(receipt)) => {
+                reply.grant.tokens = Some(receipt);
+                Decision::Admit
+            }
             Ok(Served::Queued(id, signal, joined)) => {
                 let waiter = Waiter::new(self.clone(), lookup.key, id, signal, joined);
                 wait(self, || waiter.wait())
@@ -113,33 +114,28 @@ impl Limit for Arc<RateCore> {
 
     /// Most requests are on the default quota, and find one bucket that has room.
     #[inline]
-    fn decide(
-        &self,
-        demand: &Demand,
-        terms: &Terms<'_>,
-        mut levels: Option<&mut Levels>,
-    ) -> Decision {
+    fn decide(&self, demand: &Demand, terms: &Terms<'_>, reply: &mut Reply) -> Decision {
         if demand.plan.is_some() {
-            return self.decide_in_full(None, demand, terms, levels);
+            return self.decide_in_full(None, demand, terms, reply);
         }
         let now = self.clock.now();
         let Some(key) = demand.key else {
             return match self
                 .atomic
-                .try_take(now, demand.cost, levels.as_deref_mut())
+                .try_take(now, demand.cost, terms.wants_levels, reply)
             {
-                Try::Granted(receipt) => Decision::Admit(Grant::Tokens(receipt)),
-                Try::Short(wait) if wait > terms.max_wait.into() && levels.is_none() => {
+                Try::Granted => Decision::Admit,
+                Try::Short(wait) if wait > terms.max_wait.into() && !terms.wants_levels => {
                     Decision::Refuse(Shortage::TooLate(Some(now + wait)).rejection(now))
                 }
-                _ => self.decide_in_full(None, demand, terms, levels),
+                _ => self.decide_in_full(None, demand, terms, reply),
             };
         };
         let key = self.common.fingerprints.of(key);
         let mut shard = self.lock_shard(key);
-        match shard.take_from_mark(now, key, demand.cost, levels.as_deref_mut()) {
-            Some(receipt) => Decision::Admit(Grant::Tokens(receipt)),
-            None => self.decide_in_full(Some((shard, key, now)), demand, terms, levels),
+        match shard.take_from_mark(now, key, demand.cost, terms.wants_levels, reply) {
+            true => Decision::Admit,
+            false => self.decide_in_full(Some((shard, key, now)), demand, terms, reply),
         }
     }
 

@@ -9,7 +9,7 @@ use super::state::access::Access;
 use super::state::key::KeyState;
 use crate::key::Key;
 use crate::limit::admit::{acquire, try_acquire};
-use crate::limit::decision::{Demand, Plan};
+use crate::limit::decision::Demand;
 use crate::limit::interface::{Adjustment, RateLimit};
 use crate::limit::usage::Usage;
 use crate::quota::value::Quota;
@@ -59,12 +59,7 @@ impl<'a> RateScope<'a> {
 
     #[inline]
     fn demand(&self, cost: u64) -> Demand {
-        Demand {
-            cost,
-            key: self.key,
-            plan: self.plan.map(Plan::Quota),
-            ..Demand::ONE
-        }
+        Demand::for_rate(cost, self.key, self.plan.as_ref())
     }
 
     /// Uses `plan` in place of the limiter's quota. [`Quota::UNLIMITED`] exempts the key.

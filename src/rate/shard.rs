@@ -6,9 +6,8 @@ use super::state::access::Access;
 use super::state::refunds::RefundLog;
 use super::state::table::Table;
 use crate::key::Fingerprint;
-use crate::limit::grant::Receipt;
+use crate::limit::decision::Reply;
 use crate::limit::queue::Wakeups;
-use crate::limit::usage::Levels;
 use crate::sync::Mutex;
 use crate::time::Time;
 
@@ -80,12 +79,17 @@ impl Shard<Table> {
         now: Time,
         key: Fingerprint,
         cost: u64,
-        levels: Option<&mut Levels>,
-    ) -> Option<Receipt> {
+        wants_levels: bool,
+        reply: &mut Reply,
+    ) -> bool {
         let now = self.advance(now);
-        let until_full = self.state.take_from_mark(now, key, cost, levels)?;
+        let levels = wants_levels.then_some(&mut reply.levels);
+        let Some(until_full) = self.state.take_from_mark(now, key, cost, levels) else {
+            return false;
+        };
         self.admitted += 1;
-        Some(self.refunds.issue(now, cost, until_full))
+        reply.grant.tokens = Some(self.refunds.issue(now, cost, until_full));
+        true
     }
 }
 

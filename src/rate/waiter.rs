@@ -92,7 +92,7 @@ impl Waiter {
                 self.core.common.observer.waited(self.joined.until(now));
                 Turn::Decided(
                     result
-                        .map(Grant::Tokens)
+                        .map(Grant::from)
                         .map_err(|shortage| shortage.rejection(now)),
                 )
             }

@@ -30,10 +30,10 @@ pub(crate) enum Delivery<Answer> {
     Owed,
     /// The operation is dropped if the store is away.
     IfUp,
-    Reply(Box<dyn Reply<Answer>>),
+    Callback(Box<dyn Callback<Answer>>),
 }
 
-pub(crate) trait Reply<Answer>: Send {
+pub(crate) trait Callback<Answer>: Send {
     /// Whether anyone still waits. If not, an operation that has not been sent is dropped.
     fn is_wanted(&self) -> bool;
 
@@ -63,7 +63,7 @@ struct Call<T, F> {
     convert: F,
 }
 
-impl<Answer, T: Send, F: FnOnce(Answer, Arrival) -> T + Send> Reply<Answer> for Call<T, F> {
+impl<Answer, T: Send, F: FnOnce(Answer, Arrival) -> T + Send> Callback<Answer> for Call<T, F> {
     fn is_wanted(&self) -> bool {
         self.caller
             .as_ref()
@@ -103,7 +103,7 @@ impl<Op, Answer> dyn Store<Op, Answer> {
             self.send(
                 key,
                 op,
-                Delivery::Reply(Box::new(Call {
+                Delivery::Callback(Box::new(Call {
                     caller: Some(caller),
                     convert,
                 })),

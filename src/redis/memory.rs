@@ -213,7 +213,7 @@ where
         };
         let mut data = server.data.lock();
         match (self.is_up(key), delivery) {
-            (true, Delivery::Reply(reply)) => {
+            (true, Delivery::Callback(reply)) => {
                 let answer = run(&mut data, server.clock.now());
                 drop(data);
                 reply.answer(answer);

@@ -11,6 +11,7 @@ use crate::bulkhead::limiter::Bulkhead;
 use crate::http::head::Head;
 use crate::key::Key;
 use crate::layer::cpu::yielding::LayerId;
+use crate::layer::limiter::AnyLimiter;
 use crate::layer::marker::{Concurrency, InCall, Responses};
 use crate::layer::protocol::Protocol;
 use crate::limit::class::{Outcome, Priority};
@@ -56,14 +57,17 @@ impl BulkheadLayer {
 impl From<Bulkhead> for BulkheadLayer {
     fn from(bulkhead: Bulkhead) -> Self {
         let settings = Settings::from_iter([(bulkhead.range().is_some(), Setting::Adaptive)]);
-        Self::over(bulkhead.core, settings)
+        Self::over(AnyLimiter::Bulkhead(bulkhead), settings)
     }
 }
 
 #[cfg(feature = "redis")]
 impl From<RedisBulkhead> for BulkheadLayer {
     fn from(bulkhead: RedisBulkhead) -> Self {
-        Self::over(bulkhead.0, Settings::default().with(Setting::Shared))
+        Self::over(
+            AnyLimiter::RedisBulkhead(bulkhead),
+            Settings::default().with(Setting::Shared),
+        )
     }
 }
 

@@ -9,6 +9,7 @@ use tower_layer::Layer;
 
 use super::blueprint::Blueprint;
 use super::conflicts::{Setting, Settings};
+use crate::layer::limiter::AnyLimiter;
 use crate::layer::marker::{Backpressure, Concurrency, Errors, InCall, Rate, Responses};
 use crate::layer::policy::PolicyRef;
 use crate::layer::protocol::{HttpWording, Protocol};
@@ -66,8 +67,8 @@ impl OneLimit for Concurrency {}
 
 impl<K> LimitLayer<K> {
     /// `settings` are those of the limiter itself.
-    pub(super) fn over(limit: impl Limit + 'static, settings: Settings) -> Self {
-        let gate = Gate::new(Arc::new(limit), settings);
+    pub(super) fn over(limit: AnyLimiter, settings: Settings) -> Self {
+        let gate = Gate::new(limit, settings);
         Self::from_blueprint(Blueprint::new(gate, None, HttpWording::default()))
     }
 }

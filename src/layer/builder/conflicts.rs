@@ -36,7 +36,7 @@ pub(crate) enum Setting {
 
 use Setting::*;
 
-const READ_REQUESTS: &[Setting] = &[
+pub(crate) const READ_REQUESTS: &[Setting] = &[
     Key,
     KeyByAddress,
     Only,
@@ -157,6 +157,7 @@ impl Settings {
         self.0 & 1 << setting as u32 != 0
     }
 
+    #[inline]
     pub(crate) fn with(self, setting: Setting) -> Self {
         Self(self.0 | 1 << setting as u32)
     }
@@ -165,8 +166,9 @@ impl Settings {
         Self(self.0 | other.0)
     }
 
-    pub(crate) fn read_requests(self) -> bool {
-        READ_REQUESTS.iter().any(|&setting| self.has(setting))
+    #[inline]
+    pub(crate) fn has_any(self, settings: &[Setting]) -> bool {
+        self.0 & settings.iter().copied().fold(Self(0), Self::with).0 != 0
     }
 
     pub(crate) fn check(self) -> Result<(), Conflict> {

@@ -10,6 +10,7 @@ use super::conflicts::{Setting, Settings};
 use crate::http::head::Head;
 use crate::http::response::{is_throttled, pushback};
 use crate::layer::hooks::capped;
+use crate::layer::limiter::AnyLimiter;
 use crate::layer::marker::{InCall, Rate, Responses};
 use crate::layer::protocol::Protocol;
 use crate::limit::decision::Plan;
@@ -46,7 +47,7 @@ impl RateLayer {
 
 impl From<RateLimiter> for RateLayer {
     fn from(limiter: RateLimiter) -> Self {
-        Self::over(limiter.core, Settings::default())
+        Self::over(AnyLimiter::Rate(limiter), Settings::default())
     }
 }
 
@@ -57,7 +58,7 @@ impl From<RedisRateLimiter> for RateLayer {
             (true, Setting::Shared),
             (limiter.prefetches(), Setting::Prefetch),
         ]);
-        Self::over(limiter.0, settings)
+        Self::over(AnyLimiter::RedisRate(limiter), settings)
     }
 }
 

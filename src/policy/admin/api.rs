@@ -9,14 +9,14 @@ use http::request::Parts;
 use crate::http::head::Head;
 use crate::key::Key;
 use crate::layer::builder::conflicts::Setting;
+use crate::layer::limiter::AnyLimiter;
 use crate::layer::policy::Selection;
 use crate::limit::decision::Demand;
-use crate::limit::interface::RateLimit;
+use crate::limit::interface::{Limit, RateLimit};
 use crate::limit::observe::Kind;
 use crate::limit::snapshot::Snapshot;
 use crate::limit::usage::Usage;
 use crate::policy::entry::RunningLimit;
-use crate::policy::limiter::AnyLimiter;
 use crate::policy::limits::Limits;
 use crate::policy::matching::source::{Facts, Source, Supposition, key_of_texts};
 use crate::policy::rules::Reading;
@@ -109,7 +109,7 @@ impl std::error::Error for AdminError {}
 #[derive(Clone)]
 #[must_use]
 pub struct AdminScope {
-    limiter: AnyLimiter,
+    limiter: Arc<AnyLimiter>,
     reading: Arc<Reading>,
     pub(super) key: Option<Key>,
     pub(super) plan: Option<String>,
@@ -146,7 +146,7 @@ impl AdminScope {
             cost: 0,
             key: self.key,
             plan,
-            ..Demand::ONE
+            ..Demand::one()
         }
     }
 
@@ -156,7 +156,7 @@ impl AdminScope {
     ///
     /// If the limit is shared and Redis does not answer.
     pub async fn usage(&self) -> Result<Vec<Usage>, AdminError> {
-        let levels = match &self.limiter {
+        let levels = match &*self.limiter {
             AnyLimiter::Rate(rate) => rate.core.levels(&self.demand()),
             #[cfg(feature = "redis")]
             AnyLimiter::RedisRate(rate) => rate.0.peek(&self.demand()).await?.1,
@@ -172,7 +172,7 @@ impl AdminScope {
     ///
     /// If the limit is shared and Redis does not answer.
     pub async fn reset(&self) -> Result<(), AdminError> {
-        match &self.limiter {
+        match &*self.limiter {
             AnyLimiter::Rate(rate) => rate.core.with_state_of(&self.demand(), KeyState::reset),
             #[cfg(feature = "redis")]
             AnyLimiter::RedisRate(rate) => rate.0.reset_key(&self.demand()).await?,
@@ -279,7 +279,7 @@ impl Admin {
         let key = key_of_texts(sources.iter(), &parts, &client);
         let key = key.map_err(|cause| AdminError::bad_query(format_args!("`key`: {cause}")))?;
         Ok(AdminScope {
-            limiter: running.limiter,
+            limiter: running.base.limit,
             reading: running.reading,
             key,
             plan: None,

@@ -13,12 +13,10 @@ use crate::clock::Deadline;
 use crate::key::Key;
 use crate::limit::admit::wait;
 use crate::limit::common::Common;
-use crate::limit::decision::{Decision, Demand, Plan, Terms};
-use crate::limit::grant::Grant;
+use crate::limit::decision::{Decision, Demand, Plan, Reply, Terms};
 use crate::limit::guard::Guard;
 use crate::limit::interface::{Limit, RateLimit};
 use crate::limit::snapshot::Snapshot;
-use crate::limit::usage::Levels;
 use crate::redis::link::{Failure, store_down};
 use crate::redis::queue::OwnedTerms;
 use crate::redis::replica::{OnFailure, attended};
@@ -54,11 +52,12 @@ impl SharedBulkhead {
         if !std::mem::replace(&mut applicant.has_failed, true) {
             self.replica.common.observer.store_failed();
         }
+        let mut reply = Reply::default();
         match (failure, self.replica.on_failure()) {
             (Failure::Backlog, _) | (_, OnFailure::Refuse) => Err(Reason::StoreDown),
             (_, OnFailure::Allow) => Ok(Some(self.share.core.force(&in_share))),
-            _ => match self.share.core.decide(&in_share, &Terms::NOW, None) {
-                Decision::Admit(Grant::Slots(slots)) => Ok(Some(slots)),
+            _ => match self.share.core.decide(&in_share, &Terms::now(), &mut reply) {
+                Decision::Admit => Ok(Some(reply.grant.slots)),
                 // It fits the whole limit, so it may pass once the store is back.
                 Decision::Refuse(refusal) if refusal.reason == Reason::TooCostly => {
                     Err(Reason::StoreDown)
@@ -121,13 +120,13 @@ impl Limit for Arc<SharedBulkhead> {
         &self.replica.common
     }
 
-    fn decide(&self, demand: &Demand, terms: &Terms<'_>, _: Option<&mut Levels>) -> Decision {
+    fn decide(&self, demand: &Demand, terms: &Terms<'_>, _: &mut Reply) -> Decision {
         let key = demand.key.or_else(|| demand.slots().map(Key::of_plan_text));
         let demand = Demand {
             cost: demand.cost,
             key,
             plan: demand.plan,
-            ..Demand::ONE
+            ..Demand::one()
         };
         let limit = self.clone();
         let owned_terms = OwnedTerms::new(terms);
@@ -146,7 +145,7 @@ impl Limit for Arc<SharedBulkhead> {
         });
         let limit = self.clone();
         wait(self, || {
-            deciding.map_ok(move |lease| limit.replica.granted(Grant::Slots(Guard::keeping(lease))))
+            deciding.map_ok(move |lease| limit.replica.granted(Guard::keeping(lease).into()))
         })
     }
 

@@ -174,7 +174,7 @@ impl RedisBulkheadScope<'_> {
             cost: weight,
             key: self.key,
             plan: self.plan.map(Plan::Slots),
-            ..Demand::ONE
+            ..Demand::one()
         };
         let guard = acquire(&self.bulkhead.0, &demand, max_wait).await?;
         Ok(Permit { guard, weight })

@@ -16,7 +16,7 @@ use super::tokens::{SharedTokens, local_receipt};
 use crate::key::Key;
 use crate::limit::admit::wait;
 use crate::limit::common::Common;
-use crate::limit::decision::{Decision, Demand, Terms};
+use crate::limit::decision::{Decision, Demand, Reply, Terms};
 use crate::limit::grant::{ChargedAt, Grant, Receipt};
 use crate::limit::interface::{Adjustment, Limit, RateLimit};
 use crate::limit::snapshot::Snapshot;
@@ -92,12 +92,19 @@ impl SharedRate {
         taken?.map_err(|shortage| shortage.rejection(self.clock.now()))
     }
 
-    fn grant(&self, receipt: Receipt) -> Grant {
-        self.replica.granted(Grant::Tokens(receipt))
+    #[inline]
+    fn admit(&self, receipt: Receipt, reply: &mut Reply) -> Decision {
+        reply.grant = self.replica.granted(receipt.into());
+        Decision::Admit
     }
 
     /// Decides what the stock's surplus could not.
-    fn decide_in_full(self: &Arc<Self>, demand: &Demand, terms: &Terms<'_>) -> Decision {
+    fn decide_in_full(
+        self: &Arc<Self>,
+        demand: &Demand,
+        terms: &Terms<'_>,
+        reply: &mut Reply,
+    ) -> Decision {
         let (key, quota) = self.resolve(demand);
         let cost = demand.cost;
         let now = self.clock.now();
@@ -107,27 +114,31 @@ impl SharedRate {
             _ => self.decide_locally(key, &quota, cost, now),
         };
         let known_due = match local {
-            Local::FromStock => return Decision::Admit(self.grant(local_receipt(now, cost))),
+            Local::FromStock => return self.admit(local_receipt(now, cost), reply),
             Local::Short(Shortage::TooLate(Some(due))) if due <= now.after(terms.max_wait) => {
                 Some(due)
             }
             Local::Short(shortage) => return Decision::Refuse(shortage.rejection(now)),
             Local::Unknown => None,
         };
-        let limit = self.clone();
-        let deliver = move |tokens: Option<SharedTokens>| {
-            tokens.map_or(Grant::Free, |tokens| limit.grant(tokens.spend()))
-        };
         if terms.max_wait.is_zero()
             && !self.store.is_up(key)
             && let Step::Decided(taken) = self.fall_back(key, &quota, cost, Duration::ZERO, now)
         {
-            return self.conclude(taken).map(Some).map(deliver).into();
+            return match self.conclude(taken) {
+                Ok(tokens) => self.admit(tokens.spend(), reply),
+                Err(rejection) => Decision::Refuse(rejection),
+            };
         }
         let deciding =
             self.clone()
                 .take_under_current_quota(*demand, OwnedTerms::new(terms), known_due);
         let deciding = attended(self.store.runtime(), terms, deciding);
+        let limit = self.clone();
+        let deliver = move |tokens: Option<SharedTokens>| match tokens {
+            Some(tokens) => limit.replica.granted(tokens.spend().into()),
+            None => Grant::default(),
+        };
         wait(self, || deciding.map_ok(deliver))
     }
 
@@ -162,11 +173,10 @@ impl Limit for Arc<SharedRate> {
         &self.replica.common
     }
 
-    #[inline]
-    fn decide(&self, demand: &Demand, terms: &Terms<'_>, _: Option<&mut Levels>) -> Decision {
+    fn decide(&self, demand: &Demand, terms: &Terms<'_>, reply: &mut Reply) -> Decision {
         match self.take_surplus(demand) {
-            Some(at) => Decision::Admit(self.grant(local_receipt(at, demand.cost))),
-            None => self.decide_in_full(demand, terms),
+            Some(at) => self.admit(local_receipt(at, demand.cost), reply),
+            None => self.decide_in_full(demand, terms, reply),
         }
     }
 

@@ -8,7 +8,7 @@ use super::shared::SharedRate;
 use crate::error::ConfigError;
 use crate::key::Key;
 use crate::limit::admit::acquire;
-use crate::limit::decision::{Demand, Plan};
+use crate::limit::decision::Demand;
 use crate::limit::interface::{Adjustment, Limit, RateLimit};
 use crate::limit::observe::Kind;
 use crate::limit::snapshot::Snapshot;
@@ -230,12 +230,7 @@ pub struct RedisRateScope<'a> {
 
 impl RedisRateScope<'_> {
     fn demand(&self, cost: u64) -> Demand {
-        Demand {
-            cost,
-            key: self.key,
-            plan: self.plan.map(Plan::Quota),
-            ..Demand::ONE
-        }
+        Demand::for_rate(cost, self.key, self.plan.as_ref())
     }
 
     /// Uses `plan` in place of the limiter's quota.

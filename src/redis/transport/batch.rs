@@ -54,7 +54,7 @@ impl<S: Script> Store<S::Op, S::Answer> for Batcher<S> {
     }
 
     fn send(&self, key: Option<Key>, op: S::Op, mut delivery: Delivery<S::Answer>) {
-        if let Delivery::Reply(reply) = &mut delivery
+        if let Delivery::Callback(reply) = &mut delivery
             && self.channel.backlog.load(Relaxed) >= MAX_BACKLOG
         {
             return reply.fail(Failure::Backlog);

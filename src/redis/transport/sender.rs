@@ -240,9 +240,9 @@ impl<S: Script> Channel<S> {
         let is_down = || check_server && !self.is_up(queued.key);
         let longest_wait = (4 * self.timeout).max(Duration::from_secs(2));
         match &mut queued.delivery {
-            Delivery::Reply(reply) if !reply.is_wanted() => {}
-            Delivery::Reply(reply) if is_down() => reply.fail(Failure::Outage),
-            Delivery::Reply(reply) if queued.sent.elapsed() > longest_wait => {
+            Delivery::Callback(reply) if !reply.is_wanted() => {}
+            Delivery::Callback(reply) if is_down() => reply.fail(Failure::Outage),
+            Delivery::Callback(reply) if queued.sent.elapsed() > longest_wait => {
                 reply.fail(Failure::Backlog)
             }
             Delivery::IfUp if is_down() => {}
@@ -296,7 +296,7 @@ impl<S: Script> Channel<S> {
             Err(CallError::CrossSlot) => Ending::NotRun,
             Err(CallError::Outage) => {
                 for queued in &mut call.ops {
-                    if let Delivery::Reply(reply) = &mut queued.delivery {
+                    if let Delivery::Callback(reply) = &mut queued.delivery {
                         reply.fail(Failure::Outage);
                     }
                 }
@@ -313,7 +313,8 @@ impl<S: Script> Channel<S> {
         let mut deliveries = ops.iter_mut().map(take).collect::<Vec<_>>().into_iter();
         self.script
             .decode(answer, ops.iter().map(|queued| &queued.op), |answer| {
-                if let (Some(Delivery::Reply(reply)), Some(answer)) = (deliveries.next(), answer) {
+                if let (Some(Delivery::Callback(reply)), Some(answer)) = (deliveries.next(), answer)
+                {
                     reply.answer(answer);
                 }
             });
