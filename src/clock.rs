@@ -65,7 +65,8 @@ impl Clock {
 
     fn new(ticks: Ticks, start: Option<SystemTime>) -> Self {
         let origin = unix(start.unwrap_or_else(SystemTime::now)) - ticks.elapsed();
-        let (origin, next_check) = (origin.0.into(), NEVER.into());
+        let origin = origin.0.into();
+        let next_check = NEVER.into();
         Self {
             ticks,
             origin,
@@ -176,7 +177,8 @@ impl Deadline {
 
     /// Runs `future`, and returns `None` if the deadline passes first.
     pub(crate) async fn limit<F: Future>(self, future: F) -> Option<F::Output> {
-        let (mut future, mut timer) = (pin!(future), pin!(self.timer()));
+        let mut future = pin!(future);
+        let mut timer = pin!(self.timer());
         poll_fn(|cx| match future.as_mut().poll(cx) {
             Poll::Pending => timer.as_mut().poll(cx).map(|()| None),
             ready => ready.map(Some),

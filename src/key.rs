@@ -32,7 +32,7 @@ pub struct Key([u64; 2]);
 
 /// Keeps keys of different origins apart, so that no text can pose as an address.
 #[derive(Clone, Copy)]
-enum Origin {
+enum KeySource {
     Text = 0x00,
     Address = 0x20,
     Plan = 0x40,
@@ -44,7 +44,7 @@ impl Key {
     /// Makes a key from text or bytes of any length.
     #[inline]
     pub fn new(bytes: impl AsRef<[u8]>) -> Self {
-        Self::pack(Origin::Text, bytes.as_ref())
+        Self::pack(KeySource::Text, bytes.as_ref())
     }
 
     /// Makes one key from several, such as an address and a user name.
@@ -56,7 +56,7 @@ impl Key {
         for Self(halves) in parts {
             hasher.write(halves.map(u64::to_le_bytes).as_flattened());
         }
-        Self::pack(Origin::Parts, &hasher.finish128().as_bytes()[..15])
+        Self::pack(KeySource::Parts, &hasher.finish128().as_bytes()[..15])
     }
 
     /// The key of a request, from the parts that it has. One that lacks them all has none.
@@ -76,14 +76,14 @@ impl Key {
     #[inline]
     pub(crate) fn of_address(address: IpAddr, ipv6_prefix: u8) -> Self {
         match address {
-            IpAddr::V4(v4) => Self::pack(Origin::Address, &v4.octets()),
+            IpAddr::V4(v4) => Self::pack(KeySource::Address, &v4.octets()),
             IpAddr::V6(v6) => Self::of_ipv6(v6, ipv6_prefix),
         }
     }
 
     fn of_ipv6(address: Ipv6Addr, prefix: u8) -> Self {
         if let Some(v4) = embedded_ipv4(address) {
-            return Self::pack(Origin::Address, &v4.octets());
+            return Self::pack(KeySource::Address, &v4.octets());
         }
         // A site's own translator may put the IPv4 address anywhere after 64:ff9b:1::/48.
         let prefix = if address.segments().starts_with(&[0x64, 0xff9b, 1]) {
@@ -94,8 +94,8 @@ impl Key {
         let host = u128::MAX.checked_shr(prefix.into()).unwrap_or(0);
         match (address.to_bits() & !host).to_be_bytes() {
             // A masked address ends in zero, so it fits without being hashed.
-            [prefix @ .., 0] => Self::pack(Origin::Address, &prefix),
-            whole => Self::pack(Origin::Address, &whole),
+            [prefix @ .., 0] => Self::pack(KeySource::Address, &prefix),
+            whole => Self::pack(KeySource::Address, &whole),
         }
     }
 
@@ -103,20 +103,20 @@ impl Key {
     pub(crate) fn of_plan(plan: impl Hash) -> Self {
         let mut hasher = SipHasher13::new();
         plan.hash(&mut hasher);
-        Self::pack(Origin::Plan, &hasher.finish128().as_bytes()[..15])
+        Self::pack(KeySource::Plan, &hasher.finish128().as_bytes()[..15])
     }
 
     /// Like [`of_plan`](Self::of_plan), but slower and the same in every process.
     #[allow(dead_code, reason = "only a shared store needs it")]
     pub(crate) fn of_plan_text(plan: impl fmt::Display) -> Self {
-        Self::pack(Origin::Plan, plan.to_string().as_bytes())
+        Self::pack(KeySource::Plan, plan.to_string().as_bytes())
     }
 
     /// Keeps up to 15 bytes as they are, and hashes anything longer. The last byte says which.
     ///
     /// The names of stored Redis keys derive from the result, so it can never change.
     #[inline]
-    fn pack(origin: Origin, bytes: &[u8]) -> Self {
+    fn pack(origin: KeySource, bytes: &[u8]) -> Self {
         let mut packed = [0; 16];
         if bytes.len() < 16 {
             packed[..bytes.len()].copy_from_slice(bytes);
@@ -153,7 +153,7 @@ macro_rules! from_number {
         impl From<$type> for Key {
             #[inline]
             fn from(number: $type) -> Self {
-                Self::pack(Origin::Number, &i128::from(number).to_le_bytes()[..9])
+                Self::pack(KeySource::Number, &i128::from(number).to_le_bytes()[..9])
             }
         }
     )*};

@@ -108,7 +108,8 @@
 //! | Feature | Adds |
 //! |---|---|
 //! | `axum` | `?` on a [`Rejection`] in handlers, [`Charge`] as an extractor, and the client address from `ConnectInfo` |
-//! | `tonic` | `add_service` for a limited service, an interceptor, `Status` from a rejection, and the client address |
+//! | `tonic` | `add_service` for a limited service, the client address, and the reading of refused bodies; turns on `tonic-client` |
+//! | `tonic-client` | an interceptor, and `Status` from a rejection, without tonic's server |
 //! | `redis` | limits that a whole fleet shares |
 //! | `calendar` | quotas for a calendar period, such as a billing month, in any time zone |
 //! | `config` | a limits file that can be reloaded, and one layer that applies it; turns on `serde` |
@@ -117,11 +118,10 @@
 //! | `tracing` | events for refusals, changes and outages |
 //! | `serde` | `Serialize` and `Deserialize` for [`Quota`], and `Serialize` for [`Usage`] |
 //! | `load` | tower's `Load` for a limited service, so that it can go in a `Balance` |
-//! | `quanta` | a faster clock for rate limits; tests that can pause time keep tokio's |
+//! | `quanta` | a faster clock for rate limits in release builds; a limit that is made in paused time keeps tokio's |
+//! | `test-util` | a stand-in for Redis, for tests in paused time; turns on `redis` |
 //!
-//! `axum` is for axum 0.8, `tonic` for tonic 0.14, and `redis` for redis 1. They keep those
-//! meanings, as `metrics` does. A later major version of one of these crates will get a feature of
-//! its own.
+//! `axum` is for axum 0.8, `tonic` for tonic 0.14, and `redis` for redis 1.
 
 #![forbid(unsafe_code)]
 #![cfg_attr(docsrs, feature(doc_cfg))]
@@ -138,7 +138,6 @@ mod integrations;
 mod key;
 mod layer;
 mod limit;
-
 #[cfg(feature = "config")]
 mod policy;
 mod quota;

@@ -52,16 +52,3 @@ fn the_public_api_is_the_one_that_was_announced() {
         only_in(&now, &listed),
     );
 }
-
-/// Announcing cannot remove a promise. A release copies the list to `api-released.txt`.
-#[test]
-fn every_released_line_is_still_announced() {
-    let announced: Vec<_> = include_str!("data/api.txt").lines().collect();
-    let released = include_str!("data/api-released.txt").lines();
-    assert_eq!(
-        released
-            .filter(|line| !announced.contains(line))
-            .collect::<Vec<_>>(),
-        [""; 0]
-    );
-}

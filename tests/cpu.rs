@@ -135,6 +135,13 @@ fn one_caller_that_keeps_a_thread_busy_is_never_made_to_yield() {
 }
 
 #[test]
+fn a_bulkhead_without_cpu_shedding_never_yields() {
+    let _alone = alone();
+    let layer = BulkheadLayer::new(1).cpu_shedding(false);
+    assert_eq!(runtime(false).block_on(served_of_a_burst(layer)), 60);
+}
+
+#[test]
 fn nothing_yields_in_paused_time_or_in_shadow_mode() {
     let _alone = alone();
     assert_eq!(

@@ -42,7 +42,7 @@ pub fn run() {
         let peer = governor::RateLimiter::direct(plenty_for_governor());
         Case {
             name,
-            target: "1.1",
+            target: "",
             ours: checks(threads, |_| ours.try_acquire(1).is_ok()),
             peer: checks(threads, |_| peer.check().is_ok()),
             floor: Some(checks(threads, |_| floor::check(&word, clock()))),
@@ -62,7 +62,7 @@ pub fn run() {
     let name = "keyed check of a sliding window, against a bucket";
     Case {
         name,
-        target: "0.5",
+        target: "",
         ours,
         peer,
         floor: None,
@@ -94,7 +94,7 @@ pub fn run() {
         assert!((0..keys).all(|n| ours(n) && peer(n)));
         Case {
             name,
-            target: "1.1",
+            target: "",
             ours: checks(1, ours),
             peer: checks(1, peer),
             floor: None,

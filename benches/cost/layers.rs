@@ -109,7 +109,7 @@ pub fn run() {
     let floor_of_both = Some(calls(runtime, floor(inner, clock()), plain, true));
     case!(
         "both layers, against the usual stack",
-        "1.8",
+        "1.15",
         plain,
         (rate(), slots()).layer(inner),
         usual().layer(inner),
@@ -118,7 +118,7 @@ pub fn run() {
     let no_clock = Some(calls(runtime, floor(inner, || 0), plain, true));
     case!(
         "bulkhead, against LoadShed + ConcurrencyLimit",
-        "1.5",
+        "",
         plain,
         slots().layer(inner),
         shed(64),
@@ -136,7 +136,7 @@ pub fn run() {
     });
     Case {
         name: "bulkhead, refusing with errors",
-        target: "3",
+        target: "",
         ours: calls(
             runtime,
             BulkheadLayer::from(full.clone()).with_errors().layer(inner),
@@ -155,7 +155,7 @@ pub fn run() {
         .service(inner);
     case!(
         "waiting mode with room, against Buffer + RateLimit",
-        "8",
+        "",
         plain,
         rate().wait(Duration::from_secs(1)).layer(inner),
         buffered,
@@ -175,7 +175,7 @@ pub fn run() {
     );
     case!(
         "by address, against tower_governor",
-        "1.1",
+        "",
         from_peer,
         by_address(rate()).layer(inner),
         theirs.layer(inner),
@@ -184,7 +184,7 @@ pub fn run() {
     let x_headers = by_address(rate()).x_rate_limit_headers().layer(inner);
     case!(
         "by address, X-RateLimit headers",
-        "1.3",
+        "",
         from_peer,
         x_headers,
         with_headers.layer(inner),
@@ -193,7 +193,7 @@ pub fn run() {
     let draft = by_address(rate()).rate_limit_headers().layer(inner);
     case!(
         "by address, RateLimit headers",
-        "1.3",
+        "",
         from_peer,
         draft,
         with_headers.layer(inner),

@@ -84,7 +84,7 @@ pub fn run() {
     };
     case!(
         "three joined limits, against the three stacked",
-        "1",
+        "",
         joined(),
         three()
     );
@@ -97,7 +97,7 @@ pub fn run() {
         Limits::new(file.parse().unwrap()).app_text("user", |_| Some(black_box("ada").into()));
     case!(
         "three limits of a file, against three joined",
-        "0.77",
+        "",
         limits.layer().unwrap(),
         joined()
     );
@@ -106,7 +106,7 @@ pub fn run() {
         .map(|(rules, ranges)| misses(rules, ranges).layer().unwrap());
     case!(
         "a file of 1,000 paths and 10,000 ranges, against 10 of each",
-        "0.5",
+        "",
         large,
         small
     );

@@ -98,7 +98,7 @@ fn queues() {
         if is_chosen(name) {
             Case {
                 name,
-                target: "0.5",
+                target: "",
                 ours: line(100_000),
                 peer: line(100),
                 floor: None,

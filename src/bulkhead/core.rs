@@ -46,7 +46,7 @@ pub(crate) struct BulkheadCore {
 }
 
 /// What the word says about a request.
-pub(super) enum Try {
+pub(super) enum LockFreeClaim {
     Granted,
     /// The slots may be free after this long, if anything is known.
     Full(Option<Nanos>),
@@ -124,28 +124,30 @@ impl BulkheadCore {
 
     /// Takes slots for a plain claim.
     #[inline]
-    pub(super) fn try_take(&self, weight: u64) -> Try {
+    pub(super) fn try_take(&self, weight: u64) -> LockFreeClaim {
         let fits = |word: u64| word != CLOSED && word & FREE >= weight;
         let take = |word| (fits(word) && word >= ADMISSION).then(|| word - ADMISSION - weight);
         match self.word.fetch_update(AcqRel, Acquire, take) {
             Ok(_) => {
                 self.common.observer.add(Gauge::InFlight, weight as f64);
-                Try::Granted
+                LockFreeClaim::Granted
             }
-            Err(word) if word == CLOSED || fits(word) => Try::Undecided,
+            Err(word) if word == CLOSED || fits(word) => LockFreeClaim::Undecided,
             Err(_) => self.miss(weight),
         }
     }
 
-    fn miss(&self, weight: u64) -> Try {
+    fn miss(&self, weight: u64) -> LockFreeClaim {
         let serial = self.common.observer.refusals();
         if weight > self.limit_when_opened.load(Relaxed)
             || serial >= self.next_timed_refusal.load(Relaxed)
         {
-            return Try::Undecided;
+            return LockFreeClaim::Undecided;
         }
         let interval = Some(self.release_interval.load(Relaxed)).filter(|&interval| interval > 0);
-        Try::Full(interval.map(|interval| retry_hint::spread(Nanos(interval), weight, serial)))
+        LockFreeClaim::Full(
+            interval.map(|interval| retry_hint::spread(Nanos(interval), weight, serial)),
+        )
     }
 
     /// Whether the slots of a plain claim went back without the lock.
@@ -186,7 +188,8 @@ impl BulkheadCore {
         if !self.common.draining.is_on() {
             self.open_if_possible(state);
         }
-        let (wakeups, adapted_to) = (std::mem::take(&mut state.wakeups), state.adapted_to.take());
+        let wakeups = std::mem::take(&mut state.wakeups);
+        let adapted_to = state.adapted_to.take();
         drop(guard);
         wakeups.iter().for_each(|waiter| waiter.wake());
         if let Some((before, after)) = change {

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::core::{BulkheadCore, Try};
+use super::core::{BulkheadCore, LockFreeClaim};
 use super::state::slots::Claim;
 use super::waiter::Waiter;
 use crate::clock::Deadline;
@@ -16,7 +16,7 @@ use crate::limit::snapshot::Snapshot;
 use crate::rejection::{Reason, Rejection};
 
 /// What a demand got under the lock.
-enum Served {
+enum LockedClaim {
     Granted(Guard),
     Refused(Rejection),
     Queued(usize, Arc<Signal>),
@@ -34,13 +34,13 @@ impl Limit for Arc<BulkheadCore> {
         match if claim.is_plain() {
             self.try_take(claim.weight)
         } else {
-            Try::Undecided
+            LockFreeClaim::Undecided
         } {
-            Try::Granted => {
+            LockFreeClaim::Granted => {
                 reply.grant.slots = Guard::new(self.clone(), claim.weight);
                 Decision::Admit
             }
-            Try::Full(estimate) if terms.max_wait.is_zero() => Decision::Refuse(
+            LockFreeClaim::Full(estimate) if terms.max_wait.is_zero() => Decision::Refuse(
                 Rejection::by_capacity(Reason::Full, false).with_estimate(estimate),
             ),
             _ => self.decide_under_lock(claim, terms, reply),
@@ -87,7 +87,7 @@ impl BulkheadCore {
     ) -> Decision {
         let served = self.with(|state| {
             let Err(mut reason) = state.slots.try_take(&claim) else {
-                return Served::Granted(self.lend(state, claim));
+                return LockedClaim::Granted(self.lend(state, claim));
             };
             if reason == Reason::Full
                 && claim.key.is_none()
@@ -97,19 +97,19 @@ impl BulkheadCore {
             }
             if reason == Reason::Full && !terms.max_wait.is_zero() {
                 match state.slots.join(claim, terms.queue, &mut state.wakeups) {
-                    Ok((id, signal)) => return Served::Queued(id, signal),
+                    Ok((id, signal)) => return LockedClaim::Queued(id, signal),
                     Err(no_place) => reason = no_place,
                 }
             }
-            Served::Refused(self.refusal(state, &claim, reason))
+            LockedClaim::Refused(self.refusal(state, &claim, reason))
         });
         match served {
-            Served::Granted(guard) => {
+            LockedClaim::Granted(guard) => {
                 reply.grant.slots = guard;
                 Decision::Admit
             }
-            Served::Refused(rejection) => Decision::Refuse(rejection),
-            Served::Queued(id, signal) => {
+            LockedClaim::Refused(rejection) => Decision::Refuse(rejection),
+            LockedClaim::Queued(id, signal) => {
                 let waiter = Waiter {
                     core: self.clone(),
                     claim,

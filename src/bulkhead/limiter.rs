@@ -267,7 +267,8 @@ impl Bulkhead {
     /// changes in the same step, so that no waiter is judged by half of a new setting.
     pub(crate) fn resize(&self, size: Size, reserved: Option<u64>) {
         let (old_size, cap) = self.core.with(|state| {
-            let (old, controller) = (state.slots.limit(), state.controller.take());
+            let old = state.slots.limit();
+            let controller = state.controller.take();
             let old_size = controller
                 .as_ref()
                 .map_or(Size::Fixed(old), |c| Size::Adaptive(c.range()));

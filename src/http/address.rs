@@ -19,7 +19,7 @@ use crate::key::{DEFAULT_IPV6_PREFIX, Key};
 /// |---|---|
 /// | axum | feature `axum`, and `into_make_service_with_connect_info::<SocketAddr>()` |
 /// | tonic | feature `tonic` |
-/// | hyper | a [`SocketAddr`] that you insert into the request's extensions |
+/// | hyper | a [`SocketAddr`](std::net::SocketAddr) that you insert into the request's extensions |
 ///
 /// ```
 /// use std::net::SocketAddr;
@@ -70,7 +70,8 @@ impl ClientAddress {
         self,
         proxies: impl IntoIterator<Item: AsRef<str>>,
     ) -> Result<Self, ConfigError> {
-        let (mut trusted, mut trusts_unix) = (Vec::new(), false);
+        let mut trusted = Vec::new();
+        let mut trusts_unix = false;
         for proxy in proxies {
             match proxy.as_ref() {
                 unix if unix.trim().eq_ignore_ascii_case("unix") => trusts_unix = true,

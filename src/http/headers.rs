@@ -190,7 +190,8 @@ fn append_draft_12(
     level: &Level,
     role: Role,
 ) -> u64 {
-    let (count, seconds) = (level.part.count(), whole_seconds(level.period.into()));
+    let count = level.part.count();
+    let seconds = whole_seconds(level.period.into());
     let count = match (level.part, Nanos::SECOND * seconds) {
         (_, whole) if whole == level.period => count.into(),
         (Part::Bucket(_), longer) => {

@@ -16,11 +16,10 @@ use crate::rejection::Rejection;
 /// Shows a hook the head of a response, whose body stays where it is.
 pub(crate) fn with_parts<B, T>(response: &mut Response<B>, hook: impl FnOnce(&Parts) -> T) -> T {
     let (mut parts, ()) = Response::new(()).into_parts();
-    (parts.status, parts.version) = (response.status(), response.version());
-    (parts.headers, parts.extensions) = (
-        take(response.headers_mut()),
-        take(response.extensions_mut()),
-    );
+    parts.status = response.status();
+    parts.version = response.version();
+    parts.headers = take(response.headers_mut());
+    parts.extensions = take(response.extensions_mut());
     let result = hook(&parts);
     (*response.headers_mut(), *response.extensions_mut()) = (parts.headers, parts.extensions);
     result

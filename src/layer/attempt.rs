@@ -31,10 +31,12 @@ pub struct Bid {
     pub(super) reply: Reply,
 }
 
+/// It gives `None` if shadow mode has been switched on, which lets every waiter through.
+type Wait = Pin<Box<dyn Future<Output = Option<Result<Grant, Rejection>>> + Send + Sync>>;
+
 pub(super) enum Stage {
     Unasked,
-    /// `None` means that shadow mode has been switched on, which lets every waiter through.
-    Waiting(Pin<Box<dyn Future<Output = Option<Result<Grant, Rejection>>> + Send + Sync>>),
+    Waiting(Wait),
     Granted,
     /// Only shadow mode lets the request pass.
     Waived(Reason),

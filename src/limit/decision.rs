@@ -91,7 +91,6 @@ pub(crate) struct Terms<'a> {
     pub(crate) max_wait: Duration,
     pub(crate) queue: Bound<'a>,
     /// The wait is that of `poll_ready`, and so may never be polled again.
-    #[cfg_attr(not(feature = "redis"), expect(dead_code))]
     pub(crate) is_unattended: bool,
     pub(crate) wants_levels: bool,
 }

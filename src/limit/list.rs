@@ -5,9 +5,9 @@ use std::ops::{Index, IndexMut};
 use slab::Slab;
 
 /// The storage for any number of lists. A value keeps its id when it is unlinked.
-pub(crate) struct Nodes<T>(Slab<Node<T>>);
+pub(crate) struct Nodes<T>(Slab<ListNode<T>>);
 
-struct Node<T> {
+struct ListNode<T> {
     value: T,
     prev: Option<u32>,
     next: Option<u32>,
@@ -36,7 +36,7 @@ impl List {
 
 impl<T> Nodes<T> {
     pub(crate) fn push(&mut self, list: &mut List, value: T) -> usize {
-        let id = self.0.insert(Node {
+        let id = self.0.insert(ListNode {
             value,
             prev: list.back,
             next: None,
@@ -52,7 +52,7 @@ impl<T> Nodes<T> {
     }
 
     pub(crate) fn unlink(&mut self, list: &mut List, id: usize) {
-        let Node { prev, next, .. } = self.0[id];
+        let ListNode { prev, next, .. } = self.0[id];
         match prev {
             Some(prev) => self.0[prev as usize].next = next,
             None => list.front = next,

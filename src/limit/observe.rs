@@ -170,7 +170,9 @@ impl Observer {
     #[cfg(feature = "tracing")]
     fn log(&self, reason: Reason, shadow: bool, total: u64) {
         const QUIET: Duration = Duration::from_secs(10);
-        let (limit, kind, reason) = (self.name(), self.kind.label(), reason.message());
+        let limit = self.name();
+        let kind = self.kind.label();
+        let reason = reason.message();
         tracing::debug!(target: "tower_weir", limit, kind, reason, shadow, "request refused");
         let now = tokio::time::Instant::now();
         let due = self.last_warning.try_lock().is_some_and(|mut last| {

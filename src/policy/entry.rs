@@ -30,7 +30,10 @@ pub(crate) struct RunningLimit {
 }
 
 impl RunningLimit {
-    pub(super) fn new(compiler: &Compiler<'_>, store: &mut shared::Store) -> Result<Self, Fault> {
+    pub(super) fn new(
+        compiler: &Compiler<'_>,
+        store: &mut shared::StoreSlot,
+    ) -> Result<Self, Fault> {
         let Compiler {
             config,
             name,

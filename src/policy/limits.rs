@@ -169,7 +169,8 @@ impl Limits {
     /// Lets `build` add settings to the layer for `[rate.NAME]`. A clash with the file is an error and
     /// not a panic.
     ///
-    /// What code sets, such as `wait` or `cost`, the file no longer controls.
+    /// What code sets, such as `wait` or `cost`, the file no longer controls. But `key` and `only` may
+    /// stand in only one of the two places.
     ///
     /// ```
     /// use tower_weir::{Key, Limits};
@@ -240,7 +241,7 @@ impl Limits {
 
     /// The limiter behind a name, so that a handler or a worker can share, inspect or reset it.
     ///
-    /// `T` is [`RateLimiter`] or [`Bulkhead`]. For a limit that is `shared`, it is `RedisRateLimiter` or
+    /// `T` is [`RateLimiter`](crate::RateLimiter) or [`Bulkhead`](crate::Bulkhead). For a limit that is `shared`, it is `RedisRateLimiter` or
     /// `RedisBulkhead`.
     ///
     /// ```
@@ -257,14 +258,12 @@ impl Limits {
     /// If there is no such limit, or it is not a `T`.
     pub fn limiter<T: Limiter>(&self, name: &str) -> Result<T, ConfigError> {
         let mut registry = self.registry();
-        let (config, kind) = (
-            registry.config.clone(),
-            if T::IS_RATE {
-                Kind::Rate
-            } else {
-                Kind::Bulkhead
-            },
-        );
+        let config = registry.config.clone();
+        let kind = if T::IS_RATE {
+            Kind::Rate
+        } else {
+            Kind::Bulkhead
+        };
         let running = registry
             .limit(kind, name)
             .map_err(|fault| config.request_error(&fault))?;
@@ -285,13 +284,15 @@ impl Limits {
     /// Applies all of a new configuration to the running layers, or none of it.
     ///
     /// A limit that keeps its name and key keeps its balances, its running work and its waiters. Limits
-    /// with a `match` can be added, changed and removed. Afterwards, look at [`warnings`](Self::warnings).
+    /// can be changed, and those with a `match` also added and removed. Afterwards, look at
+    /// [`warnings`](Self::warnings).
     ///
     /// # Errors
     ///
     /// If a change needs a restart, or the program would fail on this file at its next start.
     pub fn reload(&self, config: LimitsConfig) -> Result<(), ConfigError> {
-        let (config, in_order) = (Arc::new(config), self.0.reloading.lock());
+        let config = Arc::new(config);
+        let in_order = self.0.reloading.lock();
         let reload = Reload::begin(&mut self.registry(), config.clone());
         reload.map_err(|fault| config.error(&fault))?.finish();
         drop(in_order);
@@ -312,7 +313,8 @@ impl Limits {
     /// ```
     pub fn warnings(&self) -> Vec<String> {
         let registry = self.registry();
-        let (config, has_layer) = (registry.config.clone(), registry.live_policy.is_some());
+        let config = registry.config.clone();
+        let has_layer = registry.live_policy.is_some();
         let mut unused = Vec::new();
         for (kind, name, section) in config.file.sections() {
             let is_in_code = || {

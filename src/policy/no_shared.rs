@@ -5,7 +5,7 @@ use super::file::schema::{File, Redis, Section};
 use crate::layer::limiter::AnyLimiter;
 
 #[derive(Clone, Default)]
-pub(super) struct Store;
+pub(super) struct StoreSlot(());
 
 fn missing() -> Fault {
     Fault::new(&["redis"], "this needs tower-weir's `redis` feature")
@@ -19,7 +19,7 @@ pub(crate) fn check_limit(_: &[&str], _: &Section) -> Result<(), Fault> {
     Err(missing())
 }
 
-impl Store {
+impl StoreSlot {
     pub(super) fn is_open(&self) -> bool {
         false
     }

@@ -29,7 +29,7 @@ pub(crate) struct Registry {
     pub(crate) running: BTreeMap<LimitId, RunningLimit>,
     pub(crate) values: AppValues,
     pub(super) wording: HttpWording,
-    pub(super) store: shared::Store,
+    pub(super) store: shared::StoreSlot,
     /// What the layers from `limits.layer()` follow, once there is one.
     pub(super) live_policy: Option<Arc<LivePolicy<Responses>>>,
     pub(super) matcher: Option<Arc<Matcher>>,
@@ -45,7 +45,7 @@ impl Registry {
             running: BTreeMap::new(),
             values: AppValues::default(),
             wording: HttpWording::default(),
-            store: shared::Store::default(),
+            store: shared::StoreSlot::default(),
             live_policy: None,
             matcher: None,
             retired: Vec::new(),

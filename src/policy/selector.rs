@@ -24,6 +24,7 @@ pub(crate) struct Matcher {
     /// Each clause is tagged with its limit's index.
     matches: MatchSet,
     /// In the order of the policy's rules.
+    #[cfg_attr(not(feature = "admin"), expect(dead_code))]
     pub(crate) limits: Vec<MatchedLimit>,
     #[cfg(feature = "metrics")]
     refusals: EarlyRefusals,

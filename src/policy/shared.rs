@@ -16,7 +16,7 @@ use crate::redis::store::RedisStore;
 
 /// It is opened when the first shared limit is made.
 #[derive(Clone, Default)]
-pub(super) struct Store(pub(super) Option<RedisStore>);
+pub(super) struct StoreSlot(pub(super) Option<RedisStore>);
 
 fn open(r: &Redis) -> Result<RedisStore, Fault> {
     let urls: Vec<_> = r.url.0.iter().map(|url| &url.0.0).collect();
@@ -98,7 +98,7 @@ pub(super) fn check_limit(path: &[&str], section: &Section) -> Result<(), Fault>
         .try_for_each(|(field, _, plan)| check(field, plan))
 }
 
-impl Store {
+impl StoreSlot {
     pub(super) fn is_open(&self) -> bool {
         self.0.is_some()
     }

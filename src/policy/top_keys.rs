@@ -62,7 +62,8 @@ impl TopKeys {
             self.entries[index].count = self.entries[index].count.saturating_add(1);
             return true;
         }
-        let (earlier, is_full) = (self.shared[counter(id)], self.entries.len() == COUNTED_KEYS);
+        let earlier = self.shared[counter(id)];
+        let is_full = self.entries.len() == COUNTED_KEYS;
         let mut least = None;
         if is_full && earlier >= self.least {
             least = (0..COUNTED_KEYS).min_by_key(|&index| self.entries[index].estimate());

@@ -34,7 +34,8 @@ impl Limits {
         path: P,
         mut report: F,
     ) -> impl Future<Output = ()> + Send + use<P, F> {
-        let (limits, path) = (self.clone(), path.into());
+        let limits = self.clone();
+        let path = path.into();
         let mut acted_on = Ok(self.registry().config.source.text.clone());
         async move {
             let mut previous = None;

@@ -109,7 +109,8 @@ impl Calendar {
                     excerpt(name)
                 )
             })?;
-        let (mut first_day, mut zone) = (None, None);
+        let mut first_day = None;
+        let mut zone = None;
         loop {
             rest = match rest {
                 [] => break,
@@ -176,7 +177,8 @@ impl Calendar {
 
     /// A change of offset ends the period too, so an hour that the clock repeats counts afresh.
     fn part_of_a_day(self, second: i64) -> Result<Range<i64>, jiff::Error> {
-        let (zone, length) = (&self.zone.0, UNITS[self.unit as usize].1 as i64);
+        let zone = &self.zone.0;
+        let length = UNITS[self.unit as usize].1 as i64;
         let now = Timestamp::from_second(second)?;
         let offset = zone.to_offset(now);
         let mut start = second - (second + i64::from(offset.seconds())).rem_euclid(length);
@@ -203,7 +205,8 @@ impl Calendar {
         let start = |periods_ahead| self.first_second_of(self.first_date(today, periods_ahead)?);
         // The period around today's date is usually right. It is the one before if the billing day
         // is still to come, and the one after if the clock has been set back across midnight.
-        let (this, next) = (start(0)?, start(1)?);
+        let this = start(0)?;
+        let next = start(1)?;
         Ok(if second < this {
             start(-1)?..this
         } else if second >= next {

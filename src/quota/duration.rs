@@ -6,7 +6,8 @@ use std::time::Duration;
 ///
 /// `humantime` panics if its sum overflows by exactly one second, so it gets one term at a time.
 pub(crate) fn parse_duration(text: &str) -> Option<Duration> {
-    let (mut total, mut rest) = (Duration::ZERO, text);
+    let mut total = Duration::ZERO;
+    let mut rest = text;
     loop {
         let unit = rest.find(char::is_alphabetic).unwrap_or(rest.len());
         let end = rest[unit..]

@@ -72,7 +72,8 @@ fn parse_without_burst(text: &str) -> Result<Quota, String> {
         .filter_map(|between| Some((text.find(between)?, between)))
         .min()
         .ok_or_else(|| format!("{} has no period", excerpt(text)))?;
-    let (count, period) = (text[..at].trim(), text[at + between.len()..].trim());
+    let count = text[..at].trim();
+    let period = text[at + between.len()..].trim();
     let count = ["requests", "request", "reqs", "req", "r"]
         .iter()
         .find_map(|noun| count.strip_suffix(noun))

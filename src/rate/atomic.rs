@@ -52,7 +52,7 @@ pub(super) struct Opening {
 }
 
 /// What happened while the word was open. `tokens` must be charged `at` that time.
-pub(super) struct Taken {
+pub(super) struct WordTally {
     pub(super) tokens: u64,
     pub(super) at: Time,
     pub(super) admissions: u64,
@@ -70,7 +70,7 @@ fn tokens(word: u64) -> u64 {
 }
 
 /// What the word says about a request.
-pub(super) enum Try {
+pub(super) enum LockFreeTake {
     Granted,
     /// The tokens come after this long.
     Short(Nanos),
@@ -99,17 +99,18 @@ impl AtomicBucket {
         cost: u64,
         wants_levels: bool,
         reply: &mut Reply,
-    ) -> Try {
+    ) -> LockFreeTake {
         let mut word = self.word.load(Acquire);
         loop {
             let opened = self.opened.load(Acquire);
             let open_for = now.0.wrapping_sub(opened);
             if word >= CLOSED || open_for > TIME {
-                return Try::Undecided;
+                return LockFreeTake::Undecided;
             }
             let [count, period, burst] =
                 [&self.count, &self.period, &self.burst].map(|n| n.load(Acquire));
-            let (full_at, taken) = (offset(word, opened), tokens(word));
+            let full_at = offset(word, opened);
+            let taken = tokens(word);
             let owed = if full_at == Nanos::ZERO {
                 self.owed.load(Acquire)
             } else {
@@ -136,9 +137,11 @@ impl AtomicBucket {
             } else if taken == 0 && !bucket.fits(since, cost) && self.word.load(Acquire) == word {
                 return bucket
                     .due(since, cost)
-                    .map_or(Try::Undecided, |due| Try::Short(due - since));
+                    .map_or(LockFreeTake::Undecided, |due| {
+                        LockFreeTake::Short(due - since)
+                    });
             } else {
-                return Try::Undecided;
+                return LockFreeTake::Undecided;
             };
             let serial = self
                 .serial_offset
@@ -157,7 +160,7 @@ impl AtomicBucket {
                         serial,
                         ..Receipt::default()
                     });
-                    return Try::Granted;
+                    return LockFreeTake::Granted;
                 }
                 Err(changed) => word = changed,
             }
@@ -187,14 +190,15 @@ impl AtomicBucket {
         opening.open = true;
     }
 
-    pub(super) fn close(&self, opening: &mut Opening) -> Option<Taken> {
+    pub(super) fn close(&self, opening: &mut Opening) -> Option<WordTally> {
         if !std::mem::take(&mut opening.open) {
             return None;
         }
-        let (word, opened) = (self.word.swap(CLOSED, AcqRel), self.opened.load(Acquire));
+        let word = self.word.swap(CLOSED, AcqRel);
+        let opened = self.opened.load(Acquire);
         let admissions = word / ADMISSION - opening.first_count;
         opening.first_count = (word / ADMISSION + 1) % MOST;
-        Some(Taken {
+        Some(WordTally {
             tokens: tokens(word),
             at: Time(opened) + offset(word, opened),
             admissions,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::atomic::Try;
+use super::atomic::LockFreeTake;
 use super::shard::Shard;
 use super::shards::{OnOtherPlan, RateCore};
 use super::state::access::Access;
@@ -25,7 +25,7 @@ use crate::sync::MutexGuard;
 use crate::time::Time;
 
 /// What a demand got under the lock.
-enum Served {
+enum LockedTake {
     Granted(Receipt),
     Queued(usize, Arc<Signal>, Time),
 }
@@ -35,13 +35,13 @@ fn take_or_queue(
     access: &mut Access<'_>,
     cost: u64,
     terms: &Terms<'_>,
-) -> Result<Served, Shortage> {
+) -> Result<LockedTake, Shortage> {
     let now = access.now;
     let deadline = now.after(terms.max_wait);
     let due = state.due(access, cost, deadline)?;
     if due == now {
         *access.admitted += 1;
-        return Ok(Served::Granted(state.take_with_receipt(
+        return Ok(LockedTake::Granted(state.take_with_receipt(
             access,
             (now, now),
             cost,
@@ -59,7 +59,7 @@ fn take_or_queue(
         .extend(displaced.map(|displaced| displaced.signal));
     let signal = place.signal.clone();
     let id = state.join(now, cost, (due, deadline), place);
-    Ok(Served::Queued(id, signal, now))
+    Ok(LockedTake::Queued(id, signal, now))
 }
 
 impl RateCore {
@@ -73,7 +73,7 @@ impl RateCore {
     ) -> Decision {
         let serve = |state: &mut KeyState, access: &mut Access<'_>| {
             let served = take_or_queue(state, access, demand.cost, terms);
-            if terms.wants_levels && !matches!(served, Ok(Served::Queued(..))) {
+            if terms.wants_levels && !matches!(served, Ok(LockedTake::Queued(..))) {
                 reply.levels = state.levels(access, None, demand.cost);
             }
             served.map_err(|shortage| shortage.rejection(access.now))
@@ -84,11 +84,11 @@ impl RateCore {
             None => self.with(lookup, serve),
         };
         match served {
-            Ok(Served::Granted(receipt)) => {
+            Ok(LockedTake::Granted(receipt)) => {
                 reply.grant.tokens = Some(receipt);
                 Decision::Admit
             }
-            Ok(Served::Queued(id, signal, joined)) => {
+            Ok(LockedTake::Queued(id, signal, joined)) => {
                 let waiter = Waiter::new(self.clone(), lookup.key, id, signal, joined);
                 wait(self, || waiter.wait())
             }
@@ -124,8 +124,10 @@ impl Limit for Arc<RateCore> {
                 .atomic
                 .try_take(now, demand.cost, terms.wants_levels, reply)
             {
-                Try::Granted => Decision::Admit,
-                Try::Short(wait) if wait > terms.max_wait.into() && !terms.wants_levels => {
+                LockFreeTake::Granted => Decision::Admit,
+                LockFreeTake::Short(wait)
+                    if wait > terms.max_wait.into() && !terms.wants_levels =>
+                {
                     Decision::Refuse(Shortage::TooLate(Some(now + wait)).rejection(now))
                 }
                 _ => self.decide_in_full(None, demand, terms, reply),

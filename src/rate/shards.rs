@@ -247,7 +247,8 @@ impl RateCore {
 
     pub(super) fn set_quota(&self, quota: Quota) {
         self.clock.prepare_for(&quota);
-        let (mut wakeups, mut growth) = (Wakeups::new(), 0.0);
+        let mut wakeups = Wakeups::new();
+        let mut growth = 0.0;
         let mut current = self.quota.lock();
         if std::mem::replace(&mut *current, quota) == quota {
             return;
@@ -269,7 +270,8 @@ impl RateCore {
     }
 
     pub(super) fn pause_all(&self, length: Duration) {
-        let (now, mut wakeups) = (self.clock.now(), Wakeups::new());
+        let now = self.clock.now();
+        let mut wakeups = Wakeups::new();
         let until = now.after(length);
         self.with_keyless(now, &mut wakeups, |state, access| {
             state.pause(access, until)

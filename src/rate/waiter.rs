@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Poll, ready};
 
 use super::shards::{Lookup, RateCore};
-use super::state::waiting::Progress;
+use super::state::waiting::QueueProgress;
 use crate::clock::{Deadline, Timer};
 use crate::key::Fingerprint;
 use crate::limit::grant::Grant;
@@ -26,7 +26,7 @@ pub(super) struct Waiter {
     joined: Time,
 }
 
-enum Turn {
+enum NextStep {
     Decided(Result<Grant, Rejection>),
     SleepUntil { now: Time, due: Time },
 }
@@ -58,8 +58,8 @@ impl Waiter {
             self.signal.register(cx.waker());
             loop {
                 let (now, due) = match self.look(has_come) {
-                    Turn::Decided(result) => return Poll::Ready(result),
-                    Turn::SleepUntil { now, due } => (now, due),
+                    NextStep::Decided(result) => return Poll::Ready(result),
+                    NextStep::SleepUntil { now, due } => (now, due),
                 };
                 if set_for.replace(due) != Some(due) {
                     self.signal.set_due(due);
@@ -76,21 +76,21 @@ impl Waiter {
         .await
     }
 
-    fn look(&mut self, not_before: Time) -> Turn {
+    fn look(&mut self, not_before: Time) -> NextStep {
         let id = self.id.expect("polled after it ended");
         let mut lookup = Lookup::of(self.key);
         lookup.not_before = not_before;
         let (now, progress) = self.core.with(lookup, |state, access| {
             let progress = state.poll(access, id);
-            *access.admitted += u64::from(matches!(progress, Progress::Decided(Ok(_))));
+            *access.admitted += u64::from(matches!(progress, QueueProgress::Decided(Ok(_))));
             (access.now, progress)
         });
         match progress {
-            Progress::SleepUntil(due) => Turn::SleepUntil { now, due },
-            Progress::Decided(result) => {
+            QueueProgress::SleepUntil(due) => NextStep::SleepUntil { now, due },
+            QueueProgress::Decided(result) => {
                 self.id = None;
                 self.core.common.observer.waited(self.joined.until(now));
-                Turn::Decided(
+                NextStep::Decided(
                     result
                         .map(Grant::from)
                         .map_err(|shortage| shortage.rejection(now)),

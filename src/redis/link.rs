@@ -58,12 +58,14 @@ pub(crate) enum Arrival {
     Late,
 }
 
-struct Call<T, F> {
+struct PendingCall<T, F> {
     caller: Option<oneshot::Sender<Result<T, Failure>>>,
     convert: F,
 }
 
-impl<Answer, T: Send, F: FnOnce(Answer, Arrival) -> T + Send> Callback<Answer> for Call<T, F> {
+impl<Answer, T: Send, F: FnOnce(Answer, Arrival) -> T + Send> Callback<Answer>
+    for PendingCall<T, F>
+{
     fn is_wanted(&self) -> bool {
         self.caller
             .as_ref()
@@ -103,7 +105,7 @@ impl<Op, Answer> dyn Store<Op, Answer> {
             self.send(
                 key,
                 op,
-                Delivery::Callback(Box::new(Call {
+                Delivery::Callback(Box::new(PendingCall {
                     caller: Some(caller),
                     convert,
                 })),

@@ -237,3 +237,18 @@ async fn a_key_that_migrates_between_nodes_keeps_its_balance_and_is_no_outage() 
         (Ok(3), 0)
     );
 }
+
+#[tokio::test]
+async fn a_client_for_one_node_reaches_the_whole_cluster() {
+    let nodes = cluster::start().await;
+    let client = redis::Client::open(nodes[0].url()).unwrap();
+    let store = RedisStore::from(client).on_failure(OnFailure::Refuse);
+    until_up(&store).await;
+    let rate = RedisRateLimiter::new(&store, "api", "1/hour".parse().unwrap()).unwrap();
+    eventually("every key is found", async || {
+        let scopes = (0..60).map(|n| rate.for_key(Key::new(format!("{n}"))));
+        let answers = join_all(scopes.map(|scope| scope.available())).await;
+        answers.iter().all(|answer| matches!(answer, Ok(1)))
+    })
+    .await;
+}

@@ -9,6 +9,8 @@ mod exactness;
 mod faults;
 mod fleet;
 mod histories;
+#[cfg(feature = "test-util")]
+mod in_memory;
 mod outages;
 mod prefetch;
 mod proxy;

@@ -16,15 +16,15 @@ const CLASSES: [Priority; 3] = [Priority::Essential, Priority::Normal, Priority:
 type TenantId = Option<Fingerprint>;
 
 /// The class, the weight held, the turn and the tenant. The least goes next.
-type Turn = (Reverse<Priority>, u64, u64, TenantId);
+type Rank = (Reverse<Priority>, u64, u64, TenantId);
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Change {
+pub(super) enum SlotChange {
     Grant,
     Release,
 }
 
-impl Change {
+impl SlotChange {
     pub(super) fn apply(self, held: u64, weight: u64) -> u64 {
         match self {
             Self::Grant => held + weight,
@@ -39,7 +39,7 @@ pub(super) struct FairQueue {
     /// Its `held` is not kept up: the bulkhead's atomic word admits such requests unseen.
     unnamed: Tenant,
     held_by_named: u64,
-    ranks: BTreeSet<Turn>,
+    ranks: BTreeSet<Rank>,
     last_turn: u64,
 }
 
@@ -47,7 +47,7 @@ pub(super) struct FairQueue {
 struct Tenant {
     queues: [List; CLASSES.len()],
     held: u64,
-    rank: Option<Turn>,
+    rank: Option<Rank>,
 }
 
 impl FairQueue {
@@ -65,7 +65,7 @@ impl FairQueue {
     }
 
     /// Records a grant or a release. `total` is the weight in flight after it.
-    pub(super) fn record(&mut self, id: TenantId, weight: u64, change: Change, total: u64) {
+    pub(super) fn record(&mut self, id: TenantId, weight: u64, change: SlotChange, total: u64) {
         if let Some(id) = id {
             for held in [
                 &mut self.named.entry(id).or_default().held,
@@ -76,7 +76,7 @@ impl FairQueue {
         } else if self.ranks.is_empty() {
             return;
         }
-        self.file(id, change == Change::Grant, total);
+        self.file(id, change == SlotChange::Grant, total);
     }
 
     /// Follows a change to a tenant's queue. The tenant keeps its turn.

@@ -22,7 +22,8 @@ pub(crate) struct RetryHint {
 impl RetryHint {
     /// Returns how many grants may follow without being timed.
     pub(crate) fn on_timed_grant(&mut self, now: Time, admitted: u64) -> u64 {
-        (self.progress, self.stalled_for) = ((admitted, now), Nanos::ZERO);
+        self.progress = (admitted, now);
+        self.stalled_for = Nanos::ZERO;
         self.grants.sampled(now)
     }
 

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::fair_queue::{Change, FairQueue};
+use super::fair_queue::{FairQueue, SlotChange};
 use crate::key::Fingerprint;
 use crate::limit::class::Priority;
 use crate::limit::list::Nodes;
@@ -71,10 +71,10 @@ struct Pool {
 
 struct QueuedClaim {
     claim: Claim,
-    verdict: Verdict,
+    verdict: Fit,
 }
 
-enum Verdict {
+enum Fit {
     Pending(QueuePlace),
     /// The waiter has left its queue, and is kept until its owner looks.
     Reached(Result<(), Reason>),
@@ -217,22 +217,25 @@ impl Slots {
                 }
             }
         }
-        self.record(claim, Change::Grant);
+        self.record(claim, SlotChange::Grant);
         Ok(())
     }
 
     /// Takes slots whether or not they are free, for work that something else has admitted.
+    #[cfg(feature = "redis")]
     pub(crate) fn force(&mut self, claim: &Claim) {
-        self.record(claim, Change::Grant);
+        self.record(claim, SlotChange::Grant);
     }
 
-    fn record(&mut self, claim: &Claim, change: Change) {
-        let (cap, granted) = (self.cap.of(claim), change == Change::Grant);
+    fn record(&mut self, claim: &Claim, change: SlotChange) {
+        let cap = self.cap.of(claim);
+        let granted = change == SlotChange::Grant;
         let pool = claim
             .key
             .map_or(&mut self.own, |key| self.keys.entry(key).or_default());
         let step = |held: u64| change.apply(held, claim.weight);
-        let (before, needed) = (pool.held, cap.needed_for(claim));
+        let before = pool.held;
+        let needed = cap.needed_for(claim);
         if granted && needed > cap.limit.into() {
             pool.raised_to = pool.limit_for(claim, cap);
         } else if !granted && (needed >= pool.raised_to.into() || before == claim.weight) {
@@ -250,7 +253,7 @@ impl Slots {
     }
 
     pub(crate) fn release(&mut self, claim: &Claim, wakeups: &mut Wakeups) {
-        self.record(claim, Change::Release);
+        self.record(claim, SlotChange::Release);
         self.serve(claim.key, wakeups);
     }
 
@@ -278,7 +281,7 @@ impl Slots {
             .map_or(&mut self.own, |key| self.keys.entry(key).or_default());
         let waiter = QueuedClaim {
             claim,
-            verdict: Verdict::Pending(place),
+            verdict: Fit::Pending(place),
         };
         let id = self
             .waiters
@@ -303,7 +306,7 @@ impl Slots {
             claim,
             ref mut verdict,
         } = self.waiters[id];
-        if let Verdict::Pending(place) = std::mem::replace(verdict, Verdict::Reached(result)) {
+        if let Fit::Pending(place) = std::mem::replace(verdict, Fit::Reached(result)) {
             wakeups.push(place.signal.clone());
         }
         let pool = claim
@@ -314,7 +317,7 @@ impl Slots {
         self.queued -= 1;
         pool.queued -= 1;
         match result {
-            Ok(()) => self.record(&claim, Change::Grant),
+            Ok(()) => self.record(&claim, SlotChange::Grant),
             Err(_) => pool.queue.rerank(claim.tenant, pool.held),
         }
     }
@@ -334,7 +337,7 @@ impl Slots {
 
     /// Once this returns a result, `id` is no longer in use.
     pub(crate) fn poll(&mut self, id: usize) -> Option<Result<(), Reason>> {
-        let Verdict::Reached(result) = self.waiters[id].verdict else {
+        let Fit::Reached(result) = self.waiters[id].verdict else {
             return None;
         };
         self.waiters.remove(id);
@@ -343,7 +346,7 @@ impl Slots {
 
     /// Stops waiting. `Ok` means that the slots were granted first, and are still held.
     pub(crate) fn leave(&mut self, id: usize, wakeups: &mut Wakeups) -> Result<(), Reason> {
-        if let Verdict::Pending(_) = self.waiters[id].verdict {
+        if let Fit::Pending(_) = self.waiters[id].verdict {
             // The one who leaves needs no wake-up.
             self.decide(id, Err(Reason::TimedOut), wakeups);
             wakeups.pop();
@@ -362,7 +365,7 @@ impl Slots {
                 .waiters
                 .iter_mut()
                 .filter(|(_, QueuedClaim { claim, verdict })| {
-                    matches!(verdict, Verdict::Pending(_)) && !cap.of(claim).can_ever_fit(claim)
+                    matches!(verdict, Fit::Pending(_)) && !cap.of(claim).can_ever_fit(claim)
                 });
             for id in hopeless.map(|(id, _)| id).collect::<Vec<_>>() {
                 let claim = &self.waiters[id].claim;

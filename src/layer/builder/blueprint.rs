@@ -29,8 +29,11 @@ pub(crate) trait Origin: Send + Sync {
     fn after_each_reload(&self, follower: Weak<Follower>);
 }
 
+/// A rule that is made in code has no origin.
+type RuleAndOrigin<P> = (Rule<P>, Option<Arc<dyn Origin>>);
+
 pub(crate) struct Blueprint<P: Protocol> {
-    pub(super) rules: Vec<(Rule<P>, Option<Arc<dyn Origin>>)>,
+    pub(super) rules: Vec<RuleAndOrigin<P>>,
     pub(super) wording: P::Wording,
 }
 

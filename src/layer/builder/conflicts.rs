@@ -29,7 +29,6 @@ pub(crate) enum Setting {
     Shared,
     #[allow(dead_code, reason = "only the limits file can ask for a clash with it")]
     Reserved,
-
     LockOut,
     Prefetch,
 }
@@ -67,18 +66,18 @@ const CONFLICTS: &[(Setting, &[Setting], &str)] = &[
     (
         WithErrors,
         READ_REQUESTS,
-        "the request need not be HTTP; give the hook after `.typed`",
+        "the request need not be HTTP; use `.typed` and the hooks of the typed layer",
     ),
     (WithErrors, NEED_RESPONSES, "the response need not be HTTP"),
     (
         Typed,
         READ_REQUESTS,
-        "the request is not HTTP; give the hook after `.typed`",
+        "the request is not HTTP; use the hooks of the typed layer",
     ),
     (
         Typed,
         NEED_RESPONSES,
-        "the response is not HTTP; give the hook after `.typed`",
+        "the response is not HTTP; use the hooks of the typed layer",
     ),
     (
         Adaptive,
@@ -119,7 +118,6 @@ impl Setting {
             Backpressure => (".backpressure", ""),
             WithErrors => (".with_errors", ""),
             Typed => (".typed", ""),
-
             OnRefusal => (".on_refusal", ""),
             Headers => (".rate_limit_headers", "headers"),
             XHeaders => (".x_rate_limit_headers", "x_headers"),
@@ -130,7 +128,6 @@ impl Setting {
             Adaptive => ("adaptive", "limit"),
             Shared => ("a Redis limiter", "shared"),
             Reserved => (".reserved", "reserved"),
-
             LockOut => (".lock_out", "lock"),
             Prefetch => (".prefetch", "prefetch"),
         }

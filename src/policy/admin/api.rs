@@ -351,7 +351,7 @@ impl Admin {
     }
 }
 
-pub(super) fn kind_and_name(limit: &str) -> (Kind, &str) {
+fn kind_and_name(limit: &str) -> (Kind, &str) {
     match limit.split_once('.') {
         Some(("bulkhead", name)) => (Kind::Bulkhead, name),
         Some(("rate", name)) => (Kind::Rate, name),

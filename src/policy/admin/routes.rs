@@ -27,7 +27,9 @@ impl<B> Service<Request<B>> for Admin {
     }
 
     fn call(&mut self, req: Request<B>) -> Self::Future {
-        let (admin, method, uri) = (self.clone(), req.method().clone(), req.uri().clone());
+        let admin = self.clone();
+        let method = req.method().clone();
+        let uri = req.uri().clone();
         Box::pin(async move {
             let mut response = match admin.route(&method, &uri).await {
                 Ok(Some(answer)) => respond(StatusCode::OK, format!("{answer}\n")),
@@ -157,7 +159,8 @@ impl Admin {
         const KNOWN: &str = "`method`, `path`, `address`, `host`, `header:NAME` and `app:NAME`";
         let ((mut req, ()), mut supposed) = (Request::new(()).into_parts(), Supposition::default());
         for (name, value) in query {
-            let (value, bad) = (value.trim(), |expected| bad_value(name, value, expected));
+            let bad = |expected| bad_value(name, value, expected);
+            let value = value.trim();
             let mut add_header = |header: HeaderName| {
                 let value = value.parse().map_err(|_| bad("a header's value"))?;
                 req.headers
@@ -233,10 +236,8 @@ fn limit_json((name, snapshot): &(String, Snapshot)) -> Value {
 }
 
 fn explanation_json(explanation: Explanation) -> Value {
-    let (exempt, blocked) = (
-        explanation == Explanation::Exempt,
-        explanation == Explanation::Blocked,
-    );
+    let exempt = explanation == Explanation::Exempt;
+    let blocked = explanation == Explanation::Blocked;
     let limits = if let Explanation::Limited(limits) = explanation {
         limits
     } else {

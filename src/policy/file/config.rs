@@ -128,7 +128,8 @@ impl<'de> Deserialize<'de> for LimitsConfig {
 
 impl FileText {
     pub(crate) fn read(path: &Path) -> Result<Self, ConfigError> {
-        let (name, mut bytes) = (path.display().to_string(), Vec::new());
+        let name = path.display().to_string();
+        let mut bytes = Vec::new();
         let error = |cause: &dyn fmt::Display| ConfigError(format!("{name}: {cause}"));
         let read =
             std::fs::File::open(path).and_then(|f| f.take(MAX_LEN + 1).read_to_end(&mut bytes));

@@ -35,7 +35,7 @@ pub(crate) struct MatchTable {
     /// Written as axum writes routes: "/login", "/users/{id}" or "/v1/{*rest}".
     path: Option<List<Text<Pattern>>>,
     /// Case and the port are ignored.
-    host: Option<List<Text<Host>>>,
+    host: Option<List<Text<HostPattern>>>,
     /// The client's address, or a range such as "10.0.0.0/8".
     address: Option<List<Text<IpNet>>>,
     /// Header names and their values. Any client can send any header.
@@ -71,9 +71,9 @@ impl FromText for IpNet {
     }
 }
 
-pub(crate) struct Host(Vec<u8>);
+pub(crate) struct HostPattern(Vec<u8>);
 
-impl FromText for Host {
+impl FromText for HostPattern {
     fn from_text(text: &str) -> Result<Self, String> {
         let host = host::normalize(text.as_bytes());
         if host.is_empty() || !text.is_ascii() || text.contains(['/', '*', ' ', ',', '@']) {

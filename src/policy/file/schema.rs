@@ -322,7 +322,7 @@ impl Section {
             }))
     }
 
-    pub(crate) fn is_by_address_alone(&self) -> bool {
+    fn is_by_address_alone(&self) -> bool {
         self.key_sources().eq([&Source::Address])
     }
 

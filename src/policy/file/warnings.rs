@@ -11,7 +11,8 @@ use crate::quota::value::{Part, Quota};
 const MAX_COMPARISONS: usize = 5_000_000;
 
 pub(super) fn of(file: &File) -> Vec<Fault> {
-    let (mut warnings, mut budget) = (Vec::new(), MAX_COMPARISONS);
+    let mut warnings = Vec::new();
+    let mut budget = MAX_COMPARISONS;
     for (kind, name, section) in file.sections() {
         let mut warn =
             |field, cause: &str| warnings.push(Fault::at(&[kind.label(), name], field, cause));

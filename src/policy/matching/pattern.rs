@@ -187,7 +187,8 @@ impl Pattern {
             ) => affixes == theirs || affixes.0.len() + affixes.1.len() == 0,
             (literal, theirs) => literal == theirs,
         };
-        let (ours, theirs) = (self.segments.len(), other.segments.len());
+        let ours = self.segments.len();
+        let theirs = other.segments.len();
         let is_long_enough = match self.rest {
             Some(_) => theirs + usize::from(other.rest.is_some()) > ours,
             None => theirs == ours && other.rest.is_none(),

@@ -45,7 +45,8 @@ impl MatchSet {
             by_host: ByValue::default(),
             others: Vec::new(),
         };
-        let (mut ranges, mut with_ranges) = (Vec::new(), Vec::new());
+        let mut ranges = Vec::new();
+        let mut with_ranges = Vec::new();
         for (id, (clause, tag)) in clauses.into_iter().enumerate() {
             let check = Check::new(clause, values).map_err(|cause| (cause, tag))?;
             if !clause.paths.is_empty() {

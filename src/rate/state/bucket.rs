@@ -142,7 +142,8 @@ impl Bucket {
 
     /// The same balance under another rate, capped at that rate's burst.
     pub(super) fn converted(&self, now: Time, rate: Rate) -> Self {
-        let (old, new) = (u128::from(self.rate.period), u128::from(rate.period));
+        let old = u128::from(self.rate.period);
+        let new = u128::from(rate.period);
         let owed = self.owed(now);
         let owed = (owed / old)
             .saturating_mul(new)

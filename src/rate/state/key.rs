@@ -246,7 +246,8 @@ impl KeyState {
     /// Notes that a request which was charged `at` that time has ended and kept `cost`. If such
     /// requests have used up the quota, the key is locked out until `lock_end`.
     pub(crate) fn keep(&mut self, access: &mut Access<'_>, at: Time, cost: u64, lock_end: Time) {
-        let (now, quota) = (access.now, self.meters.quota());
+        let now = access.now;
+        let quota = self.meters.quota();
         let extras = self.extras.get_or_insert_default();
         let kept = extras.kept.get_or_insert_with(|| Meters::full(&quota));
         if !kept.follows(&quota) {
@@ -341,7 +342,8 @@ impl KeyState {
     pub(crate) fn reset(&mut self, access: &mut Access<'_>) {
         access.refunds.record(access.key, Change::Reset);
         self.meters.refill();
-        (self.booked_until, self.extras) = (Time::EPOCH, None);
+        self.booked_until = Time::EPOCH;
+        self.extras = None;
         self.retime(access);
     }
 

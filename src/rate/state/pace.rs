@@ -73,7 +73,8 @@ impl Pace {
     }
 
     pub(super) fn take(&mut self, at: Time, cost: u64) {
-        (self.last_at, self.last_cost) = (self.next().max(at - Self::SLACK), cost);
+        self.last_at = self.next().max(at - Self::SLACK);
+        self.last_cost = cost;
     }
 }
 
@@ -143,7 +144,8 @@ impl PaceFinder {
 
     /// Ends the run that began at `start`, with a call that was `sent` then and accepted.
     fn end_run(&mut self, start: Time, sent: Time, paused_until: Time, ceiling: f64) {
-        let (rate, pause_end) = (self.rate(ceiling), paused_until.min(sent));
+        let rate = self.rate(ceiling);
+        let pause_end = paused_until.min(sent);
         // If the pace has doubled since the first run, that run was about another limit.
         self.since_first_run
             .take_if(|span| rate > 2.0 * span.first_rate);
@@ -178,7 +180,8 @@ impl PaceFinder {
             MARGIN * rate / 16.0
         };
         self.base = (MARGIN * measured.min(ceiling)).max(floor).max(SLOWEST);
-        (self.ticks, self.since_first_run) = (0.0, None);
+        self.ticks = 0.0;
+        self.since_first_run = None;
     }
 
     /// Returns the spacing to go on at, or `None` once the quota alone will do.
@@ -189,7 +192,8 @@ impl PaceFinder {
         paused_until: Time,
         ceiling: f64,
     ) -> Option<Spacing> {
-        let (rate, mut backoff) = (self.rate(ceiling), Nanos::ZERO);
+        let rate = self.rate(ceiling);
+        let mut backoff = Nanos::ZERO;
         // Answers come late and out of order, so only a call that was sent after a run ended can
         // start the next, and only one that was sent after a run began can end it.
         if answer.refused {

@@ -167,7 +167,9 @@ impl Table {
         excess: impl FnOnce() -> usize,
         f: impl FnOnce(&mut KeyState, &mut Access<'_>, &Quota) -> T,
     ) -> T {
-        let (now, quota, paused_until) = (access.now, &self.quota, self.paused_until);
+        let now = access.now;
+        let quota = &self.quota;
+        let paused_until = self.paused_until;
         let run = |state: &mut KeyState| {
             state.serve(access);
             state.pause(access, paused_until);

@@ -124,7 +124,8 @@ impl WaitQueue {
     /// Plays the queue forward, and refuses the waiters whose turn would now come too late.
     pub(super) fn project(&mut self, meters: &Meters, access: &mut Access<'_>) {
         self.tail = meters.clone();
-        let (mut next, mut since) = (self.order.front(), access.now);
+        let mut next = self.order.front();
+        let mut since = access.now;
         while let Some(id) = next {
             next = self.entries.after(id);
             let entry = &mut self.entries[id];

@@ -10,7 +10,7 @@ use crate::limit::queue::QueuePlace;
 use crate::time::Time;
 
 /// What a waiter learns when it looks.
-pub(crate) enum Progress {
+pub(crate) enum QueueProgress {
     Decided(Result<Receipt, Shortage>),
     SleepUntil(Time),
 }
@@ -109,7 +109,8 @@ impl KeyState {
             .queue
             .get_or_insert_with(|| Box::new(WaitQueue::new(now, self.meters.clone())));
         if queue.order.len() == 0 && !queue.entries.is_empty() {
-            (queue.tail, queue.changes) = (self.meters.clone(), 0);
+            queue.tail = self.meters.clone();
+            queue.changes = 0;
         }
         if let Standing::Booked = entry.standing {
             queue.bookings += 1;
@@ -122,7 +123,7 @@ impl KeyState {
     }
 
     /// Once this returns `Decided`, `id` is no longer in use.
-    pub(crate) fn poll(&mut self, access: &mut Access<'_>, id: usize) -> Progress {
+    pub(crate) fn poll(&mut self, access: &mut Access<'_>, id: usize) -> QueueProgress {
         let queue = self.queue.as_mut().expect("a waiter keeps its queue");
         let Ticket {
             due, ref standing, ..
@@ -155,9 +156,9 @@ impl KeyState {
             } => {
                 queue.entries.remove(id);
                 self.serve_queue(access);
-                Progress::Decided(result)
+                QueueProgress::Decided(result)
             }
-            Ticket { due, .. } => Progress::SleepUntil(due),
+            Ticket { due, .. } => QueueProgress::SleepUntil(due),
         }
     }
 

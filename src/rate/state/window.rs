@@ -69,7 +69,8 @@ impl Window {
 
     /// Each expiry in order, with the amount that is still in use from then on.
     fn steps(&self) -> impl Iterator<Item = (Time, u64)> {
-        let (mut used, len) = (self.used, self.entries.len());
+        let mut used = self.used;
+        let len = self.entries.len();
         self.entries.iter().enumerate().map(move |(index, entry)| {
             used = if index + 1 == len {
                 0

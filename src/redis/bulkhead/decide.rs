@@ -34,7 +34,8 @@ impl SharedBulkhead {
         applicant: &mut Applicant,
         verb: LeaseVerb,
     ) -> Result<Option<Guard>, Reason> {
-        let (demand, limit) = (&applicant.demand, self.limit_for(&applicant.demand));
+        let demand = &applicant.demand;
+        let limit = self.limit_for(&applicant.demand);
         if demand.cost > limit {
             return Err(Reason::TooCostly);
         }

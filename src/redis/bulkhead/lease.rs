@@ -28,14 +28,12 @@ pub(super) struct Lease {
 
 impl Lease {
     pub(super) fn new(limit: &Arc<SharedBulkhead>, key: Option<Key>, weight: u64) -> Self {
-        let (serial, record) = (
-            limit.serials.fetch_add(1, Relaxed),
-            LeaseRecord {
-                key,
-                weight,
-                is_sent: false,
-            },
-        );
+        let serial = limit.serials.fetch_add(1, Relaxed);
+        let record = LeaseRecord {
+            key,
+            weight,
+            is_sent: false,
+        };
         Self {
             limit: limit.clone(),
             serial,
@@ -46,7 +44,9 @@ impl Lease {
 
     /// Returns whether the store granted the lease.
     pub(super) async fn ask(&mut self, verb: LeaseVerb, limit: u64) -> Result<bool, Failure> {
-        let (shared, key, was_sent) = (&self.limit, self.record.key, self.record.is_sent);
+        let shared = &self.limit;
+        let key = self.record.key;
+        let was_sent = self.record.is_sent;
         if !shared.store.is_up(key) {
             return Err(Failure::Outage);
         }

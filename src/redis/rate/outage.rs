@@ -68,7 +68,8 @@ impl Allowance {
         charged: u64,
         refund: u64,
     ) -> u64 {
-        let (charged, own) = (charged.min(self.granted), refund.min(self.granted));
+        let charged = charged.min(self.granted);
+        let own = refund.min(self.granted);
         if own > 0 {
             self.granted -= own;
             self.charge().settle(now, at, charged, charged - own);
@@ -89,13 +90,15 @@ impl Allowance {
 
     /// Returns how many tokens of each part the store must be charged, and forgets them.
     pub(super) fn take_debt(&mut self, now: Time) -> Option<[f64; Quota::MAX_PARTS]> {
-        let (before, mut debt) = (self.without_grants.take()?, [0.0; Quota::MAX_PARTS]);
+        let before = self.without_grants.take()?;
+        let mut debt = [0.0; Quota::MAX_PARTS];
         self.granted = 0;
         for ((debt, with), without) in debt.iter_mut().zip(self.meters.iter()).zip(before.iter()) {
             *debt = match (with, without) {
                 // Subtracting before dividing keeps whole tokens whole. The store rounds a charge up.
                 (Meter::Bucket(with), Meter::Bucket(without)) => {
-                    let (after, before) = (with.owed(now), without.owed(now));
+                    let after = with.owed(now);
+                    let before = without.owed(now);
                     let tokens = after.abs_diff(before) as f64 / with.rate.period.as_f64();
                     if after < before { -tokens } else { tokens }
                 }

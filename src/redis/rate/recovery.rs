@@ -21,11 +21,6 @@ use crate::time::{Nanos, Time};
 /// How soon a client that is refused during an outage should try again.
 const RETRY_WITHIN: Nanos = Nanos::from_millis(5000);
 
-/// What the replica does with a request by itself.
-#[expect(
-    clippy::large_enum_variant,
-    reason = "it is returned once and never stored"
-)]
 /// The tokens or why there are none, unless the request cannot be decided at all.
 pub(super) type Taken = Result<Result<SharedTokens, Shortage>, Rejection>;
 

@@ -163,7 +163,8 @@ impl SharedRate {
         self.known.get(&self.replica.common, key, |known| {
             known.refusal = LastRefusal::default();
             known.locked_until = Time::EPOCH;
-            (known.meters, known.allowance) = (Some(Meters::full(&quota)), None);
+            known.meters = Some(Meters::full(&quota));
+            known.allowance = None;
         });
         Ok(())
     }
@@ -171,7 +172,9 @@ impl SharedRate {
 
 impl Flush for SharedRate {
     fn send_everything(&self) {
-        let (now, mut stocks, mut debts) = (self.clock.now(), Vec::new(), Vec::new());
+        let now = self.clock.now();
+        let mut stocks = Vec::new();
+        let mut debts = Vec::new();
         self.known.for_each(|known| {
             stocks.extend(known.close_stock().map(|stock| (known.key, stock)));
             debts.extend(self.take_debt(known, now).map(|debt| (known.key, debt)));

@@ -23,7 +23,8 @@ impl DemandRate {
             let latest = self.tokens as f64 / elapsed.as_f64();
             let weight = (elapsed.as_f64() / (horizon * 2).as_f64()).min(1.0);
             self.per_nano += (latest - self.per_nano) * weight;
-            (self.since, self.tokens) = (now, 0);
+            self.since = now;
+            self.tokens = 0;
         }
         self.add(cost);
     }

@@ -99,7 +99,9 @@ impl SharedRate {
         max_wait: Duration,
     ) -> impl Future<Output = Result<Result<SharedTokens, Shortage>, Failure>> + use<> {
         self.pay_debt(key);
-        let (limit, quota, asked) = (self.clone(), *quota, self.clock.now());
+        let limit = self.clone();
+        let quota = *quota;
+        let asked = self.clock.now();
         let op = self.op(&quota, RateVerb::Take { cost, max_wait });
         self.store.call(key, op, move |answer, arrival| {
             // A late answer does not know what the outage granted, so its balance is not remembered.
@@ -167,7 +169,8 @@ impl SharedRate {
                 {
                     known.refusal = refusal.unwrap_or_default();
                 }
-                (known.meters, known.heard_at) = (Some(meters), now);
+                known.meters = Some(meters);
+                known.heard_at = now;
                 known.locked_until = now.after(answer.locked_for);
                 known
                     .allowance

@@ -120,7 +120,8 @@ impl SharedRate {
     ) -> Taken {
         let mut turn = None;
         loop {
-            let (now, time_left) = (self.clock.now(), terms.deadline.time_left());
+            let now = self.clock.now();
+            let time_left = terms.deadline.time_left();
             let deadline = now.after(time_left);
             let adopted = backlog.lock().adopt(quota, cost, (now, deadline));
             match adopted {

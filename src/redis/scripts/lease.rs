@@ -58,7 +58,8 @@ impl Script for LeaseScript {
             repeats,
         } in runs
         {
-            let (key, millis) = (key as u64 + 1, self.lease_time.as_millis() as u64);
+            let key = key as u64 + 1;
+            let millis = self.lease_time.as_millis() as u64;
             let fields = [
                 key,
                 repeats as u64,

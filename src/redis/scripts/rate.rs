@@ -151,7 +151,8 @@ impl RateScript {
     }
 
     fn push_quota(&self, bytes: &mut Vec<u8>, quota: &Quota) {
-        let (units, windows) = (self.units(quota), || windows(quota));
+        let units = self.units(quota);
+        let windows = || windows(quota);
         push(
             bytes,
             [units.len(), windows().count()].map(|count| count as f64),
@@ -204,9 +205,11 @@ impl RateScript {
         later: usize,
     ) -> Option<RateAnswer> {
         let (&[granted, wait, locked_for], rest) = answer.split_first_chunk()?;
-        let (granted, units) = (granted == 1.0, self.units(&op.quota));
+        let granted = granted == 1.0;
+        let units = self.units(&op.quota);
         let (owed, windows) = rest.split_at_checked(units.len())?;
-        let (mut buckets, mut windows) = (units.iter().zip(owed), windows.as_chunks().0.iter());
+        let mut buckets = units.iter().zip(owed);
+        let mut windows = windows.as_chunks().0.iter();
         let cost = match op.verb {
             RateVerb::Take { cost, .. } if granted => cost as f64,
             _ => 0.0,
@@ -240,7 +243,9 @@ impl RateScript {
                 }
             });
         }
-        let (available, wait, locked_for) = (wait as u64, time(wait), time(locked_for));
+        let available = wait as u64;
+        let wait = time(wait);
+        let locked_for = time(locked_for);
         Some(RateAnswer {
             granted,
             wait,
@@ -323,7 +328,8 @@ impl Script for RateScript {
         let [_serial, 0.0, now, rest @ ..] = &numbers[..] else {
             return;
         };
-        let (now, mut rest) = (StoreTime(*now as u64 * 1000), rest);
+        let now = StoreTime(*now as u64 * 1000);
+        let mut rest = rest;
         while let [times, len, after @ ..] = rest
             && let Some((answer, after)) = after.split_at_checked(*len as usize)
         {

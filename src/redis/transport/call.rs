@@ -42,7 +42,8 @@ impl ScriptCall<'_> {
 
     pub(super) async fn run(&self, connector: &Arc<Connector>) -> Result<Vec<u8>, CallError> {
         let mut node = connector.node_for(self.routing_key);
-        let (mut with_source, mut asking) = (false, false);
+        let mut with_source = false;
+        let mut asking = false;
         for tries in 1.. {
             let fail = |node: &Node, used, cause| {
                 node.fail(used, self.routing_key, cause);

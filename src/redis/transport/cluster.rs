@@ -30,7 +30,8 @@ impl Connector {
             return None;
         };
         let info = at_host(info, host, port);
-        let (host, mut routes) = (info.addr().to_string(), self.routes.write());
+        let host = info.addr().to_string();
+        let mut routes = self.routes.write();
         if let Some(known) = routes.nodes.iter().find(|node| node.host == host) {
             return Some(known.clone());
         }
@@ -92,7 +93,8 @@ impl Connector {
     }
 
     fn set_layout(&self, ranges: Vec<(u16, u16, Arc<Node>)>) {
-        let (mut slots, mut owners) = (HashMap::new(), Vec::<Arc<Node>>::new());
+        let mut slots = HashMap::new();
+        let mut owners = Vec::<Arc<Node>>::new();
         for (first, last, node) in ranges {
             slots.extend(
                 (first..=last)
@@ -113,7 +115,8 @@ impl Connector {
             .iter()
             .map(Arc::as_ptr)
             .eq(routes.owners.iter().map(Arc::as_ptr));
-        (routes.slots, routes.owners) = (slots, owners);
+        routes.slots = slots;
+        routes.owners = owners;
         drop(routes);
         if has_moved {
             self.on_connection();

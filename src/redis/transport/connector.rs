@@ -128,14 +128,17 @@ impl Connector {
     /// Works out the status from the health of the nodes.
     pub(super) fn on_change(&self) {
         let routes = self.routes.read();
-        let (nodes, mut causes, mut is_connecting) = (routes.deciding(), Vec::new(), false);
+        let nodes = routes.deciding();
+        let mut causes = Vec::new();
+        let mut is_connecting = false;
         for node in nodes {
             match &*node.health.borrow() {
                 Health::Down(cause) => causes.push(format!("Redis at {}: {cause}", node.host)),
                 health => is_connecting |= matches!(health, Health::Connecting),
             }
         }
-        let (partial, knows_layout) = (causes.len() < nodes.len(), !routes.owners.is_empty());
+        let partial = causes.len() < nodes.len();
+        let knows_layout = !routes.owners.is_empty();
         self.is_any_down
             .store(routes.nodes.iter().any(|node| node.is_down()), Release);
         drop(routes);

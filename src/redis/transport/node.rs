@@ -77,7 +77,8 @@ impl Node {
     ) -> Option<F::Output> {
         const TICKS: u32 = 4;
 
-        let (mut future, mut silent_ticks) = (pin!(future), 0);
+        let mut future = pin!(future);
+        let mut silent_ticks = 0;
         while silent_ticks < TICKS {
             let before = self.answers.load(Relaxed);
             if let Ok(output) = timeout(patience / TICKS, &mut future).await {

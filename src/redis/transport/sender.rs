@@ -77,12 +77,16 @@ impl<S: Script> Sender<S> {
     }
 
     pub(super) async fn run(mut self, mut inbox: mpsc::UnboundedReceiver<Queued<S>>) {
-        let (channel, mut calls) = (self.channel.clone(), FuturesUnordered::new());
-        let (mut connections, mut is_closed) = (channel.connector.connections.subscribe(), false);
-        let (mut arrivals, mut next_retry) = (Vec::new(), tokio::time::Instant::now());
+        let channel = self.channel.clone();
+        let mut calls = FuturesUnordered::new();
+        let mut connections = channel.connector.connections.subscribe();
+        let mut is_closed = false;
+        let mut arrivals = Vec::new();
+        let mut next_retry = tokio::time::Instant::now();
         while !(is_closed && self.queues.is_empty()) {
             let has_work_on_hold = !(self.stalled.is_empty() && self.in_doubt.is_empty());
-            let (connections, retry_at) = (&mut connections, next_retry);
+            let connections = &mut connections;
+            let retry_at = next_retry;
             let mut retry = pin!(async move {
                 match has_work_on_hold {
                     true => _ = tokio::time::timeout_at(retry_at, connections.changed()).await,
@@ -98,7 +102,8 @@ impl<S: Script> Sender<S> {
                 if !is_closed
                     && let Poll::Ready(count) = inbox.poll_recv_many(cx, &mut arrivals, MAX_BACKLOG)
                 {
-                    (is_closed, has_news) = (count == 0, true);
+                    is_closed = count == 0;
+                    has_news = true;
                 }
                 let should_retry = retry.as_mut().poll(cx).is_ready();
                 if has_news || should_retry {
@@ -158,7 +163,8 @@ impl<S: Script> Sender<S> {
             MAX_KEYS.. => (MAX_KEYS, 64),
             _ => (MAX_KEYS, 2),
         };
-        let (mut keys, mut ops) = (Vec::new(), Vec::new());
+        let mut keys = Vec::new();
+        let mut ops = Vec::new();
         while in_flight < max_calls && keys.len() < max_keys && ops.len() < MAX_OPS {
             let Some(key) = self.ready.pop_front() else {
                 break;
@@ -168,7 +174,8 @@ impl<S: Script> Sender<S> {
                 self.release(key, |sender| sender.stalled.push(key));
                 continue;
             }
-            let (queue, before) = (self.queues.entry(key).or_default(), ops.len());
+            let queue = self.queues.entry(key).or_default();
+            let before = ops.len();
             while ops.len() < MAX_OPS
                 && let Some(op) = queue.pop_front()
             {
@@ -267,7 +274,8 @@ impl<S: Script> Channel<S> {
             Some(sequence) => format!("{}{sequence}", self.record_prefix),
             None => format!("{}{{{routing_key}}}", self.record_prefix),
         };
-        let (owes, is_stripped) = (call.ops.iter().any(is_owed), call.in_doubt_since.is_some());
+        let owes = call.ops.iter().any(is_owed);
+        let is_stripped = call.in_doubt_since.is_some();
         let header = CallHeader {
             record: &record,
             serial: call.serial,
@@ -279,7 +287,9 @@ impl<S: Script> Channel<S> {
             &call.runs(|op| !is_stripped || is_owed(op)),
             &mut keys,
         );
-        let (source, hash, timeout) = (S::SOURCE, &*self.hash, self.timeout);
+        let source = S::SOURCE;
+        let hash = &*self.hash;
+        let timeout = self.timeout;
         let script = ScriptCall {
             source,
             hash,
@@ -323,7 +333,8 @@ impl<S: Script> Channel<S> {
 
 impl<S: Script> Call<S> {
     fn runs(&self, is_included: impl Fn(&Queued<S>) -> bool) -> Vec<Run<'_, S::Op>> {
-        let (mut runs, mut key) = (Vec::<Run<'_, S::Op>>::new(), 0);
+        let mut runs = Vec::<Run<'_, S::Op>>::new();
+        let mut key = 0;
         for queued in self.ops.iter().filter(|queued| is_included(queued)) {
             while self.keys[key] != queued.key {
                 key += 1;

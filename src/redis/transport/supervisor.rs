@@ -34,7 +34,8 @@ impl Node {
 
 /// Keeps `node` connected. It holds the connector weakly, so that it ends with the last store.
 pub(super) async fn supervise(node: Arc<Node>, connector: Weak<Connector>) {
-    let (mut health, mut pause) = (node.health.subscribe(), FIRST_RETRY);
+    let mut health = node.health.subscribe();
+    let mut pause = FIRST_RETRY;
     loop {
         let Some(connector) = connector
             .upgrade()
@@ -44,12 +45,11 @@ pub(super) async fn supervise(node: Arc<Node>, connector: Weak<Connector>) {
         };
         let current = health.borrow_and_update().clone();
         if let Health::Up(connection) = current {
-            let (weak, patience) = (Arc::downgrade(&connector), connector.lookup_timeout());
+            let weak = Arc::downgrade(&connector);
+            let patience = connector.lookup_timeout();
             drop(connector);
-            let (changed, moved) = (
-                pin!(health.changed()),
-                pin!(node.target.until_moved(patience)),
-            );
+            let changed = pin!(health.changed());
+            let moved = pin!(node.target.until_moved(patience));
             let is_usable = match timeout(HEARTBEAT, select(changed, moved)).await {
                 Ok(Either::Left(_)) => true,
                 Ok(Either::Right(_)) => false,

@@ -78,7 +78,8 @@ impl Target {
             Self::Server(info) => open(info.clone()).await,
             Self::Sentinels(sentinels) => sentinels.connect(patience, was_down).await,
             Self::SentinelClient(client) => {
-                let (mut client, config) = (client.lock().await, without_timeouts());
+                let mut client = client.lock().await;
+                let config = without_timeouts();
                 client
                     .get_async_connection_with_config(&config)
                     .await

@@ -15,26 +15,26 @@ use crate::limit::class::Outcome;
 use crate::time::{Nanos, Time};
 
 /// Low enough that few services queue, high enough to gather samples quickly.
-pub(super) const FIRST_LIMIT: f64 = 8.0;
+const FIRST_LIMIT: f64 = 8.0;
 /// The limit over the capacity. Enough to keep the service busy when the estimate is off.
-pub(super) const HEADROOM: f64 = 1.4;
+const HEADROOM: f64 = 1.4;
 /// The most by which one step multiplies or divides the limit.
-pub(super) const LARGEST_STEP: f64 = 4.0;
+const LARGEST_STEP: f64 = 4.0;
 /// The standard error of a round's mean latency, as a share of it.
-pub(super) const PRECISION: f64 = 0.08;
+const PRECISION: f64 = 0.08;
 /// How many latencies a round may last if it has not reached that precision.
-pub(super) const LONGEST_ROUND: f64 = 15.0;
+const LONGEST_ROUND: f64 = 15.0;
 /// Outlasts a timer tick or a short stall of the runtime.
-pub(super) const SHORTEST_ROUND: Nanos = Nanos::from_millis(20);
+const SHORTEST_ROUND: Nanos = Nanos::from_millis(20);
 
 /// A probe's limit over the capacity.
-pub(super) const DIP: f64 = 0.75;
+const DIP: f64 = 0.75;
 /// The same, when the baseline may include a queue and the capacity would then be too high.
-pub(super) const DEEP_DIP: f64 = 0.5;
+const DEEP_DIP: f64 = 0.5;
 /// Time between probes over the time that one takes, which sets what they cost in goodput.
 pub(super) const PROBE_SPACING: u64 = 25;
 /// How many latencies a probe's round may last.
-pub(super) const ROUTINE_PROBE: f64 = 30.0;
+const ROUTINE_PROBE: f64 = 30.0;
 /// The same after a change, when the service may be healthy and is being throttled meanwhile.
 pub(super) const QUICK_PROBE: f64 = 10.0;
 
@@ -127,7 +127,7 @@ impl Controller {
         self.limit = self.within_range(self.limit);
     }
 
-    pub(super) fn within_range(&self, limit: f64) -> f64 {
+    fn within_range(&self, limit: f64) -> f64 {
         limit.clamp(*self.range.start() as f64, *self.range.end() as f64)
     }
 
@@ -182,12 +182,13 @@ impl Controller {
         .all(f64::is_finite)
     }
 
-    pub(super) fn has_baseline(&self) -> bool {
+    fn has_baseline(&self) -> bool {
         self.baseline.samples > 0.0
     }
 
-    pub(super) fn has_enough(&self, now: Time) -> bool {
-        let (round, latency) = (&self.round, self.round.latency());
+    fn has_enough(&self, now: Time) -> bool {
+        let round = &self.round;
+        let latency = self.round.latency();
         let seen = round.samples + round.overloads;
         let length = round.length(
             now,
@@ -212,14 +213,16 @@ impl Controller {
 
     /// About how many mean latencies a slow request takes. Slow requests that started together end
     /// together, so a shorter round could miss them all.
-    pub(super) fn longest_work(&self, latency: Estimate) -> f64 {
+    fn longest_work(&self, latency: Estimate) -> f64 {
         let unless_queued = (6.0 * self.baseline.mean / latency.mean.max(1.0)).min(1.0);
         f64::max(1.0, 2.0 * (self.spread - 1.5) * unless_queued)
     }
 
-    pub(super) fn close_round(&mut self, now: Time) {
+    fn close_round(&mut self, now: Time) {
         let round = std::mem::take(&mut self.round);
-        let (latency, blocked, before) = (round.latency(), round.blocked_share(), self.limit);
+        let latency = round.latency();
+        let blocked = round.blocked_share();
+        let before = self.limit;
         let next = if round.overloads > round.ended() / 10.0 {
             self.phase = Phase::Steady;
             self.capacity = self.capacity.min(before);
@@ -265,7 +268,7 @@ impl Controller {
     }
 
     /// A rare slow request is missing from most rounds, so the spread is slow to fall.
-    pub(super) fn track_spread(&mut self, round: &Round) {
+    fn track_spread(&mut self, round: &Round) {
         // A queue adds to the mean more than to the variance, and so hides some of the spread.
         let queueing = (round.latency().mean / self.baseline.mean.max(1.0)).max(1.0);
         // A change of speed inside a round looks like spread too, so each rise is bounded.
@@ -281,7 +284,7 @@ impl Controller {
     }
 
     /// Some healthy services mostly answer 401 or 404, and those must get through start-up too.
-    pub(super) fn mostly_failed(&self, round: &Round) -> bool {
+    fn mostly_failed(&self, round: &Round) -> bool {
         let starting =
             matches!(self.phase, Phase::Search) && !self.confirmed || !self.has_baseline();
         let least = if starting {
@@ -293,7 +296,7 @@ impl Controller {
     }
 
     /// Failures may lower the limit, but say nothing of what is normal.
-    pub(super) fn after_failures(&mut self, latency: Estimate, blocked: f64) -> f64 {
+    fn after_failures(&mut self, latency: Estimate, blocked: f64) -> f64 {
         if let Phase::Probe(_) = self.phase {
             self.phase = Phase::Steady;
             self.with_headroom(self.capacity)
@@ -326,7 +329,8 @@ impl Controller {
 
     /// Takes `latency` for the baseline, and searches upwards.
     pub(super) fn restart(&mut self, latency: Estimate, blocked: f64) -> f64 {
-        (self.phase, self.confirmed) = (Phase::Search, false);
+        self.phase = Phase::Search;
+        self.confirmed = false;
         // The quick requests of a first round end first, so it counts for little.
         self.baseline = Estimate {
             samples: latency.samples.min(12.0),
@@ -346,7 +350,7 @@ impl Controller {
     }
 
     /// Without a confirmed baseline, only a large rise in latency shows that there is a queue.
-    pub(super) fn explore(&mut self, now: Time, latency: Estimate, blocked: f64) -> f64 {
+    fn explore(&mut self, now: Time, latency: Estimate, blocked: f64) -> f64 {
         // Windows are short here, and each follows a step, so varied work gets extra leeway.
         let leeway = self.noise(latency) + 0.75 * self.spread.min(1.0);
         self.phase = Phase::Search;
@@ -384,13 +388,15 @@ impl Controller {
         } else if blocked == 0.0 {
             return self.limit;
         }
-        let (carried, slowdown) = (self.carried(latency), latency.mean / self.baseline.mean);
+        let carried = self.carried(latency);
+        let slowdown = latency.mean / self.baseline.mean;
         let intended = self.with_headroom(carried) / carried;
         if slowdown <= noise.min(intended.sqrt()) {
             // One round without a queue can be chance. From the second on, the steps are large.
             let sure = matches!(self.phase, Phase::Search) && slowdown < 1.3;
             let least = if sure { self.grow(blocked) } else { 0.0 };
-            (self.phase, self.capacity) = (Phase::Search, carried);
+            self.phase = Phase::Search;
+            self.capacity = carried;
             return self.with_headroom(carried).max(least);
         }
         self.phase = Phase::Steady;
@@ -416,19 +422,22 @@ impl Controller {
     }
 
     /// When the queue is for the CPU, the time in it is known, and the baseline needs no probe.
-    pub(super) fn follow_cpu(
+    fn follow_cpu(
         &mut self,
         now: Time,
         baseline: Estimate,
         latency: Estimate,
         blocked: f64,
     ) -> f64 {
-        (self.phase, self.baseline, self.confirmed) = (Phase::Steady, baseline, true);
+        self.phase = Phase::Steady;
+        self.baseline = baseline;
+        self.confirmed = true;
         if blocked == 0.0 {
             return self.limit;
         }
         self.capacity = self.carried(latency);
-        (self.probed_capacity, self.pressure) = (self.capacity, 0.0);
+        self.probed_capacity = self.capacity;
+        self.pressure = 0.0;
         self.next_probe = now + Nanos((ROUTINE_PROBE * PROBE_SPACING as f64 * latency.mean) as u64);
         // A slot is refilled only after the scheduler has read the sockets, which takes a turn.
         self.with_headroom(self.capacity) + 2.0

@@ -22,7 +22,8 @@ impl Controller {
         latency: Estimate,
         blocked: f64,
     ) -> f64 {
-        let (before, noise) = (self.baseline.mean, self.noise(latency));
+        let before = self.baseline.mean;
+        let noise = self.noise(latency);
         let surprising = self.is_surprising(latency);
         let doubtful = !self.confirmed || latency.ratio_to(before) > noise;
         let memory = match (surprising, doubtful) {
@@ -33,14 +34,17 @@ impl Controller {
         self.baseline.absorb(latency, memory);
         self.capacity = (self.capacity * self.baseline.mean / before).min(probe.from);
         if surprising {
-            let (loaded, slower) = (self.previous, latency.mean > before);
+            let loaded = self.previous;
+            let slower = latency.mean > before;
             let speedup = loaded.latency / latency.mean;
             if slower
                 && loaded.latency > before * noise
                 && (1.0 / noise..noise.min(1.4)).contains(&speedup)
             {
                 // Less load made it no faster, so the service itself has slowed down.
-                (self.phase, self.confirmed, self.pressure) = (Phase::Search, false, 0.0);
+                self.phase = Phase::Search;
+                self.confirmed = false;
+                self.pressure = 0.0;
                 return probe.from;
             }
             let as_busy = speedup * self.limit / loaded.limit > 0.7;
@@ -66,7 +70,9 @@ impl Controller {
         } else {
             Phase::Steady
         };
-        (self.confirmed, self.pressure, self.probed_capacity) = (true, 0.0, self.capacity);
+        self.confirmed = true;
+        self.pressure = 0.0;
+        self.probed_capacity = self.capacity;
         self.with_headroom(self.capacity)
     }
 }

@@ -88,7 +88,8 @@ impl Round {
             if self.ended() == 0.0 {
                 self.opens = self.opens.max(now);
             }
-            (self.to_skip, self.blocked) = (self.to_skip - weight, 0.0);
+            self.to_skip -= weight;
+            self.blocked = 0.0;
             return false;
         }
         self.opens = self.opens.min(now);

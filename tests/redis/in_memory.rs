@@ -1,0 +1,96 @@
+//! Outages, prefetching and leases against the in-memory store, in paused time.
+
+use tokio::time::{Instant, sleep};
+use tower_weir::{
+    MemoryRedis, OnFailure, Quota, Reason, RedisBulkhead, RedisRateLimiter, RedisStore,
+};
+
+use crate::support::*;
+
+fn rate(store: &RedisStore, quota: &str) -> RedisRateLimiter {
+    let quota: Quota = quota.parse().unwrap();
+    RedisRateLimiter::new(store, "api", quota).unwrap()
+}
+
+async fn admitted(rate: &RedisRateLimiter, tries: u64) -> u64 {
+    let mut admitted = 0;
+    for _ in 0..tries {
+        admitted += u64::from(rate.try_acquire(1).await.is_ok());
+    }
+    admitted
+}
+
+#[tokio::test(start_paused = true)]
+async fn replicas_share_one_quota_and_wait_for_its_next_token() {
+    let redis = MemoryRedis::new();
+    let [one, other] = [(); 2].map(|()| rate(&redis.store(), "10/hour"));
+    assert_eq!(admitted(&one, 6).await, 6);
+    assert_eq!(admitted(&other, 6).await, 4);
+
+    let start = Instant::now();
+    other.acquire(1, secs(3600)).await.unwrap();
+    assert_eq!(start.elapsed().as_secs(), 360);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_outage_leaves_a_replica_its_share_and_charges_it_afterwards() {
+    let redis = MemoryRedis::new();
+    let store = redis.store().replicas(2);
+    let rate = rate(&store, "10/hour");
+    rate.try_acquire(2).await.unwrap();
+
+    redis.set_down(true);
+    assert_eq!(admitted(&rate, 10).await, 4);
+
+    redis.set_down(false);
+    sleep(secs(10)).await;
+    store.flush().await.unwrap();
+    assert_eq!(rate.available().await.unwrap(), 4);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_limit_that_refuses_in_an_outage_admits_again_after_it() {
+    let redis = MemoryRedis::new();
+    let rate = rate(&redis.store().on_failure(OnFailure::Refuse), "10/hour");
+    redis.set_down(true);
+    let refusal = rate.try_acquire(1).await.unwrap_err();
+    assert_eq!(refusal.reason(), Reason::StoreDown);
+
+    redis.set_down(false);
+    assert_eq!(admitted(&rate, 20).await, 10);
+}
+
+#[tokio::test(start_paused = true)]
+async fn prefetching_saves_operations_and_keeps_to_the_quota() {
+    let redis = MemoryRedis::new();
+    let replicas = [(); 2].map(|()| {
+        let rate = rate(&redis.store(), "2000/s burst 400");
+        rate.prefetch(ms(50)).unwrap()
+    });
+    let mut total = 0;
+    for _ in 0..3000 {
+        for replica in &replicas {
+            total += admitted(replica, 2).await;
+        }
+        sleep(ms(1)).await;
+    }
+    assert!((5800..=6400).contains(&total), "{total}");
+    let operations = redis.operations();
+    assert!(total > 4 * operations, "{total} in {operations}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lease_is_renewed_until_its_permit_is_dropped() {
+    let redis = MemoryRedis::new();
+    let [one, other] = [(); 2].map(|()| {
+        let store = redis.store().lease(secs(10));
+        RedisBulkhead::new(&store, "jobs", 1).unwrap()
+    });
+    let permit = one.try_acquire(1).await.unwrap();
+    sleep(secs(100)).await;
+    assert!(other.try_acquire(1).await.is_err());
+
+    drop(permit);
+    sleep(ms(1)).await;
+    assert_eq!(other.in_flight().await.unwrap(), 0);
+}
