@@ -1,4 +1,4 @@
-//! What a request costs, beside the peers: `cargo bench --features config --bench cost [-- WORD]`
+//! What a request costs, beside the peers: `cargo bench --features config,metrics --bench cost [-- WORD]`
 //!
 //! Add the `quanta` feature for the processor's cycle counter as the clock.
 //!
