@@ -20,7 +20,7 @@ use super::state::slots::{Cap, Claim, Slots};
 use crate::clock::Clock;
 use crate::limit::class::Outcome;
 use crate::limit::common::{Common, DEFAULT_MAX_KEYS};
-use crate::limit::observe::{Gauge, Kind};
+use crate::limit::labels::{Gauge, Kind};
 use crate::limit::queue::Wakeups;
 use crate::rejection::{Reason, Rejection};
 use crate::sync::{AtomicU64, Mutex};

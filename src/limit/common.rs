@@ -9,7 +9,8 @@ use tokio::sync::Notify;
 
 use super::decision::{Demand, Plan, Terms};
 use super::grant::Grant;
-use super::observe::{Kind, Observer};
+use super::labels::Kind;
+use super::observe::Observer;
 use super::queue::QueueLimit;
 use super::switch::Switch;
 use crate::key::Fingerprinter;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use metrics::{Key, Label, Level, Metadata, Unit};
 
-use super::observe::{Enforcement, Gauge, Kind};
+use super::labels::{Enforcement, Gauge, Kind};
 use crate::rejection::Reason;
 
 static METADATA: Metadata<'_> = Metadata::new("tower_weir", Level::INFO, Some("tower_weir"));

@@ -8,43 +8,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use super::labels::{Enforcement, Gauge, Kind};
 #[cfg(feature = "metrics")]
 use super::metrics::Metrics;
 use super::snapshot::Snapshot;
 use crate::error::check_name;
 use crate::rejection::{Reason, Rejection};
 use crate::sync::assert_unlocked;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Kind {
-    Rate,
-    Bulkhead,
-}
-
-impl Kind {
-    /// Stored keys contain this too, so it can never change.
-    #[allow(dead_code, reason = "only features use it")]
-    pub(crate) fn label(self) -> &'static str {
-        match self {
-            Self::Rate => "rate",
-            Self::Bulkhead => "bulkhead",
-        }
-    }
-}
-
-/// A number that a limiter publishes as it changes.
-#[derive(Clone, Copy)]
-pub(crate) enum Gauge {
-    InFlight,
-    Queued,
-    Keys,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Enforcement {
-    Refused,
-    Shadowed,
-}
 
 pub(crate) struct Observer {
     pub(crate) kind: Kind,

@@ -24,7 +24,7 @@ use crate::layer::builder::common::LimitLayer;
 use crate::layer::builder::rate::RateLayer;
 use crate::layer::policy::LivePolicy;
 use crate::limit::drain::drain;
-use crate::limit::observe::Kind;
+use crate::limit::labels::Kind;
 use crate::rejection::Rejection;
 
 /// The running limits of a [`LimitsConfig`]. Clones share them.

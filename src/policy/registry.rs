@@ -18,7 +18,7 @@ use crate::layer::marker::Responses;
 use crate::layer::policy::{LivePolicy, Policy, Selection};
 use crate::layer::protocol::HttpWording;
 use crate::limit::interface::Limit;
-use crate::limit::observe::Kind;
+use crate::limit::labels::Kind;
 
 /// A limit's kind and name.
 pub(crate) type LimitId = (Kind, String);

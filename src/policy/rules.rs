@@ -29,7 +29,7 @@ use crate::layer::protocol::HttpHooks;
 use crate::layer::rule::Gate;
 use crate::limit::class::Priority;
 use crate::limit::decision::Plan;
-use crate::limit::observe::Kind;
+use crate::limit::labels::Kind;
 use crate::quota::value::Quota;
 
 /// What a section says about requests. The admin routes look at it too.

@@ -14,7 +14,7 @@ use super::rules::Reading;
 use crate::http::address::ClientAddress;
 use crate::http::head::{Head, NoAddress};
 use crate::layer::policy::Selection;
-use crate::limit::observe::Kind;
+use crate::limit::labels::Kind;
 use crate::rejection::Reason;
 
 pub(crate) struct Matcher {

@@ -22,7 +22,7 @@ use crate::clock::Clock;
 use crate::key::Fingerprint;
 use crate::limit::common::{Common, DEFAULT_MAX_KEYS};
 use crate::limit::decision::Demand;
-use crate::limit::observe::{Gauge, Kind};
+use crate::limit::labels::{Gauge, Kind};
 use crate::limit::queue::Wakeups;
 use crate::limit::snapshot::Snapshot;
 use crate::quota::value::Quota;

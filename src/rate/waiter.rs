@@ -11,7 +11,7 @@ use super::state::waiting::QueueProgress;
 use crate::clock::{Deadline, Timer};
 use crate::key::Fingerprint;
 use crate::limit::grant::Grant;
-use crate::limit::observe::Gauge;
+use crate::limit::labels::Gauge;
 use crate::limit::queue::Signal;
 use crate::rejection::Rejection;
 use crate::time::Time;

@@ -19,7 +19,7 @@ use crate::key::Key;
 use crate::limit::class::Priority;
 use crate::limit::common::Common;
 use crate::limit::decision::Terms;
-use crate::limit::observe::Gauge;
+use crate::limit::labels::Gauge;
 use crate::limit::queue::{Newcomer, QueueLimit, QueuePlace, Rank};
 
 /// [`Terms`] that a future can own.

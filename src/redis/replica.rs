@@ -13,7 +13,7 @@ use crate::error::{ConfigError, check_name};
 use crate::limit::common::Common;
 use crate::limit::decision::Terms;
 use crate::limit::grant::Grant;
-use crate::limit::observe::Kind;
+use crate::limit::labels::Kind;
 use crate::rejection::Rejection;
 
 /// What a shared limit does while Redis does not answer.

@@ -17,7 +17,7 @@ use super::transport::connector::Connector;
 use super::transport::sentinel::Sentinels;
 use super::transport::target::Target;
 use crate::error::ConfigError;
-use crate::limit::observe::Kind;
+use crate::limit::labels::Kind;
 use crate::rejection::Rejection;
 
 /// A Redis or Valkey deployment that limits can be kept in. Clones share its connections,

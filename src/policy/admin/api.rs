@@ -13,7 +13,7 @@ use crate::layer::limiter::AnyLimiter;
 use crate::layer::policy::Selection;
 use crate::limit::decision::Demand;
 use crate::limit::interface::{Limit, RateLimit};
-use crate::limit::observe::Kind;
+use crate::limit::labels::Kind;
 use crate::limit::snapshot::Snapshot;
 use crate::limit::usage::Usage;
 use crate::policy::entry::RunningLimit;

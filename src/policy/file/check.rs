@@ -9,7 +9,7 @@ use crate::error::{check_name, excerpt};
 use crate::http::address::ClientAddress;
 use crate::layer::builder::conflicts::{Conflict, Setting};
 use crate::limit::decision::Plan;
-use crate::limit::observe::Kind;
+use crate::limit::labels::Kind;
 use crate::policy::matching::clause::Clause;
 use crate::policy::matching::source::Source;
 use crate::policy::shared;

@@ -15,7 +15,7 @@ use crate::http::response::Counted;
 use crate::key::Key;
 use crate::layer::builder::conflicts::{Setting, Settings};
 use crate::limit::decision::Plan;
-use crate::limit::observe::Kind;
+use crate::limit::labels::Kind;
 use crate::policy::matching::source::{Source, key_of_texts};
 use crate::quota::value::Quota;
 

@@ -9,7 +9,7 @@ use super::shared::SharedBulkhead;
 use crate::clock::Deadline;
 use crate::key::Key;
 use crate::limit::guard::Guard;
-use crate::limit::observe::Gauge;
+use crate::limit::labels::Gauge;
 use crate::redis::backend::Flush;
 use crate::redis::link::{Delivery, Failure};
 

@@ -11,7 +11,7 @@ use crate::key::Key;
 use crate::limit::admit::acquire;
 use crate::limit::decision::{Demand, Plan};
 use crate::limit::interface::Limit;
-use crate::limit::observe::Kind;
+use crate::limit::labels::Kind;
 use crate::limit::snapshot::Snapshot;
 use crate::redis::replica::OnFailure;
 use crate::redis::store::RedisStore;

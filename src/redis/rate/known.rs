@@ -10,7 +10,7 @@ use super::outage::Allowance;
 use super::stock::{DemandRate, Stock};
 use crate::key::Key;
 use crate::limit::common::{Common, DEFAULT_MAX_KEYS};
-use crate::limit::observe::Gauge;
+use crate::limit::labels::Gauge;
 use crate::rate::state::meters::Meters;
 use crate::sync::Mutex;
 use crate::time::{Nanos, Time};

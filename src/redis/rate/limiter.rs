@@ -10,7 +10,7 @@ use crate::key::Key;
 use crate::limit::admit::acquire;
 use crate::limit::decision::Demand;
 use crate::limit::interface::{Adjustment, Limit, RateLimit};
-use crate::limit::observe::Kind;
+use crate::limit::labels::Kind;
 use crate::limit::snapshot::Snapshot;
 use crate::limit::usage::Usage;
 use crate::quota::value::{Part, Quota};

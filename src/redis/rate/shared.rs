@@ -14,7 +14,7 @@ use super::ops::{RateAnswer, RateOp, RateVerb};
 use crate::clock::Clock;
 use crate::key::Key;
 use crate::limit::decision::Demand;
-use crate::limit::observe::Gauge;
+use crate::limit::labels::Gauge;
 use crate::limit::usage::Levels;
 use crate::quota::value::Quota;
 use crate::rate::state::meters::Meters;

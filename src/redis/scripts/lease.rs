@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::script::{CallHeader, Run, Script, numbers, push};
-use crate::limit::observe::Kind;
+use crate::limit::labels::Kind;
 use crate::redis::bulkhead::ops::LeaseOp;
 
 pub(crate) struct LeaseScript {

@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::rate_units::{MOST, Units};
 use super::script::{CallHeader, MAX_DOUBT, Run, Script, numbers, push};
-use crate::limit::observe::Kind;
+use crate::limit::labels::Kind;
 use crate::quota::value::{Part, Quota, Span, WindowRule};
 use crate::redis::clock::StoreClock;
 use crate::redis::link::Arrival;

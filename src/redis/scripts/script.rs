@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::limit::observe::Kind;
+use crate::limit::labels::Kind;
 
 /// How long the store remembers a call that carries something owed, and so how long it is kept here.
 pub(crate) const MAX_DOUBT: Duration = Duration::from_secs(600);

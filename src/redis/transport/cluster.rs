@@ -12,10 +12,11 @@ use redis::cluster_routing::Slot;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
+use super::connection::at_host;
 use super::connector::Connector;
 use super::node::{Health, Node};
 use super::supervisor::supervise;
-use super::target::{Target, at_host};
+use super::target::Target;
 use crate::redis::backend::StoreStatus;
 
 impl Connector {

@@ -12,8 +12,9 @@ use redis::cluster_routing::Slot;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, oneshot, watch};
 
+use super::connection::Connection;
 use super::node::{Health, Node};
-use super::target::{Connection, Target};
+use super::target::Target;
 use crate::redis::backend::{StoreStatus, Unfinished};
 use crate::redis::clock::StoreClock;
 use crate::time::{Nanos, StoreTime};

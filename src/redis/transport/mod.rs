@@ -1,13 +1,14 @@
 //! Gets operations to Redis in batches, on a thread of its own.
 
-pub(crate) mod batch;
-pub(crate) mod call;
+mod batch;
+mod call;
 pub(crate) mod channel;
-pub(crate) mod cluster;
+mod cluster;
+mod connection;
 pub(crate) mod connector;
-pub(crate) mod node;
-pub(crate) mod sender;
+mod node;
+mod sender;
 pub(crate) mod sentinel;
-pub(crate) mod supervisor;
+mod supervisor;
 pub(crate) mod target;
-pub(crate) mod thread;
+mod thread;

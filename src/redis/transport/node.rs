@@ -14,7 +14,8 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use super::target::{Connection, Target};
+use super::connection::Connection;
+use super::target::Target;
 
 pub(super) struct Node {
     pub(super) target: Target,

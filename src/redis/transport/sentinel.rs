@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use redis::{ConnectionInfo, ErrorKind, RedisConnectionInfo, RedisResult};
 use tokio::time::{sleep, timeout};
 
-use super::target::{Connection, at_host, open};
+use super::connection::{Connection, at_host, open};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 

@@ -8,9 +8,9 @@ use futures_util::future::{Either, select};
 use redis::RedisResult;
 use tokio::time::{sleep, timeout};
 
+use super::connection::Connection;
 use super::connector::Connector;
 use super::node::{Health, Node};
-use super::target::Connection;
 
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const SLOWEST_RETRY: Duration = Duration::from_millis(500);
