@@ -17,6 +17,7 @@ use http_body::Body;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
+use tokio::task::coop::{consume_budget, unconstrained};
 use tokio::time::timeout;
 
 use super::server::was_received;
@@ -64,7 +65,9 @@ impl Readers {
     /// A body that has already arrived takes no place.
     async fn read(&self, body: impl Body) {
         let mut reading = pin!(read_to_end(body));
-        let mut giving_up = pin!(async { timeout(self.max_time, self.take_place()).await });
+        let giving_up = async { timeout(self.max_time, self.take_place()).await };
+        // A body that is always ready spends the task's whole budget, which would leave none for this.
+        let mut giving_up = pin!(unconstrained(giving_up));
         poll_fn(|cx| match reading.as_mut().poll(cx) {
             Poll::Pending => giving_up.as_mut().poll(cx).map(drop),
             ended => ended,
@@ -98,6 +101,6 @@ async fn read_to_end(body: impl Body) {
         if timeout(LONGEST_PAUSE, has_more).await != Ok(true) {
             return;
         }
-        tokio::task::coop::consume_budget().await;
+        consume_budget().await;
     }
 }

@@ -147,9 +147,10 @@ impl Gate {
 
     /// Where it comes among the rules of one layer.
     ///
-    /// Tokens come before slots, so that nobody holds a slot while waiting for tokens. Local tokens
+    /// Tokens come before slots, so that nobody holds a slot while it queues for tokens. Local tokens
     /// come before shared ones, and one client's limit before everyone's, so that a flood is refused
-    /// where that is cheapest. Bulkheads have one order in all layers, so they cannot deadlock.
+    /// where that is cheapest. Bulkheads have one order in all layers, so they cannot deadlock,
+    /// provided that each has a key in all of its layers or in none.
     pub(crate) fn order(&self) -> impl Ord + use<> {
         let is_for_all = !self.is_keyed();
         match self.holds_slots {

@@ -26,8 +26,8 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
-    /// How many requests were admitted. That includes readiness which was never used, but not
-    /// requests of cost 0 or requests that a [joined](crate::LimitLayer::and) limit refused.
+    /// How many requests were admitted. Readiness counts only until it is given back unused. Requests
+    /// of cost 0 do not count, nor do those that a [joined](crate::LimitLayer::and) limit refused.
     pub fn admitted(&self) -> u64 {
         self.admitted
     }

@@ -44,7 +44,7 @@ fn contradictions_name_both_settings() {
         ),
         (
             &|| drop(rate().cost(|_| 2).with_errors()),
-            [".cost", "after `.typed`"],
+            [".cost", "use `.typed`"],
         ),
         (
             &|| drop(rate().only(["/a"]).typed::<u8, u8, BoxError>()),

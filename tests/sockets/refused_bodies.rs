@@ -16,12 +16,12 @@ use hyper_util::server::conn::auto;
 use hyper_util::service::TowerToHyperService;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::oneshot;
-use tokio::time::{Instant, sleep};
+use tokio::sync::oneshot::{self, error::TryRecvError};
+use tokio::time::{Instant, advance, sleep};
 use tower::Layer;
 use tower_weir::{Bulkhead, BulkheadLayer, Quota, RateLayer};
 
-use crate::support::{hello, listen, ms, secs};
+use crate::support::{hello, listen, ms, secs, status};
 
 /// Serves `app`, with hyper's own HTTP/2 connection window unless one is given.
 async fn serve(app: Router, window: Option<u32>) -> SocketAddr {
@@ -191,6 +191,27 @@ async fn reading_is_bounded_by_time() {
     assert!((secs(5)..=ms(5100)).contains(&time), "{time:?}");
     let (frames, _) = read_from_an_endless_body(BulkheadLayer::new(0), from_a_peer, secs(6)).await;
     assert_eq!(frames, 1, "a pause of five seconds ends it");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_body_that_never_runs_dry_is_given_up_too() {
+    let (is_read, mut reading) = oneshot::channel::<()>();
+    let frames = futures::stream::repeat_with(move || {
+        let _held = &is_read;
+        Ok::<_, Infallible>(Bytes::from_static(b"x"))
+    });
+    let mut req = Request::new(Body::from_stream(frames));
+    from_a_peer(&mut req);
+    let service = BulkheadLayer::new(0).layer(hello());
+    assert_eq!(status(&service, req).await, 503);
+
+    // A busy task keeps paused time from moving by itself.
+    for (seconds, expected) in [(29, TryRecvError::Empty), (2, TryRecvError::Closed)] {
+        for _ in 0..seconds * 10 {
+            advance(ms(100)).await;
+        }
+        assert_eq!(reading.try_recv(), Err(expected));
+    }
 }
 
 #[tokio::test(start_paused = true)]
