@@ -1,9 +1,9 @@
 //! Ten replicas that share one quota, with and without `prefetch`, and beside trypema:
-//! `cargo run --release --manifest-path benches/standalone/Cargo.toml --bin prefetch [-- WORD]`
+//! `cargo bench --features redis --bench prefetch [-- WORD]`
 //!
 //! trypema needs Redis 7.2 or later. `REDIS_SERVER` names another program, such as Valkey.
 
-#[path = "../../common/mod.rs"]
+#[path = "../common/mod.rs"]
 mod common;
 mod network;
 mod replica;

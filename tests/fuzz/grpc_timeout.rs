@@ -47,7 +47,7 @@ libfuzzer_sys::fuzz_target!(|input: (u16, &[u8])| {
             let service = RateLayer::from(rate).wait(Duration::MAX).layer(inner);
             let req = Request::builder()
                 .header("grpc-timeout", &value)
-                .body(())
+                .body(String::new())
                 .unwrap();
             let admitted = service.oneshot(req).await.unwrap().status() == 200;
             assert_eq!(

@@ -17,7 +17,7 @@ async fn pause_after(response: Response<String>) -> Duration {
     let client = RateLayer::from(rate.clone())
         .obey_retry_after(CAP)
         .layer(inner);
-    client.oneshot(Request::new(())).await.unwrap();
+    client.oneshot(Request::new(String::new())).await.unwrap();
     rate.reserve(1).unwrap().delay()
 }
 
