@@ -63,7 +63,7 @@
 //!    the burst covers the gaps between its calls. Timers tick in milliseconds, so one serial caller
 //!    needs a burst worth about 10 ms of its rate. The arithmetic is exact, and no input or backward
 //!    step of the clock creates or loses a token.
-//! 3. **Cap.** A grant never takes the weight in flight above the limit. A slot is freed once: at
+//! 3. **Cap.** A grant never takes the cost in flight above the limit. A slot is freed once: at
 //!    the end of the response body, or on error, panic or drop.
 //! 4. **Bounded waiting.** Every wait has a deadline, unless you pass `Duration::MAX`, and every
 //!    layer's queue has a maximum length.

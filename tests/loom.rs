@@ -97,8 +97,8 @@ fn model_with(preemptions: usize, test: impl Fn() + Send + Sync + 'static) {
     });
 }
 
-fn wait(db: &Bulkhead, weight: u64) -> Option<Permit> {
-    block_on(db.acquire(weight, Duration::MAX)).ok()
+fn wait(db: &Bulkhead, cost: u64) -> Option<Permit> {
+    block_on(db.acquire(cost, Duration::MAX)).ok()
 }
 
 fn assert_idle(db: &Bulkhead) {

@@ -46,11 +46,11 @@ async fn the_limits_hold_and_nothing_is_left_behind() {
     let [rate, keyed_rate] =
         [(); 2].map(|()| RateLimiter::new(Quota::per_second(MOST_RATE).burst(MOST_BURST)));
 
-    let inner = |weighted: bool| {
+    let inner = |has_cost: bool| {
         let meter = meter.clone();
         handler(move |req| {
             let (req, _) = req.into_parts();
-            let running = meter.enter(if weighted {
+            let running = meter.enter(if has_cost {
                 u64::from(digit(&req, 1) % 3) + 1
             } else {
                 1

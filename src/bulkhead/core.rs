@@ -57,7 +57,7 @@ pub(super) enum LockFreeClaim {
 pub(super) struct Locked {
     pub(super) slots: Slots,
     pub(super) controller: Option<Controller>,
-    /// What there is to know about each grant that is more than a plain weight.
+    /// What there is to know about each grant that is more than a plain cost.
     pub(super) loans: Slab<Loan>,
     pub(super) admitted: u64,
     pub(super) retry_hint: RetryHint,
@@ -124,39 +124,39 @@ impl BulkheadCore {
 
     /// Takes slots for a plain claim.
     #[inline]
-    pub(super) fn try_take(&self, weight: u64) -> LockFreeClaim {
-        let fits = |word: u64| word != CLOSED && word & FREE >= weight;
-        let take = |word| (fits(word) && word >= ADMISSION).then(|| word - ADMISSION - weight);
+    pub(super) fn try_take(&self, cost: u64) -> LockFreeClaim {
+        let fits = |word: u64| word != CLOSED && word & FREE >= cost;
+        let take = |word| (fits(word) && word >= ADMISSION).then(|| word - ADMISSION - cost);
         match self.word.fetch_update(AcqRel, Acquire, take) {
             Ok(_) => {
-                self.common.observer.add(Gauge::InFlight, weight as f64);
+                self.common.observer.add(Gauge::InFlight, cost as f64);
                 LockFreeClaim::Granted
             }
             Err(word) if word == CLOSED || fits(word) => LockFreeClaim::Undecided,
-            Err(_) => self.miss(weight),
+            Err(_) => self.miss(cost),
         }
     }
 
-    fn miss(&self, weight: u64) -> LockFreeClaim {
+    fn miss(&self, cost: u64) -> LockFreeClaim {
         let serial = self.common.observer.refusals();
-        if weight > self.limit_when_opened.load(Relaxed)
+        if cost > self.limit_when_opened.load(Relaxed)
             || serial >= self.next_timed_refusal.load(Relaxed)
         {
             return LockFreeClaim::Undecided;
         }
         let interval = Some(self.release_interval.load(Relaxed)).filter(|&interval| interval > 0);
         LockFreeClaim::Full(
-            interval.map(|interval| retry_hint::spread(Nanos(interval), weight, serial)),
+            interval.map(|interval| retry_hint::spread(Nanos(interval), cost, serial)),
         )
     }
 
     /// Whether the slots of a plain claim went back without the lock.
     #[inline]
-    pub(super) fn try_release(&self, weight: u64) -> bool {
-        let release = |word: u64| (word != CLOSED).then(|| word + weight);
+    pub(super) fn try_release(&self, cost: u64) -> bool {
+        let release = |word: u64| (word != CLOSED).then(|| word + cost);
         let is_released = self.word.fetch_update(AcqRel, Acquire, release).is_ok();
         if is_released {
-            self.common.observer.add(Gauge::InFlight, -(weight as f64));
+            self.common.observer.add(Gauge::InFlight, -(cost as f64));
         }
         is_released
     }
@@ -225,13 +225,13 @@ impl BulkheadCore {
             .retry_hint
             .on_timed_refusal(self.clock.now(), state.admitted);
         self.next_timed_refusal.store(serial + 1 + untimed, Relaxed);
-        let weight = claim
-            .weight
+        let cost = claim
+            .cost
             .saturating_add(state.slots.queued_for(claim.key) as u64);
         let interval = state
             .retry_hint
             .release_interval(claim.plan.unwrap_or(state.slots.limit()));
-        let wait = interval.map(|interval| retry_hint::spread(interval, weight, serial));
+        let wait = interval.map(|interval| retry_hint::spread(interval, cost, serial));
         Rejection::by_capacity(reason, claim.key.is_some()).with_estimate(wait)
     }
 

@@ -32,12 +32,12 @@ impl Limit for Arc<BulkheadCore> {
     fn decide(&self, demand: &Demand, terms: &Terms<'_>, reply: &mut Reply) -> Decision {
         let claim = self.claim(demand);
         match if claim.is_plain() {
-            self.try_take(claim.weight)
+            self.try_take(claim.cost)
         } else {
             LockFreeClaim::Undecided
         } {
             LockFreeClaim::Granted => {
-                reply.grant.slots = Guard::new(self.clone(), claim.weight);
+                reply.grant.slots = Guard::new(self.clone(), claim.cost);
                 Decision::Admit
             }
             LockFreeClaim::Full(estimate) if terms.max_wait.is_zero() => Decision::Refuse(
@@ -71,7 +71,7 @@ impl BulkheadCore {
     pub(super) fn claim(&self, demand: &Demand) -> Claim {
         let fingerprint = |key| self.common.fingerprints.of(key);
         Claim {
-            weight: demand.cost,
+            cost: demand.cost,
             key: demand.charged_key().map(fingerprint),
             tenant: demand.tenant.map(fingerprint),
             priority: demand.priority,

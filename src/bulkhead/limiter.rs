@@ -20,7 +20,7 @@ use crate::rejection::Rejection;
 /// A limit on the work in flight that you call yourself. Clones share it, and
 /// [`BulkheadLayer::from`](crate::BulkheadLayer) makes a layer of it.
 ///
-/// Waiters are served in order, so a heavy one is not starved by lighter ones behind it.
+/// Waiters are served in order, so a costly one is not starved by cheaper ones behind it.
 ///
 /// ```
 /// use std::time::Duration;
@@ -54,7 +54,7 @@ impl Bulkhead {
 
     /// Makes a bulkhead that finds its own limit within `range`, from how long permits are held.
     ///
-    /// Work that is heavier than the present limit, but within the range, runs when nothing else
+    /// Work that costs more than the present limit, but within the range, runs when nothing else
     /// does. Tell it about work that fails with [`Permit::report`]. See the [guide](crate::guide::overload).
     ///
     /// ```
@@ -131,31 +131,31 @@ impl Bulkhead {
         self
     }
 
-    /// Takes `weight` slots if they are free and nobody is waiting for them.
+    /// Takes `cost` slots if they are free and nobody is waiting for them.
     ///
     /// # Errors
     ///
     /// Refuses if that would pass the limit, or pass a waiter.
     #[inline]
-    pub fn try_acquire(&self, weight: u64) -> Result<Permit, Rejection> {
-        BulkheadScope::new(&self.core).try_acquire(weight)
+    pub fn try_acquire(&self, cost: u64) -> Result<Permit, Rejection> {
+        BulkheadScope::new(&self.core).try_acquire(cost)
     }
 
-    /// Takes `weight` slots, waiting in a queue for at most `max_wait`.
+    /// Takes `cost` slots, waiting in a queue for at most `max_wait`.
     ///
     /// # Errors
     ///
-    /// Refuses after `max_wait`, or as soon as `weight` is above the limit.
+    /// Refuses after `max_wait`, or as soon as `cost` is above the limit.
     ///
     /// # Cancel safety
     ///
     /// Dropping the future gives up its place and any slots, and those behind it move up.
     pub fn acquire(
         &self,
-        weight: u64,
+        cost: u64,
         max_wait: Duration,
     ) -> impl Future<Output = Result<Permit, Rejection>> + Send + Sync + use<> {
-        BulkheadScope::new(&self.core).acquire(weight, max_wait)
+        BulkheadScope::new(&self.core).acquire(cost, max_wait)
     }
 
     /// The same methods, for one key's own slots.
@@ -183,7 +183,7 @@ impl Bulkhead {
         self.core.with(|state| state.slots.limit())
     }
 
-    /// The weight in flight, over all keys.
+    /// The cost in flight, over all keys.
     pub fn in_flight(&self) -> u64 {
         self.core.with(|state| state.slots.held_by_all())
     }

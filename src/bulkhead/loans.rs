@@ -1,6 +1,6 @@
 //! Follows slots from their grant to their release.
 //!
-//! A guard's ticket is the weight of a plain claim, or else `RECORDED` and the index of a [`Loan`].
+//! A guard's ticket is the cost of a plain claim, or else `RECORDED` and the index of a [`Loan`].
 
 use std::sync::Arc;
 
@@ -27,8 +27,8 @@ impl BulkheadCore {
             None => state.untimed - 1,
         };
         let teaches = state.controller.is_some() && claim.key.is_none();
-        if claim.is_plain() && claim.weight < RECORDED && !teaches && granted.is_none() {
-            return Guard::new(self.clone(), claim.weight);
+        if claim.is_plain() && claim.cost < RECORDED && !teaches && granted.is_none() {
+            return Guard::new(self.clone(), claim.cost);
         }
         let index = state.loans.insert(Loan {
             claim,
@@ -45,7 +45,7 @@ impl BulkheadCore {
         let Work::Running { since, .. } = loan.work else {
             return;
         };
-        let weight = loan.claim.weight;
+        let cost = loan.claim.cost;
         let streams = outcome == Outcome::Success;
         loan.work = if streams {
             Work::Streaming
@@ -58,11 +58,11 @@ impl BulkheadCore {
                 Sample {
                     started: since,
                     queued,
-                    weight,
+                    cost,
                     outcome,
                 },
             );
-            controller.on_stream_start(if streams { weight } else { 0 });
+            controller.on_stream_start(if streams { cost } else { 0 });
         });
     }
 
@@ -88,12 +88,12 @@ impl BulkheadCore {
                 let sample = Sample {
                     started: since,
                     queued: Nanos::ZERO,
-                    weight: claim.weight,
+                    cost: claim.cost,
                     outcome,
                 };
                 controller.on_done(self.clock.now(), sample);
             }
-            Work::Streaming => controller.on_stream_end(claim.weight),
+            Work::Streaming => controller.on_stream_end(claim.cost),
         });
         claim
     }

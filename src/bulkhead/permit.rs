@@ -20,7 +20,7 @@ use crate::time::Nanos;
 #[must_use = "the slots are freed when it is dropped, so keep it with `let _permit =`"]
 pub struct Permit {
     pub(crate) guard: Guard,
-    pub(crate) weight: u64,
+    pub(crate) cost: u64,
 }
 
 impl Permit {
@@ -38,8 +38,6 @@ impl Permit {
 
 impl fmt::Debug for Permit {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Permit")
-            .field("weight", &self.weight)
-            .finish()
+        f.debug_struct("Permit").field("cost", &self.cost).finish()
     }
 }

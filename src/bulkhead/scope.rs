@@ -72,33 +72,33 @@ impl<'a> BulkheadScope<'a> {
 
     /// [`try_acquire`](crate::Bulkhead::try_acquire) in this scope.
     #[inline]
-    pub fn try_acquire(&self, weight: u64) -> Result<Permit, Rejection> {
+    pub fn try_acquire(&self, cost: u64) -> Result<Permit, Rejection> {
         let demand = Demand {
-            cost: weight,
+            cost,
             ..self.demand
         };
         let guard = try_acquire(self.core, &demand)?;
-        Ok(Permit { guard, weight })
+        Ok(Permit { guard, cost })
     }
 
     /// [`acquire`](crate::Bulkhead::acquire) in this scope.
     pub fn acquire(
         &self,
-        weight: u64,
+        cost: u64,
         max_wait: Duration,
     ) -> impl Future<Output = Result<Permit, Rejection>> + Send + Sync + use<> {
         let core = self.core.clone();
         let demand = Demand {
-            cost: weight,
+            cost,
             ..self.demand
         };
         async move {
             let guard = acquire(&core, &demand, max_wait).await?;
-            Ok(Permit { guard, weight })
+            Ok(Permit { guard, cost })
         }
     }
 
-    /// The weight that this key has in flight, in all classes and tenants.
+    /// The cost that this key has in flight, in all classes and tenants.
     pub fn in_flight(&self) -> u64 {
         let key = self.core.claim(&self.demand).key;
         self.core.with(|state| state.slots.held(key))

@@ -29,7 +29,7 @@ const REASONS: [(Reason, &[Kind]); Reason::Blocked as usize + 1] = [
 
 /// In the order of `Gauge`.
 const GAUGES: [(&str, &str); Gauge::Keys as usize + 1] = [
-    ("weir_in_flight", "Weight in flight"),
+    ("weir_in_flight", "Cost in flight"),
     ("weir_queued", "Requests waiting"),
     ("weir_keys", "Keys held in memory"),
 ];

@@ -52,7 +52,7 @@ impl Snapshot {
         self.limit
     }
 
-    /// The weight that a bulkhead has in flight.
+    /// The cost that a bulkhead has in flight.
     pub fn in_flight(&self) -> u64 {
         self.in_flight
     }

@@ -151,7 +151,7 @@ impl Service {
                 let sample = Sample {
                     started: Time(arrived),
                     queued: Nanos::ZERO,
-                    weight: 1,
+                    cost: 1,
                     outcome: self.outcomes[0],
                 };
                 self.controller.on_done(Time(ended), sample);

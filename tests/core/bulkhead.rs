@@ -7,7 +7,7 @@ use tower_weir::{Bulkhead, Reason};
 use crate::support::*;
 
 #[test]
-fn weights_add_up_to_the_limit_without_a_runtime() {
+fn costs_add_up_to_the_limit_without_a_runtime() {
     for limit in [5, u64::from(u32::MAX) - 1, u64::from(u32::MAX), u64::MAX] {
         let db = Bulkhead::new(limit);
         let (most, rest) = (
@@ -36,11 +36,11 @@ fn weights_add_up_to_the_limit_without_a_runtime() {
 
 #[test]
 fn what_can_never_fit_is_refused_at_once() {
-    for (limit, weight) in [(0, 1), (3, 4)] {
+    for (limit, cost) in [(0, 1), (3, 4)] {
         let db = Bulkhead::new(limit);
         for rejection in [
-            at_once(db.acquire(weight, FOREVER)).unwrap_err(),
-            db.try_acquire(weight).unwrap_err(),
+            at_once(db.acquire(cost, FOREVER)).unwrap_err(),
+            db.try_acquire(cost).unwrap_err(),
         ] {
             assert_eq!(
                 (rejection.reason(), rejection.retry_after()),
@@ -185,6 +185,6 @@ async fn a_snapshot_and_debug_output_show_the_present_state() {
         (state.limit(), state.in_flight(), state.queued()),
         (3, 2, 1)
     );
-    assert_eq!(format!("{permit:?}"), "Permit { weight: 2 }");
+    assert_eq!(format!("{permit:?}"), "Permit { cost: 2 }");
     assert!(format!("{db:?}").contains("limit: 3, in_flight: 2"));
 }

@@ -10,7 +10,7 @@ use crate::support::*;
 #[derive(Clone, Copy)]
 struct Ask {
     id: u32,
-    weight: u64,
+    cost: u64,
     key: usize,
     priority: Priority,
 }
@@ -31,7 +31,7 @@ impl Model {
                 .filter(|held| held.key == ask.key)
                 .chain([ask])
                 .filter(|held| counts(held))
-                .map(|held| held.weight)
+                .map(|held| held.cost)
                 .sum()
         };
         let ordinary = |ask: &Ask| ask.priority != Priority::Essential;
@@ -57,7 +57,7 @@ impl Model {
 }
 
 #[test]
-fn weights_classes_keys_cancellations_and_resizes_agree_with_the_model() {
+fn costs_classes_keys_cancellations_and_resizes_agree_with_the_model() {
     for seed in 0..300 {
         let mut rng = Rng::with_seed(seed);
         let mut model = Model {
@@ -72,7 +72,7 @@ fn weights_classes_keys_cancellations_and_resizes_agree_with_the_model() {
                 [Priority::Optional, Priority::Normal, Priority::Essential][rng.usize(..3)];
             let ask = Ask {
                 id,
-                weight: rng.u64(1..5),
+                cost: rng.u64(1..5),
                 key: rng.usize(..5) % 3 * usize::from(seed % 2 == 0),
                 priority,
             };
@@ -88,7 +88,7 @@ fn weights_classes_keys_cancellations_and_resizes_agree_with_the_model() {
                         .line
                         .iter()
                         .all(|waiter| waiter.key != ask.key || waiter.priority < priority);
-                    let permit = scope.try_acquire(ask.weight).ok();
+                    let permit = scope.try_acquire(ask.cost).ok();
                     assert_eq!(
                         permit.is_some(),
                         first && model.fits(&ask, &model.held),
@@ -99,7 +99,7 @@ fn weights_classes_keys_cancellations_and_resizes_agree_with_the_model() {
                 }
                 2..=4 => {
                     model.line.push(ask);
-                    waiters.push((id, Box::pin(scope.acquire(ask.weight, FOREVER))));
+                    waiters.push((id, Box::pin(scope.acquire(ask.cost, FOREVER))));
                 }
                 5 if !waiters.is_empty() => {
                     let (left, _) = waiters.remove(rng.usize(..waiters.len()));
@@ -127,7 +127,7 @@ fn weights_classes_keys_cancellations_and_resizes_agree_with_the_model() {
             });
             model.decided.sort_unstable();
             assert_eq!(decided, std::mem::take(&mut model.decided), "seed {seed}");
-            let held = model.held.iter().map(|held| held.weight).sum();
+            let held = model.held.iter().map(|held| held.cost).sum();
             assert_eq!(
                 (db.in_flight(), db.queued()),
                 (held, model.line.len()),

@@ -186,7 +186,7 @@ async fn a_key_with_work_in_flight_is_never_forgotten() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn each_key_waits_in_its_own_line_with_its_own_weights() {
+async fn each_key_waits_in_its_own_line_with_its_own_costs() {
     let layer = BulkheadLayer::new(4)
         .wait(FOREVER)
         .cost(|_| 2)
@@ -242,7 +242,7 @@ async fn a_new_cap_forgets_keys_only_if_there_are_too_many() {
 }
 
 #[test]
-fn a_key_reports_its_own_weight_in_flight() {
+fn a_key_reports_its_own_cost_in_flight() {
     let db = Bulkhead::new(9);
     let _held = (
         db.for_key(key(0)).try_acquire(3).unwrap(),

@@ -262,7 +262,7 @@ async fn one_key_cannot_move_an_adaptive_limit() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn an_adaptive_limit_is_found_in_weights() {
+async fn an_adaptive_limit_is_found_in_costs() {
     let db = Bulkhead::adaptive(5..=1000);
     let service = BulkheadLayer::from(db.clone())
         .cost(|_| 5)
@@ -365,7 +365,7 @@ async fn a_tenant_takes_a_seat_only_from_one_that_would_still_have_as_many() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn requests_without_a_tenant_count_as_one_with_the_weight_that_they_hold() {
+async fn requests_without_a_tenant_count_as_one_with_the_cost_that_they_hold() {
     let db = Bulkhead::new(5);
     let named = db.with_tenant(Key::new("a"));
     let (_three, _one) = (named.try_acquire(3).unwrap(), db.try_acquire(1).unwrap());

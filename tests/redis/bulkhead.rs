@@ -11,7 +11,7 @@ fn replica(server: &Server, limit: u64) -> RedisBulkhead {
 }
 
 #[tokio::test]
-async fn replicas_share_weighted_slots_and_leave_nothing_behind() {
+async fn replicas_share_slots_by_cost_and_leave_nothing_behind() {
     let server = Server::start().await;
     let [a, b] = [(); 2].map(|()| replica(&server, 5));
     let held = (

@@ -116,12 +116,12 @@ async fn churn(db: &RedisBulkhead, url: &str, span: Duration) -> u64 {
             .unwrap()
     };
     let callers = join_all((0..8).map(async |caller| {
-        let (weight, mut peak) = (caller % 3 + 1, 0);
+        let (cost, mut peak) = (caller % 3 + 1, 0);
         while start.elapsed() < span {
-            let _lease = db.acquire(weight as u64, secs(20)).await.unwrap();
-            peak = count(weight).await.max(peak);
+            let _lease = db.acquire(cost as u64, secs(20)).await.unwrap();
+            peak = count(cost).await.max(peak);
             sleep(ms(20)).await;
-            count(-weight).await;
+            count(-cost).await;
         }
         peak
     }));

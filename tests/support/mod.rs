@@ -81,11 +81,11 @@ pub struct Meter(Arc<[AtomicU64; 3]>);
 pub struct Running(Meter, u64);
 
 impl Meter {
-    pub fn enter(&self, weight: u64) -> Running {
+    pub fn enter(&self, cost: u64) -> Running {
         let [now, peak, total] = &*self.0;
-        peak.fetch_max(now.fetch_add(weight, SeqCst) + weight, SeqCst);
+        peak.fetch_max(now.fetch_add(cost, SeqCst) + cost, SeqCst);
         total.fetch_add(1, SeqCst);
-        Running(self.clone(), weight)
+        Running(self.clone(), cost)
     }
 
     pub fn now(&self) -> u64 {

@@ -1,6 +1,6 @@
 //! Chooses which of a bulkhead's waiters goes next.
 //!
-//! The highest class goes first. Within a class, the tenant that holds the least weight goes
+//! The highest class goes first. Within a class, the tenant that holds the least cost goes
 //! first, and tenants that hold the same take turns. A tenant's own waiters stay in order.
 
 use std::cmp::Reverse;
@@ -15,7 +15,7 @@ const CLASSES: [Priority; 3] = [Priority::Essential, Priority::Normal, Priority:
 /// `None` stands for all the requests that name no tenant.
 type TenantId = Option<Fingerprint>;
 
-/// The class, the weight held, the turn and the tenant. The least goes next.
+/// The class, the cost held, the turn and the tenant. The least goes next.
 type Rank = (Reverse<Priority>, u64, u64, TenantId);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -25,10 +25,10 @@ pub(super) enum SlotChange {
 }
 
 impl SlotChange {
-    pub(super) fn apply(self, held: u64, weight: u64) -> u64 {
+    pub(super) fn apply(self, held: u64, cost: u64) -> u64 {
         match self {
-            Self::Grant => held + weight,
-            Self::Release => held - weight,
+            Self::Grant => held + cost,
+            Self::Release => held - cost,
         }
     }
 }
@@ -64,14 +64,14 @@ impl FairQueue {
         &mut tenant.queues[class as usize]
     }
 
-    /// Records a grant or a release. `total` is the weight in flight after it.
-    pub(super) fn record(&mut self, id: TenantId, weight: u64, change: SlotChange, total: u64) {
+    /// Records a grant or a release. `total` is the cost in flight after it.
+    pub(super) fn record(&mut self, id: TenantId, cost: u64, change: SlotChange, total: u64) {
         if let Some(id) = id {
             for held in [
                 &mut self.named.entry(id).or_default().held,
                 &mut self.held_by_named,
             ] {
-                *held = change.apply(*held, weight);
+                *held = change.apply(*held, cost);
             }
         } else if self.ranks.is_empty() {
             return;

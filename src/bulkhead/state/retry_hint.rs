@@ -48,11 +48,11 @@ impl RetryHint {
     }
 }
 
-/// The time for `weight` slots to come free, stretched by up to as much again so that refused
+/// The time for `cost` slots to come free, stretched by up to as much again so that refused
 /// clients do not return together. `serial` must differ from one refusal to the next.
 #[inline]
-pub(crate) fn spread(release_interval: Nanos, weight: u64, serial: u64) -> Nanos {
-    let wait = (release_interval * weight).clamp(SHORTEST, LONGEST);
+pub(crate) fn spread(release_interval: Nanos, cost: u64, serial: u64) -> Nanos {
+    let wait = (release_interval * cost).clamp(SHORTEST, LONGEST);
     // Multiples of the golden ratio fill a range evenly.
     let share = serial.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 48;
     wait + wait * share / (1 << 16)

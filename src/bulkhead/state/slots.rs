@@ -1,4 +1,4 @@
-//! A bulkhead's state: the weight in flight for each key, and who waits for more.
+//! A bulkhead's state: the cost in flight for each key, and who waits for more.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -10,10 +10,10 @@ use crate::limit::list::Nodes;
 use crate::limit::queue::{Bound, Newcomer, QueuePlace, Rank, Signal, Wakeups};
 use crate::rejection::Reason;
 
-/// A request for slots, and later the record of holding them. Its weight is never 0.
+/// A request for slots, and later the record of holding them. Its cost is never 0.
 #[derive(Clone, Copy)]
 pub(crate) struct Claim {
-    pub(crate) weight: u64,
+    pub(crate) cost: u64,
     pub(crate) key: Option<Fingerprint>,
     pub(crate) tenant: Option<Fingerprint>,
     pub(crate) priority: Priority,
@@ -22,9 +22,9 @@ pub(crate) struct Claim {
 }
 
 impl Claim {
-    pub(crate) fn plain(weight: u64) -> Self {
+    pub(crate) fn plain(cost: u64) -> Self {
         Self {
-            weight,
+            cost,
             key: None,
             tenant: None,
             priority: Priority::Normal,
@@ -32,7 +32,7 @@ impl Claim {
         }
     }
 
-    /// Whether its weight is all that needs to be known once it is granted.
+    /// Whether its cost is all that needs to be known once it is granted.
     pub(crate) fn is_plain(&self) -> bool {
         self.key.is_none() && self.tenant.is_none() && self.priority != Priority::Essential
     }
@@ -47,8 +47,8 @@ pub(crate) struct Slots {
     held_by_keys: u128,
     waiters: Nodes<QueuedClaim>,
     queued: usize,
-    /// No waiter weighs more, which spares most resizes a look at each of them.
-    heaviest: u64,
+    /// No waiter costs more, which spares most resizes a look at each of them.
+    costliest: u64,
 }
 
 #[derive(Clone, Copy)]
@@ -96,7 +96,7 @@ impl Cap {
         } else {
             self.reserved
         };
-        u128::from(claim.weight) + u128::from(reserved)
+        u128::from(claim.cost) + u128::from(reserved)
     }
 
     fn can_ever_fit(self, claim: &Claim) -> bool {
@@ -106,7 +106,7 @@ impl Cap {
     /// Why a claim that can never fit is refused. A reserve that takes the whole limit is a passing
     /// state, so a later retry makes sense.
     fn reason_against(self, claim: &Claim) -> Reason {
-        let all_reserved = self.reserved >= self.max && claim.weight <= self.max;
+        let all_reserved = self.reserved >= self.max && claim.cost <= self.max;
         if all_reserved {
             Reason::Full
         } else {
@@ -116,7 +116,7 @@ impl Cap {
 }
 
 impl Pool {
-    /// An adaptive limit would never rise for work that it never admits. So a claim that is heavier
+    /// An adaptive limit would never rise for work that it never admits. So a claim that costs more
     /// than the limit raises it for as long as that claim runs, and has all of it to itself.
     fn limit_for(&self, claim: &Claim, cap: Cap) -> u64 {
         let needed = cap.needed_for(claim).min(cap.max.into()) as u64;
@@ -131,7 +131,7 @@ impl Pool {
                 .saturating_sub(cap.reserved)
                 .saturating_sub(self.held - self.held_by_essential),
         };
-        claim.weight <= limit.saturating_sub(self.held).min(unreserved)
+        claim.cost <= limit.saturating_sub(self.held).min(unreserved)
     }
 
     fn is_idle(&self) -> bool {
@@ -149,7 +149,7 @@ impl Slots {
             held_by_keys: 0,
             waiters: Nodes::default(),
             queued: 0,
-            heaviest: 0,
+            costliest: 0,
         }
     }
 
@@ -233,12 +233,12 @@ impl Slots {
         let pool = claim
             .key
             .map_or(&mut self.own, |key| self.keys.entry(key).or_default());
-        let step = |held: u64| change.apply(held, claim.weight);
+        let step = |held: u64| change.apply(held, claim.cost);
         let before = pool.held;
         let needed = cap.needed_for(claim);
         if granted && needed > cap.limit.into() {
             pool.raised_to = pool.limit_for(claim, cap);
-        } else if !granted && (needed >= pool.raised_to.into() || before == claim.weight) {
+        } else if !granted && (needed >= pool.raised_to.into() || before == claim.cost) {
             pool.raised_to = 0;
         }
         pool.held = step(before);
@@ -249,7 +249,7 @@ impl Slots {
             self.held_by_keys = self.held_by_keys + u128::from(pool.held) - u128::from(before);
         }
         pool.queue
-            .record(claim.tenant, claim.weight, change, pool.held);
+            .record(claim.tenant, claim.cost, change, pool.held);
     }
 
     pub(crate) fn release(&mut self, claim: &Claim, wakeups: &mut Wakeups) {
@@ -287,9 +287,9 @@ impl Slots {
             .waiters
             .push(pool.queue.queue(claim.tenant, claim.priority), waiter);
         pool.queue.rerank(claim.tenant, pool.held);
-        self.heaviest = claim
-            .weight
-            .max(if self.queued == 0 { 0 } else { self.heaviest });
+        self.costliest = claim
+            .cost
+            .max(if self.queued == 0 { 0 } else { self.costliest });
         self.queued += 1;
         pool.queued += 1;
         // A queue's places all belong to one bulkhead, so the displaced waiter is one of these.
@@ -360,7 +360,7 @@ impl Slots {
         if self.queued == 0 {
             return;
         }
-        if !cap.can_ever_fit(&Claim::plain(self.heaviest)) {
+        if !cap.can_ever_fit(&Claim::plain(self.costliest)) {
             let hopeless = self
                 .waiters
                 .iter_mut()

@@ -27,11 +27,11 @@ pub(super) struct Lease {
 }
 
 impl Lease {
-    pub(super) fn new(limit: &Arc<SharedBulkhead>, key: Option<Key>, weight: u64) -> Self {
+    pub(super) fn new(limit: &Arc<SharedBulkhead>, key: Option<Key>, cost: u64) -> Self {
         let serial = limit.serials.fetch_add(1, Relaxed);
         let record = LeaseRecord {
             key,
-            weight,
+            cost,
             is_sent: false,
         };
         Self {
@@ -68,7 +68,7 @@ impl Lease {
             .replica
             .common
             .observer
-            .add(Gauge::InFlight, self.record.weight as f64);
+            .add(Gauge::InFlight, self.record.cost as f64);
         let mut running = limit.running.lock();
         running.leases.insert(self.serial, self.record);
         if !std::mem::replace(&mut running.has_renewer, true) {
@@ -101,7 +101,7 @@ impl Drop for Lease {
                 .replica
                 .common
                 .observer
-                .add(Gauge::InFlight, -(self.record.weight as f64));
+                .add(Gauge::InFlight, -(self.record.cost as f64));
             limit.on_release(self.record.key);
             limit.replica.common.on_release();
         }

@@ -58,22 +58,22 @@ impl RedisBulkhead {
         self
     }
 
-    /// Takes `weight` slots if they are free and no replica is waiting for them.
-    pub async fn try_acquire(&self, weight: u64) -> Result<Permit, Rejection> {
-        self.scope(None).try_acquire(weight).await
+    /// Takes `cost` slots if they are free and no replica is waiting for them.
+    pub async fn try_acquire(&self, cost: u64) -> Result<Permit, Rejection> {
+        self.scope(None).try_acquire(cost).await
     }
 
-    /// Takes `weight` slots, waiting at most `max_wait`. Waiters keep their order within a replica,
+    /// Takes `cost` slots, waiting at most `max_wait`. Waiters keep their order within a replica,
     /// and replicas take turns.
     ///
     /// # Cancel safety
     ///
     /// Dropping the future releases whatever Redis granted, even if its answer has not arrived.
-    pub async fn acquire(&self, weight: u64, max_wait: Duration) -> Result<Permit, Rejection> {
-        self.scope(None).acquire(weight, max_wait).await
+    pub async fn acquire(&self, cost: u64, max_wait: Duration) -> Result<Permit, Rejection> {
+        self.scope(None).acquire(cost, max_wait).await
     }
 
-    /// The weight that the whole fleet has in flight without a key.
+    /// The cost that the whole fleet has in flight without a key.
     ///
     /// # Errors
     ///
@@ -164,20 +164,20 @@ impl RedisBulkheadScope<'_> {
     }
 
     /// [`RedisBulkhead::try_acquire`] for this key.
-    pub async fn try_acquire(self, weight: u64) -> Result<Permit, Rejection> {
-        self.acquire(weight, Duration::ZERO).await
+    pub async fn try_acquire(self, cost: u64) -> Result<Permit, Rejection> {
+        self.acquire(cost, Duration::ZERO).await
     }
 
     /// [`RedisBulkhead::acquire`] for this key.
-    pub async fn acquire(self, weight: u64, max_wait: Duration) -> Result<Permit, Rejection> {
+    pub async fn acquire(self, cost: u64, max_wait: Duration) -> Result<Permit, Rejection> {
         let demand = Demand {
-            cost: weight,
+            cost,
             key: self.key,
             plan: self.plan.map(Plan::Slots),
             ..Demand::one()
         };
         let guard = acquire(&self.bulkhead.0, &demand, max_wait).await?;
-        Ok(Permit { guard, weight })
+        Ok(Permit { guard, cost })
     }
 
     /// [`RedisBulkhead::in_flight`] for this key.

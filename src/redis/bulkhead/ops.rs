@@ -10,11 +10,11 @@ pub(crate) struct LeaseOp {
     pub(crate) verb: LeaseVerb,
     /// It names the lease among those of this limit in this process.
     pub(crate) serial: u64,
-    pub(crate) weight: u64,
+    pub(crate) cost: u64,
     pub(crate) limit: u64,
 }
 
-/// The answer is 1 for a grant, 0 for a refusal, and the weight in flight for a peek.
+/// The answer is 1 for a grant, 0 for a refusal, and the cost in flight for a peek.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum LeaseVerb {
     Try,
@@ -37,7 +37,7 @@ pub(super) struct Running {
 #[derive(Clone, Copy)]
 pub(super) struct LeaseRecord {
     pub(super) key: Option<Key>,
-    pub(super) weight: u64,
+    pub(super) cost: u64,
     /// Whether the store may know of it, and so must be told when it ends.
     pub(super) is_sent: bool,
 }
@@ -47,7 +47,7 @@ impl LeaseRecord {
         LeaseOp {
             verb,
             serial,
-            weight: self.weight,
+            cost: self.cost,
             limit: 0,
         }
     }

@@ -44,7 +44,7 @@ pub(crate) struct SharedBulkhead {
 
 struct RecentRefusal {
     holds_until: Instant,
-    weight: u64,
+    cost: u64,
     limit: u64,
 }
 
@@ -85,11 +85,11 @@ impl SharedBulkhead {
         let op = LeaseOp {
             verb: LeaseVerb::Peek,
             serial: 0,
-            weight: 0,
+            cost: 0,
             limit: 0,
         };
         self.store
-            .call(key, op, |weight, _| weight)
+            .call(key, op, |cost, _| cost)
             .await
             .map_err(|_| store_down())
     }
@@ -113,7 +113,7 @@ impl SharedBulkhead {
             .get(&demand.key)
             .is_some_and(|refusal| {
                 refusal.holds_until > Instant::now()
-                    && refusal.weight <= demand.cost
+                    && refusal.cost <= demand.cost
                     && refusal.limit >= self.limit_for(demand)
             })
     }
@@ -128,7 +128,7 @@ impl SharedBulkhead {
             demand.key,
             RecentRefusal {
                 holds_until,
-                weight: demand.cost,
+                cost: demand.cost,
                 limit,
             },
         );

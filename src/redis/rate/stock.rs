@@ -21,8 +21,8 @@ impl DemandRate {
         let elapsed = now - self.since;
         if elapsed >= horizon {
             let latest = self.tokens as f64 / elapsed.as_f64();
-            let weight = (elapsed.as_f64() / (horizon * 2).as_f64()).min(1.0);
-            self.per_nano += (latest - self.per_nano) * weight;
+            let pull = (elapsed.as_f64() / (horizon * 2).as_f64()).min(1.0);
+            self.per_nano += (latest - self.per_nano) * pull;
             self.since = now;
             self.tokens = 0;
         }

@@ -1,10 +1,10 @@
--- Weighted leases. ARGV[1] is a run of operations, each as little-endian doubles:
---   key number, repeats, verb, owner, serial, weight, limit, lease time in milliseconds.
+-- Leases that each have a cost. ARGV[1] is a run of operations, each as little-endian doubles:
+--   key number, repeats, verb, owner, serial, cost, limit, lease time in milliseconds.
 -- Repeating one changes nothing. Each is answered with its repeats and one number.
 -- A key is one sorted set, whose scores tell its three kinds of member apart:
---   a lease    "owner-serial:weight"         its expiry, in Unix milliseconds
---   the total  "held"                        minus the weight of all leases
---   a waiter   "owner-serial:weight:expiry"  minus its arrival, in Unix microseconds
+--   a lease    "owner-serial:cost"           its expiry, in Unix milliseconds
+--   the total  "held"                        minus the cost of all leases
+--   a waiter   "owner-serial:cost:expiry"    minus its arrival, in Unix microseconds
 
 local TRY, WAIT, RENEW, RELEASE, PEEK = 0, 1, 2, 3, 4
 -- A waiter asks again far sooner than this, unless it is dead.
@@ -28,9 +28,9 @@ local function open(key)
   end
   local found = redis.call('ZREVRANGEBYSCORE', key, -1e15, '-inf', 'WITHSCORES')
   for i = 1, #found, 2 do
-    local name, weight, expiry = found[i]:match('^(.*:(%d+)):(%d+)$')
+    local name, cost, expiry = found[i]:match('^(.*:(%d+)):(%d+)$')
     if tonumber(expiry) > now then
-      local waiter = { member = found[i], name = name, weight = tonumber(weight), score = found[i + 1] }
+      local waiter = { member = found[i], name = name, cost = tonumber(cost), score = found[i + 1] }
       pool.waiters[#pool.waiters + 1] = waiter
     else
       redis.call('ZREM', key, found[i])
@@ -39,7 +39,7 @@ local function open(key)
   return pool
 end
 
--- Takes a waiter out of the set. Returns the weight ahead of it, its place, and its record.
+-- Takes a waiter out of the set. Returns the cost ahead of it, its place, and its record.
 local function unqueue(pool, name)
   local ahead = 0
   for place, waiter in ipairs(pool.waiters) do
@@ -47,25 +47,25 @@ local function unqueue(pool, name)
       redis.call('ZREM', pool.key, waiter.member)
       return ahead, place, table.remove(pool.waiters, place)
     end
-    ahead = ahead + waiter.weight
+    ahead = ahead + waiter.cost
   end
   return ahead, #pool.waiters + 1
 end
 
-local function hold(pool, name, weight, lease_time)
-  pool.held = pool.held + weight * redis.call('ZADD', pool.key, now + lease_time, name)
+local function hold(pool, name, cost, lease_time)
+  pool.held = pool.held + cost * redis.call('ZADD', pool.key, now + lease_time, name)
   pool.changed = true
 end
 
-local function acquire(pool, name, weight, limit, lease_time, waits)
+local function acquire(pool, name, cost, limit, lease_time, waits)
   local ahead, place, waiter = unqueue(pool, name)
   -- A command can be sent twice, and must then get the same answer.
-  if pool.held + ahead + weight <= limit or redis.call('ZSCORE', pool.key, name) then
-    hold(pool, name, weight, lease_time)
+  if pool.held + ahead + cost <= limit or redis.call('ZSCORE', pool.key, name) then
+    hold(pool, name, cost, lease_time)
     return 1
   end
   if waits then
-    waiter = waiter or { name = name, weight = weight, score = -micros }
+    waiter = waiter or { name = name, cost = cost, score = -micros }
     waiter.member = string.format('%s:%.0f', name, now + PATIENCE)
     redis.call('ZADD', pool.key, waiter.score, waiter.member)
     table.insert(pool.waiters, place, waiter)
@@ -76,20 +76,20 @@ end
 
 local ops, at, pools, answers = ARGV[1], 1, {}, {}
 while at <= #ops do
-  local k, repeats, verb, owner, serial, weight, limit, lease_time, rest =
+  local k, repeats, verb, owner, serial, cost, limit, lease_time, rest =
     struct.unpack('<dddddddd', ops, at)
-  local pool, name = pools[k] or open(KEYS[k]), string.format('%.0f-%.0f:%.0f', owner, serial, weight)
+  local pool, name = pools[k] or open(KEYS[k]), string.format('%.0f-%.0f:%.0f', owner, serial, cost)
   local answer = 0
   if pool.unusable then
     answer = -1
   elseif verb == TRY or verb == WAIT then
-    answer = acquire(pool, name, weight, limit, lease_time, verb == WAIT)
+    answer = acquire(pool, name, cost, limit, lease_time, verb == WAIT)
   elseif verb == RENEW then
     -- The work is running, so a lease that Redis has lost comes back even above the limit.
-    hold(pool, name, weight, lease_time)
+    hold(pool, name, cost, lease_time)
   elseif verb == RELEASE then
     unqueue(pool, name)
-    pool.held, pool.changed = pool.held - weight * redis.call('ZREM', pool.key, name), true
+    pool.held, pool.changed = pool.held - cost * redis.call('ZREM', pool.key, name), true
   elseif verb == PEEK then
     answer = pool.held
   end

@@ -52,7 +52,7 @@ impl Script for LeaseScript {
                 &LeaseOp {
                     verb,
                     serial,
-                    weight,
+                    cost,
                     limit,
                 },
             repeats,
@@ -66,7 +66,7 @@ impl Script for LeaseScript {
                 verb as u64,
                 self.owner,
                 serial,
-                weight,
+                cost,
                 limit,
                 millis,
             ];

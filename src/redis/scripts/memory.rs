@@ -128,7 +128,7 @@ pub(crate) struct LeasePool(Vec<PoolMember>);
 
 struct PoolMember {
     name: (u64, u64),
-    weight: u64,
+    cost: u64,
     expiry: Time,
     is_waiting: bool,
 }
@@ -139,7 +139,7 @@ impl LeasePool {
         let LeaseOp {
             verb,
             serial,
-            weight,
+            cost,
             limit,
         } = *op;
         let name = (owner, serial);
@@ -148,7 +148,7 @@ impl LeasePool {
             .0
             .iter()
             .filter(|member| !member.is_waiting)
-            .map(|member| member.weight)
+            .map(|member| member.cost)
             .sum();
         if verb == LeaseVerb::Peek {
             return held;
@@ -159,16 +159,16 @@ impl LeasePool {
         let ahead: u64 = self.0[..place]
             .iter()
             .filter(|member| member.is_waiting)
-            .map(|member| member.weight)
+            .map(|member| member.cost)
             .sum();
-        let is_granted = verb == LeaseVerb::Renew || was_held || held + ahead + weight <= limit;
+        let is_granted = verb == LeaseVerb::Renew || was_held || held + ahead + cost <= limit;
         if verb != LeaseVerb::Release && (is_granted || verb == LeaseVerb::Wait) {
             let expiry = now.after(if is_granted { lease_time } else { PATIENCE });
             self.0.insert(
                 place,
                 PoolMember {
                     name,
-                    weight,
+                    cost,
                     expiry,
                     is_waiting: !is_granted,
                 },

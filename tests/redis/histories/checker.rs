@@ -336,16 +336,16 @@ fn slots_stay_within_the_limit(history: &History, books: &Books) -> Verdict {
             .iter()
             .filter(|one| (one.request.span.to..one.ended).contains(&now))
             .collect();
-        let weight = |counts: &dyn Fn(&Request) -> bool| -> u64 {
+        let cost = |counts: &dyn Fn(&Request) -> bool| -> u64 {
             running
                 .iter()
                 .filter(|one| counts(&one.request))
-                .map(|one| one.weight)
+                .map(|one| one.cost)
                 .sum()
         };
         if request.is_alone {
             // A waiter that has met an outage may still get its slots from Redis.
-            let own = weight(&|one| one.replica == request.replica);
+            let own = cost(&|one| one.replica == request.replica);
             ensure!(
                 *could_wait || own <= SLOTS.div_ceil(REPLICAS),
                 "{own} on one replica: {request:?}"
@@ -366,7 +366,7 @@ fn slots_stay_within_the_limit(history: &History, books: &Books) -> Verdict {
             };
             history.losses.iter().any(was_lost) || history.outages.iter().any(could_not_be_sent)
         };
-        let known = weight(&|one| !is_unknown(one));
+        let known = cost(&|one| !is_unknown(one));
         ensure!(
             known <= SLOTS,
             "{known} ran at once: {running:?}, with outages in {:?}",

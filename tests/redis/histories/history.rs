@@ -59,7 +59,7 @@ pub struct Purchase {
 pub struct Work {
     pub request: Request,
     pub could_wait: bool,
-    pub weight: u64,
+    pub cost: u64,
     pub ended: Duration,
 }
 

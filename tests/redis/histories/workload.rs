@@ -198,10 +198,8 @@ impl Replica {
     }
 
     async fn use_db(&self, rng: &mut Rng, recorder: &Recorder) {
-        let (weight, could_wait) = (rng.u64(1..3), rng.bool());
-        let asking = self
-            .db
-            .acquire(weight, ms(if could_wait { 200 } else { 0 }));
+        let (cost, could_wait) = (rng.u64(1..3), rng.bool());
+        let asking = self.db.acquire(cost, ms(if could_wait { 200 } else { 0 }));
         let (request, lease) = self
             .ask(recorder, || self.db.snapshot(), patience(rng), asking)
             .await;
@@ -216,7 +214,7 @@ impl Replica {
             recorder.history().work.push(Work {
                 request,
                 could_wait,
-                weight,
+                cost,
                 ended: recorder.now(),
             });
         }

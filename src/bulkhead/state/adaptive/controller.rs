@@ -41,7 +41,7 @@ pub(super) const QUICK_PROBE: f64 = 10.0;
 pub(crate) struct Controller {
     pub(super) range: RangeInclusive<u64>,
     pub(super) limit: f64,
-    /// Weight whose work is done but whose response is still being read. It is no load on the
+    /// Cost whose work is done but whose response is still being read. It is no load on the
     /// service, so it comes on top of the limit.
     pub(super) streaming: u64,
     pub(super) phase: Phase,
@@ -136,12 +136,12 @@ impl Controller {
         limit.clamp(*self.range.start(), *self.range.end())
     }
 
-    pub(crate) fn on_stream_start(&mut self, weight: u64) {
-        self.streaming = self.streaming.saturating_add(weight);
+    pub(crate) fn on_stream_start(&mut self, cost: u64) {
+        self.streaming = self.streaming.saturating_add(cost);
     }
 
-    pub(crate) fn on_stream_end(&mut self, weight: u64) {
-        self.streaming = self.streaming.saturating_sub(weight);
+    pub(crate) fn on_stream_end(&mut self, cost: u64) {
+        self.streaming = self.streaming.saturating_sub(cost);
     }
 
     /// A request found no room.

@@ -9,7 +9,7 @@ pub(crate) struct Sample {
     pub(crate) started: Time,
     /// How much of its time it is known to have spent waiting for the CPU.
     pub(crate) queued: Nanos,
-    pub(crate) weight: u64,
+    pub(crate) cost: u64,
     pub(crate) outcome: Outcome,
 }
 
@@ -43,13 +43,13 @@ impl Estimate {
 pub(super) struct Round {
     /// Work that ends before this time mostly ran under the previous limit, and is skipped.
     opens: Time,
-    /// The most weight that is skipped.
+    /// The largest cost that is skipped.
     to_skip: f64,
     /// When the limit was lowered, and how much work was then in flight at most. That work met the
     /// old queue, however late it ends.
     backlog: (Time, f64),
     pub(super) samples: f64,
-    weight: f64,
+    cost: f64,
     sum: f64,
     queued: f64,
     last: Option<f64>,
@@ -81,14 +81,14 @@ impl Round {
 
     /// Returns whether the work counted. `latency` is `None` if it says nothing about the load.
     pub(super) fn record(&mut self, now: Time, sample: Sample, latency: Option<f64>) -> bool {
-        let weight = sample.weight as f64;
+        let cost = sample.cost as f64;
         let in_backlog = sample.started < self.backlog.0 && self.backlog.1 > 0.0;
-        self.backlog.1 -= weight;
+        self.backlog.1 -= cost;
         if in_backlog || now < self.opens && self.to_skip > 0.0 {
             if self.ended() == 0.0 {
                 self.opens = self.opens.max(now);
             }
-            self.to_skip -= weight;
+            self.to_skip -= cost;
             self.blocked = 0.0;
             return false;
         }
@@ -100,9 +100,9 @@ impl Round {
         }
         if let Some(latency) = latency {
             self.samples += 1.0;
-            self.weight += weight;
-            self.sum += weight * latency;
-            self.queued += weight * latency.min(sample.queued.as_f64());
+            self.cost += cost;
+            self.sum += cost * latency;
+            self.queued += cost * latency.min(sample.queued.as_f64());
             self.steps += self
                 .last
                 .replace(latency)
@@ -117,20 +117,19 @@ impl Round {
 
     /// How long it has been open, in latencies.
     pub(super) fn length(&self, now: Time, limit: f64, baseline: f64) -> f64 {
-        (self.age(now).as_f64() / self.latency().mean.max(baseline).max(1.0))
-            .max(self.weight / limit)
+        (self.age(now).as_f64() / self.latency().mean.max(baseline).max(1.0)).max(self.cost / limit)
     }
 
     pub(super) fn latency(&self) -> Estimate {
         Estimate {
-            mean: self.sum / self.weight.max(1.0),
+            mean: self.sum / self.cost.max(1.0),
             samples: self.samples,
         }
     }
 
     /// The latency without the wait for the CPU, if that wait was a good part of it.
     pub(super) fn latency_without_queue(&self) -> Option<Estimate> {
-        let mean = ((self.sum - self.queued) / self.weight).max(1.0);
+        let mean = ((self.sum - self.queued) / self.cost).max(1.0);
         (self.queued > self.sum / 5.0).then_some(Estimate {
             mean,
             samples: self.samples,
