@@ -37,3 +37,5 @@ pub(crate) fn check_name(name: &str) -> Result<(), ConfigError> {
         excerpt(name)
     )))
 }
+
+pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;

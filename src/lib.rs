@@ -150,7 +150,7 @@ mod time;
 
 pub use self::bulkhead::{limiter::Bulkhead, permit::Permit, scope::BulkheadScope};
 pub use self::error::ConfigError;
-pub use self::http::{address::ClientAddress, body::ResponseBody};
+pub use self::http::{address::ClientAddress, body::ResponseBody, request_body::RequestBody};
 pub use self::key::Key;
 pub use self::layer::builder::{
     bulkhead::BulkheadLayer, common::LimitLayer, joined::JoinedLayer, rate::RateLayer,
@@ -159,7 +159,7 @@ pub use self::layer::builder::{
 pub use self::layer::future::{ErrorFuture, ResponseFuture};
 pub use self::layer::handle::{Charge, Slot};
 pub use self::layer::typed_service::{TypedFuture, TypedService};
-pub use self::layer::{marker, service::LimitService};
+pub use self::layer::{marker, service::LimitService, wrap_bodies::WrapBodies};
 pub use self::limit::class::{Outcome, Priority};
 pub use self::limit::{snapshot::Snapshot, usage::Usage};
 #[cfg(feature = "admin")]

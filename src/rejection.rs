@@ -74,6 +74,12 @@ pub enum Reason {
     LockedOut,
     /// The limits file blocks this request.
     Blocked,
+    /// The request's body is larger than a bulkhead that [counts bytes](crate::BulkheadLayer::cost_by_body) can ever hold.
+    TooLarge,
+    /// A bulkhead counts bytes, and can neither tell nor measure the length of the request's body.
+    LengthRequired,
+    /// The client [stalled](crate::BulkheadLayer::stall_timeout), and another request needed its slots.
+    Stalled,
 }
 
 impl Rejection {
@@ -133,10 +139,11 @@ impl Rejection {
     /// A refusal for lack of capacity. Nobody knows when there will be room, so the wait is a hint.
     #[inline]
     pub(crate) fn by_capacity(reason: Reason, keyed: bool) -> Self {
-        let hopeless = matches!(
-            reason,
-            Reason::TooCostly | Reason::NoAddress | Reason::Blocked
-        );
+        let hopeless = reason.is_about_the_body()
+            || matches!(
+                reason,
+                Reason::TooCostly | Reason::NoAddress | Reason::Blocked
+            );
         let retry_after = (!hopeless).then_some(Duration::from_secs(1));
         Self {
             reason,
@@ -212,6 +219,9 @@ impl Reason {
             Self::Draining => "draining",
             Self::LockedOut => "locked_out",
             Self::Blocked => "blocked",
+            Self::TooLarge => "too_large",
+            Self::LengthRequired => "length_required",
+            Self::Stalled => "stalled",
         }
     }
 
@@ -222,6 +232,10 @@ impl Reason {
             self,
             RateLimited | Full | QueueFull | TimedOut | TooCostly | LockedOut
         )
+    }
+
+    pub(crate) fn is_about_the_body(self) -> bool {
+        matches!(self, Self::TooLarge | Self::LengthRequired | Self::Stalled)
     }
 
     pub(crate) fn message(self) -> &'static str {
@@ -236,6 +250,9 @@ impl Reason {
             Self::Draining => "the server is shutting down",
             Self::LockedOut => "locked out after too many attempts",
             Self::Blocked => "forbidden",
+            Self::TooLarge => "the body is larger than the limit ever allows",
+            Self::LengthRequired => "the request must declare the length of its body",
+            Self::Stalled => "the client stalled while other requests needed room",
             Self::NoAddress => {
                 "the server supplied no client address: under axum, enable tower-weir's `axum` \
                  feature and serve with `into_make_service_with_connect_info::<SocketAddr>()`; \

@@ -20,7 +20,8 @@ use stats_alloc::{INSTRUMENTED_SYSTEM, Region, StatsAlloc};
 use support::*;
 use tower::{Layer, Service, ServiceExt, service_fn};
 use tower_weir::{
-    BulkheadLayer, ClientAddress, Key, Priority, Quota, RateLayer, RateLimiter, ResponseBody,
+    Bulkhead, BulkheadLayer, ClientAddress, Key, Priority, Quota, RateLayer, RateLimiter,
+    ResponseBody,
 };
 
 #[global_allocator]
@@ -163,6 +164,14 @@ fn admitting_allocates_nothing_and_moves_little() {
         held[1] <= held[0] + held[0] / 4 && held[1] < 700_000,
         "{held:?}"
     );
+
+    let db = Bulkhead::new(1000);
+    let region = Region::new(ALLOCATOR);
+    for tenant in 0..1_000_000u64 {
+        drop(db.with_tenant(tenant.into()).try_acquire(1).unwrap());
+    }
+    let held = region.change().bytes_allocated - region.change().bytes_deallocated;
+    assert!(held < 3 << 20, "{held} bytes for a million tenants");
 
     #[cfg(all(unix, feature = "redis"))]
     assert_prefetched_tokens_are_free();

@@ -15,11 +15,13 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use slab::Slab;
 
 use super::state::adaptive::controller::Controller;
+use super::state::claim::{Cap, Claim};
 use super::state::retry_hint::{self, RetryHint};
-use super::state::slots::{Cap, Claim, Slots};
+use super::state::slots::Slots;
 use crate::clock::Clock;
 use crate::limit::class::Outcome;
 use crate::limit::common::{Common, DEFAULT_MAX_KEYS};
+use crate::limit::guard::{Guard, Ticket};
 use crate::limit::labels::{Gauge, Kind};
 use crate::limit::queue::Wakeups;
 use crate::rejection::{Reason, Rejection};
@@ -31,6 +33,9 @@ use crate::time::{Nanos, Time};
 const FREE: u64 = u32::MAX as u64;
 const ADMISSION: u64 = 1 << 32;
 const CLOSED: u64 = u64::MAX;
+
+/// A ticket is the cost of a plain claim, or else this bit and the index of a [`Loan`].
+pub(super) const RECORDED: Ticket = Guard::LISTENS >> 1;
 
 pub(crate) struct BulkheadCore {
     word: AtomicU64,
@@ -72,6 +77,8 @@ pub(super) struct Locked {
 /// Slots that have been granted.
 pub(super) struct Loan {
     pub(super) claim: Claim,
+    /// The part of its cost that the work has said it needs. The rest was only declared.
+    pub(super) used: u64,
     pub(super) work: Work,
     /// When it was granted, if it is one of those that the retry hint learns from.
     pub(super) granted: Option<Time>,
@@ -81,8 +88,12 @@ pub(super) struct Loan {
 #[derive(Clone, Copy)]
 pub(super) enum Work {
     Untimed,
-    Running { since: Time, unless_told: Outcome },
-    Streaming,
+    Running {
+        since: Time,
+        unless_told: Outcome,
+    },
+    /// The limit has risen by this much for it.
+    Streaming(u64),
 }
 
 // No foreign code runs under the lock, so a panic cannot leave the state half changed.
@@ -171,6 +182,9 @@ impl BulkheadCore {
             state.admitted += state.untimed - word / ADMISSION;
             state.untimed = word / ADMISSION;
         }
+        if state.slots.needs_time() {
+            state.slots.set_time(self.clock.now());
+        }
         let observer = &self.common.observer;
         let load = |slots: &Slots| {
             [
@@ -203,10 +217,20 @@ impl BulkheadCore {
         result
     }
 
+    /// The same, for a claim that may be the first to name a tenant.
+    pub(super) fn with_new<T>(&self, claim: &Claim, f: impl FnOnce(&mut Locked) -> T) -> T {
+        self.with(|state| {
+            if claim.tenant.is_some() && !state.slots.needs_time() {
+                state.slots.set_time(self.clock.now());
+            }
+            f(state)
+        })
+    }
+
     fn open_if_possible(&self, state: &mut Locked) {
         let limit = state.slots.limit();
         if state.controller.is_none()
-            && limit < FREE
+            && limit < RECORDED.into()
             && let Some(free) = state.slots.plainly_free()
         {
             self.limit_when_opened.store(limit, Relaxed);
@@ -220,6 +244,9 @@ impl BulkheadCore {
 
     /// A refusal of `claim`, with an estimate of when there will be room behind those who wait.
     pub(super) fn refusal(&self, state: &mut Locked, claim: &Claim, reason: Reason) -> Rejection {
+        if matches!(reason, Reason::Full | Reason::QueueFull | Reason::TimedOut) {
+            state.slots.on_shortfall(claim, Nanos::FOREVER);
+        }
         let serial = self.common.observer.refusals();
         let untimed = state
             .retry_hint
@@ -243,7 +270,7 @@ impl BulkheadCore {
         f(controller);
         let limit = controller.limit();
         if limit != state.slots.cap().limit {
-            state.slots.resize(
+            state.slots.set_cap(
                 Cap {
                     limit,
                     ..state.slots.cap()

@@ -2,14 +2,16 @@
 
 use std::sync::Arc;
 
+use tokio::runtime::Handle;
+
 use super::core::{BulkheadCore, LockFreeClaim};
-use super::state::slots::Claim;
+use super::state::claim::Claim;
 use super::waiter::Waiter;
 use crate::clock::Deadline;
 use crate::limit::admit::wait;
 use crate::limit::common::Common;
-use crate::limit::decision::{Decision, Demand, Reply, Terms};
-use crate::limit::guard::Guard;
+use crate::limit::decision::{Decision, Demand, Reclaim, Reply, Terms, Unit};
+use crate::limit::guard::{Guard, Ticket};
 use crate::limit::interface::{Limit, RateLimit};
 use crate::limit::queue::Signal;
 use crate::limit::snapshot::Snapshot;
@@ -37,12 +39,18 @@ impl Limit for Arc<BulkheadCore> {
             LockFreeClaim::Undecided
         } {
             LockFreeClaim::Granted => {
-                reply.grant.slots = Guard::new(self.clone(), claim.cost);
+                // The word opens only under a limit that fits into a ticket.
+
+                reply.grant.slots = Guard::new(self.clone(), claim.cost as Ticket);
                 Decision::Admit
             }
-            LockFreeClaim::Full(estimate) if terms.max_wait.is_zero() => Decision::Refuse(
-                Rejection::by_capacity(Reason::Full, false).with_estimate(estimate),
-            ),
+            LockFreeClaim::Full(estimate)
+                if terms.max_wait.is_zero() && !self.common.stalls.is_watching() =>
+            {
+                Decision::Refuse(
+                    Rejection::by_capacity(Reason::Full, false).with_estimate(estimate),
+                )
+            }
             _ => self.decide_under_lock(claim, terms, reply),
         }
     }
@@ -71,21 +79,32 @@ impl BulkheadCore {
     pub(super) fn claim(&self, demand: &Demand) -> Claim {
         let fingerprint = |key| self.common.fingerprints.of(key);
         Claim {
-            cost: demand.cost,
             key: demand.charged_key().map(fingerprint),
             tenant: demand.tenant.map(fingerprint),
+            weight: demand.weight,
             priority: demand.priority,
             plan: demand.slots(),
+            counts_bytes: demand.unit == Unit::Bytes,
+            ..Claim::plain(demand.cost)
         }
     }
 
     fn decide_under_lock(
         self: &Arc<Self>,
-        claim: Claim,
+        mut claim: Claim,
         terms: &Terms<'_>,
         reply: &mut Reply,
     ) -> Decision {
-        let served = self.with(|state| {
+        claim.max_wait = terms.max_wait.into();
+        claim.order = terms.order;
+        let handover = self.common.make_room(claim.key, || {
+            terms.reclaim != Reclaim::Never && self.with(|state| state.slots.lacks_room_for(&claim))
+        });
+        let may_wait = !terms.max_wait.is_zero()
+            || (handover.is_some()
+                && terms.reclaim == Reclaim::WithHandover
+                && Handle::try_current().is_ok());
+        let served = self.with_new(&claim, |state| {
             let Err(mut reason) = state.slots.try_take(&claim) else {
                 return LockedClaim::Granted(self.lend(state, claim));
             };
@@ -95,7 +114,7 @@ impl BulkheadCore {
             {
                 controller.on_blocked();
             }
-            if reason == Reason::Full && !terms.max_wait.is_zero() {
+            if reason == Reason::Full && may_wait {
                 match state.slots.join(claim, terms.queue, &mut state.wakeups) {
                     Ok((id, signal)) => return LockedClaim::Queued(id, signal),
                     Err(no_place) => reason = no_place,
@@ -117,7 +136,7 @@ impl BulkheadCore {
                     signal,
                 };
                 let deadline = Deadline::after(terms.max_wait);
-                wait(self, move || waiter.wait(deadline))
+                wait(self, move || waiter.wait(deadline, handover))
             }
         }
     }

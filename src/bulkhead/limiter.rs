@@ -9,7 +9,7 @@ use super::core::BulkheadCore;
 use super::permit::Permit;
 use super::scope::BulkheadScope;
 use super::state::adaptive::controller::Controller;
-use super::state::slots::Cap;
+use super::state::claim::Cap;
 use crate::key::Key;
 use crate::limit::class::Priority;
 use crate::limit::drain::drain;
@@ -120,7 +120,7 @@ impl Bulkhead {
             ),
         }
         self.core.with(|state| {
-            state.slots.resize(
+            state.slots.set_cap(
                 Cap {
                     reserved: slots,
                     ..state.slots.cap()
@@ -173,7 +173,7 @@ impl Bulkhead {
         BulkheadScope::new(&self.core).with_priority(priority)
     }
 
-    /// The same methods, for a tenant that waits fairly. See [`BulkheadScope::with_tenant`].
+    /// The same methods, for one tenant. See [`BulkheadScope::with_tenant`].
     pub fn with_tenant(&self, tenant: Key) -> BulkheadScope<'_> {
         BulkheadScope::new(&self.core).with_tenant(tenant)
     }
@@ -286,7 +286,7 @@ impl Bulkhead {
                 max,
                 reserved: reserved.unwrap_or(state.slots.cap().reserved),
             };
-            state.slots.resize(cap, &mut state.wakeups);
+            state.slots.set_cap(cap, &mut state.wakeups);
             (old_size, cap)
         });
         let observer = &self.core.common.observer;

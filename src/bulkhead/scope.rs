@@ -10,6 +10,7 @@ use crate::key::Key;
 use crate::limit::admit::{acquire, try_acquire};
 use crate::limit::class::Priority;
 use crate::limit::decision::{Demand, Plan};
+use crate::limit::guard::Guard;
 use crate::rejection::Rejection;
 
 /// A [`Bulkhead`](crate::Bulkhead) as one key, class or tenant uses it.
@@ -63,10 +64,23 @@ impl<'a> BulkheadScope<'a> {
         self
     }
 
-    /// Says whose work it is. Tenants share the slots, and within a class a free slot goes to the
-    /// waiting tenant that holds the fewest.
+    /// Says whose work it is. Tenants share the slots [fairly](crate::BulkheadLayer::tenant).
     pub fn with_tenant(mut self, tenant: Key) -> Self {
         self.demand.tenant = Some(tenant);
+        self
+    }
+
+    /// Gives the tenant a [weight](crate::BulkheadLayer::tenant_weight).
+    ///
+    /// ```
+    /// use tower_weir::{Bulkhead, Key};
+    ///
+    /// let db = Bulkhead::new(20);
+    /// let _query = db.with_tenant(Key::new("acme")).with_tenant_weight(4).try_acquire(1)?;
+    /// # Ok::<(), tower_weir::Rejection>(())
+    /// ```
+    pub fn with_tenant_weight(mut self, weight: u32) -> Self {
+        self.demand.weight = weight.max(1);
         self
     }
 
@@ -78,7 +92,7 @@ impl<'a> BulkheadScope<'a> {
             ..self.demand
         };
         let guard = try_acquire(self.core, &demand)?;
-        Ok(Permit { guard, cost })
+        Ok(permit(self.core, &demand, guard))
     }
 
     /// [`acquire`](crate::Bulkhead::acquire) in this scope.
@@ -94,7 +108,7 @@ impl<'a> BulkheadScope<'a> {
         };
         async move {
             let guard = acquire(&core, &demand, max_wait).await?;
-            Ok(Permit { guard, cost })
+            Ok(permit(&core, &demand, guard))
         }
     }
 
@@ -103,6 +117,17 @@ impl<'a> BulkheadScope<'a> {
         let key = self.core.claim(&self.demand).key;
         self.core.with(|state| state.slots.held(key))
     }
+}
+
+/// A demand of cost 0 passes unasked, but its permit may still grow.
+#[inline]
+fn permit(core: &Arc<BulkheadCore>, demand: &Demand, guard: Guard) -> Permit {
+    let cost = demand.cost;
+    let guard = match cost {
+        0 => core.lend_nothing(core.claim(demand)),
+        _ => guard,
+    };
+    Permit { guard, cost }
 }
 
 impl fmt::Debug for BulkheadScope<'_> {

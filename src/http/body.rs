@@ -6,14 +6,22 @@ use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
+use http_body_util::BodyExt;
 use pin_project_lite::pin_project;
 
+use super::watch::{Download, Watching};
+use crate::error::BoxError;
 use crate::limit::guard::{Event, Guard};
+
+/// A body that is known to be no larger fits into the buffers of any server.
+const SMALL: u64 = 64 << 10;
 
 pin_project! {
     /// The body of a limited service's response: the inner body, or a refusal.
     ///
-    /// It holds the request's slots until the inner body ends, fails or is dropped.
+    /// It holds the request's slots until the inner body ends, fails or is dropped. If it loses them
+    /// because its client has [stalled](crate::BulkheadLayer::stall_timeout), it gives an error that downcasts to
+    /// [`Rejection`](crate::Rejection). Any other error is the inner body's, in a box.
     ///
     /// ```
     /// use http_body_util::Full;
@@ -43,53 +51,133 @@ pin_project! {
     #[project = ContentProjection]
     enum Content<B> {
         Admitted { #[pin] body: B, guard: Guard },
-        Refused { rest: Bytes },
+        // The watch has the inner body, which said this about its size after its last frame.
+        Watched { watching: Watching, size: SizeHint },
+        Whole { rest: Bytes },
     }
 }
 
 impl<B> ResponseBody<B> {
+    pub(crate) fn refused(rest: Bytes) -> Self {
+        Self {
+            content: Content::Whole { rest },
+        }
+    }
+}
+
+impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static> ResponseBody<B> {
+    /// `upload` is the watch that has followed the request's body, if one has.
     #[inline]
-    pub(crate) fn admitted(body: B, guard: Guard) -> Self {
+    pub(crate) fn admitted(body: B, mut guard: Guard, upload: Option<Watching>) -> Self {
+        // Nobody polls a body that has already ended.
+        if !guard.is_empty() && body.is_end_stream() {
+            guard = Guard::default();
+        }
+        // Even a small body may be waiting for the rest of the upload, as an echo does.
+        let may_stall = || {
+            body.size_hint().upper().is_none_or(|size| size > SMALL)
+                || upload.as_ref().is_some_and(|watch| watch.is_uploading())
+        };
+        if guard.can_stall() && may_stall() {
+            return Self::watched(body, guard, upload);
+        }
         Self {
             content: Content::Admitted { body, guard },
         }
     }
 
-    pub(crate) fn refused(rest: Bytes) -> Self {
+    fn watched(body: B, guard: Guard, upload: Option<Watching>) -> Self {
+        let watching = upload.unwrap_or_else(|| Watching::start([&guard]));
+        let size = body.size_hint();
+        let body = Some(body.map_err(Into::into).boxed_unsync());
+        watching.put_download(Download { body, guard }, true);
         Self {
-            content: Content::Refused { rest },
+            content: Content::Watched { watching, size },
         }
     }
 }
 
-impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
+type Polled<E> = Poll<Option<Result<Frame<Bytes>, E>>>;
+
+/// Polls a body that holds slots. Returns whether it goes on, and so must keep them.
+#[inline]
+fn poll_holding<B: Body<Data = Bytes>>(
+    mut body: Pin<&mut B>,
+    guard: &Guard,
+    cx: &mut Context<'_>,
+) -> (Polled<B::Error>, bool) {
+    let poll = body.as_mut().poll_frame(cx);
+    let goes_on = match &poll {
+        Poll::Ready(Some(Ok(frame))) => {
+            if let Some(trailers) = frame.trailers_ref() {
+                guard.notify(Event::Trailers(trailers));
+            }
+            frame.is_data() && !body.is_end_stream()
+        }
+        other => other.is_pending(),
+    };
+    (poll, goes_on)
+}
+
+/// Returns whether the body goes on, or else has ended by itself.
+fn poll_watched(
+    watching: &Watching,
+    size: &mut SizeHint,
+    cx: &mut Context<'_>,
+) -> (Polled<BoxError>, bool) {
+    watching.answerer.register(cx.waker());
+    let mut download = match watching.take_download() {
+        Ok(download) => download,
+        Err(rejection) => return (Poll::Ready(Some(Err(rejection.into()))), true),
+    };
+    let body = download
+        .body
+        .as_mut()
+        .expect("it was put there with the guard");
+    let (poll, goes_on) = poll_holding(Pin::new(&mut *body), &download.guard, cx);
+    // An inner body that reads the upload may have taken the upload's error for its end.
+    if !goes_on && let Some(rejection) = watching.interruption() {
+        watching.put_download(download, false);
+        return (Poll::Ready(Some(Err(rejection.into()))), true);
+    }
+    if goes_on {
+        *size = body.size_hint();
+        watching.put_download(download, poll.is_ready());
+    }
+    (poll, goes_on)
+}
+
+impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for ResponseBody<B> {
     type Data = Bytes;
-    type Error = B::Error;
+    type Error = BoxError;
 
     #[inline]
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, B::Error>>> {
-        match self.project().content.project() {
-            ContentProjection::Admitted { body, guard } if guard.is_empty() => body.poll_frame(cx),
-            ContentProjection::Admitted { mut body, guard } => {
-                let poll = body.as_mut().poll_frame(cx);
-                let goes_on = match &poll {
-                    Poll::Ready(Some(Ok(frame))) => frame.is_data() && !body.is_end_stream(),
-                    other => other.is_pending(),
-                };
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled<BoxError> {
+        let mut content = self.project().content;
+        match content.as_mut().project() {
+            ContentProjection::Admitted { body, guard } if guard.is_empty() => {
+                body.poll_frame(cx).map_err(Into::into)
+            }
+            ContentProjection::Admitted { body, guard } => {
+                let (poll, goes_on) = poll_holding(body, guard, cx);
+                let had_frame = poll.is_ready();
                 if !goes_on {
-                    if let Poll::Ready(Some(Ok(frame))) = &poll
-                        && let Some(trailers) = frame.trailers_ref()
-                    {
-                        guard.notify(Event::Trailers(trailers));
-                    }
                     *guard = Guard::default();
+                } else if had_frame && guard.can_stall() {
+                    Watching::start_within(guard);
+                } else {
+                    guard.notify(Event::Polled { had_frame });
+                }
+                poll.map_err(Into::into)
+            }
+            ContentProjection::Watched { watching, size } => {
+                let (poll, goes_on) = poll_watched(watching, size, cx);
+                if !goes_on {
+                    content.set(Content::Whole { rest: Bytes::new() });
                 }
                 poll
             }
-            ContentProjection::Refused { rest } => {
+            ContentProjection::Whole { rest } => {
                 Poll::Ready((!rest.is_empty()).then(|| Ok(Frame::data(std::mem::take(rest)))))
             }
         }
@@ -98,14 +186,16 @@ impl<B: Body<Data = Bytes>> Body for ResponseBody<B> {
     fn is_end_stream(&self) -> bool {
         match &self.content {
             Content::Admitted { body, .. } => body.is_end_stream(),
-            Content::Refused { rest } => rest.is_empty(),
+            Content::Watched { .. } => false,
+            Content::Whole { rest } => rest.is_empty(),
         }
     }
 
     fn size_hint(&self) -> SizeHint {
         match &self.content {
             Content::Admitted { body, .. } => body.size_hint(),
-            Content::Refused { rest } => SizeHint::with_exact(rest.len() as u64),
+            Content::Watched { size, .. } => size.clone(),
+            Content::Whole { rest } => SizeHint::with_exact(rest.len() as u64),
         }
     }
 }

@@ -1,9 +1,9 @@
-//! The headers of gRPC: whether a request is gRPC, and how long its caller will wait.
+//! Whether a request is gRPC, how long its caller will wait, and where its messages end.
 
 use std::time::Duration;
 
 use http::header::CONTENT_TYPE;
-use http::{HeaderMap, HeaderName, HeaderValue};
+use http::{HeaderMap, HeaderName, HeaderValue, Request, Version};
 
 use super::text::digits;
 
@@ -53,7 +53,7 @@ pub(crate) fn set_grpc_timeout(headers: &mut HeaderMap, left: Duration) {
 }
 
 /// The content type to answer with, if the request is gRPC or gRPC-Web.
-pub(super) fn grpc_content_type(headers: &HeaderMap) -> Option<HeaderValue> {
+pub(crate) fn grpc_content_type(headers: &HeaderMap) -> Option<HeaderValue> {
     let value = headers.get(CONTENT_TYPE)?;
     let media_type = value
         .as_bytes()
@@ -75,4 +75,52 @@ pub(super) fn grpc_content_type(headers: &HeaderMap) -> Option<HeaderValue> {
         .iter()
         .any(|name| is(protocol, name))
         .then(|| value.clone())
+}
+
+/// Finds the ends of the messages in a request's body. Each is a flag, a length and that many bytes.
+#[derive(Default)]
+pub(super) struct Framing {
+    /// How many bytes of the next message's flag and length have come.
+    prefix: u8,
+    /// As much of that length as has come, or else what is left of the message.
+    length: u32,
+    has_begun: bool,
+}
+
+impl Framing {
+    const PREFIX: u8 = 5;
+
+    /// `None` unless the request can be a stream of messages, which gRPC-Web and HTTP/1 cannot.
+    pub(super) fn of<B>(req: &Request<B>) -> Option<Self> {
+        let content_type = grpc_content_type(req.headers())?;
+        let is_web = content_type.as_bytes().get("application/grpc".len()) == Some(&b'-');
+        (req.version() >= Version::HTTP_2 && !is_web).then(Self::default)
+    }
+
+    pub(super) fn advance(&mut self, mut data: &[u8]) {
+        while let Some(&byte) = data.first() {
+            self.has_begun = true;
+            let mut taken = 1;
+            if self.prefix == Self::PREFIX {
+                taken = data.len().min(self.length as usize);
+                self.length -= taken as u32;
+            } else {
+                // The flag is shifted out again by the four bytes of the length.
+                self.length = self.length << 8 | u32::from(byte);
+                self.prefix += 1;
+            }
+            if self.prefix == Self::PREFIX && self.length == 0 {
+                self.prefix = 0;
+            }
+            data = &data[taken..];
+        }
+    }
+
+    pub(super) fn has_begun(&self) -> bool {
+        self.has_begun
+    }
+
+    pub(super) fn is_between_messages(&self) -> bool {
+        self.prefix == 0
+    }
 }

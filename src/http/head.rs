@@ -3,10 +3,15 @@
 use std::cell::Cell;
 use std::net::IpAddr;
 
+use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
 use http::request::Parts;
+use http_body::Body;
 
 use super::address::ClientAddress;
+use super::request_body::can_wrap;
+use super::text::digits;
 use crate::key::Key;
+use crate::limit::decision::Unit;
 
 /// It remembers the client's address, which several limits and matches may ask for.
 #[expect(
@@ -17,6 +22,26 @@ pub struct Head {
     pub(crate) parts: Parts,
     /// The address, and where the settings are that found it. They outlive the head.
     client: Cell<(usize, Option<IpAddr>)>,
+    body: BodyFacts,
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct BodyFacts {
+    least_size: u64,
+    is_exact: bool,
+    can_wrap: bool,
+}
+
+impl BodyFacts {
+    #[inline]
+    pub(crate) fn of<B: Body + 'static>(body: &B) -> Self {
+        let size = body.size_hint();
+        Self {
+            least_size: size.lower(),
+            is_exact: size.exact().is_some() || body.is_end_stream(),
+            can_wrap: can_wrap::<B>(),
+        }
+    }
 }
 
 /// The client's address is needed, and the server supplied none.
@@ -24,10 +49,33 @@ pub(crate) struct NoAddress;
 
 impl Head {
     #[inline]
-    pub(crate) fn new(parts: Parts) -> Self {
+    pub(crate) fn new(parts: Parts, body: BodyFacts) -> Self {
         Self {
             parts,
+            body,
             client: Cell::new((0, None)),
+        }
+    }
+
+    /// The length that the body declares. One that may be longer costs at least 1, so that it is counted.
+    pub(crate) fn cost_of_body(&self) -> (u64, Unit) {
+        let BodyFacts {
+            least_size,
+            is_exact,
+            can_wrap,
+        } = self.body;
+        let headers = &self.parts.headers;
+        let declared = headers
+            .get(CONTENT_LENGTH)
+            .filter(|_| !headers.contains_key(TRANSFER_ENCODING))
+            .and_then(|length| digits(length.as_bytes()));
+        let cost = declared
+            .unwrap_or(0)
+            .max(least_size)
+            .max(u64::from(!is_exact));
+        match is_exact || declared.is_some() || can_wrap {
+            true => (cost, Unit::Bytes),
+            false => (cost, Unit::UnknownBytes),
         }
     }
 

@@ -18,6 +18,7 @@ pub(crate) const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-aft
 impl Rejection {
     /// The HTTP status. It is 429 if the caller used up its own allowance, and 503 if the service is
     /// full, draining or without its store. [`Reason::Blocked`] is 403 and [`Reason::NoAddress`] 500.
+    /// [`Reason::Stalled`] is 408, [`Reason::LengthRequired`] 411 and [`Reason::TooLarge`] 413.
     pub fn status(&self) -> StatusCode {
         self.statuses().0
     }
@@ -42,6 +43,9 @@ impl Rejection {
         match self.reason {
             Reason::NoAddress => (StatusCode::INTERNAL_SERVER_ERROR, 13),
             Reason::Blocked => (StatusCode::FORBIDDEN, 7),
+            Reason::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, 8),
+            Reason::LengthRequired => (StatusCode::LENGTH_REQUIRED, 13),
+            Reason::Stalled => (StatusCode::REQUEST_TIMEOUT, 14),
             _ if self.own_allowance => (StatusCode::TOO_MANY_REQUESTS, 8),
             _ => (StatusCode::SERVICE_UNAVAILABLE, 14),
         }
@@ -120,7 +124,7 @@ fn problem(rejection: &Rejection, levels: &[Level]) -> Bytes {
     }
     if let Some(name) = rejection
         .name()
-        .filter(|_| rejection.reason != Reason::NoAddress)
+        .filter(|_| rejection.reason != Reason::NoAddress && !rejection.reason.is_about_the_body())
     {
         json.push_str(r#","type":"https://iana.org/assignments/http-problem-types#"#);
         json.push_str(if rejection.own_allowance {

@@ -11,16 +11,13 @@ use std::task::Poll;
 use std::time::Duration;
 
 use http::Version;
-use http::header::EXPECT;
-use http::request::Parts;
+
 use http_body::Body;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::task::coop::{consume_budget, unconstrained};
 use tokio::time::timeout;
-
-use super::server::was_received;
 
 /// A client that sends nothing for this long loses its stream, or its HTTP/1 connection.
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
@@ -38,12 +35,11 @@ struct Readers {
 }
 
 /// Reads in a task of its own, so that the refusal does not wait for it.
-pub(crate) fn discard<B: Body + Send + 'static>(req: &Parts, body: B) {
-    // Reading would tell a client that waits for `100 Continue` to send its body after all.
-    if body.is_end_stream() || req.headers.contains_key(EXPECT) || !was_received::<B>(req) {
+pub(crate) fn discard<B: Body + Send + 'static>(version: Version, body: B) {
+    if body.is_end_stream() {
         return;
     }
-    let readers = if req.version >= Version::HTTP_2 {
+    let readers = if version >= Version::HTTP_2 {
         &HTTP_2
     } else {
         &HTTP_1

@@ -1,11 +1,13 @@
 //! What a server leaves on the requests that it has received.
 
-use std::any::type_name;
+use std::any::{TypeId, type_name};
 use std::net::{IpAddr, SocketAddr};
 
 use http::header::HOST;
-use http::request::Parts;
-use http::{Extensions, Version};
+
+use http::{Extensions, Request, Version};
+
+use super::request_body::RequestBody;
 
 #[cfg(feature = "axum")]
 use axum::extract::{
@@ -39,18 +41,22 @@ fn peer_of_own_tls(extensions: &Extensions) -> Option<IpAddr> {
     Some(req.remote_addr()?.ip())
 }
 
-/// Whether a server has received the request, whose body is a `B`. A client's own request has the same
+/// Whether a server has received the request. A client's own request has the same
 /// types as one that is served, so it counts as a client's unless there is evidence.
 ///
 /// Bodies are known by name, because depending on hyper or axum for this would burden every user.
-pub(super) fn was_received<B>(req: &Parts) -> bool {
+#[inline]
+pub(crate) fn was_received<B: 'static>(req: &Request<B>) -> bool {
+    if TypeId::of::<B>() == TypeId::of::<RequestBody>() {
+        return true;
+    }
     #[cfg(feature = "axum")]
-    if req.extensions.get::<OriginalUri>().is_some() {
+    if req.extensions().get::<OriginalUri>().is_some() {
         return true;
     }
     #[cfg(all(unix, feature = "tonic"))]
     if req
-        .extensions
+        .extensions()
         .get::<tonic::transport::server::UdsConnectInfo>()
         .is_some()
     {
@@ -58,11 +64,11 @@ pub(super) fn was_received<B>(req: &Parts) -> bool {
     }
     let body = type_name::<B>();
     // A client may use axum's body too. But it names the server in the URI and leaves the version alone.
-    let is_as_on_the_wire = match req.version {
+    let is_as_on_the_wire = || match req.version() {
         Version::HTTP_2 => !cfg!(feature = "axum"),
-        _ => req.uri.scheme().is_none() && req.headers.contains_key(HOST),
+        _ => req.uri().scheme().is_none() && req.headers().contains_key(HOST),
     };
     body.contains("hyper::body::")
-        || (body.contains("axum_core::body::") && is_as_on_the_wire)
-        || peer(&req.extensions).is_some()
+        || (body.contains("axum_core::body::") && is_as_on_the_wire())
+        || peer(req.extensions()).is_some()
 }

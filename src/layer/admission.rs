@@ -1,6 +1,7 @@
 //! What becomes of a request once its limits have been asked: it waits, runs or is refused.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use pin_project_lite::pin_project;
 use tokio::time::Instant;
 use tower_service::Service;
 
-use super::attempt::{Bid, OpenAttempt, Patience, Progress, Refusal, Stage};
+use super::attempt::{Asker, Bid, OpenAttempt, Patience, Progress, Refusal, Stage};
 use super::decide::Verdict;
 use super::exchange::Takes;
 use super::held::Held;
@@ -40,6 +41,7 @@ pub(super) struct Waiting<S, Req, P: Protocol> {
     since: Instant,
     /// The `grpc-timeout` that the request came with.
     timeout: Option<Duration>,
+    is_in_server: bool,
     inner: S,
     req: Req,
 }
@@ -47,9 +49,14 @@ pub(super) struct Waiting<S, Req, P: Protocol> {
 impl<S: Service<Req>, Req, P: Takes<Req>> Admission<S, Req, P> {
     /// `inner` must be ready.
     #[inline(always)]
-    pub(super) fn new<M: LetGo<S>>(verdict: Verdict<P>, inner: &mut S, req: Req) -> Self {
+    pub(super) fn new<M: LetGo<S>>(
+        verdict: Verdict<P>,
+        policy: &Arc<Policy<P>>,
+        inner: &mut S,
+        req: Req,
+    ) -> Self {
         match verdict {
-            Verdict::Run(held) => Self::run(inner, req, held),
+            Verdict::Run(held) => Self::run(inner, req, held, policy),
             Verdict::Wait(attempt) => {
                 let inner = M::let_go(inner).expect("only a service that is `Clone` waits here");
                 Self::wait(inner, req, attempt)
@@ -63,23 +70,39 @@ impl<S: Service<Req>, Req, P: Takes<Req>> Admission<S, Req, P> {
     }
 
     #[inline(always)]
-    fn run(inner: &mut S, req: Req, held: Held<P>) -> Self {
-        match &held.follow_up {
-            Some(follow_up) if follow_up.has_handles() => Self::run_with_handles(inner, req, held),
-            _ => Self::Running {
-                future: inner.call(req),
-                held,
-            },
+    fn run(inner: &mut S, req: Req, held: Held<P>, policy: &Arc<Policy<P>>) -> Self {
+        let has_handles = held
+            .follow_up
+            .as_ref()
+            .is_some_and(|follow_up| follow_up.has_handles());
+        let has_upload =
+            (held.guard.can_stall() || held.follow_up.is_some()) && P::has_upload(&req);
+        if has_handles || has_upload {
+            return Self::equip_and_run(inner, req, held, policy);
+        }
+        Self::Running {
+            future: inner.call(req),
+            held,
         }
     }
 
-    #[cold]
-    fn run_with_handles(inner: &mut S, req: Req, mut held: Held<P>) -> Self {
-        let req = P::edit(req, |parts| {
-            held.follow_up
-                .iter_mut()
-                .for_each(|follow_up| follow_up.attach_handles(&mut parts.extensions))
-        });
+    #[inline(never)]
+    fn equip_and_run(
+        inner: &mut S,
+        mut req: Req,
+        mut held: Held<P>,
+        policy: &Arc<Policy<P>>,
+    ) -> Self {
+        if P::has_upload(&req) {
+            req = P::watch_upload(req, &mut held, policy);
+        }
+        if let Some(follow_up) = held
+            .follow_up
+            .as_mut()
+            .filter(|follow_up| follow_up.has_handles())
+        {
+            req = P::edit(req, |parts| follow_up.attach_handles(&mut parts.extensions));
+        }
         Self::Running {
             future: inner.call(req),
             held,
@@ -95,6 +118,7 @@ impl<S: Service<Req>, Req, P: Takes<Req>> Admission<S, Req, P> {
         let first_rule = first.map_or(0, |bid| bid.rule);
         let (req, timeout) = P::show(req, P::grpc_timeout);
         let waiting = Waiting {
+            is_in_server: P::is_in_server(&req, &attempt.policy),
             attempt,
             first_rule,
             since: Instant::now(),
@@ -139,15 +163,18 @@ impl<S: Service<Req>, Req, P: Takes<Req>> Admission<S, Req, P> {
         {
             return Poll::Ready(answered(Err(error), &mut Held::default()));
         }
-        match self.project() {
+        match self.as_mut().project() {
             Projection::Running { future, held } => {
                 let timed = ready!(held.yielding.poll_turn(cx));
-                let Poll::Ready(result) = future.poll(cx) else {
-                    held.yielding.polled(timed, false, cx);
-                    return Poll::Pending;
-                };
-                held.yielding.polled(timed, true, cx);
-                Poll::Ready(answered(result, held))
+                let poll = future.poll(cx);
+                held.yielding.polled(timed, poll.is_ready(), cx);
+                // The handler has had one poll in which to see its body fail, and its answer to that is dropped.
+                if let Some(answer) = P::poll_interruption(held, cx) {
+                    drop(poll);
+                    self.set(Self::Refused { answer: None });
+                    return Poll::Ready(refused(answer));
+                }
+                poll.map(|result| answered(result, held))
             }
             Projection::Refused { answer } => {
                 Poll::Ready(refused(answer.take().expect("polled after it ended")))
@@ -167,13 +194,14 @@ impl<S: Service<Req>, Req, P: Takes<Req>> Admission<S, Req, P> {
             timeout,
             since,
             first_rule,
+            is_in_server,
             ..
         } = **waiting;
         let time_left = || Some(timeout?.saturating_sub(since.elapsed()));
         let decided = match waiting.attempt.poll(
             Patience {
                 time_left,
-                is_unattended: false,
+                asker: Asker::in_call(is_in_server),
             },
             cx,
         ) {
@@ -210,7 +238,8 @@ impl<S: Service<Req>, Req, P: Takes<Req>> Admission<S, Req, P> {
             None => Self::run(
                 &mut inner,
                 req,
-                Held::start(&attempt.policy, &mut attempt.bids),
+                Held::start(&attempt.policy, &mut attempt.bids, is_in_server),
+                &attempt.policy,
             ),
         });
         Poll::Ready(Ok(()))

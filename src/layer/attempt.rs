@@ -16,7 +16,7 @@ use super::policy::Policy;
 use super::protocol::Protocol;
 use super::rule::Gate;
 use crate::limit::admit::{admit, give_back};
-use crate::limit::decision::{Decision, Demand, Pending, Reply, Terms};
+use crate::limit::decision::{Decision, Demand, Pending, Reclaim, Reply, Terms};
 use crate::limit::grant::Grant;
 use crate::limit::guard::Guard;
 use crate::limit::shadow::{Adjustments, decide_in_background};
@@ -58,12 +58,35 @@ pub struct Refusal {
     pub(super) rejection: Rejection,
 }
 
-/// What limits a request's wait, besides each rule's own setting.
+/// What decides how a request waits, besides each rule's own setting.
 #[derive(Clone, Copy)]
 pub(super) struct Patience<F> {
     /// How long the caller will still wait for an answer. It is called only if a limit may wait.
     pub(super) time_left: F,
-    pub(super) is_unattended: bool,
+    pub(super) asker: Asker,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Asker {
+    /// `call`, with a request that a server has received.
+    Server,
+    /// `call`, with any other request.
+    Client,
+    /// `poll_ready`, which may never be polled again.
+    PollReady,
+    /// `call` after `poll_ready` has waited. It has no way to wait itself.
+    Readiness,
+}
+
+impl Asker {
+    #[inline]
+    pub(super) fn in_call(is_in_server: bool) -> Self {
+        if is_in_server {
+            Self::Server
+        } else {
+            Self::Client
+        }
+    }
 }
 
 /// Asks every limit that can be asked now.
@@ -87,7 +110,8 @@ pub(super) fn ask<P: Protocol>(
         }
         if let Stage::Waiting(_) = bid.stage {
             progress = Progress::Waiting;
-            slots_must_wait |= gate.may_wait();
+            // Only a round trip to Redis is no queueing.
+            slots_must_wait |= gate.may_wait() || !gate.is_shared();
         }
     }
     progress
@@ -211,10 +235,15 @@ impl Bid {
         let is_shadowed = gate.shadow.is_on();
         // Nobody can know when a slot would have come, so in shadow mode a wait for one is a refusal.
         let mut terms = match gate.may_wait() && !(is_shadowed && gate.holds_slots) {
-            true => gate.terms((patience.time_left)()),
+            true => gate.terms((patience.time_left)(), patience.asker == Asker::Server),
             false => Terms::now(),
         };
-        terms.is_unattended = patience.is_unattended;
+        terms.is_unattended = patience.asker == Asker::PollReady;
+        terms.reclaim = match patience.asker {
+            _ if is_shadowed => Reclaim::Never,
+            Asker::Readiness => Reclaim::AtOnce,
+            _ => Reclaim::WithHandover,
+        };
         terms.wants_levels = gate.headers.any() && !is_shadowed;
         self.stage = match admit(&*gate.limit, &self.demand, &terms, &mut self.reply) {
             Decision::Admit => Stage::Granted,

@@ -11,7 +11,7 @@ use super::rule::Gate;
 use crate::http::response::Counted;
 use crate::limit::decision::Demand;
 use crate::limit::grant::ChargedAt;
-use crate::limit::guard::{Event, Guard, Issuer};
+use crate::limit::guard::{Event, Guard, Issuer, Ticket};
 use crate::limit::interface::{Adjustment, Limit};
 use crate::limit::shadow::Adjustments;
 
@@ -86,7 +86,7 @@ impl Bill {
 }
 
 impl Issuer for Bill {
-    fn on_event(&self, _: u64, event: Event<'_>) {
+    fn on_event(&self, _: Ticket, event: Event<'_>) {
         if let Event::Trailers(trailers) = event
             && let Some(counted) = &self.counted
             && !counted.includes_grpc_status(trailers)
@@ -95,7 +95,7 @@ impl Issuer for Bill {
         }
     }
 
-    fn release(&self, _: u64) {}
+    fn release(&self, _: Ticket) {}
 }
 
 impl Drop for Bill {

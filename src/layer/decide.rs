@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::attempt::{self, Bid, OpenAttempt, Patience, Progress, Refusal};
+use super::attempt::{self, Asker, Bid, OpenAttempt, Patience, Progress, Refusal};
 use super::exchange::Takes;
 use super::held::Held;
 use super::policy::{Policy, Selection};
@@ -20,9 +20,14 @@ pub(super) enum Verdict<P: Protocol> {
 
 impl<P: Protocol> Verdict<P> {
     #[inline(always)]
-    pub(super) fn new(progress: Progress, policy: &Arc<Policy<P>>, bids: &mut [Bid]) -> Self {
+    pub(super) fn new(
+        progress: Progress,
+        policy: &Arc<Policy<P>>,
+        bids: &mut [Bid],
+        is_in_server: bool,
+    ) -> Self {
         match progress {
-            Progress::Admitted => Self::Run(Held::start(policy, bids)),
+            Progress::Admitted => Self::Run(Held::start(policy, bids, is_in_server)),
             Progress::Waiting => Self::Wait(Box::new(OpenAttempt::taking(policy, bids))),
             Progress::Refused(refusal) => {
                 Self::Refuse(Box::new((refusal, OpenAttempt::taking(policy, bids))))
@@ -36,13 +41,20 @@ impl<P: Protocol> Verdict<P> {
 pub(super) fn decide<Req, P: Takes<Req>>(
     policy: &Arc<Policy<P>>,
     req: Option<&P::Head>,
+    is_in_server: bool,
 ) -> Verdict<P> {
     let Some((selector, head)) = policy.selector.as_ref().zip(req) else {
-        return decide_among(policy.rules.len(), |index| index, policy, req);
+        return decide_among(policy.rules.len(), |index| index, policy, req, is_in_server);
     };
     let mut selection = Selection::new();
     match selector(head, &mut selection) {
-        Ok(()) => decide_among(selection.len(), |index| selection[index], policy, req),
+        Ok(()) => decide_among(
+            selection.len(),
+            |index| selection[index],
+            policy,
+            req,
+            is_in_server,
+        ),
         Err(reason) => {
             let rejection = Rejection::by_capacity(reason, false);
             Verdict::new(
@@ -52,6 +64,7 @@ pub(super) fn decide<Req, P: Takes<Req>>(
                 }),
                 policy,
                 &mut [],
+                is_in_server,
             )
         }
     }
@@ -64,15 +77,17 @@ fn decide_among<Req, P: Takes<Req>>(
     rule: impl Fn(usize) -> usize,
     policy: &Arc<Policy<P>>,
     req: Option<&P::Head>,
+    is_in_server: bool,
 ) -> Verdict<P> {
     let bid = |index| Bid::new(rule(index));
     match count {
-        1 => decide_bids(&mut [bid(0)], policy, req),
-        2 => decide_bids(&mut [bid(0), bid(1)], policy, req),
+        1 => decide_bids(&mut [bid(0)], policy, req, is_in_server),
+        2 => decide_bids(&mut [bid(0), bid(1)], policy, req, is_in_server),
         _ => decide_bids(
             &mut (0..count).map(bid).collect::<SmallVec<[_; 4]>>(),
             policy,
             req,
+            is_in_server,
         ),
     }
 }
@@ -82,6 +97,7 @@ fn decide_bids<Req, P: Takes<Req>>(
     bids: &mut [Bid],
     policy: &Arc<Policy<P>>,
     req: Option<&P::Head>,
+    is_in_server: bool,
 ) -> Verdict<P> {
     if let Some(req) = req {
         for bid in &mut *bids {
@@ -90,7 +106,12 @@ fn decide_bids<Req, P: Takes<Req>>(
     }
     let patience = Patience {
         time_left: || P::grpc_timeout(req?),
-        is_unattended: false,
+        asker: Asker::in_call(is_in_server),
     };
-    Verdict::new(attempt::ask(bids, policy, patience), policy, bids)
+    Verdict::new(
+        attempt::ask(bids, policy, patience),
+        policy,
+        bids,
+        is_in_server,
+    )
 }

@@ -1,19 +1,28 @@
 //! How the admission path handles a request, for each kind of service.
 
+use std::sync::Arc;
+use std::task::Context;
 use std::time::Duration;
 
 use bytes::Bytes;
+use http::header::EXPECT;
 use http::request::Parts;
 use http::{Request, Response};
 use http_body::Body;
 
 use super::attempt::{Bid, Refusal};
+use super::follow_up::FollowUp;
+use super::held::Held;
 use super::marker::{Errors, Responses, Typed};
 use super::policy::Policy;
 use super::protocol::Protocol;
-use crate::http::head::Head;
+use super::upload::{Refusals, Upload};
+use crate::http::head::{BodyFacts, Head};
 use crate::http::headers::Role;
+use crate::http::request_body::can_wrap;
+use crate::http::server::was_received;
 use crate::http::{grpc, refusal, refused_body};
+use crate::limit::guard::Event;
 
 /// Users can neither name nor implement this.
 pub trait Takes<Req>: Protocol {
@@ -26,13 +35,35 @@ pub trait Takes<Req>: Protocol {
     fn edit(req: Req, f: impl FnOnce(&mut Parts)) -> Req;
 
     fn grpc_timeout(req: &Self::Head) -> Option<Duration>;
+
+    /// Whether a server has received the request, so that the layer may act on its client's behaviour.
+    #[inline]
+    fn is_in_server(_req: &Req, _policy: &Policy<Self>) -> bool {
+        false
+    }
+
+    /// Whether the request has a body still to come, and one that can be watched.
+    #[inline]
+    fn has_upload(_req: &Req) -> bool {
+        false
+    }
+
+    fn watch_upload(req: Req, _held: &mut Held<Self>, _policy: &Arc<Policy<Self>>) -> Req {
+        req
+    }
+
+    /// The answer to give in the handler's place, if the request's upload has been cut or refused.
+    #[inline]
+    fn poll_interruption(_held: &Held<Self>, _cx: &mut Context<'_>) -> Option<Self::Answer> {
+        None
+    }
 }
 
 impl<B: Body + Send + 'static> Takes<Request<B>> for Responses {
     #[inline(always)]
     fn show<T>(req: Request<B>, f: impl FnOnce(&Head) -> T) -> (Request<B>, T) {
         let (parts, body) = req.into_parts();
-        let head = Head::new(parts);
+        let head = Head::new(parts, BodyFacts::of(&body));
         let seen = f(&head);
         (Request::from_parts(head.parts, body), seen)
     }
@@ -43,9 +74,11 @@ impl<B: Body + Send + 'static> Takes<Request<B>> for Responses {
         policy: &Policy<Self>,
         bids: &[Bid],
     ) -> Self::Answer {
+        // Reading would tell a client that waits for `100 Continue` to send its body after all.
+        let reads_body = reads_refused_body(&req, policy) && !req.headers().contains_key(EXPECT);
         let (req, body) = req.into_parts();
-        if !policy.wording.drops_bodies {
-            refused_body::discard(&req, body);
+        if reads_body {
+            refused_body::discard(req.version, body);
         }
         Box::new(respond(&req, refusal, policy, bids))
     }
@@ -59,6 +92,66 @@ impl<B: Body + Send + 'static> Takes<Request<B>> for Responses {
     fn grpc_timeout(req: &Head) -> Option<Duration> {
         grpc::grpc_timeout(&req.parts.headers)
     }
+
+    #[inline]
+    fn is_in_server(req: &Request<B>, policy: &Policy<Self>) -> bool {
+        !policy.wording.is_client_side && was_received(req)
+    }
+
+    #[inline]
+    fn has_upload(req: &Request<B>) -> bool {
+        can_wrap::<B>() && !req.body().is_end_stream()
+    }
+
+    fn watch_upload(
+        req: Request<B>,
+        held: &mut Held<Self>,
+        policy: &Arc<Policy<Self>>,
+    ) -> Request<B> {
+        let follow_up = held.follow_up.get_or_insert_with(|| FollowUp::new(policy));
+        let guards = || follow_up.guards().chain([&held.guard]);
+        let has_budget = follow_up.budgets().next().is_some();
+        if !has_budget && !guards().any(|guard| guard.can_stall()) {
+            return req;
+        }
+        let refusals = Refusals {
+            have_hook: policy.wording.on_refusal.is_some(),
+            read_bodies: has_budget && reads_refused_body(&req, policy),
+        };
+        let (req, upload) = Upload::start(req, guards(), follow_up.budgets(), refusals);
+        follow_up.upload = Some(upload);
+        req
+    }
+
+    #[inline]
+    fn poll_interruption(held: &Held<Self>, cx: &mut Context<'_>) -> Option<Self::Answer> {
+        let follow_up = held.follow_up.as_ref()?;
+        let upload = follow_up.upload.as_ref()?;
+        upload.watching.answerer.register(cx.waker());
+        let rejection = upload.watching.interruption()?;
+        for guard in follow_up.guards().chain([&held.guard]) {
+            guard.notify(Event::Interrupted);
+        }
+        let refusal = Refusal {
+            rule: None,
+            rejection,
+        };
+        Some(Box::new(respond(
+            &upload.head(),
+            refusal,
+            &follow_up.policy,
+            &[],
+        )))
+    }
+}
+
+fn reads_refused_body<B: Body + Send + 'static>(
+    req: &Request<B>,
+    policy: &Policy<Responses>,
+) -> bool {
+    !policy.wording.drops_bodies
+        && !req.body().is_end_stream()
+        && Responses::is_in_server(req, policy)
 }
 
 fn respond(

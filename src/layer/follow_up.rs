@@ -13,18 +13,23 @@ use super::handle::{Charge, Slot};
 use super::marker::Responses;
 use super::policy::Policy;
 use super::protocol::Protocol;
+use super::upload::Upload;
 use crate::http::headers::Role;
 use crate::http::response;
+use crate::limit::decision::Unit;
 use crate::limit::grant::Grant;
-use crate::limit::guard::{Event, Guard, Issuer};
+use crate::limit::guard::{Event, Guard};
 use crate::limit::interface::Adjustment;
 use crate::limit::shadow::Adjustments;
+use crate::limit::shared_slots::SharedSlots;
 use crate::limit::usage::Levels;
 use crate::time::Nanos;
 
 pub(super) struct FollowUp<P: Protocol> {
-    policy: Arc<Policy<P>>,
+    pub(super) policy: Arc<Policy<P>>,
     duties: SmallVec<[Duty; 1]>,
+    /// It comes last, so that it is dropped after the slots.
+    pub(super) upload: Option<Upload>,
 }
 
 /// What one rule needs in order to follow up.
@@ -34,7 +39,7 @@ struct Duty {
     /// `None` if no tokens were charged, or nothing will adjust them.
     bill: Option<Arc<Bill>>,
     /// The slots for a handle, until it is attached.
-    shared_slots: Option<Arc<dyn Issuer>>,
+    shared_slots: Option<Arc<SharedSlots>>,
     /// The slots of a rule with an outcome hook. They stay apart until the hook has reported.
     own_slots: Guard,
 }
@@ -44,6 +49,7 @@ impl<P: Protocol> FollowUp<P> {
         Box::new(Self {
             policy: policy.clone(),
             duties: SmallVec::new(),
+            upload: None,
         })
     }
 
@@ -60,12 +66,14 @@ impl<P: Protocol> FollowUp<P> {
             .map(|receipt| Charged::At(receipt.at))
             .or(task.map(Charged::Undecided));
         let charge = charge.filter(|_| gate.needs_bill());
-        let shares_slots = gate.holds_slots && gate.settings.has(Setting::Handle);
+        let counts_bytes = bid.demand.unit != Unit::Any;
+        let shares_slots = gate.holds_slots && (counts_bytes || gate.settings.has(Setting::Handle));
         self.duties.push(Duty {
             rule: bid.rule,
             levels: take(&mut bid.reply.levels),
             bill: charge.map(|charge| Bill::new(gate, bid.demand, charge)),
-            shared_slots: shares_slots.then(|| guard.share()),
+            shared_slots: shares_slots
+                .then(|| SharedSlots::new(guard, counts_bytes, gate.shadow.clone())),
             own_slots: if rule.hooks.outcome.is_some() {
                 take(guard)
             } else {
@@ -75,7 +83,21 @@ impl<P: Protocol> FollowUp<P> {
     }
 
     fn has_handle(policy: &Policy<P>, duty: &Duty) -> bool {
-        policy.rules[duty.rule].gate.settings.has(Setting::Handle)
+        duty.shared_slots.is_some() || policy.rules[duty.rule].gate.settings.has(Setting::Handle)
+    }
+
+    /// The slots that are not yet in the request's own guard.
+    pub(super) fn guards(&self) -> impl Iterator<Item = &Guard> {
+        self.duties.iter().map(|duty| &duty.own_slots)
+    }
+
+    /// The slots that grow with the body. There are none once the handles have been attached.
+    pub(super) fn budgets(&self) -> impl Iterator<Item = &Arc<SharedSlots>> {
+        let shared = self
+            .duties
+            .iter()
+            .filter_map(|duty| duty.shared_slots.as_ref());
+        shared.filter(|slots| slots.counts_bytes)
     }
 
     pub(super) fn has_handles(&self) -> bool {

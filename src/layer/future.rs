@@ -5,6 +5,7 @@ use std::mem::take;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
+use bytes::Bytes;
 use http::{Request, Response};
 use http_body::Body;
 use pin_project_lite::pin_project;
@@ -13,10 +14,10 @@ use tower_service::Service;
 use super::admission::Admission;
 use super::held::Held;
 use super::marker::{Errors, Responses};
+use crate::error::BoxError;
 use crate::http::body::ResponseBody;
 use crate::http::response;
 use crate::limit::class::Outcome;
-use crate::limit::guard::Guard;
 
 pin_project! {
     /// The future of a [`LimitService`](crate::LimitService) whose refusals are responses.
@@ -42,7 +43,7 @@ impl<S, ReqBody, ResBody> Future for ResponseFuture<S, ReqBody>
 where
     S: Service<Request<ReqBody>, Response = Response<ResBody>>,
     ReqBody: Body + Send + 'static,
-    ResBody: Body,
+    ResBody: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
 {
     type Output = Result<Response<ResponseBody<ResBody>>, S::Error>;
 
@@ -52,9 +53,10 @@ where
             cx,
             |result, held| match result {
                 Ok(response) if held.follow_up.is_none() && !held.guard.listens() => {
-                    Ok(hand_over(response, held))
+                    Ok(response
+                        .map(|body| ResponseBody::admitted(body, take(&mut held.guard), None)))
                 }
-                result => observe(result, held).map(|response| hand_over(response, held)),
+                result => observe(result, held),
             },
             |refusal| Ok(refusal.map(ResponseBody::refused)),
         )
@@ -62,31 +64,18 @@ where
 }
 
 /// Shows the response to whatever needs it. Borrowing a response copies it, so few come here.
-fn observe<B, E>(
+fn observe<B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static, E>(
     result: Result<Response<B>, E>,
     held: &mut Held<Responses>,
-) -> Result<Response<B>, E> {
+) -> Result<Response<ResponseBody<B>>, E> {
     let mut response = result.inspect_err(|_| *held = Held::default())?;
     held.report(|| response::outcome(&response));
+    let mut watching = None;
     if let Some(mut follow_up) = held.follow_up.take() {
         follow_up.on_response(&mut response, &mut held.guard, held.yielding.queued());
+        watching = follow_up.upload.map(|upload| upload.watching);
     }
-    Ok(response)
-}
-
-/// Moves the request's slots into the response's body.
-#[inline]
-fn hand_over<B: Body>(
-    response: Response<B>,
-    held: &mut Held<Responses>,
-) -> Response<ResponseBody<B>> {
-    response.map(|body| {
-        // Nobody polls a body that has already ended.
-        if !held.guard.is_empty() && body.is_end_stream() {
-            held.guard = Guard::default();
-        }
-        ResponseBody::admitted(body, take(&mut held.guard))
-    })
+    Ok(response.map(|body| ResponseBody::admitted(body, take(&mut held.guard), watching)))
 }
 
 pin_project! {
@@ -142,5 +131,3 @@ impl<S: Service<Req>, Req> fmt::Debug for ErrorFuture<S, Req> {
         f.debug_struct("ErrorFuture").finish_non_exhaustive()
     }
 }
-
-pub(super) type BoxError = Box<dyn std::error::Error + Send + Sync>;

@@ -4,15 +4,18 @@ use std::fmt;
 use std::sync::Arc;
 
 use http::Extensions;
+use smallvec::SmallVec;
 
 use super::bill::Bill;
-use crate::limit::guard::Issuer;
+use crate::limit::guard::Resize;
+use crate::limit::shared_slots::SharedSlots;
+use crate::rejection::Rejection;
 
 /// Keeps a request's bulkhead slots for work that outlives the response, such as a WebSocket or
 /// `spawn_blocking`. The slots are freed once the response has ended and every clone is dropped.
 ///
-/// [`with_handle`](crate::LimitLayer::with_handle) puts it in the request's extensions. It covers
-/// every bulkhead layer on the request's way that has that setting.
+/// [`with_handle`](crate::LimitLayer::with_handle) and [`cost_by_body`](crate::BulkheadLayer::cost_by_body) put it in
+/// the request's extensions. It covers every bulkhead layer on the request's way that has one of those settings.
 ///
 /// ```
 /// use axum::{Extension, Router, routing::post};
@@ -30,10 +33,57 @@ use crate::limit::guard::Issuer;
 ///     .route("/export", post(start_export).layer(BulkheadLayer::new(2).with_handle()));
 /// ```
 #[derive(Clone)]
-pub struct Slot(Vec<Arc<dyn Issuer>>);
+pub struct Slot(Vec<Arc<SharedSlots>>);
 
 impl Slot {
-    pub(super) fn attach(extensions: &mut Extensions, slots: Arc<dyn Issuer>) {
+    /// Changes the request's cost, as [`Permit::try_resize`](crate::Permit::try_resize) does.
+    ///
+    /// If any of its bulkheads counts bytes, this applies to those alone. Otherwise it applies to all.
+    /// A bulkhead does not count a request that came with a cost of 0, whatever it is resized to.
+    ///
+    /// ```
+    /// use axum::{Extension, Router, body::Bytes, routing::post};
+    /// use tower_weir::{BulkheadLayer, Rejection, Slot};
+    ///
+    /// async fn thumbnail(Extension(slot): Extension<Slot>, png: Bytes) -> Result<(), Rejection> {
+    ///     let decoded_size = 40 << 20; // from the picture's header
+    ///     slot.try_resize(png.len() as u64 + decoded_size)?;
+    ///     // ...decode it...
+    ///     Ok(())
+    /// }
+    ///
+    /// let memory = BulkheadLayer::new(256 << 20).cost_by_body();
+    /// # #[cfg(feature = "axum")]
+    /// let app: Router = Router::new().route("/thumbnail", post(thumbnail).layer(memory));
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// Refuses if a bulkhead has no room, and then the request keeps the slots that it has.
+    pub fn try_resize(&self, cost: u64) -> Result<(), Rejection> {
+        let counts_bytes = self.0.iter().any(|slots| slots.counts_bytes);
+        let chosen = || {
+            self.0
+                .iter()
+                .filter(|slots| slots.counts_bytes == counts_bytes)
+        };
+        // All grow before any shrinks, because only growth can be undone for certain.
+        let mut grown = SmallVec::<[_; 2]>::new();
+        for slots in chosen() {
+            match slots.resize(Resize::AtLeast(cost)) {
+                Ok(before) => grown.extend(before.map(|before| (slots, before))),
+                Err(rejection) => {
+                    for (slots, before) in grown {
+                        slots.resize(Resize::To(before))?;
+                    }
+                    return Err(rejection);
+                }
+            }
+        }
+        chosen().try_for_each(|slots| slots.resize(Resize::To(cost)).map(drop))
+    }
+
+    pub(super) fn attach(extensions: &mut Extensions, slots: Arc<SharedSlots>) {
         extensions.get_or_insert(Self(Vec::new())).0.push(slots);
     }
 }

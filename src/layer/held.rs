@@ -8,9 +8,10 @@ use super::follow_up::FollowUp;
 use super::policy::Policy;
 use super::protocol::Protocol;
 use crate::limit::class::Outcome;
+use crate::limit::decision::Unit;
 use crate::limit::guard::{Event, Guard};
 
-pub(super) struct Held<P: Protocol> {
+pub struct Held<P: Protocol> {
     pub(super) guard: Guard,
     pub(super) follow_up: Option<Box<FollowUp<P>>>,
     pub(super) yielding: Yielding,
@@ -30,7 +31,7 @@ impl<P: Protocol> Default for Held<P> {
 impl<P: Protocol> Held<P> {
     /// Starts the grants of a request that every limit has admitted.
     #[inline(always)]
-    pub(super) fn start(policy: &Arc<Policy<P>>, bids: &mut [Bid]) -> Self {
+    pub(super) fn start(policy: &Arc<Policy<P>>, bids: &mut [Bid], is_in_server: bool) -> Self {
         let mut held = Self::default();
         for bid in bids {
             let gate = &policy.rules[bid.rule].gate;
@@ -39,11 +40,13 @@ impl<P: Protocol> Held<P> {
                 Stage::Granted => bid.reply.grant.start(gate.observer(), Outcome::Failure),
                 _ => task = bid.start_in_shadow(gate),
             }
-            if !bid.reply.grant.slots.is_empty() && gate.layer_id.is_some() && !gate.shadow.is_on()
-            {
-                held.yielding = Yielding::new(gate.layer_id, bid.demand.priority);
+            if !bid.reply.grant.slots.is_empty() && !gate.shadow.is_on() {
+                bid.reply.grant.slots.stall_timeout = gate.stall_timeout.filter(|_| is_in_server);
+                if gate.layer_id.is_some() {
+                    held.yielding = Yielding::new(gate.layer_id, bid.demand.priority);
+                }
             }
-            if gate.follows_up() {
+            if gate.follows_up() || bid.demand.unit != Unit::Any {
                 held.follow_up
                     .get_or_insert_with(|| FollowUp::new(policy))
                     .add(bid, task);

@@ -8,7 +8,7 @@ use std::time::Duration;
 use crate::http::head::NoAddress;
 use crate::key::Key;
 use crate::limit::class::{Outcome, Priority};
-use crate::limit::decision::{Demand, Plan};
+use crate::limit::decision::{Demand, Plan, Unit};
 
 pub(crate) type RequestHook<Q, T> = Arc<dyn Fn(&Q) -> Result<T, NoAddress> + Send + Sync>;
 /// It is told the request's key, which can have a plan of its own.
@@ -24,12 +24,13 @@ type EndingHook<E, T> = Arc<dyn Fn(&E) -> T + Send + Sync>;
 pub struct Hooks<Q, E> {
     pub(crate) only: Option<RequestHook<Q, bool>>,
     pub(crate) except: Option<RequestHook<Q, bool>>,
-    pub(crate) cost: Option<RequestHook<Q, u64>>,
+    pub(crate) cost: Option<RequestHook<Q, (u64, Unit)>>,
     /// The parts of the key.
     pub(crate) key: Vec<RequestHook<Q, Option<Key>>>,
     pub(crate) plan: Option<PlanHook<Q>>,
     pub(crate) priority: Option<RequestHook<Q, Priority>>,
     pub(crate) tenant: Option<RequestHook<Q, Option<Key>>>,
+    pub(crate) tenant_weight: Option<RequestHook<Q, u32>>,
     pub(crate) on_refused: Option<RefusalHook<Q>>,
     pub(crate) settle: Option<EndingHook<E, Option<u64>>>,
     pub(crate) outcome: Option<EndingHook<E, Outcome>>,
@@ -44,11 +45,12 @@ impl<Q, E> Hooks<Q, E> {
         let lacks = &mut demand.lacks_address;
         let is_left_out = ask(self.only.as_ref(), req, lacks) == Some(false)
             || ask(self.except.as_ref(), req, lacks) == Some(true);
-        demand.cost = if is_left_out {
-            0
-        } else {
-            ask(self.cost.as_ref(), req, lacks).unwrap_or(1)
-        };
+        if is_left_out {
+            demand.cost = 0;
+        } else if let Some((cost, unit)) = ask(self.cost.as_ref(), req, lacks) {
+            demand.cost = cost;
+            demand.unit = unit;
+        }
         if demand.cost == 0 {
             return;
         }
@@ -66,6 +68,9 @@ impl<Q, E> Hooks<Q, E> {
         }
         demand.priority = ask(self.priority.as_ref(), req, lacks).unwrap_or_default();
         demand.tenant = ask(self.tenant.as_ref(), req, lacks).flatten();
+        demand.weight = ask(self.tenant_weight.as_ref(), req, lacks)
+            .unwrap_or(1)
+            .max(1);
     }
 
     /// These hooks, and those of `other` where there is none.
@@ -82,6 +87,7 @@ impl<Q, E> Hooks<Q, E> {
             plan: self.plan.clone().or(other.plan),
             priority: self.priority.clone().or(other.priority),
             tenant: self.tenant.clone().or(other.tenant),
+            tenant_weight: self.tenant_weight.clone().or(other.tenant_weight),
             on_refused: self.on_refused.clone().or(other.on_refused),
             settle: self.settle.clone().or(other.settle),
             outcome: self.outcome.clone().or(other.outcome),
@@ -117,6 +123,7 @@ impl<Q, E> Default for Hooks<Q, E> {
             plan: None,
             priority: None,
             tenant: None,
+            tenant_weight: None,
             on_refused: None,
             settle: None,
             outcome: None,

@@ -1,7 +1,8 @@
 //! The type parameters of a [`LimitLayer`](crate::LimitLayer).
 //!
-//! They say what it limits, where requests wait, and what a refusal is. Only `.and`, `.backpressure`,
-//! `.with_errors` and `.typed` change them, and they need naming only in a signature.
+//! They say what it limits, where requests wait, what a refusal is, and which body the inner service gets.
+//! Only `.and`, `.backpressure`, `.with_errors`, `.typed` and `.wrap_bodies` change them, and they need naming
+//! only in a signature.
 //!
 //! ```
 //! use std::time::Duration;
@@ -53,3 +54,13 @@ pub struct Errors;
 /// The service has types of its own, and a refusal is its own error.
 #[derive(Debug)]
 pub struct Typed<Req, Res, Err>(PhantomData<fn(Req, Res, Err)>);
+
+/// The inner service gets the type of request body that the layer got. The default.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct SameBodies;
+
+/// The inner service gets a [`RequestBody`](crate::RequestBody).
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct WrappedBodies;

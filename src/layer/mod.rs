@@ -20,3 +20,5 @@ pub(crate) mod readiness;
 pub(crate) mod rule;
 pub(crate) mod service;
 pub(crate) mod typed_service;
+pub(crate) mod upload;
+pub(crate) mod wrap_bodies;

@@ -25,6 +25,7 @@ pub struct Policy<P: Protocol> {
     pub(super) wording: P::Wording,
     /// Whether a rule has hooks, or may wait and so needs the caller's deadline.
     pub(super) reads_request: bool,
+    pub(super) has_bulkhead: bool,
 }
 
 impl<P: Protocol> Policy<P> {
@@ -39,6 +40,7 @@ impl<P: Protocol> Policy<P> {
                 .iter()
                 .any(|rule| rule.gate.settings.has_any(READ_REQUESTS) || rule.gate.may_wait());
         Arc::new(Self {
+            has_bulkhead: rules.iter().any(|rule| rule.gate.holds_slots),
             rules,
             selector,
             wording,

@@ -39,6 +39,8 @@ pub(crate) type OnRefusal =
 pub struct HttpWording {
     pub(crate) on_refusal: Option<OnRefusal>,
     pub(super) drops_bodies: bool,
+    /// No request counts as one that a server has received.
+    pub(super) is_client_side: bool,
 }
 
 impl Protocol for Responses {
@@ -51,6 +53,7 @@ impl Protocol for Responses {
         HttpWording {
             on_refusal: first.on_refusal.or(second.on_refusal),
             drops_bodies: first.drops_bodies || second.drops_bodies,
+            is_client_side: first.is_client_side || second.is_client_side,
         }
     }
 

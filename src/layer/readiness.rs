@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::attempt::{self, Bid, OpenAttempt, Patience, Progress, Refusal, Stage};
+use super::attempt::{self, Asker, Bid, OpenAttempt, Patience, Progress, Refusal, Stage};
 use super::marker::{Backpressure, InCall};
 use super::policy::PolicyRef;
 use super::protocol::Protocol;
@@ -102,7 +102,7 @@ impl<P: Protocol> Readiness<P> {
     ) -> Poll<Result<(), E>> {
         let patience = Patience {
             time_left: || None,
-            is_unattended: true,
+            asker: Asker::PollReady,
         };
         let open = self.attempt.get_or_insert_with(|| open(policy));
         let progress = self
@@ -156,7 +156,7 @@ impl<P: Protocol> Readiness<P> {
         }
         let patience = Patience {
             time_left: || Some(Duration::ZERO),
-            is_unattended: false,
+            asker: Asker::Readiness,
         };
         let progress = match attempt::ask(&mut open.bids, &open.policy, patience) {
             Progress::Admitted => Progress::Admitted,

@@ -12,7 +12,9 @@ use super::protocol::Protocol;
 use crate::http::grpc;
 use crate::http::headers::QuotaHeaders;
 use crate::http::response::Counted;
-use crate::limit::decision::{Demand, Terms};
+use crate::http::watch::DEFAULT_STALL_TIMEOUT;
+use crate::limit::decision::{Demand, Order, Terms};
+use crate::limit::guard::Millis;
 use crate::limit::interface::Limit;
 use crate::limit::labels::Kind;
 use crate::limit::observe::Observer;
@@ -41,6 +43,8 @@ pub(crate) struct Gate {
     pub(crate) max_wait: Option<Duration>,
     pub(crate) max_queue: Option<usize>,
     pub(crate) lock_out: Option<Duration>,
+    /// `None` if it is for ever.
+    pub(crate) stall_timeout: Option<Millis>,
     pub(crate) headers: QuotaHeaders,
     pub(crate) counted: Option<Arc<Counted>>,
 }
@@ -54,6 +58,10 @@ impl<P: Protocol> Rule<P> {
             max_wait: own.max_wait.or(file.gate.max_wait),
             max_queue: own.max_queue.or(file.gate.max_queue),
             lock_out: own.lock_out.or(file.gate.lock_out),
+            stall_timeout: match own.settings.has(Setting::StallTimeout) {
+                true => own.stall_timeout,
+                false => file.gate.stall_timeout,
+            },
             headers: own.headers.or(&file.gate.headers),
             counted: file.gate.counted.clone(),
             ..own.clone()
@@ -97,6 +105,7 @@ impl Gate {
             max_wait: None,
             max_queue: None,
             lock_out: None,
+            stall_timeout: Millis::new(DEFAULT_STALL_TIMEOUT),
             headers: QuotaHeaders::default(),
             counted: None,
         }
@@ -159,15 +168,25 @@ impl Gate {
         }
     }
 
-    /// `time_left` is how long the caller will wait for an answer, if it has said so.
-    pub(super) fn terms(&self, time_left: Option<Duration>) -> Terms<'_> {
+    /// `time_left` is how long the caller will wait for an answer, if it has said so. Only in a server may
+    /// newer requests pass a waiter, because a client's calls may depend on their order.
+    pub(super) fn terms(&self, time_left: Option<Duration>, is_in_server: bool) -> Terms<'_> {
         let time_left = match time_left {
             // Only a local rate limit knows at once whether it will refuse, and needs no margin.
             Some(time) if self.holds_slots || self.is_shared() => grpc::in_time_to_refuse(time),
             time => time.unwrap_or(Duration::MAX),
         };
+        let max_wait = self.max_wait.unwrap_or_default();
+        let order = if !is_in_server || max_wait == Duration::MAX {
+            Order::Kept
+        } else if time_left < max_wait {
+            Order::LooseAndHurried
+        } else {
+            Order::Loose
+        };
         Terms {
-            max_wait: self.max_wait.unwrap_or_default().min(time_left),
+            max_wait: max_wait.min(time_left),
+            order,
             queue: Some((&self.queue, self.max_queue.unwrap_or(DEFAULT_MAX_QUEUE))),
             ..Terms::now()
         }

@@ -11,11 +11,12 @@ use tower_service::Service;
 use super::admission::Admission;
 use super::decide::{Verdict, decide};
 use super::exchange::Takes;
-use super::future::{BoxError, ErrorFuture, ResponseFuture};
+use super::future::{ErrorFuture, ResponseFuture};
 use super::marker::{Errors, InCall, Responses};
 use super::policy::PolicyRef;
 use super::protocol::Protocol;
 use super::readiness::{LetGo, Mode};
+use crate::error::BoxError;
 use crate::http::body::ResponseBody;
 
 /// A service behind a [`LimitLayer`](crate::LimitLayer), or behind the layer of a limits file.
@@ -73,18 +74,17 @@ impl<S, M: Mode, P: Protocol> LimitService<S, M, P> {
         let inner = &mut self.inner;
         if let Some(readiness) = M::readiness(&mut self.kept) {
             let (progress, mut open) = readiness.redeem(&self.policy);
-            return Admission::new::<M>(
-                Verdict::new(progress, &open.policy, &mut open.bids),
-                inner,
-                req,
-            );
+            let is_in_server = open.policy.has_bulkhead && P::is_in_server(&req, &open.policy);
+            let verdict = Verdict::new(progress, &open.policy, &mut open.bids, is_in_server);
+            return Admission::new::<M>(verdict, &open.policy, inner, req);
         }
         let policy = self.policy.load();
+        let is_in_server = policy.has_bulkhead && P::is_in_server(&req, &policy);
         if !policy.reads_request {
-            return Admission::new::<M>(decide(&policy, None), inner, req);
+            return Admission::new::<M>(decide(&policy, None, is_in_server), &policy, inner, req);
         }
-        let (req, verdict) = P::show(req, |head| decide(&policy, Some(head)));
-        Admission::new::<M>(verdict, inner, req)
+        let (req, verdict) = P::show(req, |head| decide(&policy, Some(head), is_in_server));
+        Admission::new::<M>(verdict, &policy, inner, req)
     }
 
     #[inline]
@@ -103,7 +103,7 @@ impl<S, M, ReqBody, ResBody> Service<Request<ReqBody>> for LimitService<S, M>
 where
     S: Service<Request<ReqBody>, Response = Response<ResBody>>,
     ReqBody: Body + Send + 'static,
-    ResBody: Body<Data = Bytes>,
+    ResBody: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     M: LetGo<S>,
 {
     type Response = Response<ResponseBody<ResBody>>;

@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 
-use super::decision::{Demand, Plan, Terms};
+use super::decision::{Demand, Plan, Terms, Unit};
 use super::grant::Grant;
 use super::labels::Kind;
 use super::observe::Observer;
 use super::queue::QueueLimit;
+use super::stalls::{Handover, Stalls};
 use super::switch::Switch;
-use crate::key::Fingerprinter;
+use crate::key::{Fingerprint, Fingerprinter};
 use crate::rejection::Reason;
 
 /// How many keys a limiter holds unless told otherwise.
@@ -25,6 +26,7 @@ pub(crate) struct Common {
     pub(crate) draining: Switch,
     /// Tells a drain that slots have been freed.
     pub(crate) released: Notify,
+    pub(crate) stalls: Arc<Stalls>,
     /// Limiters are numbered as they are made, so that all layers can take slots in one order.
     pub(crate) serial: usize,
     /// The queue of callers that use no layer, and its capacity.
@@ -40,6 +42,7 @@ impl Common {
             fingerprints: Fingerprinter::new(),
             draining: Switch::default(),
             released: Notify::new(),
+            stalls: Arc::default(),
             serial: MADE.fetch_add(1, Relaxed),
             queue: Arc::default(),
             max_queue: AtomicUsize::new(usize::MAX),
@@ -74,6 +77,9 @@ impl Common {
         if demand.lacks_address && self.limit_for(demand) < u64::MAX {
             return Err(Reason::NoAddress);
         }
+        if demand.unit == Unit::UnknownBytes {
+            return Err(Reason::LengthRequired);
+        }
         Ok(true)
     }
 
@@ -94,6 +100,16 @@ impl Common {
             self.observer.withdrawn();
         }
         is_too_late
+    }
+
+    /// [`Stalls::make_room`].
+    #[inline]
+    pub(crate) fn make_room(
+        &self,
+        pool: Option<Fingerprint>,
+        lacks_room: impl FnMut() -> bool,
+    ) -> Option<Handover> {
+        self.stalls.make_room(pool, &self.observer, lacks_room)
     }
 
     /// A bulkhead calls this after it has freed slots.

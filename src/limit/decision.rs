@@ -15,12 +15,26 @@ use crate::rejection::Rejection;
 #[derive(Clone, Copy)]
 pub(crate) struct Demand {
     pub(crate) cost: u64,
+    pub(crate) unit: Unit,
     pub(crate) key: Option<Key>,
     pub(crate) plan: Option<Plan>,
     pub(crate) tenant: Option<Key>,
+    /// The tenant's weight, which is never 0.
+    pub(crate) weight: u32,
     pub(crate) priority: Priority,
     /// Reading it needed the client's address, and the server supplied none.
     pub(crate) lacks_address: bool,
+}
+
+/// What a cost counts.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Unit {
+    /// Whatever the user has in mind.
+    Any,
+    /// The bytes of the request's body.
+    Bytes,
+    /// The same, for a body that declares no length and cannot be counted as it arrives.
+    UnknownBytes,
 }
 
 /// What applies to a request in place of the limit's default.
@@ -35,9 +49,11 @@ impl Demand {
     pub(crate) fn one() -> Self {
         Self {
             cost: 1,
+            unit: Unit::Any,
             key: None,
             plan: None,
             tenant: None,
+            weight: 1,
             priority: Priority::Normal,
             lacks_address: false,
         }
@@ -90,9 +106,31 @@ impl Demand {
 pub(crate) struct Terms<'a> {
     pub(crate) max_wait: Duration,
     pub(crate) queue: Bound<'a>,
+    pub(crate) order: Order,
+    pub(crate) reclaim: Reclaim,
     /// The wait is that of `poll_ready`, and so may never be polled again.
     pub(crate) is_unattended: bool,
     pub(crate) wants_levels: bool,
+}
+
+/// Whether newer waiters may pass this one in a bulkhead whose queue is standing.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Order {
+    Kept,
+    /// They may. If this one times out, the queue is standing.
+    Loose,
+    /// They may, but its caller has cut its wait short, so its timing out proves nothing.
+    LooseAndHurried,
+}
+
+/// Whether a request that finds a bulkhead full takes slots back from a stalled one.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Reclaim {
+    Never,
+    /// It does, but is refused if they are not free at once and it may not wait.
+    AtOnce,
+    /// It does, and waits for the stalled request to let go even if it may not wait otherwise.
+    WithHandover,
 }
 
 impl Terms<'_> {
@@ -101,6 +139,8 @@ impl Terms<'_> {
         Self {
             max_wait: Duration::ZERO,
             queue: None,
+            order: Order::Kept,
+            reclaim: Reclaim::AtOnce,
             is_unattended: false,
             wants_levels: false,
         }

@@ -1,26 +1,61 @@
 //! What running work keeps until it ends.
 
 use std::mem::take;
+use std::num::NonZeroU32;
 use std::sync::Arc;
+use std::time::Duration;
 
 use http::HeaderMap;
 
 use super::class::Outcome;
+use super::labels::Enforcement;
+use super::stalls::Lister;
+use crate::rejection::Rejection;
 use crate::time::Nanos;
 
 /// Frees what a request holds when it is dropped. Every response future and body has one.
 #[derive(Default)]
 pub(crate) struct Guard {
     issuer: Option<Arc<dyn Issuer>>,
-    ticket: u64,
+    ticket: Ticket,
+    /// `None` if the slots are never taken back.
+    pub(crate) stall_timeout: Option<Millis>,
 }
 
-/// Whoever has lent something to running work. The ticket tells its loans apart.
+/// Tells an issuer's loans apart.
+pub(crate) type Ticket = u32;
+
+/// A time that is small enough to travel in every guard.
+#[derive(Clone, Copy)]
+pub(crate) struct Millis(NonZeroU32);
+
+impl Millis {
+    /// It rounds up. `None` stands for a time of 49 days or more, which is as good as never.
+    pub(crate) fn new(time: Duration) -> Option<Self> {
+        let millis = time.as_nanos().div_ceil(1_000_000).max(1);
+        NonZeroU32::new(millis.try_into().ok()?).map(Self)
+    }
+}
+
+/// Whoever has lent something to running work. The defaults suit a loan that is not of slots.
 pub(crate) trait Issuer: Send + Sync {
     /// It is called only for a ticket that has [`Guard::LISTENS`].
-    fn on_event(&self, ticket: u64, event: Event<'_>);
+    fn on_event(&self, ticket: Ticket, event: Event<'_>);
 
-    fn release(&self, ticket: u64);
+    fn release(&self, ticket: Ticket);
+
+    /// Lists the holder of the loan with each bulkhead that has a part in it.
+    fn list(&self, _ticket: Ticket, _stall_timeout: Duration, _lister: &mut Lister) {}
+
+    /// Returns a ticket for the same loan, with which it can be resized.
+    fn record(&self, ticket: Ticket) -> Ticket {
+        ticket
+    }
+
+    /// Returns the cost before the change. The issuer counts a refusal.
+    fn resize(&self, _: Ticket, _: Resize, _: Enforcement) -> Result<u64, Rejection> {
+        Ok(0)
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -33,7 +68,22 @@ pub(crate) enum Event<'a> {
         outcome: Outcome,
         queued: Nanos,
     },
+    /// The layer has ended the work because of its upload, so its time says nothing about the service.
+    Interrupted,
+    /// The server has asked the response's body for a frame, and the body goes on.
+    Polled {
+        had_frame: bool,
+    },
     Trailers(&'a HeaderMap),
+}
+
+/// A change to the cost of running work.
+#[derive(Clone, Copy)]
+pub(crate) enum Resize {
+    To(u64),
+    AtLeast(u64),
+    /// Down to what the other two have last asked for, or to nothing.
+    ToUsed,
 }
 
 // Issuers run no foreign code under a lock, so a panic cannot leave one half changed.
@@ -42,13 +92,14 @@ impl std::panic::RefUnwindSafe for Guard {}
 
 impl Guard {
     /// The bit of a ticket that asks for events. The others are the issuer's own.
-    pub(crate) const LISTENS: u64 = 1 << 63;
+    pub(crate) const LISTENS: Ticket = 1 << 31;
 
     #[inline]
-    pub(crate) fn new(issuer: Arc<dyn Issuer>, ticket: u64) -> Self {
+    pub(crate) fn new(issuer: Arc<dyn Issuer>, ticket: Ticket) -> Self {
         Self {
             issuer: Some(issuer),
             ticket,
+            stall_timeout: None,
         }
     }
 
@@ -68,6 +119,11 @@ impl Guard {
     }
 
     #[inline]
+    pub(crate) fn can_stall(&self) -> bool {
+        self.stall_timeout.is_some()
+    }
+
+    #[inline]
     pub(crate) fn notify(&self, event: Event<'_>) {
         if self.listens()
             && let Some(issuer) = &self.issuer
@@ -76,26 +132,54 @@ impl Guard {
         }
     }
 
+    pub(crate) fn list(&self, lister: &mut Lister) {
+        if let Some((issuer, Millis(timeout))) = self.issuer.as_ref().zip(self.stall_timeout) {
+            let timeout = Duration::from_millis(timeout.get().into());
+            issuer.list(self.ticket, timeout, lister);
+        }
+    }
+
+    /// Prepares for [`resize`](Self::resize).
+    pub(crate) fn record(&mut self) {
+        if let Some(issuer) = &self.issuer {
+            self.ticket = issuer.record(self.ticket);
+        }
+    }
+
+    pub(crate) fn resize(&self, to: Resize, enforcement: Enforcement) -> Result<u64, Rejection> {
+        let issuer = self.issuer.as_ref();
+        issuer.map_or(Ok(0), |issuer| issuer.resize(self.ticket, to, enforcement))
+    }
+
     /// Makes this guard cover what `other` did.
     #[inline]
     pub(crate) fn take_over(&mut self, other: &mut Self) {
         if self.is_empty() {
             std::mem::swap(self, other);
         } else if !other.is_empty() {
-            self.regroup(take(other));
+            self.pair_with(take(other));
         }
     }
 
-    /// Makes a second owner. What the guard holds is freed when the last one lets go.
-    pub(crate) fn share(&mut self) -> Arc<dyn Issuer> {
-        self.regroup(Self::default())
+    fn pair_with(&mut self, other: Self) {
+        let listens = other.ticket & Self::LISTENS;
+        let stall_timeout = other.stall_timeout;
+        self.wrap(|own| [own, other]);
+        self.ticket |= listens;
+        self.stall_timeout = self.stall_timeout.or(stall_timeout);
     }
 
-    fn regroup(&mut self, other: Self) -> Arc<dyn Issuer> {
-        let ticket = (self.ticket | other.ticket) & Self::LISTENS;
-        let pair = Arc::new([take(self), other]);
-        *self = Self::new(pair.clone(), ticket);
-        pair
+    /// Moves this guard into an issuer that passes everything on to it, and takes that one's guard.
+    pub(crate) fn wrap<I: Issuer + 'static>(&mut self, around: impl FnOnce(Self) -> I) -> Arc<I> {
+        let ticket = self.ticket & Self::LISTENS;
+        let stall_timeout = self.stall_timeout;
+        let issuer = Arc::new(around(take(self)));
+        *self = Self {
+            issuer: Some(issuer.clone()),
+            ticket,
+            stall_timeout,
+        };
+        issuer
     }
 }
 
@@ -109,19 +193,25 @@ impl Drop for Guard {
 }
 
 impl Issuer for [Guard; 2] {
-    fn on_event(&self, _: u64, event: Event<'_>) {
+    fn on_event(&self, _: Ticket, event: Event<'_>) {
         for guard in self {
             guard.notify(event);
         }
     }
 
-    fn release(&self, _: u64) {}
+    fn release(&self, _: Ticket) {}
+
+    fn list(&self, _: Ticket, _: Duration, lister: &mut Lister) {
+        for guard in self {
+            guard.list(lister);
+        }
+    }
 }
 
 struct Kept<T>(T);
 
 impl<T: Send + Sync> Issuer for Kept<T> {
-    fn on_event(&self, _: u64, _: Event<'_>) {}
+    fn on_event(&self, _: Ticket, _: Event<'_>) {}
 
-    fn release(&self, _: u64) {}
+    fn release(&self, _: Ticket) {}
 }

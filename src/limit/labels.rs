@@ -26,7 +26,7 @@ pub(crate) enum Gauge {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Enforcement {
+pub(crate) enum Enforcement {
     Refused,
     Shadowed,
 }

@@ -13,7 +13,7 @@ use crate::rejection::Reason;
 static METADATA: Metadata<'_> = Metadata::new("tower_weir", Level::INFO, Some("tower_weir"));
 
 /// In the order of `Reason`, each with the kinds of limit for which it starts at 0.
-const REASONS: [(Reason, &[Kind]); Reason::Blocked as usize + 1] = [
+const REASONS: [(Reason, &[Kind]); Reason::Stalled as usize + 1] = [
     (Reason::RateLimited, &[Kind::Rate]),
     (Reason::Full, &[Kind::Bulkhead]),
     (Reason::QueueFull, &[Kind::Rate, Kind::Bulkhead]),
@@ -25,6 +25,9 @@ const REASONS: [(Reason, &[Kind]); Reason::Blocked as usize + 1] = [
     (Reason::Draining, &[Kind::Rate, Kind::Bulkhead]),
     (Reason::LockedOut, &[Kind::Rate]),
     (Reason::Blocked, &[]),
+    (Reason::TooLarge, &[Kind::Bulkhead]),
+    (Reason::LengthRequired, &[Kind::Bulkhead]),
+    (Reason::Stalled, &[]),
 ];
 
 /// In the order of `Gauge`.
@@ -39,6 +42,7 @@ const GAUGES: [(&str, &str); Gauge::Keys as usize + 1] = [
 /// the value that has been added up.
 pub(super) struct Metrics {
     admitted: Key,
+    reclaimed: Key,
     store_failures: Key,
     wait: Key,
     /// By `Enforcement`, then by `Reason`.
@@ -92,6 +96,10 @@ impl Metrics {
         _ = metrics::histogram!("weir_wait_seconds", labels());
         let metrics = Self {
             admitted: counter("weir_admitted_total", "Requests admitted"),
+            reclaimed: counter(
+                "weir_reclaimed_total",
+                "Stalled requests that lost their slots",
+            ),
             store_failures: counter("weir_store_failures_total", "Decisions made without Redis"),
             wait: Key::from_parts("weir_wait_seconds", labels()),
             refused: [
@@ -119,6 +127,10 @@ impl Metrics {
 
     pub(super) fn refused(&self, reason: Reason, enforcement: Enforcement) {
         count(&self.refused[enforcement as usize][reason as usize], 1);
+    }
+
+    pub(super) fn reclaimed(&self) {
+        count(&self.reclaimed, 1);
     }
 
     pub(super) fn store_failed(&self) {

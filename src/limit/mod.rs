@@ -16,6 +16,8 @@ pub(crate) mod observe;
 pub(crate) mod queue;
 pub(crate) mod sampler;
 pub(crate) mod shadow;
+pub(crate) mod shared_slots;
 pub(crate) mod snapshot;
+pub(crate) mod stalls;
 pub(crate) mod switch;
 pub(crate) mod usage;

@@ -22,6 +22,7 @@ pub(crate) struct Observer {
     refused: AtomicU64,
     would_refuse: AtomicU64,
     withdrawn: AtomicU64,
+    reclaimed: AtomicU64,
     store_failures: AtomicU64,
     limit: AtomicU64,
     #[cfg(feature = "metrics")]
@@ -42,6 +43,7 @@ impl Observer {
             refused: AtomicU64::new(0),
             would_refuse: AtomicU64::new(0),
             withdrawn: AtomicU64::new(0),
+            reclaimed: AtomicU64::new(0),
             store_failures: AtomicU64::new(0),
             limit: AtomicU64::new(limit),
             #[cfg(feature = "metrics")]
@@ -106,7 +108,12 @@ impl Observer {
     /// Counts a refusal, and puts the limit's name into it.
     #[inline]
     pub(crate) fn refused(&self, rejection: Rejection) -> Rejection {
-        self.report(rejection.reason, Enforcement::Refused);
+        self.enforce(rejection, Enforcement::Refused)
+    }
+
+    #[inline]
+    pub(crate) fn enforce(&self, rejection: Rejection, enforcement: Enforcement) -> Rejection {
+        self.report(rejection.reason, enforcement);
         Rejection {
             name: self.name.get().cloned(),
             ..rejection
@@ -156,6 +163,18 @@ impl Observer {
                 limit, kind, reason, shadow, total, "refusing requests"
             );
         }
+    }
+
+    /// A stalled request has lost its slots.
+    pub(super) fn reclaimed(&self) {
+        assert_unlocked();
+        self.reclaimed.fetch_add(1, Relaxed);
+        #[cfg(feature = "metrics")]
+        if let Some(metrics) = self.metrics() {
+            metrics.reclaimed();
+        }
+        #[cfg(feature = "tracing")]
+        tracing::debug!(target: "tower_weir", limit = self.name(), "stalled request cut");
     }
 
     pub(crate) fn warn(&self, message: impl Display) {
@@ -226,6 +245,7 @@ impl Observer {
             admitted: granted.saturating_sub(self.withdrawn.load(Relaxed)),
             refused: self.refused.load(Relaxed),
             would_refuse: self.would_refuse.load(Relaxed),
+            reclaimed: self.reclaimed.load(Relaxed),
             store_failures: self.store_failures.load(Relaxed),
             limit: 0,
             in_flight: 0,

@@ -86,6 +86,11 @@ pub(crate) struct Displaced {
 }
 
 impl QueuePlace {
+    pub(crate) fn is_in(&self, bound: Bound<'_>) -> bool {
+        let queues = self.counted_in.as_ref().zip(bound);
+        queues.is_some_and(|((own, _), (other, _))| Arc::ptr_eq(own, other))
+    }
+
     /// Returns `None` if the queue is full of waiters that have at least as good a claim.
     pub(crate) fn take(
         bound: Bound<'_>,

@@ -18,6 +18,7 @@ pub struct Snapshot {
     pub(crate) admitted: u64,
     pub(crate) refused: u64,
     pub(crate) would_refuse: u64,
+    pub(crate) reclaimed: u64,
     pub(crate) store_failures: u64,
     pub(crate) limit: u64,
     pub(crate) in_flight: u64,
@@ -40,6 +41,11 @@ impl Snapshot {
     /// How many requests passed only because their layer was in shadow mode.
     pub fn would_refuse(&self) -> u64 {
         self.would_refuse
+    }
+
+    /// How many [stalled](crate::BulkheadLayer::stall_timeout) requests lost their slots to others.
+    pub fn reclaimed(&self) -> u64 {
+        self.reclaimed
     }
 
     /// How many decisions were made without Redis, because it did not answer.

@@ -1,13 +1,15 @@
 //! The layer that applies a whole limits file.
 
 use std::fmt;
+use std::marker::PhantomData;
 use std::sync::Arc;
 
 use tower_layer::Layer;
 
-use crate::layer::marker::Responses;
+use crate::layer::marker::{Responses, SameBodies, WrappedBodies};
 use crate::layer::policy::{LivePolicy, PolicyRef};
 use crate::layer::service::LimitService;
+use crate::layer::wrap_bodies::WrapBodies;
 
 /// Applies every limit of a file that has a `match`. [`Limits::layer`](crate::Limits::layer) makes one.
 ///
@@ -28,19 +30,61 @@ use crate::layer::service::LimitService;
 /// let app: Router = Router::new().route("/login", post("welcome")).layer(limits.layer()?);
 /// # Ok::<(), tower_weir::ConfigError>(())
 /// ```
-#[derive(Clone)]
 #[must_use = "a layer does nothing until it wraps a service"]
-pub struct PolicyLayer(pub(super) Arc<LivePolicy<Responses>>);
+pub struct PolicyLayer<W = SameBodies> {
+    policy: Arc<LivePolicy<Responses>>,
+    bodies: PhantomData<W>,
+}
+
+impl PolicyLayer {
+    pub(super) fn new(policy: Arc<LivePolicy<Responses>>) -> Self {
+        Self {
+            policy,
+            bodies: PhantomData,
+        }
+    }
+
+    /// [`LimitLayer::wrap_bodies`](crate::LimitLayer::wrap_bodies), which a plain hyper server needs.
+    ///
+    /// ```
+    /// let limits = tower_weir::Limits::new("bulkhead.all = { match = 'all', limit = 64 }".parse()?);
+    /// let layer = limits.layer()?.wrap_bodies();
+    /// # Ok::<(), tower_weir::ConfigError>(())
+    /// ```
+    pub fn wrap_bodies(self) -> PolicyLayer<WrappedBodies> {
+        PolicyLayer {
+            policy: self.policy,
+            bodies: PhantomData,
+        }
+    }
+}
+
+impl<W> Clone for PolicyLayer<W> {
+    fn clone(&self) -> Self {
+        Self {
+            policy: self.policy.clone(),
+            bodies: PhantomData,
+        }
+    }
+}
+
+impl<S> Layer<S> for PolicyLayer<WrappedBodies> {
+    type Service = WrapBodies<LimitService<S>>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        WrapBodies(PolicyLayer::new(self.policy.clone()).layer(inner))
+    }
+}
 
 impl<S> Layer<S> for PolicyLayer {
     type Service = LimitService<S>;
 
     fn layer(&self, inner: S) -> LimitService<S> {
-        LimitService::new(inner, PolicyRef::Live(self.0.clone()))
+        LimitService::new(inner, PolicyRef::Live(self.policy.clone()))
     }
 }
 
-impl fmt::Debug for PolicyLayer {
+impl<W> fmt::Debug for PolicyLayer<W> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("PolicyLayer").finish_non_exhaustive()
     }

@@ -142,7 +142,7 @@ impl Limits {
         };
         let live = registry.live_policy.get_or_insert_with(new);
         live.current.store(policy);
-        Ok(PolicyLayer(live.clone()))
+        Ok(PolicyLayer::new(live.clone()))
     }
 
     /// The layer for a `[rate.NAME]` that has no `match`. All layers of one name share one limit.

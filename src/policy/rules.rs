@@ -1,5 +1,6 @@
 //! Turns a section of the file into a rule, with the hooks that code would give it.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use http::HeaderName;
@@ -22,13 +23,15 @@ use crate::http::head::Head;
 use crate::http::path_tree::PathTree;
 use crate::http::response::{Counted, pushback};
 use crate::http::text::digits;
+use crate::http::watch::DEFAULT_STALL_TIMEOUT;
 use crate::key::Key;
 use crate::layer::builder::conflicts::Setting;
 use crate::layer::hooks::{RequestHook, capped};
 use crate::layer::protocol::HttpHooks;
 use crate::layer::rule::Gate;
 use crate::limit::class::Priority;
-use crate::limit::decision::Plan;
+use crate::limit::decision::{Plan, Unit};
+use crate::limit::guard::Millis;
 use crate::limit::labels::Kind;
 use crate::quota::value::Quota;
 
@@ -212,11 +215,7 @@ impl Compiler<'_> {
             client,
             key: key.collect::<Result<_, _>>()?,
             except: self.match_set("except", Strictness::EveryReading, &section.except)?,
-            plans: section
-                .plans
-                .iter()
-                .map(|(name, plan)| (name.trim().into(), plan.0))
-                .collect(),
+            plans: by_plan(&section.plans, |plan| plan.0),
             overrides,
             default_quota: section.quota(),
         }))
@@ -246,19 +245,28 @@ impl Compiler<'_> {
         }
         hooks.cost = match &section.cost {
             None => None,
+            Some(AnyForm(Cost::Body)) => Some(Arc::new(|head| Ok(head.cost_of_body()))),
             Some(AnyForm(Cost::Fixed(cost))) => {
                 let cost = *cost;
-                Some(Arc::new(move |_| Ok(cost)))
+                Some(Arc::new(move |_| Ok((cost, Unit::Any))))
             }
             Some(AnyForm(Cost::App(name))) => {
                 let value = self.app_value("cost", name)?;
                 Some(Arc::new(move |head| {
-                    Ok(value.number(&head.parts).unwrap_or(1))
+                    Ok((value.number(&head.parts).unwrap_or(1), Unit::Any))
                 }))
             }
         };
         let plan = self.optional_value("plan", &section.plan)?;
         let day = self.optional_value("billing_day", &section.billing_day)?;
+        if let Some(plan) = plan.clone().filter(|_| settings.has(Setting::TenantWeight)) {
+            let reading = reading.clone();
+            let weights = by_plan(&section.tenant_weights, |&weight| weight);
+            hooks.tenant_weight = Some(Arc::new(move |head| {
+                let weight = plan.with_text(&reading.facts(head), |name| weights.get(name));
+                Ok(*weight.flatten().unwrap_or(&1))
+            }));
+        }
         if settings.has(Setting::Plan) {
             let reading = reading.clone();
             hooks.plan = Some(Arc::new(move |head, key| {
@@ -292,6 +300,13 @@ impl Compiler<'_> {
     }
 }
 
+fn by_plan<T, U>(table: &BTreeMap<String, T>, value: impl Fn(&T) -> U) -> FxHashMap<Vec<u8>, U> {
+    table
+        .iter()
+        .map(|(name, entry)| (name.trim().into(), value(entry)))
+        .collect()
+}
+
 /// `base` with the fields of `section` that need no request.
 pub(super) fn gate(base: &Gate, section: &Section) -> Gate {
     let counted = |List(statuses): &List<AnyForm<Counted>>| Counted {
@@ -305,6 +320,11 @@ pub(super) fn gate(base: &Gate, section: &Section) -> Gate {
         .max_queue
         .map(|max| max.try_into().unwrap_or(usize::MAX));
     gate.lock_out = section.lock.map(|length| length.0);
+    gate.stall_timeout = Millis::new(
+        section
+            .stall_timeout
+            .map_or(DEFAULT_STALL_TIMEOUT, |timeout| timeout.0),
+    );
     gate.headers.standard = section.headers;
     gate.headers.x = section.x_headers;
     gate.counted = section.count.as_ref().map(counted).map(Arc::new);

@@ -18,7 +18,7 @@ use crate::clock::Deadline;
 use crate::key::Key;
 use crate::limit::class::Priority;
 use crate::limit::common::Common;
-use crate::limit::decision::Terms;
+use crate::limit::decision::{Reclaim, Terms};
 use crate::limit::labels::Gauge;
 use crate::limit::queue::{Newcomer, QueueLimit, QueuePlace, Rank};
 
@@ -26,6 +26,7 @@ use crate::limit::queue::{Newcomer, QueueLimit, QueuePlace, Rank};
 pub(super) struct OwnedTerms {
     pub(super) deadline: Deadline,
     pub(super) may_wait: bool,
+    pub(super) reclaims: bool,
     bound: Option<(Arc<QueueLimit>, usize)>,
 }
 
@@ -39,6 +40,7 @@ impl OwnedTerms {
         Self {
             deadline: Deadline::after(terms.max_wait),
             may_wait,
+            reclaims: terms.reclaim != Reclaim::Never,
             bound,
         }
     }

@@ -1,6 +1,7 @@
 //! The limiters and layers through the public API, in virtual time where time matters.
 
 mod address;
+mod body_costs;
 mod bulkhead;
 mod bulkhead_model;
 #[cfg(feature = "calendar")]
@@ -28,10 +29,14 @@ mod readiness;
 mod refunds;
 mod refusals;
 mod requests;
+mod resizing;
 mod retry_hints;
 mod runtimes;
 mod shadow;
+mod stalls;
+mod standing_queues;
 #[path = "../support/mod.rs"]
 mod support;
+mod tenants;
 mod typed;
 mod windows;

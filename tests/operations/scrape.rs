@@ -131,3 +131,23 @@ async fn requests_that_the_policy_refuses_before_any_limit_are_counted() {
     }
     assert_eq!(counts(), [2.0, 1.0]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_lost_its_slots_is_counted_apart_from_refusals() {
+    let recorder = PrometheusBuilder::new().build_recorder();
+    let _installed = metrics::set_default_local_recorder(&recorder);
+    let layer = BulkheadLayer::from(Bulkhead::new(1).named("files")).wrap_bodies();
+    let service = layer.layer(bodies::endpoint(&Meter::default()));
+    let _unread = send(&service, get("/endless")).await;
+    tokio::time::sleep(secs(30)).await;
+    assert_eq!(status(&service, get("/")).await, 200);
+
+    let page = recorder.handle().render();
+    let totals = [
+        "weir_reclaimed_total",
+        "weir_refused_total",
+        "weir_in_flight",
+    ]
+    .map(|name| total(&page, name, &[]));
+    assert_eq!(totals, [1.0, 0.0, 0.0]);
+}

@@ -4,6 +4,7 @@ mod admin;
 mod by_name;
 #[cfg(all(unix, feature = "redis"))]
 mod example;
+mod isolation;
 mod limits;
 mod matching;
 mod mistakes;

@@ -177,7 +177,7 @@ fn a_limit_that_will_not_do_what_it_seems_to_gets_a_warning() {
         ),
         (
             "bulkhead.a = { match = 'all', limit = 8, tenant = 'host' }".into(),
-            Some("line 1: bulkhead.a.tenant"),
+            None,
         ),
         (
             "rate.a = { match = 'all', quota = '5/h', lock = '1h' }".into(),

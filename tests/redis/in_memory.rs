@@ -1,10 +1,13 @@
 //! Outages, prefetching and leases against the in-memory store, in paused time.
 
 use tokio::time::{Instant, sleep};
+use tower::Layer;
 use tower_weir::{
-    MemoryRedis, OnFailure, Quota, Reason, RedisBulkhead, RedisRateLimiter, RedisStore,
+    BulkheadLayer, MemoryRedis, OnFailure, Quota, Reason, RedisBulkhead, RedisRateLimiter,
+    RedisStore,
 };
 
+use crate::support::bodies::{endpoint, upload};
 use crate::support::*;
 
 fn rate(store: &RedisStore, quota: &str) -> RedisRateLimiter {
@@ -93,4 +96,36 @@ async fn a_lease_is_renewed_until_its_permit_is_dropped() {
     drop(permit);
     sleep(ms(1)).await;
     assert_eq!(other.in_flight().await.unwrap(), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stalled_client_loses_its_lease() {
+    for (path, wait) in [("/", 0), ("/endless", 0), ("/", 60)] {
+        let slots = RedisBulkhead::new(&MemoryRedis::new().store(), "slots", 1).unwrap();
+        let layer = BulkheadLayer::from(slots).wait(secs(wait)).wrap_bodies();
+        let meter = Meter::default();
+        let service = layer.layer(endpoint(&meter));
+        let (_sender, req) = upload(path, &[]);
+        let _stalled = tokio::spawn(send(&service, req));
+        sleep(secs(9)).await;
+        if wait == 0 {
+            assert_eq!(status(&service, get("/")).await, 503);
+            sleep(secs(22)).await;
+        }
+        assert_eq!(status(&service, get("/")).await, 200);
+        assert_eq!((layer.snapshot().reclaimed(), meter.peak()), (1, 1));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_lease_refuses_to_grow_past_its_cost() {
+    let slots = RedisBulkhead::new(&MemoryRedis::new().store(), "slots", 10).unwrap();
+    for cost in [0, 4] {
+        let mut permit = slots.try_acquire(cost).await.unwrap();
+        permit.try_resize(cost / 2).unwrap();
+        assert_eq!(
+            permit.try_resize(5).unwrap_err().reason(),
+            Reason::TooCostly
+        );
+    }
 }

@@ -8,5 +8,12 @@ mod grpc;
 mod hyper_server;
 mod refused_bodies;
 mod soak;
+#[cfg(all(feature = "axum", feature = "tonic"))]
+mod stalls;
 #[path = "../support/mod.rs"]
 mod support;
+#[cfg(all(feature = "axum", feature = "tonic"))]
+#[path = "../support/transfers.rs"]
+mod transfers;
+#[cfg(feature = "axum")]
+mod uploads;

@@ -2,8 +2,10 @@
 
 #![allow(dead_code, unused_imports)]
 
+pub mod bodies;
 mod example;
 pub mod pairs;
+pub mod tenants;
 
 pub use example::{Example, signal};
 

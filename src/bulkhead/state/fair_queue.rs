@@ -1,109 +1,84 @@
-//! Chooses which of a bulkhead's waiters goes next.
+//! Keeps a bulkhead's waiting tenants in order.
 //!
-//! The highest class goes first. Within a class, the tenant that holds the least cost goes
-//! first, and tenants that hold the same take turns. A tenant's own waiters stay in order.
+//! Light and heavy tenants each have an order of their own. In both, the highest class goes first.
+//! Within a class the tenant with the least load goes first, and equal tenants take turns.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::BTreeSet;
 
-use crate::key::Fingerprint;
+use rustc_hash::FxHashMap;
+
+use super::claim::{Claim, TenantId};
+use super::shares::Standing;
 use crate::limit::class::Priority;
 use crate::limit::list::List;
 
-const CLASSES: [Priority; 3] = [Priority::Essential, Priority::Normal, Priority::Optional];
-
-/// `None` stands for all the requests that name no tenant.
-type TenantId = Option<Fingerprint>;
-
-/// The class, the cost held, the turn and the tenant. The least goes next.
+/// The class, the load, the turn and the tenant. The least goes next.
 type Rank = (Reverse<Priority>, u64, u64, TenantId);
-
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum SlotChange {
-    Grant,
-    Release,
-}
-
-impl SlotChange {
-    pub(super) fn apply(self, held: u64, cost: u64) -> u64 {
-        match self {
-            Self::Grant => held + cost,
-            Self::Release => held - cost,
-        }
-    }
-}
 
 #[derive(Default)]
 pub(super) struct FairQueue {
-    named: HashMap<Fingerprint, Tenant>,
-    /// Its `held` is not kept up: the bulkhead's atomic word admits such requests unseen.
-    unnamed: Tenant,
-    held_by_named: u64,
-    ranks: BTreeSet<Rank>,
+    /// Only tenants that wait.
+    tenants: FxHashMap<TenantId, Tenant>,
+    /// The light tenants, and then the heavy ones.
+    ranks: [BTreeSet<Rank>; 2],
     last_turn: u64,
 }
 
 #[derive(Default)]
 struct Tenant {
-    queues: [List; CLASSES.len()],
-    held: u64,
-    rank: Option<Rank>,
+    /// For each class, in order of arrival.
+    waiters: [List; Priority::LOWEST_FIRST.len()],
+    filed: Option<(bool, Rank)>,
+}
+
+/// What becomes of a tenant's place among its equals.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Turn {
+    Kept,
+    Used,
 }
 
 impl FairQueue {
-    /// The next waiter, and its class.
-    pub(super) fn next(&self) -> Option<(usize, Priority)> {
-        let &(Reverse(class), _, _, id) = self.ranks.first()?;
-        let tenant = id.map_or(&self.unnamed, |id| &self.named[&id]);
-        Some((tenant.queues[class as usize].front()?, class))
+    pub(super) fn is_empty(&self) -> bool {
+        self.tenants.is_empty()
     }
 
-    /// Call [`rerank`](Self::rerank) after changing the queue.
-    pub(super) fn queue(&mut self, id: TenantId, class: Priority) -> &mut List {
-        let tenant = id.map_or(&mut self.unnamed, |id| self.named.entry(id).or_default());
-        &mut tenant.queues[class as usize]
+    /// The waiters of the first light or heavy tenant, in its highest class.
+    pub(super) fn first(&self, is_heavy: bool) -> Option<&List> {
+        let &(Reverse(class), _, _, id) = self.ranks[usize::from(is_heavy)].first()?;
+        Some(&self.tenants[&id].waiters[class as usize])
     }
 
-    /// Records a grant or a release. `total` is the cost in flight after it.
-    pub(super) fn record(&mut self, id: TenantId, cost: u64, change: SlotChange, total: u64) {
-        if let Some(id) = id {
-            for held in [
-                &mut self.named.entry(id).or_default().held,
-                &mut self.held_by_named,
-            ] {
-                *held = change.apply(*held, cost);
-            }
-        } else if self.ranks.is_empty() {
+    /// The waiters of the same tenant and class as `claim`.
+    pub(super) fn peers(&self, claim: &Claim) -> Option<&List> {
+        Some(&self.tenants.get(&claim.tenant_id())?.waiters[claim.priority as usize])
+    }
+
+    /// Call [`file`](Self::file) after changing the list.
+    pub(super) fn peers_mut(&mut self, claim: &Claim) -> &mut List {
+        &mut self.tenants.entry(claim.tenant_id()).or_default().waiters[claim.priority as usize]
+    }
+
+    /// Ranks a tenant by its present state, if it waits.
+    pub(super) fn file(&mut self, id: TenantId, standing: Standing, turn: Turn) {
+        let Some(tenant) = self.tenants.get_mut(&id) else {
             return;
+        };
+        let old = tenant.filed.take();
+        if let Some((was_heavy, rank)) = &old {
+            self.ranks[usize::from(*was_heavy)].remove(rank);
         }
-        self.file(id, change == SlotChange::Grant, total);
-    }
-
-    /// Follows a change to a tenant's queue. The tenant keeps its turn.
-    pub(super) fn rerank(&mut self, id: TenantId, total: u64) {
-        self.file(id, false, total);
-    }
-
-    /// Ranks a tenant by its present state, behind its equals if it was just `served`.
-    fn file(&mut self, id: TenantId, served: bool, total: u64) {
-        self.unnamed.held = total - self.held_by_named;
-        let tenant = id.map_or(&mut self.unnamed, |id| self.named.entry(id).or_default());
-        let old = tenant.rank.take();
-        if let Some(rank) = &old {
-            self.ranks.remove(rank);
-        }
-        if let Some(class) = CLASSES
-            .into_iter()
-            .find(|&class| tenant.queues[class as usize].len() > 0)
-        {
-            self.last_turn += 1;
-            let turn = old
-                .filter(|_| !served)
-                .map_or(self.last_turn, |rank| rank.2);
-            self.ranks
-                .insert(*tenant.rank.insert((Reverse(class), tenant.held, turn, id)));
-        } else if let Some(id) = id.filter(|_| tenant.held == 0) {
-            self.named.remove(&id);
-        }
+        let has_waiters = |class: &Priority| tenant.waiters[*class as usize].len() > 0;
+        let Some(class) = Priority::LOWEST_FIRST.into_iter().rfind(has_waiters) else {
+            self.tenants.remove(&id);
+            return;
+        };
+        self.last_turn += 1;
+        let kept = old.filter(|_| turn == Turn::Kept);
+        let turn = kept.map_or(self.last_turn, |(_, rank)| rank.2);
+        let rank = (Reverse(class), standing.load, turn, id);
+        tenant.filed = Some((standing.is_heavy, rank));
+        self.ranks[usize::from(standing.is_heavy)].insert(rank);
     }
 }

@@ -1,141 +1,62 @@
-//! A bulkhead's state: the cost in flight for each key, and who waits for more.
+//! A bulkhead's state: a pool of slots for each key, and the waiters for them.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use super::fair_queue::{FairQueue, SlotChange};
+use super::claim::{Cap, Claim};
+use super::pool::{Fit, Pool, QueuedClaim, Waiters};
 use crate::key::Fingerprint;
-use crate::limit::class::Priority;
-use crate::limit::list::Nodes;
+use crate::limit::decision::Order;
 use crate::limit::queue::{Bound, Newcomer, QueuePlace, Rank, Signal, Wakeups};
 use crate::rejection::Reason;
-
-/// A request for slots, and later the record of holding them. Its cost is never 0.
-#[derive(Clone, Copy)]
-pub(crate) struct Claim {
-    pub(crate) cost: u64,
-    pub(crate) key: Option<Fingerprint>,
-    pub(crate) tenant: Option<Fingerprint>,
-    pub(crate) priority: Priority,
-    /// The limit that applies to this claim, in place of the bulkhead's own.
-    pub(crate) plan: Option<u64>,
-}
-
-impl Claim {
-    pub(crate) fn plain(cost: u64) -> Self {
-        Self {
-            cost,
-            key: None,
-            tenant: None,
-            priority: Priority::Normal,
-            plan: None,
-        }
-    }
-
-    /// Whether its cost is all that needs to be known once it is granted.
-    pub(crate) fn is_plain(&self) -> bool {
-        self.key.is_none() && self.tenant.is_none() && self.priority != Priority::Essential
-    }
-}
+use crate::time::{Nanos, Time};
 
 pub(crate) struct Slots {
     pub(crate) max_keys: usize,
     cap: Cap,
-    own: Pool,
-    /// Only keys with work in flight or waiting.
-    keys: HashMap<Fingerprint, Pool>,
+    pools: Pools,
     held_by_keys: u128,
-    waiters: Nodes<QueuedClaim>,
+    waiters: Waiters,
     queued: usize,
-    /// No waiter costs more, which spares most resizes a look at each of them.
+    /// No waiter costs more, which spares most changes of the limit a look at each of them.
     costliest: u64,
 }
 
-#[derive(Clone, Copy)]
-pub(crate) struct Cap {
-    pub(crate) limit: u64,
-    /// The most that an adaptive limit can become. A fixed one is at its most.
-    pub(crate) max: u64,
-    pub(crate) reserved: u64,
-}
-
 #[derive(Default)]
-struct Pool {
-    held: u64,
-    held_by_essential: u64,
-    /// The limit that a running claim needed, if that was more than there was.
-    raised_to: u64,
-    queued: usize,
-    queue: FairQueue,
+struct Pools {
+    own: Pool,
+    /// Only keys with work in flight or waiting.
+    keys: HashMap<Fingerprint, Pool>,
+    /// Only tenants' shares depend on the time, so this is `None` until a claim names a tenant.
+    now: Option<Time>,
 }
 
-struct QueuedClaim {
-    claim: Claim,
-    verdict: Fit,
-}
-
-enum Fit {
-    Pending(QueuePlace),
-    /// The waiter has left its queue, and is kept until its owner looks.
-    Reached(Result<(), Reason>),
-}
-
-impl Cap {
-    fn of(self, claim: &Claim) -> Self {
-        claim.plan.map_or(self, |limit| Self {
-            limit,
-            max: limit,
-            ..self
-        })
+impl Pools {
+    fn get(&self, key: Option<Fingerprint>) -> Option<&Pool> {
+        key.map_or(Some(&self.own), |key| self.keys.get(&key))
     }
 
-    /// The limit under which `claim` would fit, if nothing else ran.
-    fn needed_for(self, claim: &Claim) -> u128 {
-        let reserved = if claim.priority == Priority::Essential {
-            0
-        } else {
-            self.reserved
-        };
-        u128::from(claim.cost) + u128::from(reserved)
+    fn get_mut(&mut self, key: Option<Fingerprint>) -> Option<&mut Pool> {
+        let pool = key.map_or(Some(&mut self.own), |key| self.keys.get_mut(&key))?;
+        self.now.inspect(|&now| pool.advance(now));
+        Some(pool)
     }
 
-    fn can_ever_fit(self, claim: &Claim) -> bool {
-        self.needed_for(claim) <= self.max.into()
+    /// The caller must leave work in the pool, or else [`serve`](Slots::serve) it.
+    fn open(&mut self, key: Option<Fingerprint>) -> &mut Pool {
+        let pool = key.map_or(&mut self.own, |key| self.keys.entry(key).or_default());
+        self.now.inspect(|&now| pool.advance(now));
+        pool
     }
 
-    /// Why a claim that can never fit is refused. A reserve that takes the whole limit is a passing
-    /// state, so a later retry makes sense.
-    fn reason_against(self, claim: &Claim) -> Reason {
-        let all_reserved = self.reserved >= self.max && claim.cost <= self.max;
-        if all_reserved {
-            Reason::Full
-        } else {
-            Reason::TooCostly
+    /// The same, for a claim that may be the first in its pool to name a tenant.
+    fn open_for(&mut self, claim: &Claim) -> &mut Pool {
+        let now = self.now;
+        let pool = self.open(claim.key);
+        if let Some(now) = now.filter(|_| claim.tenant.is_some() && !pool.has_tenants()) {
+            pool.start_sharing(now);
         }
-    }
-}
-
-impl Pool {
-    /// An adaptive limit would never rise for work that it never admits. So a claim that costs more
-    /// than the limit raises it for as long as that claim runs, and has all of it to itself.
-    fn limit_for(&self, claim: &Claim, cap: Cap) -> u64 {
-        let needed = cap.needed_for(claim).min(cap.max.into()) as u64;
-        cap.limit.max(self.raised_to).max(needed).min(cap.max)
-    }
-
-    fn fits(&self, claim: &Claim, cap: Cap) -> bool {
-        let limit = self.limit_for(claim, cap.of(claim));
-        let unreserved = match claim.priority {
-            Priority::Essential => u64::MAX,
-            _ => limit
-                .saturating_sub(cap.reserved)
-                .saturating_sub(self.held - self.held_by_essential),
-        };
-        claim.cost <= limit.saturating_sub(self.held).min(unreserved)
-    }
-
-    fn is_idle(&self) -> bool {
-        self.held == 0 && self.queue.next().is_none()
+        pool
     }
 }
 
@@ -144,17 +65,26 @@ impl Slots {
         Self {
             max_keys,
             cap,
-            own: Pool::default(),
-            keys: HashMap::new(),
+            pools: Pools::default(),
             held_by_keys: 0,
-            waiters: Nodes::default(),
+            waiters: Waiters::default(),
             queued: 0,
             costliest: 0,
         }
     }
 
+    pub(crate) fn needs_time(&self) -> bool {
+        self.pools.now.is_some()
+    }
+
+    /// It must be told before a claim that names a tenant, and from then on before every change.
+    pub(crate) fn set_time(&mut self, now: Time) {
+        self.pools.now = Some(now);
+    }
+
     pub(crate) fn limit(&self) -> u64 {
-        self.cap.limit.max(self.own.raised_to).min(self.cap.max)
+        let raised_to = self.pools.own.raised_to;
+        self.cap.limit.max(raised_to).min(self.cap.max)
     }
 
     pub(crate) fn cap(&self) -> Cap {
@@ -162,7 +92,7 @@ impl Slots {
     }
 
     pub(crate) fn queued_for(&self, key: Option<Fingerprint>) -> usize {
-        self.pool(key).map_or(0, |pool| pool.queued)
+        self.pools.get(key).map_or(0, |pool| pool.queued)
     }
 
     pub(crate) fn queued(&self) -> usize {
@@ -170,91 +100,112 @@ impl Slots {
     }
 
     pub(crate) fn keys(&self) -> usize {
-        self.keys.len()
+        self.pools.keys.len()
     }
 
     pub(crate) fn held(&self, key: Option<Fingerprint>) -> u64 {
-        self.pool(key).map_or(0, |pool| pool.held)
+        self.pools.get(key).map_or(0, |pool| pool.held)
     }
 
     pub(crate) fn held_by_all(&self) -> u64 {
-        (self.held_by_keys + u128::from(self.own.held))
+        (self.held_by_keys + u128::from(self.pools.own.held))
             .try_into()
             .unwrap_or(u64::MAX)
     }
 
     /// The free slots, if claims with no key, tenant or class need nothing but that number.
     pub(crate) fn plainly_free(&self) -> Option<u64> {
-        let plain = self.cap.reserved == 0 && self.own.queue.next().is_none();
-        self.cap.limit.checked_sub(self.own.held).filter(|_| plain)
+        let own = &self.pools.own;
+        let plain = self.cap.reserved == 0 && own.queued == 0 && !own.has_tenants();
+        self.cap.limit.checked_sub(own.held).filter(|_| plain)
     }
 
     /// Takes back what became of [`plainly_free`](Self::plainly_free).
     pub(crate) fn set_plainly_free(&mut self, free: u64) {
-        self.own.held = self.cap.limit - free;
+        self.pools.own.held = self.cap.limit - free;
     }
 
-    fn pool(&self, key: Option<Fingerprint>) -> Option<&Pool> {
-        key.map_or(Some(&self.own), |key| self.keys.get(&key))
+    /// Whether `claim` would be refused only because others hold the slots.
+    pub(crate) fn lacks_room_for(&self, claim: &Claim) -> bool {
+        let is_full = |pool: &Pool| !pool.has_room_for(claim, &self.waiters, self.cap);
+        self.cap.check(claim).is_ok() && self.pools.get(claim.key).is_some_and(is_full)
+    }
+
+    /// Refuses a claim that could not fit even into an empty pool, or can have no pool.
+    fn check(&self, claim: &Claim) -> Result<(), Reason> {
+        self.cap.check(claim)?;
+        match self.keys() >= self.max_keys && self.pools.get(claim.key).is_none() {
+            true => Err(Reason::TooManyKeys),
+            false => Ok(()),
+        }
     }
 
     /// `Full` is the only refusal that waiting can cure.
     pub(crate) fn try_take(&mut self, claim: &Claim) -> Result<(), Reason> {
-        let cap = self.cap.of(claim);
-        if !cap.can_ever_fit(claim) {
-            return Err(cap.reason_against(claim));
+        self.check(claim)?;
+        let pool = self.pools.open_for(claim);
+        pool.on_request(claim, self.cap);
+        // A pool that has just been opened is empty, and so has room.
+        if !pool.has_room_for(claim, &self.waiters, self.cap) {
+            return Err(Reason::Full);
         }
-        match self.pool(claim.key) {
-            None if self.keys.len() >= self.max_keys => return Err(Reason::TooManyKeys),
-            None => {}
-            Some(pool) => {
-                let first = pool
-                    .queue
-                    .next()
-                    .is_none_or(|(_, waiting)| waiting < claim.priority);
-                if !(first && pool.fits(claim, self.cap)) {
-                    return Err(Reason::Full);
-                }
-            }
-        }
-        self.record(claim, SlotChange::Grant);
+        self.record(claim, 0, claim.cost);
         Ok(())
     }
 
     /// Takes slots whether or not they are free, for work that something else has admitted.
     #[cfg(feature = "redis")]
     pub(crate) fn force(&mut self, claim: &Claim) {
-        self.record(claim, SlotChange::Grant);
+        self.record(claim, 0, claim.cost);
     }
 
-    fn record(&mut self, claim: &Claim, change: SlotChange) {
-        let cap = self.cap.of(claim);
-        let granted = change == SlotChange::Grant;
-        let pool = claim
-            .key
-            .map_or(&mut self.own, |key| self.keys.entry(key).or_default());
-        let step = |held: u64| change.apply(held, claim.cost);
-        let before = pool.held;
-        let needed = cap.needed_for(claim);
-        if granted && needed > cap.limit.into() {
-            pool.raised_to = pool.limit_for(claim, cap);
-        } else if !granted && (needed >= pool.raised_to.into() || before == claim.cost) {
-            pool.raised_to = 0;
+    /// Changes the cost of running work, which goes ahead of any waiter.
+    pub(crate) fn try_resize(
+        &mut self,
+        claim: &mut Claim,
+        cost: u64,
+        wakeups: &mut Wakeups,
+    ) -> Result<(), Reason> {
+        // It cannot wait for its tenant's turn.
+        let max_wait = Nanos::ZERO;
+        let resized = Claim {
+            cost,
+            max_wait,
+            ..*claim
+        };
+        if cost > claim.cost {
+            self.check(&resized)?;
+            let pool = self.pools.open_for(claim);
+            if !pool.fits(&resized, cost - claim.cost, self.cap) {
+                return Err(Reason::Full);
+            }
         }
-        pool.held = step(before);
-        if claim.priority == Priority::Essential {
-            pool.held_by_essential = step(pool.held_by_essential);
-        }
-        if claim.key.is_some() {
-            self.held_by_keys = self.held_by_keys + u128::from(pool.held) - u128::from(before);
-        }
-        pool.queue
-            .record(claim.tenant, claim.cost, change, pool.held);
+        self.record(claim, claim.cost, cost);
+        claim.cost = cost;
+        self.serve(claim.key, wakeups);
+        Ok(())
     }
 
     pub(crate) fn release(&mut self, claim: &Claim, wakeups: &mut Wakeups) {
-        self.record(claim, SlotChange::Release);
+        self.record(claim, claim.cost, 0);
         self.serve(claim.key, wakeups);
+    }
+
+    fn record(&mut self, claim: &Claim, from: u64, to: u64) {
+        if from == to {
+            return;
+        }
+        self.pools.open(claim.key).record(claim, from, to, self.cap);
+        if claim.key.is_some() {
+            self.held_by_keys = self.held_by_keys - u128::from(from) + u128::from(to);
+        }
+    }
+
+    /// Counts towards its tenant's demand that `claim` has waited for `time`. A refusal is for ever.
+    pub(crate) fn on_shortfall(&mut self, claim: &Claim, time: Nanos) {
+        if let Some(pool) = self.pools.get_mut(claim.key) {
+            pool.on_shortfall(claim, time);
+        }
     }
 
     /// Queues a claim that was refused as `Full`. Returns its id, and the signal that wakes it.
@@ -264,34 +215,30 @@ impl Slots {
         bound: Bound<'_>,
         wakeups: &mut Wakeups,
     ) -> Result<(usize, Arc<Signal>), Reason> {
-        if !self.cap.of(&claim).can_ever_fit(&claim) {
-            return Err(Reason::Full);
-        }
+        self.cap.check(&claim)?;
         let rank = Rank {
             priority: claim.priority,
             key: claim.key,
             tenant: claim.tenant,
         };
-        let (place, displaced) =
-            QueuePlace::take(bound, rank, Newcomer::Id(self.waiters.next_id()))
-                .ok_or(Reason::QueueFull)?;
+        let newcomer = Newcomer::Id(self.waiters.next_id());
+        let (place, displaced) = QueuePlace::take(bound, rank, newcomer)
+            .or_else(|| {
+                self.overflow(&claim, bound, wakeups)?;
+                QueuePlace::take(bound, rank, newcomer)
+            })
+            .ok_or(Reason::QueueFull)?;
         let signal = place.signal.clone();
-        let pool = claim
-            .key
-            .map_or(&mut self.own, |key| self.keys.entry(key).or_default());
         let waiter = QueuedClaim {
             claim,
             verdict: Fit::Pending(place),
         };
-        let id = self
-            .waiters
-            .push(pool.queue.queue(claim.tenant, claim.priority), waiter);
-        pool.queue.rerank(claim.tenant, pool.held);
+        let pool = self.pools.open(claim.key);
+        let id = pool.enqueue(waiter, &mut self.waiters);
         self.costliest = claim
             .cost
             .max(if self.queued == 0 { 0 } else { self.costliest });
         self.queued += 1;
-        pool.queued += 1;
         // A queue's places all belong to one bulkhead, so the displaced waiter is one of these.
         if let Some(displaced) = displaced {
             self.decide(displaced.waiter_id, Err(Reason::QueueFull), wakeups);
@@ -299,6 +246,30 @@ impl Slots {
         }
         self.serve(claim.key, wakeups);
         Ok((id, signal))
+    }
+
+    /// The queue has no place for `claim`. If it is standing already, its places hold waiters that will
+    /// never be served, so this refuses the oldest. Returns `Some` if that has freed a place.
+    fn overflow(&mut self, claim: &Claim, bound: Bound<'_>, wakeups: &mut Wakeups) -> Option<()> {
+        let pool = self.pools.get_mut(claim.key)?;
+        if claim.order == Order::Kept || pool.queued == 0 {
+            return None;
+        }
+        let was_standing = std::mem::replace(&mut pool.is_standing, true);
+        let oldest = pool.oldest_peer(claim).filter(|_| was_standing)?;
+        let QueuedClaim {
+            claim: peer,
+            verdict: Fit::Pending(place),
+        } = &self.waiters[oldest]
+        else {
+            return None;
+        };
+        if peer.order == Order::Kept || !place.is_in(bound) {
+            return None;
+        }
+        self.decide(oldest, Err(Reason::QueueFull), wakeups);
+        self.pools.open(claim.key).is_standing = true;
+        Some(())
     }
 
     fn decide(&mut self, id: usize, result: Result<(), Reason>, wakeups: &mut Wakeups) {
@@ -309,29 +280,37 @@ impl Slots {
         if let Fit::Pending(place) = std::mem::replace(verdict, Fit::Reached(result)) {
             wakeups.push(place.signal.clone());
         }
-        let pool = claim
-            .key
-            .map_or(&mut self.own, |key| self.keys.entry(key).or_default());
-        self.waiters
-            .unlink(pool.queue.queue(claim.tenant, claim.priority), id);
+        self.pools.open(claim.key).dequeue(id, &mut self.waiters);
         self.queued -= 1;
-        pool.queued -= 1;
-        match result {
-            Ok(()) => self.record(&claim, SlotChange::Grant),
-            Err(_) => pool.queue.rerank(claim.tenant, pool.held),
+        if result.is_ok() {
+            self.record(&claim, 0, claim.cost);
         }
     }
 
     /// Grants waiters in turn until one does not fit. Nobody passes it, so it cannot starve.
     fn serve(&mut self, key: Option<Fingerprint>, wakeups: &mut Wakeups) {
-        while let Some(pool) = self.pool(key) {
-            match (pool.queue.next(), key) {
-                (Some((id, _)), _) if pool.fits(&self.waiters[id].claim, self.cap) => {
-                    self.decide(id, Ok(()), wakeups);
-                }
-                (None, Some(key)) if pool.is_idle() => _ = self.keys.remove(&key),
+        while let Some(pool) = self.pools.get_mut(key) {
+            let fits = |&id: &usize| {
+                let claim = &self.waiters[id].claim;
+                pool.fits(claim, claim.cost, self.cap)
+            };
+            match (pool.next(&self.waiters, self.cap).filter(fits), key) {
+                (Some(id), _) => self.decide(id, Ok(()), wakeups),
+                (None, Some(key)) if pool.is_idle() => _ = self.pools.keys.remove(&key),
                 _ => break,
             }
+        }
+    }
+
+    pub(crate) fn is_pending(&self, id: usize) -> bool {
+        matches!(self.waiters[id].verdict, Fit::Pending(_))
+    }
+
+    /// Tenants' shares change as time passes, even if nothing else happens.
+    pub(crate) fn review(&mut self, claim: &Claim, wakeups: &mut Wakeups) {
+        if let Some(pool) = self.pools.get_mut(claim.key) {
+            pool.review(claim, self.cap);
+            self.serve(claim.key, wakeups);
         }
     }
 
@@ -344,9 +323,18 @@ impl Slots {
         Some(result)
     }
 
+    /// Stops waiting at the deadline. `Ok` means that the slots were granted first.
+    pub(crate) fn time_out(&mut self, id: usize, wakeups: &mut Wakeups) -> Result<(), Reason> {
+        let claim = self.waiters[id].claim;
+        if self.is_pending(id) && claim.order == Order::Loose {
+            self.pools.open(claim.key).is_standing = true;
+        }
+        self.leave(id, wakeups)
+    }
+
     /// Stops waiting. `Ok` means that the slots were granted first, and are still held.
     pub(crate) fn leave(&mut self, id: usize, wakeups: &mut Wakeups) -> Result<(), Reason> {
-        if let Fit::Pending(_) = self.waiters[id].verdict {
+        if self.is_pending(id) {
             // The one who leaves needs no wake-up.
             self.decide(id, Err(Reason::TimedOut), wakeups);
             wakeups.pop();
@@ -355,24 +343,21 @@ impl Slots {
         self.poll(id).unwrap_or(Err(Reason::TimedOut))
     }
 
-    pub(crate) fn resize(&mut self, cap: Cap, wakeups: &mut Wakeups) {
+    pub(crate) fn set_cap(&mut self, cap: Cap, wakeups: &mut Wakeups) {
         self.cap = cap;
         if self.queued == 0 {
             return;
         }
-        if !cap.can_ever_fit(&Claim::plain(self.costliest)) {
-            let hopeless = self
-                .waiters
-                .iter_mut()
-                .filter(|(_, QueuedClaim { claim, verdict })| {
-                    matches!(verdict, Fit::Pending(_)) && !cap.of(claim).can_ever_fit(claim)
-                });
-            for id in hopeless.map(|(id, _)| id).collect::<Vec<_>>() {
-                let claim = &self.waiters[id].claim;
-                self.decide(id, Err(cap.of(claim).reason_against(claim)), wakeups);
+        if cap.check(&Claim::plain(self.costliest)).is_err() {
+            let hopeless = self.waiters.iter_mut().filter_map(|(id, waiter)| {
+                let reason = cap.check(&waiter.claim).err()?;
+                matches!(waiter.verdict, Fit::Pending(_)).then_some((id, reason))
+            });
+            for (id, reason) in hopeless.collect::<Vec<_>>() {
+                self.decide(id, Err(reason), wakeups);
             }
         }
-        for key in self.keys.keys().copied().collect::<Vec<_>>() {
+        for key in self.pools.keys.keys().copied().collect::<Vec<_>>() {
             self.serve(Some(key), wakeups);
         }
         self.serve(None, wakeups);

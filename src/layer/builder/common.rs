@@ -10,12 +10,15 @@ use tower_layer::Layer;
 use super::blueprint::Blueprint;
 use super::conflicts::{Setting, Settings};
 use crate::layer::limiter::AnyLimiter;
-use crate::layer::marker::{Backpressure, Concurrency, Errors, InCall, Rate, Responses};
+use crate::layer::marker::{
+    Backpressure, Concurrency, Errors, InCall, Rate, Responses, SameBodies, WrappedBodies,
+};
 use crate::layer::policy::PolicyRef;
 use crate::layer::protocol::{HttpWording, Protocol};
 use crate::layer::readiness::Mode;
 use crate::layer::rule::{Gate, Rule};
 use crate::layer::service::LimitService;
+use crate::layer::wrap_bodies::WrapBodies;
 use crate::limit::drain::drain;
 use crate::limit::interface::Limit;
 use crate::limit::snapshot::Snapshot;
@@ -53,10 +56,10 @@ use crate::limit::snapshot::Snapshot;
 /// [guide](crate::guide::combinations) lists these pairs. A call that is repeated replaces the
 /// earlier setting, except that `.only` adds its paths.
 #[must_use = "a layer does nothing until it wraps a service"]
-pub struct LimitLayer<K, M = InCall, P: Protocol = Responses> {
+pub struct LimitLayer<K, M = InCall, P: Protocol = Responses, W = SameBodies> {
     pub(super) blueprint: Arc<Blueprint<P>>,
     pub(super) policy: PolicyRef<P>,
-    markers: PhantomData<(K, M)>,
+    markers: PhantomData<(K, M, W)>,
 }
 
 /// The kinds of layer that have exactly one limit. Users can neither name nor implement this.
@@ -73,7 +76,7 @@ impl<K> LimitLayer<K> {
     }
 }
 
-impl<K, M, P: Protocol + 'static> LimitLayer<K, M, P> {
+impl<K, M, P: Protocol + 'static, W> LimitLayer<K, M, P, W> {
     pub(crate) fn from_blueprint(blueprint: Blueprint<P>) -> Self {
         let blueprint = Arc::new(blueprint);
         Self {
@@ -89,7 +92,7 @@ impl<K, M, P: Protocol + 'static> LimitLayer<K, M, P> {
         self,
         setting: impl Into<Option<Setting>>,
         mut change: impl FnMut(&mut Rule<P>),
-    ) -> LimitLayer<K, M2, P> {
+    ) -> LimitLayer<K, M2, P, W> {
         let setting = setting.into();
         if let Some(setting) = setting {
             self.blueprint.check(setting);
@@ -167,16 +170,20 @@ impl<K, M, P: Protocol + 'static> LimitLayer<K, M, P> {
     /// layer.drain().await;
     /// # }
     /// ```
-    pub fn drain(&self) -> impl Future<Output = ()> + Send + Sync + use<K, M, P> {
+    pub fn drain(&self) -> impl Future<Output = ()> + Send + Sync + use<K, M, P, W> {
         drain(self.gates().map(|gate| gate.limit.clone()).collect())
     }
 }
 
-impl<K, P: Protocol + 'static> LimitLayer<K, InCall, P> {
+impl<K, P: Protocol + 'static, W> LimitLayer<K, InCall, P, W> {
     /// Lets a request queue inside its response future, and refuses it after `max`.
     ///
     /// An outer timeout counts this wait. A gRPC call never waits past its `grpc-timeout`, and the time
     /// that it waited is taken off that header before the inner service sees it.
+    ///
+    /// A bulkhead serves its waiters in order. But once a request to a server has waited the whole of `max` in
+    /// vain, or the queue has overflowed, it serves the newest first until the queue is empty. Under lasting
+    /// overload the requests that get through then hardly wait, where they would all have waited for `max`.
     ///
     /// `max` does not cover the wait for the inner service to be ready. Zero refuses at once, and only
     /// [`Duration::MAX`] waits for ever.
@@ -209,12 +216,12 @@ impl<K, P: Protocol + 'static> LimitLayer<K, InCall, P> {
     /// # }
     /// ```
     #[track_caller]
-    pub fn backpressure(self, max: Duration) -> LimitLayer<K, Backpressure, P> {
+    pub fn backpressure(self, max: Duration) -> LimitLayer<K, Backpressure, P, W> {
         self.set(Setting::Backpressure, |rule| rule.gate.max_wait = Some(max))
     }
 }
 
-impl<K: OneLimit, M, P: Protocol> LimitLayer<K, M, P> {
+impl<K: OneLimit, M, P: Protocol, W> LimitLayer<K, M, P, W> {
     /// The state and counts of the layer's limiter.
     pub fn snapshot(&self) -> Snapshot {
         self.blueprint.rules[0].0.gate.limit.snapshot()
@@ -229,6 +236,14 @@ impl<S, K, M: Mode> Layer<S> for LimitLayer<K, M> {
     }
 }
 
+impl<S, K, M: Mode> Layer<S> for LimitLayer<K, M, Responses, WrappedBodies> {
+    type Service = WrapBodies<LimitService<S, M>>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        WrapBodies(LimitService::new(inner, self.policy.clone()))
+    }
+}
+
 impl<S, K, M: Mode> Layer<S> for LimitLayer<K, M, Errors> {
     type Service = LimitService<S, M, Errors>;
 
@@ -237,7 +252,7 @@ impl<S, K, M: Mode> Layer<S> for LimitLayer<K, M, Errors> {
     }
 }
 
-impl<K, M, P: Protocol> Clone for LimitLayer<K, M, P> {
+impl<K, M, P: Protocol, W> Clone for LimitLayer<K, M, P, W> {
     fn clone(&self) -> Self {
         Self {
             blueprint: self.blueprint.clone(),
@@ -247,7 +262,7 @@ impl<K, M, P: Protocol> Clone for LimitLayer<K, M, P> {
     }
 }
 
-impl<K, M, P: Protocol> fmt::Debug for LimitLayer<K, M, P> {
+impl<K, M, P: Protocol, W> fmt::Debug for LimitLayer<K, M, P, W> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("LimitLayer")
             .field("limits", &self.policy)

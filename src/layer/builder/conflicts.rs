@@ -11,9 +11,12 @@ pub(crate) enum Setting {
     #[allow(dead_code, reason = "only the limits file has it")]
     Except,
     Cost,
+    CostByBody,
     Plan,
     Priority,
     Tenant,
+    TenantWeight,
+    StallTimeout,
     Handle,
     Backpressure,
     WithErrors,
@@ -41,11 +44,14 @@ pub(crate) const READ_REQUESTS: &[Setting] = &[
     Only,
     Except,
     Cost,
+    CostByBody,
     Plan,
     Priority,
     Tenant,
+    TenantWeight,
 ];
 const NEED_RESPONSES: &[Setting] = &[
+    StallTimeout,
     Handle,
     OnRefusal,
     Headers,
@@ -87,13 +93,18 @@ const CONFLICTS: &[(Setting, &[Setting], &str)] = &[
     (Adaptive, &[Shared], "each replica finds its limit alone"),
     (
         Shared,
-        &[Priority, Tenant, Reserved],
+        &[Priority, Tenant, TenantWeight, Reserved],
         "replicas do not share a queue",
     ),
     (
         Shared,
         &[ObeyRetryAfter, AdaptToRefusals],
         "replicas do not share a pause or a pace",
+    ),
+    (
+        Shared,
+        &[CostByBody],
+        "a body cannot wait for Redis as it grows, and memory is each replica's own",
     ),
     (
         Prefetch,
@@ -111,6 +122,9 @@ impl Setting {
             Only => (".only", "only"),
             Except => ("except", "except"),
             Cost => (".cost", "cost"),
+            CostByBody => (".cost_by_body", "cost"),
+            TenantWeight => (".tenant_weight", "tenant_weights"),
+            StallTimeout => (".stall_timeout", "stall_timeout"),
             Plan => (".plan", "plans"),
             Priority => (".priority", "essential"),
             Tenant => (".tenant", "tenant"),

@@ -15,8 +15,9 @@ use crate::http::path;
 use crate::http::path_tree::PathTree;
 use crate::key::Key;
 use crate::layer::hooks::RequestHook;
-use crate::layer::marker::{Errors, InCall};
+use crate::layer::marker::{Errors, InCall, Responses, WrappedBodies};
 use crate::layer::protocol::{HttpWording, Protocol};
+use crate::limit::decision::Unit;
 use crate::rejection::Rejection;
 
 /// A user's closure over the head of a request.
@@ -24,11 +25,11 @@ pub(super) fn hook<T>(f: impl Fn(&Parts) -> T + Send + Sync + 'static) -> Reques
     Arc::new(move |head| Ok(f(&head.parts)))
 }
 
-impl<K> LimitLayer<K> {
+impl<K, W> LimitLayer<K, InCall, Responses, W> {
     /// Says how many tokens or slots a request takes. One of cost 0 passes untouched.
     #[track_caller]
     pub fn cost(self, cost: impl Fn(&Parts) -> u64 + Send + Sync + 'static) -> Self {
-        let hook = hook(cost);
+        let hook = hook(move |req| (cost(req), Unit::Any));
         self.set(Setting::Cost, |rule| rule.hooks.cost = Some(hook.clone()))
     }
 
@@ -119,7 +120,7 @@ impl<K> LimitLayer<K> {
     }
 }
 
-impl<K, P: Protocol + 'static> LimitLayer<K, InCall, P> {
+impl<K, P: Protocol + 'static, W> LimitLayer<K, InCall, P, W> {
     #[track_caller]
     pub(super) fn key_by(self, hook: RequestHook<P::Head, Option<Key>>) -> Self {
         self.set(Setting::Key, |rule| {
@@ -129,7 +130,7 @@ impl<K, P: Protocol + 'static> LimitLayer<K, InCall, P> {
     }
 }
 
-impl<K, M> LimitLayer<K, M> {
+impl<K, M, W> LimitLayer<K, M, Responses, W> {
     /// Puts a handle into each request's extensions: a [`Slot`](crate::Slot) from a bulkhead, or a
     /// [`Charge`](crate::Charge) from a rate limit. It costs a few allocations.
     #[track_caller]
@@ -159,23 +160,58 @@ impl<K, M> LimitLayer<K, M> {
         layer.reword(|wording| wording.on_refusal = Some(Arc::new(hook)))
     }
 
-    /// Drops the body of a refused request unread. Call it on the client side of a proxy, where requests
-    /// still look like the server's.
+    /// Drops the body of a refused request unread, for a server that would rather lose the connection than
+    /// receive that upload.
     ///
     /// Otherwise a layer in a server [reads and discards](crate::guide::overload#refused-bodies) that body,
     /// so that the client gets its answer and the connection lives.
     ///
     /// ```
-    /// let upstream = tower_weir::BulkheadLayer::new(8).drop_refused_bodies();
+    /// let uploads = tower_weir::BulkheadLayer::new(8).drop_refused_bodies();
     /// ```
     pub fn drop_refused_bodies(self) -> Self {
         self.reword(|wording| wording.drops_bodies = true)
+    }
+
+    /// Says that the layer limits outgoing calls. Only a proxy needs this, because the requests that it
+    /// forwards still look like a server's.
+    ///
+    /// The layer then reads no refused body, cuts no stalled request, and keeps its waiters in order.
+    ///
+    /// ```
+    /// let upstream = tower_weir::BulkheadLayer::new(8).client_side();
+    /// ```
+    pub fn client_side(self) -> Self {
+        self.reword(|wording| wording.is_client_side = true)
     }
 
     fn reword(self, change: impl FnOnce(&mut HttpWording)) -> Self {
         let mut blueprint = Blueprint::clone(&self.blueprint);
         change(&mut blueprint.wording);
         Self::from_blueprint(blueprint)
+    }
+}
+
+impl<K, M> LimitLayer<K, M> {
+    /// Hands the inner service a [`RequestBody`](crate::RequestBody), so that a bulkhead can see an upload
+    /// [stall](crate::BulkheadLayer::stall_timeout) or [grow](crate::BulkheadLayer::cost_by_body).
+    ///
+    /// A server needs this if its bodies are hyper's own, as in plain hyper or around a whole axum `Router`. With the
+    /// features `axum` and `tonic`, a layer inside those frameworks wraps their bodies without it. The layer takes
+    /// this call as proof that it is in a server.
+    ///
+    /// ```
+    /// use hyper_util::service::TowerToHyperService;
+    /// use tower::ServiceBuilder;
+    /// use tower_weir::BulkheadLayer;
+    ///
+    /// let limited = ServiceBuilder::new()
+    ///     .layer(BulkheadLayer::new(64).wrap_bodies())
+    ///     .service(axum::Router::<()>::new());
+    /// let for_hyper = TowerToHyperService::new(limited);
+    /// ```
+    pub fn wrap_bodies(self) -> LimitLayer<K, M, Responses, WrappedBodies> {
+        LimitLayer::from_blueprint(Blueprint::clone(&self.blueprint))
     }
 
     /// Makes a refusal an error that downcasts to [`Rejection`], so that the layer serves any

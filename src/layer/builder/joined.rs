@@ -2,7 +2,7 @@
 
 use super::blueprint::Blueprint;
 use super::common::{LimitLayer, OneLimit};
-use crate::layer::marker::{InCall, Joined, Responses};
+use crate::layer::marker::{InCall, Joined, Responses, SameBodies, WrappedBodies};
 use crate::layer::protocol::Protocol;
 
 /// Several limits that charge a request together or not at all. [`LimitLayer::and`] makes one.
@@ -29,15 +29,28 @@ use crate::layer::protocol::Protocol;
 /// let limits = requests.and(tokens).and(streams);
 /// let app: Router = Router::new().route("/chat", post("hello")).layer(limits);
 /// ```
-pub type JoinedLayer<M = InCall, P = Responses> = LimitLayer<Joined, M, P>;
+pub type JoinedLayer<M = InCall, P = Responses, W = SameBodies> = LimitLayer<Joined, M, P, W>;
 
-impl<K, M, P: Protocol + 'static> LimitLayer<K, M, P> {
+/// A joined layer wraps bodies if either part does. Users can neither name nor implement this.
+pub trait Bodies {
+    type Or<Other>;
+}
+
+impl Bodies for SameBodies {
+    type Or<Other> = Other;
+}
+
+impl Bodies for WrappedBodies {
+    type Or<Other> = Self;
+}
+
+impl<K, M, P: Protocol + 'static, W: Bodies> LimitLayer<K, M, P, W> {
     /// Joins another limit to this one, so that a request is charged to both or to neither. See
     /// [`JoinedLayer`]. They all use the first [`on_refusal`](LimitLayer::on_refusal) that one of them has.
     ///
     /// Layers that are only stacked do not refund each other. Stack a limit that must also count what
     /// is refused behind it, such as one in front of authentication.
-    pub fn and<K2>(self, other: LimitLayer<K2, M, P>) -> JoinedLayer<M, P> {
+    pub fn and<K2, W2>(self, other: LimitLayer<K2, M, P, W2>) -> JoinedLayer<M, P, W::Or<W2>> {
         let Blueprint { mut rules, wording } = Blueprint::clone(&self.blueprint);
         rules.extend_from_slice(&other.blueprint.rules);
         let wording = P::join(wording, other.blueprint.wording.clone());
@@ -45,8 +58,10 @@ impl<K, M, P: Protocol + 'static> LimitLayer<K, M, P> {
     }
 }
 
-impl<K: OneLimit, M, P: Protocol + 'static> From<LimitLayer<K, M, P>> for JoinedLayer<M, P> {
-    fn from(layer: LimitLayer<K, M, P>) -> Self {
+impl<K: OneLimit, M, P: Protocol + 'static, W> From<LimitLayer<K, M, P, W>>
+    for JoinedLayer<M, P, W>
+{
+    fn from(layer: LimitLayer<K, M, P, W>) -> Self {
         Self::from_blueprint(Blueprint::clone(&layer.blueprint))
     }
 }

@@ -11,7 +11,7 @@ use crate::http::head::Head;
 use crate::http::response::{is_throttled, pushback};
 use crate::layer::hooks::capped;
 use crate::layer::limiter::AnyLimiter;
-use crate::layer::marker::{InCall, Rate, Responses};
+use crate::layer::marker::{InCall, Rate, Responses, SameBodies};
 use crate::layer::protocol::Protocol;
 use crate::limit::decision::Plan;
 use crate::quota::value::Quota;
@@ -36,7 +36,7 @@ use crate::redis::rate::limiter::RedisRateLimiter;
 /// let layer = RateLayer::from(rate.clone());
 /// rate.set_quota(Quota::per_second(50));
 /// ```
-pub type RateLayer<M = InCall, P = Responses> = LimitLayer<Rate, M, P>;
+pub type RateLayer<M = InCall, P = Responses, W = SameBodies> = LimitLayer<Rate, M, P, W>;
 
 impl RateLayer {
     /// Makes a rate layer with a limiter of its own.
@@ -62,7 +62,7 @@ impl From<RedisRateLimiter> for RateLayer {
     }
 }
 
-impl RateLayer {
+impl<W> RateLayer<InCall, Responses, W> {
     /// Lets the request choose its quota. `None` means the limiter's own quota, and
     /// [`Quota::UNLIMITED`] exempts the request.
     ///
@@ -89,7 +89,7 @@ impl RateLayer {
     }
 }
 
-impl<M> RateLayer<M> {
+impl<M, W> RateLayer<M, Responses, W> {
     /// Reads a request's actual cost from its response, and refunds or charges the difference.
     /// `None` lets the charge stand.
     ///
@@ -180,7 +180,7 @@ impl<M> RateLayer<M> {
     }
 }
 
-impl<M, P: Protocol + 'static> RateLayer<M, P> {
+impl<M, P: Protocol + 'static, W> RateLayer<M, P, W> {
     /// Refuses a key for `length` once requests that kept their charge have used up its quota.
     ///
     /// Use it with [`settle`](Self::settle), so that only failures count. Every attempt is charged

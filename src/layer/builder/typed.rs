@@ -15,7 +15,7 @@ use crate::layer::readiness::Mode;
 use crate::layer::service::LimitService;
 use crate::layer::typed_service::TypedService;
 use crate::limit::class::{Outcome, Priority};
-use crate::limit::decision::Plan;
+use crate::limit::decision::{Plan, Unit};
 use crate::quota::value::Quota;
 use crate::rejection::Rejection;
 
@@ -86,7 +86,7 @@ impl<K, Req: 'static, Res: 'static, Err: 'static> TypedLayer<K, Req, Res, Err> {
     /// [`LimitLayer::cost`].
     #[track_caller]
     pub fn cost(self, hook: impl Fn(&Req) -> u64 + Send + Sync + 'static) -> Self {
-        let hook = infallible(hook);
+        let hook = infallible(move |req| (hook(req), Unit::Any));
         self.set(Setting::Cost, |rule| rule.hooks.cost = Some(hook.clone()))
     }
 }
@@ -164,6 +164,15 @@ impl<Req: 'static, Res: 'static, Err: 'static> TypedLayer<Concurrency, Req, Res,
         let hook = infallible(hook);
         self.set(Setting::Tenant, |rule| {
             rule.hooks.tenant = Some(hook.clone())
+        })
+    }
+
+    /// [`BulkheadLayer::tenant_weight`](crate::BulkheadLayer::tenant_weight).
+    #[track_caller]
+    pub fn tenant_weight(self, hook: impl Fn(&Req) -> u32 + Send + Sync + 'static) -> Self {
+        let hook = infallible(hook);
+        self.set(Setting::TenantWeight, |rule| {
+            rule.hooks.tenant_weight = Some(hook.clone())
         })
     }
 }

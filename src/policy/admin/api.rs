@@ -325,7 +325,7 @@ impl Admin {
         let matcher =
             matcher.map_err(|fault| AdminError::new(StatusCode::INTERNAL_SERVER_ERROR, fault))?;
         let facts = Facts {
-            head: &Head::new(req.clone()),
+            head: &Head::new(req.clone(), Default::default()),
             client: &matcher.client,
             supposed,
         };

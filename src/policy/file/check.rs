@@ -52,7 +52,7 @@ fn size(file: &File) -> Result<(), Fault> {
     let entries = |matches: &Option<Matches>| clauses(matches).map(Clause::entries).sum::<usize>();
     let in_limits = file.sections().map(|(.., s)| {
         let matches = [&s.matches, &s.except, &s.essential, &s.optional];
-        matches.map(entries).iter().sum::<usize>() + s.all_plans().count()
+        matches.map(entries).iter().sum::<usize>() + s.all_plans().count() + s.tenant_weights.len()
     });
     let all =
         in_limits.sum::<usize>() + entries(&file.requests.block) + entries(&file.requests.exempt);
@@ -124,6 +124,13 @@ fn rate(path: &[&str], s: &Section) -> Result<(), Fault> {
             (s.essential.is_some(), "essential", MISPLACED),
             (s.optional.is_some(), "optional", MISPLACED),
             (s.tenant.is_some(), "tenant", MISPLACED),
+            (!s.tenant_weights.is_empty(), "tenant_weights", MISPLACED),
+            (s.stall_timeout.is_some(), "stall_timeout", MISPLACED),
+            (
+                s.counts_bytes(),
+                "cost",
+                r#""body" belongs to a [bulkhead.*], not to a rate limit"#,
+            ),
             (
                 s.quota().is_none(),
                 "quota",
@@ -155,6 +162,7 @@ fn rate(path: &[&str], s: &Section) -> Result<(), Fault> {
 
 fn bulkhead(path: &[&str], s: &Section) -> Result<(), Fault> {
     const MISPLACED: &str = "this belongs to a [rate.*], not to a bulkhead";
+    let has_weights = !s.tenant_weights.is_empty();
     let (adaptive, min, max) = match s.size() {
         Some(Size::Adaptive(range)) => (true, *range.start(), *range.end()),
         Some(Size::Fixed(limit)) => (false, limit, limit),
@@ -184,6 +192,26 @@ fn bulkhead(path: &[&str], s: &Section) -> Result<(), Fault> {
                 "this must be below the `min` of `limit`",
             ),
             (s.reserved > min, "reserved", "this is more than `limit`"),
+            (
+                s.stall_timeout.is_some_and(|timeout| timeout.0.is_zero()),
+                "stall_timeout",
+                r#"this must be above zero; "forever" turns it off"#,
+            ),
+            (
+                has_weights && s.plan.is_none(),
+                "tenant_weights",
+                "this needs `plan`, to say which one applies",
+            ),
+            (
+                has_weights && s.tenant.is_none() && s.matches.is_some(),
+                "tenant_weights",
+                "this needs `tenant`",
+            ),
+            (
+                s.tenant_weights.values().any(|&weight| weight == 0),
+                "tenant_weights",
+                "a weight must be at least 1",
+            ),
         ],
     )
 }

@@ -76,7 +76,7 @@ pub(crate) struct Section {
     pub(crate) max_queue: Option<u64>,
     /// Gives each value of these sources a limit of its own.
     pub(crate) key: Option<List<Text<Source>>>,
-    /// How many tokens or slots a request takes: a number or "app:NAME". The default is 1.
+    /// How many tokens or slots a request takes: a number, "app:NAME", or in a bulkhead "body" for its size in bytes. The default is 1.
     pub(crate) cost: Option<AnyForm<Cost>>,
     /// Where the name of a request's plan comes from.
     pub(crate) plan: Option<Text<Source>>,
@@ -94,8 +94,12 @@ pub(crate) struct Section {
     pub(crate) essential: Option<Matches>,
     /// The requests that a bulkhead serves last.
     pub(crate) optional: Option<Matches>,
-    /// Makes waiting fair between the values of this source.
+    /// Shares a bulkhead's slots fairly between the values of this source.
     pub(crate) tenant: Option<Text<Source>>,
+    /// The weight of a tenant on each plan. Any other has 1.
+    pub(crate) tenant_weights: BTreeMap<String, u32>,
+    /// How long a client may stall before it can lose its slots, or "forever". The default is "10s".
+    pub(crate) stall_timeout: Option<Text<Duration>>,
     /// For a limit without `match`: the proxies whose forwarding header is believed, in place of those in `requests`.
     pub(super) trusted_proxies: Option<List<Text<Proxies>>>,
     /// For a limit without `match`: the header that those proxies write.
@@ -160,10 +164,11 @@ pub(super) fn example(field: &str) -> Option<&'static str> {
         "min" | "max" | "replicas" | "cost" => "4",
         "reserved" => "2, with limit = 8 or limit = { min = 4, max = 256 }",
         "wait" | "timeout" | "prefetch" => r#""50ms""#,
-        "lease" | "obey_retry_after" | "lock" => r#""10s""#,
+        "lease" | "obey_retry_after" | "lock" | "stall_timeout" => r#""10s""#,
         "max_queue" | "max_keys" => "1000",
         "key" => r#""ip", or key = "header:x-api-key""#,
         "tenant" => r#""host""#,
+        "tenant_weights" => "{ pro = 4, enterprise = 16 }",
         "plan" | "billing_day" => r#""app:NAME""#,
         "match" | "except" | "block" | "exempt" | "essential" | "optional" => {
             r#"{ path = "/login" }"#
@@ -251,6 +256,10 @@ impl Section {
         ))
     }
 
+    pub(super) fn counts_bytes(&self) -> bool {
+        matches!(self.cost, Some(AnyForm(Cost::Body)))
+    }
+
     fn has_app_cost(&self) -> bool {
         matches!(self.cost, Some(AnyForm(Cost::App(_))))
     }
@@ -335,6 +344,9 @@ impl Section {
             ),
             (self.only.is_some(), Setting::Only),
             (self.cost.is_some(), Setting::Cost),
+            (self.counts_bytes(), Setting::CostByBody),
+            (!self.tenant_weights.is_empty(), Setting::TenantWeight),
+            (self.stall_timeout.is_some(), Setting::StallTimeout),
             (
                 self.all_plans().next().is_some() || self.billing_day.is_some(),
                 Setting::Plan,

@@ -124,15 +124,17 @@ impl Flexible for Size {
 pub(crate) enum Cost {
     Fixed(u64),
     App(String),
+    Body,
 }
 
 impl Flexible for Cost {
-    const EXPECTED: &'static str = r#"a whole number or "app:NAME""#;
+    const EXPECTED: &'static str = r#"a whole number, "body" or "app:NAME""#;
     type Table = NoTable;
 
     fn from_text(text: &str) -> Option<Result<Self, String>> {
         match Source::parse(text) {
             Ok(Source::App(name)) => Some(Ok(Self::App(name))),
+            _ if text.eq_ignore_ascii_case("body") => Some(Ok(Self::Body)),
             _ => text.parse().ok().and_then(Self::from_number),
         }
     }

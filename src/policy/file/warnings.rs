@@ -30,7 +30,7 @@ pub(super) fn of(file: &File) -> Vec<Fault> {
         if section.fast_clock {
             warn("fast_clock", "this has no effect");
         }
-        if section.plan.is_some() && section.plans.is_empty() {
+        if section.plan.is_some() && section.plans.is_empty() && section.tenant_weights.is_empty() {
             warn("plan", "this has no effect without `plans`");
         }
         // A file without Redis has no way to share a quota, so there the warning could not be heeded.
@@ -49,12 +49,7 @@ pub(super) fn of(file: &File) -> Vec<Fault> {
                 "without `wait` or `reserved`, a full bulkhead refuses these requests like any others",
             );
         }
-        if section.tenant.is_some() && never_waits {
-            warn(
-                "tenant",
-                "this has no effect without `wait`, because tenants share the queue",
-            );
-        }
+
         if section.matches.is_some() && section.lock.is_some() && section.count.is_none() {
             warn(
                 "lock",

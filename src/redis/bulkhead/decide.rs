@@ -69,6 +69,16 @@ impl SharedBulkhead {
         }
     }
 
+    /// Returns whether a stalled request in this replica has lost its slots.
+    async fn reclaim_one(&self, key: Option<Key>, terms: &OwnedTerms) -> bool {
+        let common = &self.replica.common;
+        terms.reclaims
+            && common
+                .stalls
+                .reclaim_one(self.pool(key), &common.observer)
+                .await
+    }
+
     async fn acquire(
         &self,
         applicant: &mut Applicant,
@@ -77,12 +87,18 @@ impl SharedBulkhead {
         let key = applicant.demand.key;
         if applicant.demand.cost > self.limit_for(&applicant.demand) {
             return Err(Reason::TooCostly);
-        } else if !self.is_known_to_be_full(&applicant.demand)
-            && self.queues.get(key).is_none()
-            && let Some(slots) = self.ask(applicant, LeaseVerb::Try).await?
-        {
-            return Ok(slots);
-        } else if !terms.may_wait {
+        }
+        while self.queues.get(key).is_none() {
+            if !self.is_known_to_be_full(&applicant.demand)
+                && let Some(slots) = self.ask(applicant, LeaseVerb::Try).await?
+            {
+                return Ok(slots);
+            }
+            if !self.reclaim_one(key, terms).await {
+                break;
+            }
+        }
+        if !terms.may_wait {
             return Err(Reason::Full);
         }
         let member = self
@@ -95,6 +111,9 @@ impl SharedBulkhead {
             loop {
                 if let Some(slots) = self.ask(applicant, LeaseVerb::Wait).await? {
                     return Ok(slots);
+                }
+                if self.reclaim_one(key, terms).await {
+                    continue;
                 }
                 Deadline::after(pause)
                     .limit(member.queue.shared.notified())
@@ -146,7 +165,8 @@ impl Limit for Arc<SharedBulkhead> {
         });
         let limit = self.clone();
         wait(self, || {
-            deciding.map_ok(move |lease| limit.replica.granted(Guard::keeping(lease).into()))
+            deciding
+                .map_ok(move |lease| limit.replica.granted(Guard::new(Arc::new(lease), 0).into()))
         })
     }
 

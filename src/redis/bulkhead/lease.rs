@@ -8,10 +8,12 @@ use super::ops::{LeaseOp, LeaseRecord, LeaseVerb};
 use super::shared::SharedBulkhead;
 use crate::clock::Deadline;
 use crate::key::Key;
-use crate::limit::guard::Guard;
-use crate::limit::labels::Gauge;
+use crate::limit::guard::{Event, Guard, Issuer, Resize, Ticket};
+use crate::limit::labels::{Enforcement, Gauge};
+use crate::limit::stalls::Lister;
 use crate::redis::backend::Flush;
 use crate::redis::link::{Delivery, Failure};
+use crate::rejection::{Reason, Rejection};
 
 /// Routine renewals go out in groups of this size, so that requests get a turn between them.
 const RENEWALS_AT_ONCE: usize = 200;
@@ -79,6 +81,38 @@ impl Lease {
         }
         drop(running);
         self
+    }
+}
+
+impl Issuer for Lease {
+    fn on_event(&self, _: Ticket, _: Event<'_>) {}
+
+    fn release(&self, _: Ticket) {}
+
+    fn list(&self, _: Ticket, stall_timeout: Duration, lister: &mut Lister) {
+        let pool = self.limit.pool(self.record.key);
+        lister.list(&self.limit.replica.common.stalls, pool, stall_timeout);
+    }
+
+    /// A lease has its cost in its name, and there is no time to ask the store for another.
+    fn resize(
+        &self,
+        _: Ticket,
+        change: Resize,
+        enforcement: Enforcement,
+    ) -> Result<u64, Rejection> {
+        match change {
+            Resize::To(cost) | Resize::AtLeast(cost) if cost > self.record.cost => {
+                let rejection = Rejection::by_capacity(Reason::TooCostly, false);
+                Err(self
+                    .limit
+                    .replica
+                    .common
+                    .observer
+                    .enforce(rejection, enforcement))
+            }
+            _ => Ok(self.record.cost),
+        }
     }
 }
 

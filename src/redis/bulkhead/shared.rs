@@ -13,7 +13,7 @@ use tokio::time::Instant;
 
 use super::ops::{LeaseOp, LeaseVerb, Running};
 use crate::bulkhead::limiter::Bulkhead;
-use crate::key::Key;
+use crate::key::{Fingerprint, Key};
 use crate::limit::decision::Demand;
 use crate::redis::link::{Store, store_down};
 use crate::redis::queue::Queues;
@@ -92,6 +92,11 @@ impl SharedBulkhead {
             .call(key, op, |cost, _| cost)
             .await
             .map_err(|_| store_down())
+    }
+
+    /// What stands for `key` among the watched requests.
+    pub(super) fn pool(&self, key: Option<Key>) -> Option<Fingerprint> {
+        key.map(|key| self.replica.common.fingerprints.of(key))
     }
 
     pub(super) fn on_release(&self, key: Option<Key>) {

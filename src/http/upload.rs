@@ -1,0 +1,150 @@
+//! Reports a request's body to its watch, and charges it to the bulkheads that count bytes.
+
+use std::mem::take;
+use std::pin::Pin;
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll};
+
+use bytes::Bytes;
+use http::{Request, Version};
+use http_body::{Body, Frame, SizeHint};
+
+use super::grpc::Framing;
+use super::refused_body;
+use super::request_body::{Wrappable, Wrapper, wrap};
+use super::watch::{Position, Watch, Watching};
+use crate::error::BoxError;
+use crate::limit::guard::Resize;
+use crate::limit::shared_slots::SharedSlots;
+use crate::rejection::Rejection;
+
+/// The body must not keep the slots, because a task can keep the body after the response has ended.
+pub(crate) type Budgets = Vec<Weak<SharedSlots>>;
+
+/// `reads_refused` says whether to read the rest of a body that outgrows a budget.
+pub(crate) fn watch<B: 'static>(
+    req: &mut Request<B>,
+    watching: &Watching,
+    budgets: Budgets,
+    reads_refused: bool,
+) {
+    let framing = Framing::of(req);
+    let meter = Meter {
+        watch: watching.begin_upload(position(framing.as_ref())),
+        framing,
+        budgets,
+        arrived: 0,
+        reads_refused: reads_refused.then(|| req.version()),
+    };
+    wrap(req.body_mut(), meter);
+}
+
+fn position(framing: Option<&Framing>) -> Position {
+    match framing {
+        Some(framing) if framing.is_between_messages() => match framing.has_begun() {
+            true => Position::AfterMessage,
+            false => Position::BeforeFirstMessage,
+        },
+        _ => Position::WithinBody,
+    }
+}
+
+struct Meter {
+    watch: Arc<Watch>,
+    framing: Option<Framing>,
+    budgets: Budgets,
+    arrived: u64,
+    reads_refused: Option<Version>,
+}
+
+impl Meter {
+    fn on_data(&mut self, data: &[u8]) -> Result<(), Rejection> {
+        if let Some(framing) = &mut self.framing {
+            framing.advance(data);
+        }
+        self.watch
+            .on_upload_data(data.len(), position(self.framing.as_ref()));
+        self.arrived = self.arrived.saturating_add(data.len() as u64);
+        for budget in self.budgets.iter().filter_map(Weak::upgrade) {
+            budget.resize(Resize::AtLeast(self.arrived))?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Meter {
+    fn drop(&mut self) {
+        self.watch.on_upload_end();
+    }
+}
+
+impl Wrapper for Meter {
+    fn around<B: Wrappable>(self, body: B) -> B {
+        B::holding(Upload {
+            body,
+            meter: self,
+            refusal: None,
+        })
+    }
+}
+
+struct Upload<B> {
+    body: B,
+    meter: Meter,
+    /// Every poll from now on gives this, so that nobody takes what came for the whole body.
+    refusal: Option<Rejection>,
+}
+
+impl<B: Wrappable> Upload<B> {
+    fn fail(&mut self, rejection: Rejection) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        self.body = B::default();
+        self.refusal = Some(rejection.clone());
+        Poll::Ready(Some(Err(rejection.into())))
+    }
+}
+
+impl<B: Wrappable> Body for Upload<B> {
+    type Data = Bytes;
+    type Error = BoxError;
+
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+        let this = self.get_mut();
+        let watch = &this.meter.watch;
+        watch.reader.register(cx.waker());
+        if let Some(rejection) = this.refusal.take().or_else(|| watch.interruption()) {
+            return this.fail(rejection);
+        }
+        let Poll::Ready(next) = Pin::new(&mut this.body).poll_frame(cx) else {
+            watch.on_upload_pending();
+            return Poll::Pending;
+        };
+        let data = next
+            .as_ref()
+            .and_then(|frame| frame.as_ref().ok()?.data_ref());
+        if data.is_none() || this.body.is_end_stream() {
+            watch.on_upload_end();
+        }
+        if let Some(Err(rejection)) = data.map(|data| this.meter.on_data(data)) {
+            if let Some(version) = this.meter.reads_refused {
+                refused_body::discard(version, take(&mut this.body));
+            }
+            this.meter.watch.interrupt(rejection.clone());
+            return this.fail(rejection);
+        }
+        Poll::Ready(next.map(|frame| frame.map_err(B::unwrap_error)))
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.refusal.is_none() && self.body.is_end_stream()
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        match self.refusal {
+            None => self.body.size_hint(),
+            Some(_) => SizeHint::new(),
+        }
+    }
+}
