@@ -79,3 +79,20 @@ pub fn ratios(above: &[f64], below: &[f64]) -> String {
     let [low, median, high] = spread(above.iter().zip(below).map(|(above, below)| above / below));
     format!("{median:.2}x ({low:.2} to {high:.2})")
 }
+
+pub type Part = fn() -> Result<(), BoxError>;
+
+/// Runs the parts that the command line names, or else all. They may draw into `pictures`.
+pub fn run_chosen(pictures: &str, parts: &[(&str, Part)]) -> Result<(), BoxError> {
+    let chosen: Vec<_> = std::env::args()
+        .skip(1)
+        .filter(|arg| !arg.starts_with('-'))
+        .collect();
+    std::fs::create_dir_all(pictures)?;
+    for (name, run) in parts {
+        if chosen.is_empty() || chosen.iter().any(|word| word == name) {
+            run()?;
+        }
+    }
+    Ok(())
+}

@@ -15,7 +15,7 @@ use tokio::runtime::Runtime;
 use tower::{Layer, Service, ServiceBuilder, ServiceExt, service_fn};
 use tower_governor::GovernorLayer;
 use tower_governor::governor::GovernorConfigBuilder;
-use tower_weir::{Bulkhead, BulkheadLayer, ClientAddress, Limits, RateLayer};
+use tower_weir::{Bulkhead, BulkheadLayer, ClientAddress, Key, Limits, RateLayer};
 
 use crate::common::{PLENTY, usual_by_address, usual_stack};
 use crate::floor::{clock, floor};
@@ -33,6 +33,10 @@ pub fn from_peer() -> Request<Body> {
     req.extensions_mut().insert(ConnectInfo(peer));
     req.extensions_mut().insert(peer);
     req
+}
+
+fn posted() -> Request<Body> {
+    from_peer().map(|_| "hello".into())
 }
 
 pub fn calls<'a, S, B>(
@@ -123,6 +127,32 @@ pub fn run() {
         slots().layer(inner),
         shed(64),
         no_clock
+    );
+
+    case!(
+        "the same in a server",
+        "",
+        from_peer,
+        slots().layer(inner),
+        shed(64),
+        None
+    );
+    case!(
+        "the same with an upload to watch",
+        "",
+        posted,
+        slots().layer(inner),
+        shed(64),
+        None
+    );
+    let by_tenant = slots().tenant(|_| Some(Key::from(fastrand::u64(..100))));
+    case!(
+        "the same with 100 tenants and no upload",
+        "",
+        from_peer,
+        by_tenant.layer(inner),
+        shed(64),
+        None
     );
 
     let full = Bulkhead::new(1);

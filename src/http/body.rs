@@ -90,7 +90,14 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static> ResponseBody
         let watching = upload.unwrap_or_else(|| Watching::start([&guard]));
         let size = body.size_hint();
         let body = Some(body.map_err(Into::into).boxed_unsync());
-        watching.put_download(Download { body, guard }, true);
+        watching.put_download(
+            Download {
+                body,
+                guard,
+                had_frame: false,
+            },
+            true,
+        );
         Self {
             content: Content::Watched { watching, size },
         }
@@ -142,6 +149,12 @@ fn poll_watched(
     }
     if goes_on {
         *size = body.size_hint();
+        // When its socket fills, hyper can stop with room in its own buffer, and top that up whenever it is next
+        // woken, such as by an old timer. That would look like progress, so it is made to happen now.
+        if download.had_frame && poll.is_ready() {
+            cx.waker().wake_by_ref();
+        }
+        download.had_frame = poll.is_ready();
         watching.put_download(download, poll.is_ready());
     }
     (poll, goes_on)

@@ -73,6 +73,8 @@ pub(super) struct Download {
     /// `None` for a small body, which stays with the response.
     pub(super) body: Option<UnsyncBoxBody<Bytes, BoxError>>,
     pub(super) guard: Guard,
+    /// Whether the last poll of the body gave a frame.
+    pub(super) had_frame: bool,
 }
 
 /// Ends the watch when it is dropped, which must come after the request has let go of its slots.
@@ -97,6 +99,7 @@ impl Watching {
         let download = Download {
             body: None,
             guard: std::mem::take(guard),
+            had_frame: true,
         };
         watching.put_download(download, true);
         *guard = Guard::new(Arc::new(watching), Guard::LISTENS);
