@@ -18,7 +18,7 @@ async fn serve(listener: TcpListener) {
     // Made once, outside the loop, so that all connections share the limits.
     let service = ServiceBuilder::new()
         .layer(RateLayer::new(Quota::per_second(2)).key_by_address(ClientAddress::new()))
-        .layer(BulkheadLayer::new(64))
+        .layer(BulkheadLayer::new(64).wrap_bodies()) // so that it sees an upload stall
         .service_fn(async |_| Ok::<_, Infallible>(Response::new("hello".to_owned())));
 
     while let Ok((stream, peer)) = listener.accept().await {

@@ -16,6 +16,9 @@ pub mod keys {}
 #[doc = include_str!("../docs/overload.md")]
 pub mod overload {}
 
+#[doc = include_str!("../docs/isolation.md")]
+pub mod isolation {}
+
 #[doc = include_str!("../docs/clients.md")]
 pub mod clients {}
 

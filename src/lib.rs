@@ -28,6 +28,7 @@
 //! | [Quotas](guide::quotas) | choose between a bucket, a sliding window and a calendar period |
 //! | [Keys](guide::keys) | give each client a limit of its own |
 //! | [Overload](guide::overload) | size a bulkhead, and decide who is served when it is full |
+//! | [Isolation](guide::isolation) | keep one client from taking the slots of the others |
 //! | [Clients](guide::clients) | stay within somebody else's limit |
 //! | [Redis](guide::redis) | share a limit between replicas |
 //! | [Policy](guide::policy) | put all your limits in one file |
@@ -42,6 +43,9 @@
 //! |---|---|---|
 //! | a rate limit, a lock-out, or one key's own concurrency cap | 429 | `RESOURCE_EXHAUSTED` |
 //! | a full bulkhead, a drain, or a store that is down | 503 | `UNAVAILABLE` |
+//! | a bulkhead that needed the slot of a stalled upload | 408 | `UNAVAILABLE` |
+//! | a limit on bytes, for a body that can never fit | 413 | `RESOURCE_EXHAUSTED` |
+//! | a limit on bytes, for a body that it cannot measure | 411 | `INTERNAL` |
 //! | the `block` list of a limits file | 403 | `PERMISSION_DENIED` |
 //! | a limit by address, on a server that supplies none | 500 | `INTERNAL` |
 //!
@@ -64,13 +68,16 @@
 //!    needs a burst worth about 10 ms of its rate. The arithmetic is exact, and no input or backward
 //!    step of the clock creates or loses a token.
 //! 3. **Cap.** A grant never takes the cost in flight above the limit. A slot is freed once: at
-//!    the end of the response body, or on error, panic or drop.
+//!    the end of the response body, on error, panic or drop, or when its client has
+//!    [stalled](guide::isolation#stalled-clients) and another request needs it.
 //! 4. **Bounded waiting.** Every wait has a deadline, unless you pass `Duration::MAX`, and every
 //!    layer's queue has a maximum length.
 //!    A request that can never fit, or whose tokens would come too late, is refused at once and
 //!    costs nothing.
-//! 5. **Order.** Waiters of one class and tenant are served in order, and sleep until their turn. A
-//!    request is refused only for lack of room, never because the runtime yielded.
+//! 5. **Order.** Waiters of one class and tenant are served in order, and sleep until their turn. The
+//!    exception is a bulkhead in a server: once a waiter has run out its whole wait or the queue has
+//!    overflowed, it serves the newest first until the queue is empty. A request is refused only for
+//!    lack of room, or of room within its tenant's share, and never because the runtime yielded.
 //! 6. **Cancel-safe.** A dropped waiter gives everything back, and those behind it move up. Only a
 //!    [`Reservation`] keeps the time that it was given.
 //! 7. **Tower's contract.** `call` goes only to the inner instance that was polled ready, and a
@@ -79,7 +86,7 @@
 //! 8. **Live change.** Under a new quota, a bucket keeps its balance, capped at the new burst, and a
 //!    window keeps the amount used. A lower limit lets running work finish. Waiters get new times,
 //!    and are refused if they can no longer fit.
-//! 9. **Bounded memory.** Memory stays under a cap, whatever keys arrive and however many.
+//! 9. **Bounded memory.** Memory stays under a cap, whatever keys or tenants arrive.
 //! 10. **Testable.** The default clock is tokio's, so `tokio::time::pause` works. You need no
 //!     runtime to build a layer, or for calls that do not wait.
 //!
@@ -96,8 +103,8 @@
 //!   in an idle `Balance`. An outer timeout does not see the wait.
 //! - A request that passes the same bulkhead twice is charged twice. With a wait of `Duration::MAX`,
 //!   that can deadlock.
-//! - A client that reads a streamed body slowly holds its slot meanwhile. A body that is one buffer
-//!   frees the slot as soon as the server has taken that buffer.
+//! - A client that sends or reads slowly, but does not stall, holds its slot meanwhile. A response that
+//!   is one buffer frees the slot as soon as the server has taken that buffer.
 //! - axum cannot infer the types of `get(h).layer(a).layer(b)`. Join two layers on one route with
 //!   `and`, or put them in a tuple.
 //!
@@ -107,8 +114,8 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `axum` | `?` on a [`Rejection`] in handlers, [`Charge`] as an extractor, and the client address from `ConnectInfo` |
-//! | `tonic` | `add_service` for a limited service, the client address, and the reading of refused bodies; turns on `tonic-client` |
+//! | `axum` | `?` on a [`Rejection`] in handlers, [`Charge`] as an extractor, the client address from `ConnectInfo`, and the watching of uploads |
+//! | `tonic` | `add_service` for a limited service, the client address, the watching of uploads, and the reading of refused bodies; turns on `tonic-client` |
 //! | `tonic-client` | an interceptor, and `Status` from a rejection, without tonic's server |
 //! | `redis` | limits that a whole fleet shares |
 //! | `calendar` | quotas for a calendar period, such as a billing month, in any time zone |

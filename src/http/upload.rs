@@ -70,6 +70,15 @@ impl Meter {
         }
         Ok(())
     }
+
+    /// A frame keeps the server's whole read buffer alive, which can be thousands of times its size.
+    /// A copy holds only the bytes that were charged.
+    fn as_counted(&self, data: Bytes) -> Bytes {
+        match self.budgets.is_empty() {
+            true => data,
+            false => Bytes::copy_from_slice(&data),
+        }
+    }
 }
 
 impl Drop for Meter {
@@ -134,7 +143,8 @@ impl<B: Wrappable> Body for Upload<B> {
             this.meter.watch.interrupt(rejection.clone());
             return this.fail(rejection);
         }
-        Poll::Ready(next.map(|frame| frame.map_err(B::unwrap_error)))
+        let keep = |frame: Frame<Bytes>| frame.map_data(|data| this.meter.as_counted(data));
+        Poll::Ready(next.map(|frame| frame.map(keep).map_err(B::unwrap_error)))
     }
 
     fn is_end_stream(&self) -> bool {

@@ -195,3 +195,17 @@ async fn a_handler_resizes_the_bytes_and_leaves_a_count_of_requests_alone() {
     assert_eq!(status(&layer.wrap_bodies().layer(inflates), req).await, 200);
     assert_eq!(memory.in_flight(), 0);
 }
+
+#[tokio::test]
+async fn a_small_frame_does_not_keep_the_servers_read_buffer_alive() {
+    let buffer = bytes::Bytes::from(vec![7; 8192]);
+    let echo = service_fn(async |req: Request<RequestBody>| {
+        Ok::<_, BoxError>(Response::new(req.into_body()))
+    });
+    let layer = BulkheadLayer::new(1000).cost_by_body().wrap_bodies();
+    let req = Request::new(Body::from(buffer.slice(..1)));
+    let response = layer.layer(echo).oneshot(req).await.unwrap();
+    let kept = http_body_util::BodyExt::collect(response).await.unwrap();
+    assert!(buffer.is_unique());
+    assert_eq!(kept.to_bytes(), [7].as_slice());
+}

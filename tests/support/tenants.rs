@@ -71,6 +71,7 @@ pub fn tenant(req: &Parts) -> Option<Key> {
 #[derive(Clone, Default)]
 pub struct Tally {
     pub asked: u64,
+    pub asked_by_tenant: HashMap<u64, u64>,
     pub served_by_tenant: HashMap<u64, u64>,
     /// The mean number of slots that it held.
     pub slots: f64,
@@ -96,8 +97,8 @@ pub fn slots_in_use(tallies: &[Tally]) -> f64 {
     tallies.iter().map(|tally| tally.slots).sum()
 }
 
-/// 180 tenants ask for 0.5 a second and 20 for 10 a second, from `limit` slots that can serve 100. The max-min
-/// fair share is 0.5 for all of them, so Jain's index is that of the numbers served.
+/// 180 tenants ask for 0.5 a second and 20 for 10 a second, from `limit` slots that can serve 100. The index is
+/// that of what each tenant got, divided by its max-min fair share of what was asked.
 pub async fn jains_index(layer: impl Limit, limit: u64) -> f64 {
     let time = Duration::from_millis(10 * limit);
     let slots = limit as f64;
@@ -112,11 +113,22 @@ pub async fn jains_index(layer: impl Limit, limit: u64) -> f64 {
         1,
     )
     .await;
-    let served = tallies
-        .iter()
-        .flat_map(|tally| tally.served_by_tenant.values());
-    let served = served.map(|&served| served as f64);
-    served.clone().sum::<f64>().powi(2) / (200.0 * served.map(|n| n * n).sum::<f64>())
+    let mut tenants = Vec::new();
+    for tally in &tallies {
+        let served = |tenant| tally.served_by_tenant.get(tenant).copied().unwrap_or(0);
+        let counts = tally.asked_by_tenant.iter();
+        tenants.extend(counts.map(|(tenant, &asked)| (asked, served(tenant))));
+    }
+    tenants.sort_unstable();
+    let mut left = 100.0 * 120.0;
+    let (mut sum, mut sum_of_squares) = (0.0, 0.0);
+    for (index, &(asked, served)) in tenants.iter().enumerate() {
+        let share = f64::min(asked as f64, left / (tenants.len() - index) as f64);
+        left -= share;
+        sum += served as f64 / share;
+        sum_of_squares += (served as f64 / share).powi(2);
+    }
+    sum * sum / (tenants.len() as f64 * sum_of_squares)
 }
 
 pub const ORDINARY: Duration = Duration::from_millis(100);
@@ -242,7 +254,11 @@ pub async fn offer(
             time: crowd.time.mul_f64(0.5 + rng.f64()),
             sent: start.elapsed(),
         };
-        tallies.lock().unwrap()[index].asked += u64::from(judged.contains(&job.sent));
+        if judged.contains(&job.sent) {
+            let tally = &mut tallies.lock().unwrap()[index];
+            tally.asked += 1;
+            *tally.asked_by_tenant.entry(job.tenant).or_default() += 1;
+        }
         // The peer shows the layer that it is in a server.
         let peer = SocketAddr::from(([192, 0, 2, 1], 1));
         let req = Request::builder()
