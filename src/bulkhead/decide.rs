@@ -40,7 +40,6 @@ impl Limit for Arc<BulkheadCore> {
         } {
             LockFreeClaim::Granted => {
                 // The word opens only under a limit that fits into a ticket.
-
                 reply.grant.slots = Guard::new(self.clone(), claim.cost as Ticket);
                 Decision::Admit
             }

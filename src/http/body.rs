@@ -67,7 +67,7 @@ impl<B> ResponseBody<B> {
 
 impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static> ResponseBody<B> {
     /// `upload` is the watch that has followed the request's body, if one has.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn admitted(body: B, mut guard: Guard, upload: Option<Watching>) -> Self {
         // Nobody polls a body that has already ended.
         if !guard.is_empty() && body.is_end_stream() {
@@ -86,6 +86,7 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static> ResponseBody
         }
     }
 
+    #[inline(never)]
     fn watched(body: B, guard: Guard, upload: Option<Watching>) -> Self {
         let watching = upload.unwrap_or_else(|| Watching::start([&guard]));
         let size = body.size_hint();
@@ -104,17 +105,12 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static> ResponseBody
     }
 }
 
-type Polled<E> = Poll<Option<Result<Frame<Bytes>, E>>>;
+type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
 
-/// Polls a body that holds slots. Returns whether it goes on, and so must keep them.
+/// Shows the guard any trailers, and returns whether the body goes on and so must keep its slots.
 #[inline]
-fn poll_holding<B: Body<Data = Bytes>>(
-    mut body: Pin<&mut B>,
-    guard: &Guard,
-    cx: &mut Context<'_>,
-) -> (Polled<B::Error>, bool) {
-    let poll = body.as_mut().poll_frame(cx);
-    let goes_on = match &poll {
+fn observe(poll: &Polled, body: &impl Body, guard: &Guard) -> bool {
+    match poll {
         Poll::Ready(Some(Ok(frame))) => {
             if let Some(trailers) = frame.trailers_ref() {
                 guard.notify(Event::Trailers(trailers));
@@ -122,16 +118,11 @@ fn poll_holding<B: Body<Data = Bytes>>(
             frame.is_data() && !body.is_end_stream()
         }
         other => other.is_pending(),
-    };
-    (poll, goes_on)
+    }
 }
 
 /// Returns whether the body goes on, or else has ended by itself.
-fn poll_watched(
-    watching: &Watching,
-    size: &mut SizeHint,
-    cx: &mut Context<'_>,
-) -> (Polled<BoxError>, bool) {
+fn poll_watched(watching: &Watching, size: &mut SizeHint, cx: &mut Context<'_>) -> (Polled, bool) {
     watching.answerer.register(cx.waker());
     let mut download = match watching.take_download() {
         Ok(download) => download,
@@ -141,7 +132,8 @@ fn poll_watched(
         .body
         .as_mut()
         .expect("it was put there with the guard");
-    let (poll, goes_on) = poll_holding(Pin::new(&mut *body), &download.guard, cx);
+    let poll = Pin::new(&mut *body).poll_frame(cx);
+    let goes_on = observe(&poll, body, &download.guard);
     // An inner body that reads the upload may have taken the upload's error for its end.
     if !goes_on && let Some(rejection) = watching.interruption() {
         watching.put_download(download, false);
@@ -165,23 +157,23 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for ResponseBody<B> {
     type Error = BoxError;
 
     #[inline]
-    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled<BoxError> {
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
         let mut content = self.project().content;
         match content.as_mut().project() {
             ContentProjection::Admitted { body, guard } if guard.is_empty() => {
                 body.poll_frame(cx).map_err(Into::into)
             }
-            ContentProjection::Admitted { body, guard } => {
-                let (poll, goes_on) = poll_holding(body, guard, cx);
+            ContentProjection::Admitted { mut body, guard } => {
+                let poll = body.as_mut().poll_frame(cx).map_err(Into::into);
                 let had_frame = poll.is_ready();
-                if !goes_on {
+                if !observe(&poll, &*body, guard) {
                     *guard = Guard::default();
                 } else if had_frame && guard.can_stall() {
                     Watching::start_within(guard);
                 } else {
                     guard.notify(Event::Polled { had_frame });
                 }
-                poll.map_err(Into::into)
+                poll
             }
             ContentProjection::Watched { watching, size } => {
                 let (poll, goes_on) = poll_watched(watching, size, cx);

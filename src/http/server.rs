@@ -4,7 +4,6 @@ use std::any::{TypeId, type_name};
 use std::net::{IpAddr, SocketAddr};
 
 use http::header::HOST;
-
 use http::{Extensions, Request, Version};
 
 use super::request_body::RequestBody;
@@ -37,6 +36,10 @@ pub(super) fn peer(extensions: &Extensions) -> Option<IpAddr> {
 /// has that type, and naming it here would bring rustls into every build.
 #[cfg(feature = "tonic")]
 fn peer_of_own_tls(extensions: &Extensions) -> Option<IpAddr> {
+    // This spares a client's call the copy.
+    if extensions.is_empty() || extensions.get::<tonic::GrpcMethod>().is_some() {
+        return None;
+    }
     let req = tonic::Request::from_parts(Default::default(), extensions.clone(), ());
     Some(req.remote_addr()?.ip())
 }
@@ -47,7 +50,7 @@ fn peer_of_own_tls(extensions: &Extensions) -> Option<IpAddr> {
 /// Bodies are known by name, because depending on hyper or axum for this would burden every user.
 #[inline]
 pub(crate) fn was_received<B: 'static>(req: &Request<B>) -> bool {
-    if TypeId::of::<B>() == TypeId::of::<RequestBody>() {
+    if TypeId::of::<B>() == TypeId::of::<RequestBody>() || is_or_wraps::<B>("hyper::body::") {
         return true;
     }
     #[cfg(feature = "axum")]
@@ -62,13 +65,19 @@ pub(crate) fn was_received<B: 'static>(req: &Request<B>) -> bool {
     {
         return true;
     }
-    let body = type_name::<B>();
+
     // A client may use axum's body too. But it names the server in the URI and leaves the version alone.
     let is_as_on_the_wire = || match req.version() {
         Version::HTTP_2 => !cfg!(feature = "axum"),
         _ => req.uri().scheme().is_none() && req.headers().contains_key(HOST),
     };
-    body.contains("hyper::body::")
-        || (body.contains("axum_core::body::") && is_as_on_the_wire())
+    (is_or_wraps::<B>("axum_core::body::") && is_as_on_the_wire())
         || peer(req.extensions()).is_some()
+}
+
+/// The compiler works this out for a type without parameters, which it cannot do with `contains` alone.
+#[inline(always)]
+fn is_or_wraps<B>(module: &str) -> bool {
+    let name = type_name::<B>();
+    name.starts_with(module) || (name.ends_with('>') && name.contains(module))
 }

@@ -5,7 +5,6 @@
 //! taken out of the lock before they are polled or dropped.
 
 use std::ops::Deref;
-
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 

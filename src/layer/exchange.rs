@@ -1,7 +1,7 @@
 //! How the admission path handles a request, for each kind of service.
 
 use std::sync::Arc;
-use std::task::Context;
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -22,7 +22,7 @@ use crate::http::headers::Role;
 use crate::http::request_body::can_wrap;
 use crate::http::server::was_received;
 use crate::http::{grpc, refusal, refused_body};
-use crate::limit::guard::Event;
+use crate::limit::guard::{Event, Guard};
 
 /// Users can neither name nor implement this.
 pub trait Takes<Req>: Protocol {
@@ -54,8 +54,8 @@ pub trait Takes<Req>: Protocol {
 
     /// The answer to give in the handler's place, if the request's upload has been cut or refused.
     #[inline]
-    fn poll_interruption(_held: &Held<Self>, _cx: &mut Context<'_>) -> Option<Self::Answer> {
-        None
+    fn poll_interruption(_held: &Held<Self>, _cx: &mut Context<'_>) -> Poll<Self::Answer> {
+        Poll::Pending
     }
 }
 
@@ -124,25 +124,35 @@ impl<B: Body + Send + 'static> Takes<Request<B>> for Responses {
     }
 
     #[inline]
-    fn poll_interruption(held: &Held<Self>, cx: &mut Context<'_>) -> Option<Self::Answer> {
-        let follow_up = held.follow_up.as_ref()?;
-        let upload = follow_up.upload.as_ref()?;
-        upload.watching.answerer.register(cx.waker());
-        let rejection = upload.watching.interruption()?;
-        for guard in follow_up.guards().chain([&held.guard]) {
-            guard.notify(Event::Interrupted);
+    fn poll_interruption(held: &Held<Self>, cx: &mut Context<'_>) -> Poll<Self::Answer> {
+        match &held.follow_up {
+            Some(follow_up) => poll_upload(follow_up, &held.guard, cx),
+            None => Poll::Pending,
         }
-        let refusal = Refusal {
-            rule: None,
-            rejection,
-        };
-        Some(Box::new(respond(
-            &upload.head(),
-            refusal,
-            &follow_up.policy,
-            &[],
-        )))
     }
+}
+
+fn poll_upload(
+    follow_up: &FollowUp<Responses>,
+    guard: &Guard,
+    cx: &mut Context<'_>,
+) -> Poll<Box<Response<Bytes>>> {
+    let Some(upload) = &follow_up.upload else {
+        return Poll::Pending;
+    };
+    upload.watching.answerer.register(cx.waker());
+    let Some(rejection) = upload.watching.interruption() else {
+        return Poll::Pending;
+    };
+    for guard in follow_up.guards().chain([guard]) {
+        guard.notify(Event::Interrupted);
+    }
+    let refusal = Refusal {
+        rule: None,
+        rejection,
+    };
+    let response = respond(&upload.head(), refusal, &follow_up.policy, &[]);
+    Poll::Ready(Box::new(response))
 }
 
 fn reads_refused_body<B: Body + Send + 'static>(

@@ -153,7 +153,6 @@ impl Shares {
 
     pub(super) fn on_request(&mut self, claim: &Claim, capacity: f64) {
         self.review_some(capacity);
-
         self.record(claim, |traffic| traffic.on_request(claim.cost));
         let is_heavy = self.classify(claim.tenant_id(), Some(claim.weight), capacity);
         let (shortest, since) = self.light_wait;
@@ -279,7 +278,6 @@ impl Shares {
             return true;
         }
         let held = account.traffic.held as f64;
-
         // A fraction of a slot is the whole slot for that part of the time.
         held + more as f64 <= part * limit || (held < part * limit && is_owed)
     }

@@ -12,7 +12,6 @@ const MEMORY: f64 = 16.0;
 #[derive(Clone, Copy, Default)]
 pub(super) struct Traffic {
     pub(super) held: u64,
-
     /// The usual cost of a request.
     pub(super) cost: f64,
     updated: Time,
@@ -110,7 +109,6 @@ impl Traffic {
     /// Makes `member` a part of this group.
     pub(super) fn add(&mut self, member: &Self) {
         self.held += member.held;
-
         self.wanted += member.wanted;
         self.granted += member.held as f64;
         self.slot_time += member.held as f64 * member.holding_time().unwrap_or(0.0);
@@ -119,7 +117,6 @@ impl Traffic {
     /// The group's window differs from its member's, so a little may stay behind, which fades.
     pub(super) fn remove(&mut self, member: &Self) {
         self.held -= member.held;
-
         self.wanted = (self.wanted - member.wanted).max(0.0);
     }
 }

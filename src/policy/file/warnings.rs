@@ -49,7 +49,6 @@ pub(super) fn of(file: &File) -> Vec<Fault> {
                 "without `wait` or `reserved`, a full bulkhead refuses these requests like any others",
             );
         }
-
         if section.matches.is_some() && section.lock.is_some() && section.count.is_none() {
             warn(
                 "lock",
