@@ -10,7 +10,7 @@ use http::request::Parts;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::by_name::Attachment;
-use super::file::check;
+use super::file::change;
 use super::file::config::LimitsConfig;
 use super::file::fault::Fault;
 use super::layer::PolicyLayer;
@@ -234,7 +234,7 @@ impl Limits {
         let layer = build(LimitLayer::from_blueprint(blueprint));
         let conflicts = attachment.conflicts.lock().take();
         match conflicts.into_iter().flatten().next() {
-            Some(conflict) => Err(config.error(&check::clash_with_code(&path, section, conflict))),
+            Some(conflict) => Err(config.error(&change::clash_with_code(&path, section, conflict))),
             None => Ok(layer),
         }
     }

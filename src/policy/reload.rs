@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::entry::RunningLimit;
-use super::file::check;
+use super::file::change;
 use super::file::config::LimitsConfig;
 use super::file::fault::Fault;
 use super::registry::{LimitId, Registry};
@@ -28,7 +28,7 @@ impl Reload {
     /// Moves `registry` to `config`. The caller must finish the reload once it has released the lock.
     pub(super) fn begin(registry: &mut Registry, config: Arc<LimitsConfig>) -> Result<Self, Fault> {
         if registry.store.is_open() && registry.config.file.redis != config.file.redis {
-            return Err(Fault::new(&["redis"], check::NOT_LIVE));
+            return Err(Fault::new(&["redis"], change::NOT_LIVE));
         }
         let mut kept = BTreeMap::new();
         let mut retired = registry.retired.clone();
@@ -92,7 +92,7 @@ fn carry_over(
     let path = [kind.label(), name];
     let new = config.file.section(kind, name);
     if let Some(named) = &running.named {
-        check::change(&path, new, &named.in_code.lock())?;
+        change::check(&path, new, &named.in_code.lock())?;
     }
     let Some((old, section)) = registry.config.file.section(kind, name).zip(new) else {
         return Ok(None);
@@ -100,7 +100,7 @@ fn carry_over(
     let is_applied =
         running.named.is_some() || (old.matches.is_some() && registry.live_policy.is_some());
     if old.shared != section.shared && is_applied {
-        return Err(Fault::at(&path, "shared", check::NOT_LIVE));
+        return Err(Fault::at(&path, "shared", change::NOT_LIVE));
     }
     // Code may hold the limiter of a named limit, so that one stays under a new key.
     if old.shared != section.shared || (old.key != section.key && running.named.is_none()) {

@@ -1,6 +1,7 @@
 //! What a limits file may hold, and what must be true of it.
 
-pub(crate) mod check;
+pub(crate) mod change;
+mod check;
 pub(crate) mod config;
 pub(crate) mod fault;
 pub(crate) mod forms;
