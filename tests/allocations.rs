@@ -166,13 +166,30 @@ fn admitting_allocates_nothing_and_moves_little() {
     );
 
     let db = Bulkhead::new(1000);
-    let region = Region::new(ALLOCATOR);
-    for tenant in 0..1_000_000u64 {
-        drop(db.with_tenant(tenant.into()).try_acquire(1).unwrap());
-    }
-    let held = region.change().bytes_allocated - region.change().bytes_deallocated;
-    assert!(held < 3 << 20, "{held} bytes for a million tenants");
+    assert_tenants_are_forgotten(1_000_000, |tenant| {
+        drop(db.with_tenant(tenant).try_acquire(1).unwrap())
+    });
+    assert_tenants_are_forgotten(50_000, |tenant| {
+        let mut nothing = db.with_tenant(tenant).try_acquire(0).unwrap();
+        nothing.try_resize(1).unwrap();
+    });
+    let all_reserved = Bulkhead::new(1).reserved(1);
+    let essential = all_reserved.with_priority(tower_weir::Priority::Essential);
+    let _running = essential.with_tenant(0.into()).try_acquire(1).unwrap();
+    assert_tenants_are_forgotten(50_000, |tenant| {
+        drop(all_reserved.with_tenant(tenant).try_acquire(1).unwrap_err())
+    });
 
     #[cfg(all(unix, feature = "redis"))]
     assert_prefetched_tokens_are_free();
+}
+
+fn assert_tenants_are_forgotten(tenants: u64, visit: impl Fn(Key)) {
+    let region = Region::new(ALLOCATOR);
+    (0..tenants).map(Key::from).for_each(visit);
+    let change = region.change();
+    let held = change
+        .bytes_allocated
+        .saturating_sub(change.bytes_deallocated);
+    assert!(held < 3 << 20, "{held} bytes for {tenants} tenants");
 }

@@ -1,6 +1,7 @@
 //! The response body that carries a permit.
 
 use std::fmt;
+use std::mem::take;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
@@ -94,6 +95,7 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static> ResponseBody
         watching.put_download(
             Download {
                 body,
+                rest: Bytes::new(),
                 guard,
                 had_frame: false,
             },
@@ -121,7 +123,7 @@ fn observe(poll: &Polled, body: &impl Body, guard: &Guard) -> bool {
     }
 }
 
-/// Returns whether the body goes on, or else has ended by itself.
+/// Also returns whether the watch is still needed, which after a cut it is, to repeat the error.
 fn poll_watched(watching: &Watching, size: &mut SizeHint, cx: &mut Context<'_>) -> (Polled, bool) {
     watching.answerer.register(cx.waker());
     let mut download = match watching.take_download() {
@@ -132,7 +134,10 @@ fn poll_watched(watching: &Watching, size: &mut SizeHint, cx: &mut Context<'_>) 
         .body
         .as_mut()
         .expect("it was put there with the guard");
-    let poll = Pin::new(&mut *body).poll_frame(cx);
+    let mut poll = match take(&mut download.rest) {
+        rest if rest.is_empty() => Pin::new(&mut *body).poll_frame(cx),
+        rest => Poll::Ready(Some(Ok(Frame::data(rest)))),
+    };
     let goes_on = observe(&poll, body, &download.guard);
     // An inner body that reads the upload may have taken the upload's error for its end.
     if !goes_on && let Some(rejection) = watching.interruption() {
@@ -140,7 +145,13 @@ fn poll_watched(watching: &Watching, size: &mut SizeHint, cx: &mut Context<'_>) 
         return (Poll::Ready(Some(Err(rejection.into()))), true);
     }
     if goes_on {
-        *size = body.size_hint();
+        // Progress shows only between frames, so a large one goes out in pieces.
+        if let Poll::Ready(Some(Ok(frame))) = &mut poll
+            && let Some(data) = frame.data_mut()
+        {
+            download.rest = data.split_off(data.len().min(SMALL as usize));
+        }
+        *size = body.size_hint() + SizeHint::with_exact(download.rest.len() as u64);
         // When its socket fills, hyper can stop with room in its own buffer, and top that up whenever it is next
         // woken, such as by an old timer. That would look like progress, so it is made to happen now.
         if download.had_frame && poll.is_ready() {
@@ -183,7 +194,7 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for ResponseBody<B> {
                 poll
             }
             ContentProjection::Whole { rest } => {
-                Poll::Ready((!rest.is_empty()).then(|| Ok(Frame::data(std::mem::take(rest)))))
+                Poll::Ready((!rest.is_empty()).then(|| Ok(Frame::data(take(rest)))))
             }
         }
     }

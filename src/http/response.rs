@@ -1,11 +1,12 @@
-//! What a response says about the load on the service that sent it.
+//! What the layer reads from a response, which is mostly the load on the service that sent it.
 
 use std::mem::take;
 use std::time::{Duration, SystemTime};
 
-use http::header::RETRY_AFTER;
+use http::header::{CONTENT_LENGTH, RETRY_AFTER};
 use http::response::Parts;
 use http::{HeaderMap, Response, StatusCode};
+use http_body::Body;
 
 use super::grpc::{GRPC_PUSHBACK, GRPC_STATUS, grpc_content_type};
 use super::refusal::RETRY_AFTER_MS;
@@ -126,4 +127,8 @@ impl Counted {
             .copied()
             .chain(implied.map(|(_, code)| code))
     }
+}
+
+pub(crate) fn has_length(response: &Response<impl Body>) -> bool {
+    response.headers().contains_key(CONTENT_LENGTH) || response.body().size_hint().exact().is_some()
 }

@@ -68,7 +68,7 @@ pub(crate) fn was_received<B: 'static>(req: &Request<B>) -> bool {
 
     // A client may use axum's body too. But it names the server in the URI and leaves the version alone.
     let is_as_on_the_wire = || match req.version() {
-        Version::HTTP_2 => !cfg!(feature = "axum"),
+        Version::HTTP_2 => true,
         _ => req.uri().scheme().is_none() && req.headers().contains_key(HOST),
     };
     (is_or_wraps::<B>("axum_core::body::") && is_as_on_the_wire())

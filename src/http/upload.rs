@@ -3,7 +3,7 @@
 use std::mem::take;
 use std::pin::Pin;
 use std::sync::{Arc, Weak};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker, ready};
 
 use bytes::Bytes;
 use http::{Request, Version};
@@ -17,6 +17,11 @@ use crate::error::BoxError;
 use crate::limit::guard::Resize;
 use crate::limit::shared_slots::SharedSlots;
 use crate::rejection::Rejection;
+
+/// About what a handler spends on keeping a frame, beyond its bytes.
+const FRAME_COST: u64 = 64;
+/// A body may have this many frames for free, and one more for each KiB.
+const FREE_FRAMES: u64 = 1024;
 
 /// The body must not keep the slots, because a task can keep the body after the response has ended.
 pub(crate) type Budgets = Vec<Weak<SharedSlots>>;
@@ -34,6 +39,7 @@ pub(crate) fn watch<B: 'static>(
         framing,
         budgets,
         arrived: 0,
+        frames: 0,
         reads_refused: reads_refused.then(|| req.version()),
     };
     wrap(req.body_mut(), meter);
@@ -54,6 +60,7 @@ struct Meter {
     framing: Option<Framing>,
     budgets: Budgets,
     arrived: u64,
+    frames: u64,
     reads_refused: Option<Version>,
 }
 
@@ -65,10 +72,20 @@ impl Meter {
         self.watch
             .on_upload_data(data.len(), position(self.framing.as_ref()));
         self.arrived = self.arrived.saturating_add(data.len() as u64);
+        self.frames += 1;
         for budget in self.budgets.iter().filter_map(Weak::upgrade) {
-            budget.resize(Resize::AtLeast(self.arrived))?;
+            budget.resize(Resize::AtLeast(self.cost()))?;
         }
         Ok(())
+    }
+
+    /// A body that comes a byte at a time takes fifty times its length to keep.
+    fn cost(&self) -> u64 {
+        let excess = self
+            .frames
+            .saturating_sub(FREE_FRAMES + self.arrived / 1024);
+        self.arrived
+            .saturating_add(excess.saturating_mul(FRAME_COST))
     }
 
     /// A frame keeps the server's whole read buffer alive, which can be thousands of times its size.
@@ -89,22 +106,25 @@ impl Drop for Meter {
 
 impl Wrapper for Meter {
     fn around<B: Wrappable>(self, body: B) -> B {
-        B::holding(Upload {
+        B::holding(Metered {
             body,
+            waker: self.watch.clone().into(),
             meter: self,
             refusal: None,
         })
     }
 }
 
-struct Upload<B> {
+struct Metered<B> {
     body: B,
+    /// It wakes the reader by way of the watch.
+    waker: Waker,
     meter: Meter,
     /// Every poll from now on gives this, so that nobody takes what came for the whole body.
     refusal: Option<Rejection>,
 }
 
-impl<B: Wrappable> Upload<B> {
+impl<B: Wrappable> Metered<B> {
     fn fail(&mut self, rejection: Rejection) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
         self.body = B::default();
         self.refusal = Some(rejection.clone());
@@ -112,7 +132,7 @@ impl<B: Wrappable> Upload<B> {
     }
 }
 
-impl<B: Wrappable> Body for Upload<B> {
+impl<B: Wrappable> Body for Metered<B> {
     type Data = Bytes;
     type Error = BoxError;
 
@@ -126,10 +146,9 @@ impl<B: Wrappable> Body for Upload<B> {
         if let Some(rejection) = this.refusal.take().or_else(|| watch.interruption()) {
             return this.fail(rejection);
         }
-        let Poll::Ready(next) = Pin::new(&mut this.body).poll_frame(cx) else {
-            watch.on_upload_pending();
-            return Poll::Pending;
-        };
+        watch.on_upload_poll();
+        let next =
+            ready!(Pin::new(&mut this.body).poll_frame(&mut Context::from_waker(&this.waker)));
         let data = next
             .as_ref()
             .and_then(|frame| frame.as_ref().ok()?.data_ref());

@@ -6,6 +6,7 @@
 
 use std::ops::Deref;
 use std::sync::{Arc, OnceLock};
+use std::task::Wake;
 use std::time::Duration;
 
 use atomic_waker::AtomicWaker;
@@ -20,9 +21,8 @@ use crate::limit::stalls::{Handover, Holder, Lister, Listings, Reclaimed};
 use crate::rejection::{Reason, Rejection};
 use crate::sync::Mutex;
 
-pub(crate) const DEFAULT_STALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// An upload must bring this many bytes within each stall timeout.
-const PROGRESS: usize = 1024;
+const ENOUGH: usize = 1024;
 /// Socket buffers hide a slow reader's progress, so a download gets this many timeouts.
 const DOWNLOAD_TIMEOUTS: u32 = 3;
 
@@ -39,7 +39,7 @@ pub(crate) struct Watch {
 #[derive(Default)]
 struct State {
     /// `None` once the request's body has ended or been dropped.
-    upload: Option<Upload>,
+    upload: Option<Progress>,
     /// `None` before the response, and while its body is being polled.
     download: Option<Download>,
     /// Since when the server has not asked for the response's next frame.
@@ -49,13 +49,20 @@ struct State {
     has_ended: bool,
 }
 
-/// How long the handler has waited for the latest bytes, which are fewer than [`PROGRESS`].
+/// How long the handler has waited for the latest bytes, which are fewer than [`ENOUGH`].
 #[derive(Default)]
-struct Upload {
+struct Progress {
     bytes: usize,
     waited: Duration,
     waiting_since: Option<Instant>,
     position: Position,
+}
+
+impl Progress {
+    fn stop_waiting(&mut self) {
+        let waited = self.waiting_since.take().map(|since| since.elapsed());
+        self.waited += waited.unwrap_or_default();
+    }
 }
 
 /// Where an upload is. A gRPC stream may be silent between its messages.
@@ -71,6 +78,8 @@ pub(super) enum Position {
 pub(super) struct Download {
     /// `None` for a small body, which stays with the response.
     pub(super) body: Option<UnsyncBoxBody<Bytes, BoxError>>,
+    /// What is left of a large frame.
+    pub(super) rest: Bytes,
     pub(super) guard: Guard,
     /// Whether the last poll of the body gave a frame.
     pub(super) had_frame: bool,
@@ -97,6 +106,7 @@ impl Watching {
         let watching = Self::start([&*guard]);
         let download = Download {
             body: None,
+            rest: Bytes::new(),
             guard: std::mem::take(guard),
             had_frame: true,
         };
@@ -105,9 +115,9 @@ impl Watching {
     }
 
     pub(super) fn begin_upload(&self, position: Position) -> Arc<Watch> {
-        self.state.lock().upload = Some(Upload {
+        self.state.lock().upload = Some(Progress {
             position,
-            ..Upload::default()
+            ..Progress::default()
         });
         self.0.clone()
     }
@@ -152,8 +162,8 @@ impl Watch {
         self.state.lock().upload.is_some()
     }
 
-    /// The handler has asked for a frame, and there was none.
-    pub(super) fn on_upload_pending(&self) {
+    /// Call this before the body is polled, so that no wake-up can come before the wait that it ends.
+    pub(super) fn on_upload_poll(&self) {
         let now = Instant::now();
         if let Some(upload) = &mut self.state.lock().upload {
             upload.waiting_since.get_or_insert(now);
@@ -164,12 +174,11 @@ impl Watch {
         let Some(upload) = &mut self.state.lock().upload else {
             return;
         };
-        let waited = upload.waiting_since.take().map(|since| since.elapsed());
-        upload.waited += waited.unwrap_or_default();
+        upload.stop_waiting();
         upload.bytes += bytes;
         // The silence before a message says nothing about how that message comes.
-        if upload.bytes >= PROGRESS || (bytes > 0 && upload.position != Position::WithinBody) {
-            *upload = Upload::default();
+        if upload.bytes >= ENOUGH || (bytes > 0 && upload.position != Position::WithinBody) {
+            *upload = Progress::default();
         }
         upload.position = position;
     }
@@ -225,6 +234,17 @@ impl Watch {
         self.reader.wake();
         self.answerer.wake();
         Some(Handover(receiver))
+    }
+}
+
+/// The request's body wakes its reader through the watch. A handler that has asked for more and then
+/// turned to other work is not waiting once more has come.
+impl Wake for Watch {
+    fn wake(self: Arc<Self>) {
+        if let Some(upload) = &mut self.state.lock().upload {
+            upload.stop_waiting();
+        }
+        self.reader.wake();
     }
 }
 

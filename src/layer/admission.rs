@@ -12,6 +12,7 @@ use tower_service::Service;
 use super::attempt::{Asker, Bid, OpenAttempt, Patience, Progress, Refusal, Stage};
 use super::decide::Verdict;
 use super::exchange::Takes;
+use super::follow_up::FollowUp;
 use super::held::Held;
 use super::policy::Policy;
 use super::protocol::Protocol;
@@ -75,9 +76,8 @@ impl<S: Service<Req>, Req, P: Takes<Req>> Admission<S, Req, P> {
             .follow_up
             .as_ref()
             .is_some_and(|follow_up| follow_up.has_handles());
-        let has_upload =
-            (held.guard.can_stall() || held.follow_up.is_some()) && P::has_upload(&req);
-        if has_handles || has_upload {
+        let may_be_watched = held.guard.can_stall() || held.follow_up.is_some();
+        if has_handles || (may_be_watched && (P::has_upload(&req) || P::is_http_10(&req))) {
             return Self::equip_and_run(inner, req, held, policy);
         }
         Self::Running {
@@ -93,6 +93,10 @@ impl<S: Service<Req>, Req, P: Takes<Req>> Admission<S, Req, P> {
         mut held: Held<P>,
         policy: &Arc<Policy<P>>,
     ) -> Self {
+        if P::is_http_10(&req) {
+            let follow_up = held.follow_up.get_or_insert_with(|| FollowUp::new(policy));
+            follow_up.is_http_10 = true;
+        }
         if P::has_upload(&req) {
             req = P::watch_upload(req, &mut held, policy);
         }

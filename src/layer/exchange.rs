@@ -7,7 +7,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::header::EXPECT;
 use http::request::Parts;
-use http::{Request, Response};
+use http::{Request, Response, Version};
 use http_body::Body;
 
 use super::attempt::{Bid, Refusal};
@@ -45,6 +45,11 @@ pub trait Takes<Req>: Protocol {
     /// Whether the request has a body still to come, and one that can be watched.
     #[inline]
     fn has_upload(_req: &Req) -> bool {
+        false
+    }
+
+    #[inline]
+    fn is_http_10(_req: &Req) -> bool {
         false
     }
 
@@ -101,6 +106,11 @@ impl<B: Body + Send + 'static> Takes<Request<B>> for Responses {
     #[inline]
     fn has_upload(req: &Request<B>) -> bool {
         can_wrap::<B>() && !req.body().is_end_stream()
+    }
+
+    #[inline]
+    fn is_http_10(req: &Request<B>) -> bool {
+        req.version() == Version::HTTP_10
     }
 
     fn watch_upload(

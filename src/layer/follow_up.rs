@@ -28,6 +28,7 @@ use crate::time::Nanos;
 pub(super) struct FollowUp<P: Protocol> {
     pub(super) policy: Arc<Policy<P>>,
     duties: SmallVec<[Duty; 1]>,
+    pub(super) is_http_10: bool,
     /// It comes last, so that it is dropped after the slots.
     pub(super) upload: Option<Upload>,
 }
@@ -49,6 +50,7 @@ impl<P: Protocol> FollowUp<P> {
         Box::new(Self {
             policy: policy.clone(),
             duties: SmallVec::new(),
+            is_http_10: false,
             upload: None,
         })
     }

@@ -73,6 +73,10 @@ fn observe<B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static, E>(
     let mut watching = None;
     if let Some(mut follow_up) = held.follow_up.take() {
         follow_up.on_response(&mut response, &mut held.guard, held.yielding.queued());
+        // Such a response ends when its connection closes, so its client would take a cut one for whole.
+        if follow_up.is_http_10 && !response::has_length(&response) {
+            held.guard.stall_timeout = None;
+        }
         watching = follow_up.upload.map(|upload| upload.watching);
     }
     Ok(response.map(|body| ResponseBody::admitted(body, take(&mut held.guard), watching)))

@@ -21,6 +21,7 @@ use super::switch::Switch;
 use crate::clock::Deadline;
 use crate::key::Fingerprint;
 
+pub(crate) const DEFAULT_STALL_TIMEOUT: Duration = Duration::from_secs(10);
 /// A request that is cut lets go as soon as its task runs. This covers a task that never does.
 const LONGEST_HANDOVER: Duration = Duration::from_secs(1);
 
@@ -163,7 +164,7 @@ impl Default for Stalls {
             file: Mutex::default(),
             filed: AtomicUsize::new(0),
             is_used: Switch::default(),
-            shortest_timeout_ms: AtomicU64::new(10_000),
+            shortest_timeout_ms: AtomicU64::new(DEFAULT_STALL_TIMEOUT.as_millis() as u64),
         }
     }
 }

@@ -23,7 +23,6 @@ use crate::http::head::Head;
 use crate::http::path_tree::PathTree;
 use crate::http::response::{Counted, pushback};
 use crate::http::text::digits;
-use crate::http::watch::DEFAULT_STALL_TIMEOUT;
 use crate::key::Key;
 use crate::layer::builder::conflicts::Setting;
 use crate::layer::hooks::{RequestHook, capped};
@@ -33,6 +32,7 @@ use crate::limit::class::Priority;
 use crate::limit::decision::{Plan, Unit};
 use crate::limit::guard::Millis;
 use crate::limit::labels::Kind;
+use crate::limit::stalls::DEFAULT_STALL_TIMEOUT;
 use crate::quota::value::Quota;
 
 /// What a section says about requests. The admin routes look at it too.

@@ -209,3 +209,15 @@ async fn a_small_frame_does_not_keep_the_servers_read_buffer_alive() {
     assert!(buffer.is_unique());
     assert_eq!(kept.to_bytes(), [7].as_slice());
 }
+
+#[tokio::test]
+async fn a_body_in_very_many_tiny_frames_pays_for_them() {
+    for (frames, size, expected) in [(1000, 1, 200), (1024, 1024, 200), (20_000, 1, 413)] {
+        let layer = BulkheadLayer::new(MIB).cost_by_body().wrap_bodies();
+        let (sender, req) = upload("/", &[]);
+        (0..frames).for_each(|_| sender.send(size));
+        drop(sender);
+        let service = layer.layer(endpoint(&Meter::default()));
+        assert_eq!(status(&service, req).await, expected, "{frames} of {size}");
+    }
+}

@@ -411,3 +411,70 @@ async fn axum_still_recognises_the_error_of_an_outer_size_limit() {
     let response = app.oneshot(Request::new(too_long)).await.unwrap();
     assert_eq!(response.status(), 413);
 }
+
+/// axum's `Multipart` reads ahead until nothing is left, and then hands over a field.
+#[tokio::test(start_paused = true)]
+async fn a_handler_that_has_read_ahead_and_is_busy_keeps_its_slot() {
+    let busy = service_fn(async |mut req: Request<RequestBody>| {
+        _ = futures::poll!(req.frame());
+        sleep(secs(3600)).await;
+        Ok::<_, BoxError>(Response::new(Body::new(req.into_body())))
+    });
+    let service = Limited::new(BulkheadLayer::new(1).wrap_bodies().layer(busy));
+    let (sender, req) = upload("/", &[]);
+    let call = start(&service, req).await;
+    sender.send_bytes(b"the next field");
+    drop(sender);
+    sleep(secs(60)).await;
+    assert_eq!(probe(&service).await, 503);
+    assert_eq!(text(call.await.unwrap()).await, "the next field");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_steady_reader_keeps_its_slot_however_large_the_frames_are() {
+    let content = Bytes::from_iter((0..=250).cycle().take(8 << 20));
+    let frames = [content.clone(), content.clone()];
+    let large = service_fn(move |_: Request<RequestBody>| {
+        let frames = futures::stream::iter(frames.clone().map(Ok::<_, BoxError>));
+        std::future::ready(Ok(Response::new(Body::from_stream(frames))))
+    });
+    let service = Limited::new(BulkheadLayer::new(1).wrap_bodies().layer(large));
+    let mut body = send(&service, get("/")).await.into_body();
+    let mut read = Vec::new();
+    while let Some(frame) = body.frame().await {
+        let data = frame.unwrap().into_data().unwrap();
+        sleep(ms(data.len() as u64 / 200)).await;
+        assert_eq!(probe(&service).await, 503);
+        read.extend_from_slice(&data);
+    }
+    assert!(read == content.repeat(2));
+}
+
+/// Without a length, an HTTP/1.0 response ends when its connection closes, whether or not it was cut.
+#[tokio::test(start_paused = true)]
+async fn a_download_is_cut_only_if_its_client_can_tell() {
+    for (length, next) in [(None, 503), (Some(u64::MAX), 200)] {
+        let inner = endpoint(&Meter::default()).map_response(move |mut response| {
+            let length = length.map(|length| (http::header::CONTENT_LENGTH, length.into()));
+            response.headers_mut().extend(length);
+            response
+        });
+        let service = Limited::new(BulkheadLayer::new(1).wrap_bodies().layer(inner));
+        let mut req = get("/endless");
+        *req.version_mut() = Version::HTTP_10;
+        let _unread = send(&service, req).await;
+        sleep(secs(60)).await;
+        assert_eq!(probe(&service).await, next);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_layer_around_a_whole_router_watches_http2_too() {
+    let meter = Meter::default();
+    let service = BulkheadLayer::new(1).layer(handler(move |req| answer(meter.enter(1), req)));
+    let mut req = get("https://example.com/endless");
+    *req.version_mut() = Version::HTTP_2;
+    let _unread = send(&service, req).await;
+    sleep(secs(30)).await;
+    assert_eq!(status(&service, get("/")).await, 200);
+}

@@ -163,6 +163,10 @@ impl Shares {
 
     /// `claim` has gone without its slots for `time`, of which no more counts than it would have held them.
     pub(super) fn on_shortfall(&mut self, claim: &Claim, time: Nanos) {
+        // Only a request opens an account, because only requests close others.
+        if !self.accounts.contains_key(&claim.tenant_id()) {
+            return;
+        }
         let usual_time = self.light.holding_time();
         let time = time
             .as_f64()

@@ -176,6 +176,10 @@ impl Slots {
         if cost > claim.cost {
             self.check(&resized)?;
             let pool = self.pools.open_for(claim);
+            // Work that costs nothing was admitted without its tenant being looked at.
+            if claim.cost == 0 {
+                pool.on_request(&resized, self.cap);
+            }
             if !pool.fits(&resized, cost - claim.cost, self.cap) {
                 return Err(Reason::Full);
             }

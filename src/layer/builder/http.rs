@@ -173,8 +173,8 @@ impl<K, M, W> LimitLayer<K, M, Responses, W> {
         self.reword(|wording| wording.drops_bodies = true)
     }
 
-    /// Says that the layer limits outgoing calls. Only a proxy needs this, because the requests that it
-    /// forwards still look like a server's.
+    /// Says that the layer limits outgoing calls. A proxy needs this, because the requests that it
+    /// forwards still look like a server's. So does a client that marks its requests as HTTP/2 and sends axum's `Body`.
     ///
     /// The layer then reads no refused body, cuts no stalled request, and keeps its waiters in order.
     ///
