@@ -7,6 +7,7 @@ use futures::future::join_all;
 use futures::{FutureExt, StreamExt};
 use http::{Request, Version};
 use http_body_util::BodyExt;
+use tokio::io::AsyncWriteExt;
 use tokio::time::sleep;
 use tonic::transport::server::TcpIncoming;
 use tonic_health::pb::health_client::HealthClient;
@@ -197,4 +198,31 @@ async fn with_no_setting_stalled_clients_lose_their_slots_and_steady_ones_keep_t
         );
     });
     tokio::join!(every_kind_of_stall(timeout), join_all(many), steady);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_client_that_pipelines_small_requests_and_never_reads_holds_no_slot() {
+    for request in [
+        "GET / HTTP/1.1\r\nhost: x\r\n\r\n",
+        "POST / HTTP/1.1\r\nhost: x\r\ncontent-length: 2\r\n\r\nhi",
+    ] {
+        let layer = BulkheadLayer::new(1);
+        let app = axum::Router::new()
+            .fallback(async || vec![0; 60_000])
+            .layer(layer.clone());
+        let (listener, address) = listen().await;
+        tokio::spawn(axum::serve(listener, app).into_future());
+        let mut socket = tokio::net::TcpStream::connect(address).await.unwrap();
+        socket
+            .write_all(request.repeat(500).as_bytes())
+            .await
+            .unwrap();
+        let mut answered = 0;
+        while answered == 0 || answered < layer.snapshot().admitted() {
+            answered = layer.snapshot().admitted();
+            sleep(ms(300)).await;
+        }
+        assert!(answered < 500, "the socket never filled");
+        assert_eq!(layer.snapshot().in_flight(), 0);
+    }
 }
