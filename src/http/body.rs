@@ -210,7 +210,7 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>>> Body for ResponseBody<B> {
     fn size_hint(&self) -> SizeHint {
         match &self.content {
             Content::Admitted { body, .. } => body.size_hint(),
-            Content::Watched { size, .. } => size.clone(),
+            Content::Watched { size, .. } => *size,
             Content::Whole { rest } => SizeHint::with_exact(rest.len() as u64),
         }
     }

@@ -243,7 +243,7 @@ async fn nothing_is_cut_in_a_client_in_shadow_mode_or_without_a_timeout() {
 #[tokio::test(start_paused = true)]
 async fn a_grpc_stream_may_be_silent_only_between_messages() {
     const MESSAGE: &[u8] = b"\0\0\0\0\x02hi";
-    let rows: [(&str, &str, Version, &[&[u8]], bool); 9] = [
+    let rows: [(_, _, _, &[&[u8]], _); 9] = [
         ("/", "application/grpc", Version::HTTP_2, &[], true),
         ("/", "application/grpc", Version::HTTP_2, &[MESSAGE], false),
         (
