@@ -170,22 +170,15 @@ impl<S: Service<Req>, Req, P: Takes<Req>> Admission<S, Req, P> {
         match self.as_mut().project() {
             Projection::Running { future, held } => {
                 let timed = ready!(held.yielding.poll_turn(cx));
-                let answer = match future.poll(cx) {
-                    Poll::Pending => {
-                        held.yielding.polled(timed, false, cx);
-                        ready!(P::poll_interruption(held, cx))
-                    }
-                    Poll::Ready(result) => {
-                        held.yielding.polled(timed, true, cx);
-                        match P::poll_interruption(held, cx) {
-                            Poll::Pending => return Poll::Ready(answered(result, held)),
-                            // What the handler has made of its broken body is dropped.
-                            Poll::Ready(answer) => answer,
-                        }
-                    }
-                };
-                self.set(Self::Refused { answer: None });
-                Poll::Ready(refused(answer))
+                let poll = future.poll(cx);
+                held.yielding.polled(timed, poll.is_ready(), cx);
+                // The handler has had one poll in which to see its body fail, and its answer to that is dropped.
+                if let Poll::Ready(answer) = P::poll_interruption(held, cx) {
+                    drop(poll);
+                    self.set(Self::Refused { answer: None });
+                    return Poll::Ready(refused(answer));
+                }
+                poll.map(|result| answered(result, held))
             }
             Projection::Refused { answer } => {
                 Poll::Ready(refused(answer.take().expect("polled after it ended")))
