@@ -22,7 +22,7 @@ use crate::rejection::{Reason, Rejection};
 use crate::sync::Mutex;
 
 /// An upload must bring this many bytes within each stall timeout.
-const ENOUGH: usize = 1024;
+const LEAST_BYTES: usize = 1024;
 /// Socket buffers hide a slow reader's progress, so a download gets this many timeouts.
 const DOWNLOAD_TIMEOUTS: u32 = 3;
 
@@ -39,7 +39,7 @@ pub(crate) struct Watch {
 #[derive(Default)]
 struct State {
     /// `None` once the request's body has ended or been dropped.
-    upload: Option<Progress>,
+    upload: Option<UploadWait>,
     /// `None` before the response, and while its body is being polled.
     download: Option<Download>,
     /// Since when the server has not asked for the response's next frame.
@@ -49,16 +49,16 @@ struct State {
     has_ended: bool,
 }
 
-/// How long the handler has waited for the latest bytes, which are fewer than [`ENOUGH`].
+/// How long the handler has waited for the latest bytes, which are fewer than [`LEAST_BYTES`].
 #[derive(Default)]
-struct Progress {
+struct UploadWait {
     bytes: usize,
     waited: Duration,
     waiting_since: Option<Instant>,
     position: Position,
 }
 
-impl Progress {
+impl UploadWait {
     fn stop_waiting(&mut self) {
         let waited = self.waiting_since.take().map(|since| since.elapsed());
         self.waited += waited.unwrap_or_default();
@@ -115,9 +115,9 @@ impl Watching {
     }
 
     pub(super) fn begin_upload(&self, position: Position) -> Arc<Watch> {
-        self.state.lock().upload = Some(Progress {
+        self.state.lock().upload = Some(UploadWait {
             position,
-            ..Progress::default()
+            ..UploadWait::default()
         });
         self.0.clone()
     }
@@ -177,8 +177,8 @@ impl Watch {
         upload.stop_waiting();
         upload.bytes += bytes;
         // The silence before a message says nothing about how that message comes.
-        if upload.bytes >= ENOUGH || (bytes > 0 && upload.position != Position::WithinBody) {
-            *upload = Progress::default();
+        if upload.bytes >= LEAST_BYTES || (bytes > 0 && upload.position != Position::WithinBody) {
+            *upload = UploadWait::default();
         }
         upload.position = position;
     }
