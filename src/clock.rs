@@ -1,12 +1,15 @@
 //! Tells the time in the engines' nanoseconds, and sleeps.
 
+use std::cell::Cell;
 use std::future::poll_fn;
+use std::panic::catch_unwind;
 use std::pin::{Pin, pin};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
 use std::time::{Duration, SystemTime};
 
+use futures_timer::Delay;
 use pin_project_lite::pin_project;
 use tokio::runtime::{Handle, Id};
 use tokio::time::Sleep;
@@ -172,6 +175,7 @@ impl Deadline {
             deadline: self,
             runtime: None,
             sleep: None,
+            delay: None,
         }
     }
 
@@ -195,6 +199,8 @@ pin_project! {
         runtime: Option<Id>,
         #[pin]
         sleep: Option<Sleep>,
+        // Where tokio has no timer, a helper thread does the waking.
+        delay: Option<Delay>,
     }
 }
 
@@ -206,13 +212,29 @@ impl Future for Timer {
         if this.deadline.length == Duration::MAX {
             return Poll::Pending;
         }
-        let runtime = Some(Handle::current().id());
+        let runtime = Handle::try_current().ok().map(|runtime| runtime.id());
         if std::mem::replace(this.runtime, runtime) != runtime {
+            let time_left = this.deadline.time_left();
             this.sleep
-                .set(Some(tokio::time::sleep(this.deadline.time_left())));
+                .set(runtime.and_then(|id| try_sleep(id, time_left)));
         }
-        this.sleep
-            .as_pin_mut()
-            .map_or(Poll::Pending, |sleep| sleep.poll(cx))
+        if let Some(sleep) = this.sleep.as_pin_mut() {
+            return sleep.poll(cx);
+        }
+        // A longer time could overflow the instant that it is added to.
+        let new = || Delay::new(Nanos::from(this.deadline.time_left()).into());
+        Pin::new(this.delay.get_or_insert_with(new)).poll(cx)
     }
+}
+
+/// Only its panic tells that a runtime was built without timers, so a thread finds that out once.
+fn try_sleep(runtime: Id, length: Duration) -> Option<Sleep> {
+    thread_local!(static WITHOUT_TIMERS: Cell<Option<Id>> = const { Cell::new(None) });
+    if WITHOUT_TIMERS.get() == Some(runtime) {
+        return None;
+    }
+    let sleep = catch_unwind(|| tokio::time::sleep(length));
+    sleep
+        .inspect_err(|_| WITHOUT_TIMERS.set(Some(runtime)))
+        .ok()
 }

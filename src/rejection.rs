@@ -179,6 +179,12 @@ impl Rejection {
         }
     }
 
+    /// Whether the limit only lacks room for now.
+    #[inline]
+    pub(crate) fn is_a_shortage(&self) -> bool {
+        matches!(self.reason, Reason::RateLimited | Reason::Full)
+    }
+
     /// Why the request was refused.
     pub fn reason(&self) -> Reason {
         self.reason

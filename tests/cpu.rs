@@ -172,3 +172,58 @@ fn only_handlers_that_compute_yield_and_only_until_the_load_has_passed() {
         assert_eq!(at_once(status(&layer.layer(computing(3)), get("/"))), 200);
     });
 }
+
+/// Runs `test` in a task, on a thread that 16 other tasks keep saturated. It fails if that hangs.
+fn beside_a_flood<F: Future<Output = ()> + Send + 'static>(test: F) {
+    let (done, is_done) = std::sync::mpsc::channel();
+    std::thread::spawn(move || {
+        let flood = BulkheadLayer::new(1000).layer(computing(3));
+        let result = runtime(false).block_on(async {
+            for _ in 0..16 {
+                let flood = flood.clone();
+                tokio::spawn(async move {
+                    loop {
+                        status(&flood, get("/")).await;
+                        tokio::task::yield_now().await;
+                    }
+                });
+            }
+            tokio::time::sleep(ms(300)).await;
+            tokio::spawn(test).await
+        });
+        done.send(result)
+    });
+    is_done.recv_timeout(secs(60)).expect("it hangs").unwrap();
+}
+
+#[test]
+fn a_call_on_another_executor_does_not_hang_a_saturated_thread() {
+    let _alone = alone();
+    beside_a_flood(async {
+        let service = BulkheadLayer::new(1).layer(computing(3));
+        for _ in 0..20 {
+            let call = status(&service, get("/"));
+            assert_eq!(futures::executor::block_on(call), 200);
+        }
+    });
+}
+
+#[test]
+fn a_batch_of_one_task_is_not_refused_for_its_own_yielding() {
+    use futures::StreamExt;
+
+    async fn batches() {
+        for slots in [1, 4] {
+            let service = BulkheadLayer::new(slots).layer(computing(2));
+            let jobs: Vec<_> = (0..100).map(|_| status(&service, get("/"))).collect();
+            let statuses = futures::stream::iter(jobs).buffer_unordered(32);
+            assert_eq!(statuses.collect::<Vec<_>>().await, [200; 100]);
+            // A short `join_all` gives each job the task's own waker.
+            let jobs = (0..20).map(|_| status(&service, get("/")));
+            assert_eq!(join_all(jobs).await, [200; 20]);
+        }
+    }
+    let _alone = alone();
+    runtime(false).block_on(batches());
+    beside_a_flood(batches());
+}

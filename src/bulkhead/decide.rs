@@ -1,8 +1,7 @@
 //! A local bulkhead as a [`Limit`].
 
 use std::sync::Arc;
-
-use tokio::runtime::Handle;
+use std::time::Duration;
 
 use super::core::{BulkheadCore, LockFreeClaim};
 use super::state::claim::Claim;
@@ -54,11 +53,17 @@ impl Limit for Arc<BulkheadCore> {
         }
     }
 
+    fn check(&self, demand: &Demand, _: Duration) -> Result<(), Rejection> {
+        let claim = self.claim(demand);
+        let fits = self.with(|state| state.slots.cap().check(&claim));
+        fits.map_err(|reason| Rejection::by_capacity(reason, claim.key.is_some()))
+    }
+
     fn snapshot(&self) -> Snapshot {
         self.with(|state| Snapshot {
             limit: state.slots.limit(),
             in_flight: state.slots.held_by_all(),
-            queued: state.slots.queued(),
+            queued: state.slots.queued() + self.common.lines.waiting(),
             keys: state.slots.keys(),
             ..self.common.observer.snapshot(state.admitted)
         })
@@ -100,9 +105,7 @@ impl BulkheadCore {
             terms.reclaim != Reclaim::Never && self.with(|state| state.slots.lacks_room_for(&claim))
         });
         let may_wait = !terms.max_wait.is_zero()
-            || (handover.is_some()
-                && terms.reclaim == Reclaim::WithHandover
-                && Handle::try_current().is_ok());
+            || (handover.is_some() && terms.reclaim == Reclaim::WithHandover);
         let served = self.with_new(&claim, |state| {
             let Err(mut reason) = state.slots.try_take(&claim) else {
                 return LockedClaim::Granted(self.lend(state, claim));

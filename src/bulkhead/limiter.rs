@@ -190,7 +190,7 @@ impl Bulkhead {
 
     /// The number of waiters, over all keys.
     pub fn queued(&self) -> usize {
-        self.core.with(|state| state.slots.queued())
+        self.snapshot().queued()
     }
 
     /// Fixes the limit, for every key. An adaptive bulkhead stops adapting.

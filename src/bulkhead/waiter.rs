@@ -5,8 +5,6 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
 
-use tokio::runtime::Handle;
-
 use super::core::{BulkheadCore, Locked};
 use super::state::claim::Claim;
 use crate::clock::Deadline;
@@ -119,8 +117,5 @@ async fn next_look(core: &BulkheadCore) {
     if !core.with(|state| state.slots.needs_time()) {
         stalls.is_used.unless_on(pending::<()>()).await;
     }
-    match Handle::try_current() {
-        Ok(_) => Deadline::after(stalls.interval()).timer().await,
-        Err(_) => pending().await,
-    }
+    Deadline::after(stalls.interval()).timer().await;
 }

@@ -3,22 +3,21 @@
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
 use pin_project_lite::pin_project;
-use tokio::time::Instant;
+
 use tower_service::Service;
 
-use super::attempt::{Asker, Bid, OpenAttempt, Patience, Progress, Refusal, Stage};
+use super::attempt::Refusal;
+use super::bid::Bid;
 use super::decide::Verdict;
 use super::exchange::Takes;
 use super::follow_up::FollowUp;
 use super::held::Held;
-use super::policy::Policy;
+use super::policy::{Policy, PolicyRef};
 use super::protocol::Protocol;
 use super::readiness::LetGo;
-use crate::http::grpc;
-use crate::rejection::{Reason, Rejection};
+use super::waiting::Waiting;
 
 pin_project! {
     /// The state machine in every response future.
@@ -35,33 +34,21 @@ pin_project! {
     }
 }
 
-pub(super) struct Waiting<S, Req, P: Protocol> {
-    attempt: Box<OpenAttempt<P>>,
-    /// The first rule that made the request wait.
-    first_rule: usize,
-    since: Instant,
-    /// The `grpc-timeout` that the request came with.
-    timeout: Option<Duration>,
-    is_in_server: bool,
-    inner: S,
-    req: Req,
-}
-
 impl<S: Service<Req>, Req, P: Takes<Req>> Admission<S, Req, P> {
-    /// `inner` must be ready.
+    /// `inner` must be ready. `policy` has come from `source`.
     #[inline(always)]
     pub(super) fn new<M: LetGo<S>>(
         verdict: Verdict<P>,
         policy: &Arc<Policy<P>>,
+        source: &PolicyRef<P>,
         inner: &mut S,
         req: Req,
     ) -> Self {
         match verdict {
             Verdict::Run(held) => Self::run(inner, req, held, policy),
-            Verdict::Wait(attempt) => {
-                let inner = M::let_go(inner).expect("only a service that is `Clone` waits here");
-                Self::wait(inner, req, attempt)
-            }
+            Verdict::Wait(attempt) => Self::Waiting {
+                waiting: Some(Waiting::new::<M>(attempt, source, inner, req)),
+            },
             Verdict::Refuse(mut refused) => {
                 M::let_go(inner);
                 let (refusal, attempt) = &mut *refused;
@@ -114,28 +101,6 @@ impl<S: Service<Req>, Req, P: Takes<Req>> Admission<S, Req, P> {
     }
 
     #[cold]
-    fn wait(inner: S, req: Req, attempt: Box<OpenAttempt<P>>) -> Self {
-        let first = attempt
-            .bids
-            .iter()
-            .find(|bid| matches!(bid.stage, Stage::Waiting(_)));
-        let first_rule = first.map_or(0, |bid| bid.rule);
-        let (req, timeout) = P::show(req, P::grpc_timeout);
-        let waiting = Waiting {
-            is_in_server: P::is_in_server(&req, &attempt.policy),
-            attempt,
-            first_rule,
-            since: Instant::now(),
-            timeout,
-            inner,
-            req,
-        };
-        Self::Waiting {
-            waiting: Some(Box::new(waiting)),
-        }
-    }
-
-    #[cold]
     fn refuse(mut req: Req, policy: &Policy<P>, mut refusal: Refusal, bids: &mut [Bid]) -> Self {
         for bid in &mut *bids {
             bid.look_up_levels(&policy.rules[bid.rule].gate);
@@ -171,7 +136,7 @@ impl<S: Service<Req>, Req, P: Takes<Req>> Admission<S, Req, P> {
             Projection::Running { future, held } => {
                 let timed = ready!(held.yielding.poll_turn(cx));
                 let poll = future.poll(cx);
-                held.yielding.polled(timed, poll.is_ready(), cx);
+                held.yielding.polled(timed, poll.is_ready());
                 // The handler has had one poll in which to see its body fail, and its answer to that is dropped.
                 if let Poll::Ready(answer) = P::poll_interruption(held, cx) {
                     drop(poll);
@@ -193,58 +158,26 @@ impl<S: Service<Req>, Req, P: Takes<Req>> Admission<S, Req, P> {
         let Projection::Waiting { waiting: slot } = self.as_mut().project() else {
             return Poll::Ready(Ok(()));
         };
-        let waiting = slot.as_mut().expect("polled after it ended");
-        let Waiting {
-            timeout,
-            since,
-            first_rule,
-            is_in_server,
-            ..
-        } = **waiting;
-        let time_left = || Some(timeout?.saturating_sub(since.elapsed()));
-        let decided = match waiting.attempt.poll(
-            Patience {
-                time_left,
-                asker: Asker::in_call(is_in_server),
-            },
-            cx,
-        ) {
-            Progress::Waiting => return Poll::Pending,
-            Progress::Admitted => ready!(waiting.inner.poll_ready(cx)).map(|()| None),
-            Progress::Refused(refusal) => Ok(Some(refusal)),
+        let mut waiting = slot.take().expect("polled after it ended");
+        let decided;
+        (waiting, decided) = waiting.poll(cx);
+        let Poll::Ready(decided) = decided else {
+            *slot = Some(waiting);
+            return Poll::Pending;
         };
-
         let Waiting {
             mut attempt,
             mut inner,
-            mut req,
+            req,
+            is_in_server,
             ..
-        } = *slot.take().expect("it has just been polled");
-        let mut refusal = decided?;
-        let is_too_late = timeout.is_some_and(|timeout| since.elapsed() > timeout);
-        if refusal.is_none() && is_too_late && !attempt.policy.rules[first_rule].gate.shadow.is_on()
-        {
-            attempt.withdraw();
-            refusal = Some(Refusal {
-                rule: Some(first_rule),
-                rejection: Rejection::by_capacity(Reason::TimedOut, false),
-            });
-        }
-        if refusal.is_none()
-            && let Some(left) = time_left()
-        {
-            req = P::edit(req, |parts| {
-                grpc::set_grpc_timeout(&mut parts.headers, left)
-            });
-        }
-        self.set(match refusal {
+        } = *waiting;
+        self.set(match decided? {
             Some(refusal) => Self::refuse(req, &attempt.policy, refusal, &mut attempt.bids),
-            None => Self::run(
-                &mut inner,
-                req,
-                Held::start(&attempt.policy, &mut attempt.bids, is_in_server),
-                &attempt.policy,
-            ),
+            None => {
+                let held = Held::start(&attempt.policy, &mut attempt.bids, is_in_server);
+                Self::run(&mut inner, req, held, &attempt.policy)
+            }
         });
         Poll::Ready(Ok(()))
     }

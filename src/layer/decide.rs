@@ -4,12 +4,15 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::attempt::{self, Asker, Bid, OpenAttempt, Patience, Progress, Refusal};
+use super::attempt::{self, Progress, Refusal};
+use super::bid::{Asker, Bid, Patience};
 use super::exchange::Takes;
 use super::held::Held;
+use super::open_attempt::{Bids, OpenAttempt};
+use super::pair::may_have_a_line;
 use super::policy::{Policy, Selection};
 use super::protocol::Protocol;
-use crate::rejection::Rejection;
+use crate::rejection::{Reason, Rejection};
 
 /// What the limits have said about a request.
 pub(super) enum Verdict<P: Protocol> {
@@ -28,7 +31,7 @@ impl<P: Protocol> Verdict<P> {
     ) -> Self {
         match progress {
             Progress::Admitted => Self::Run(Held::start(policy, bids, is_in_server)),
-            Progress::Waiting => Self::Wait(Box::new(OpenAttempt::taking(policy, bids))),
+            Progress::Waiting => unreachable!("only an open attempt can wait"),
             Progress::Refused(refusal) => {
                 Self::Refuse(Box::new((refusal, OpenAttempt::taking(policy, bids))))
             }
@@ -55,18 +58,39 @@ pub(super) fn decide<Req, P: Takes<Req>>(
             req,
             is_in_server,
         ),
-        Err(reason) => {
-            let rejection = Rejection::by_capacity(reason, false);
-            Verdict::new(
-                Progress::Refused(Refusal {
-                    rule: None,
-                    rejection,
-                }),
-                policy,
-                &mut [],
-                is_in_server,
-            )
-        }
+        Err(reason) => Verdict::new(
+            Progress::Refused(blocked(reason)),
+            policy,
+            &mut [],
+            is_in_server,
+        ),
+    }
+}
+
+/// A refusal by the selector, which asks no limit.
+pub(super) fn blocked(reason: Reason) -> Refusal {
+    Refusal {
+        rule: None,
+        rejection: Rejection::by_capacity(reason, false),
+    }
+}
+
+/// Reads a request that is waiting already, under a policy that is new to it.
+pub(super) fn read_again<P: Protocol>(policy: &Policy<P>, req: &P::Head) -> Result<Bids, Reason> {
+    let mut selection = Selection::new();
+    match &policy.selector {
+        Some(selector) => selector(req, &mut selection)?,
+        None => selection.extend(0..policy.rules.len()),
+    }
+    let mut bids: Bids = selection.into_iter().map(Bid::new).collect();
+    read(&mut bids, policy, req);
+    Ok(bids)
+}
+
+#[inline(always)]
+fn read<P: Protocol>(bids: &mut [Bid], policy: &Policy<P>, req: &P::Head) {
+    for bid in bids {
+        policy.rules[bid.rule].hooks.read(req, &mut bid.demand);
     }
 }
 
@@ -100,18 +124,18 @@ fn decide_bids<Req, P: Takes<Req>>(
     is_in_server: bool,
 ) -> Verdict<P> {
     if let Some(req) = req {
-        for bid in &mut *bids {
-            policy.rules[bid.rule].hooks.read(req, &mut bid.demand);
+        read(bids, policy, req);
+    }
+    let patience = Patience::new(Asker::in_call(is_in_server), || P::grpc_timeout(req?));
+    if !may_have_a_line(bids, policy) {
+        let progress = attempt::ask(bids, policy, patience);
+        if !matches!(progress, Progress::Waiting) {
+            return Verdict::new(progress, policy, bids, is_in_server);
         }
     }
-    let patience = Patience {
-        time_left: || P::grpc_timeout(req?),
-        asker: Asker::in_call(is_in_server),
-    };
-    Verdict::new(
-        attempt::ask(bids, policy, patience),
-        policy,
-        bids,
-        is_in_server,
-    )
+    let mut open = Box::new(OpenAttempt::taking(policy, bids));
+    match open.begin(patience) {
+        Progress::Waiting => Verdict::Wait(open),
+        decided => Verdict::new(decided, policy, &mut open.bids, is_in_server),
+    }
 }

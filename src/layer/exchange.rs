@@ -10,7 +10,8 @@ use http::request::Parts;
 use http::{Request, Response, Version};
 use http_body::Body;
 
-use super::attempt::{Bid, Refusal};
+use super::attempt::Refusal;
+use super::bid::Bid;
 use super::follow_up::FollowUp;
 use super::held::Held;
 use super::marker::{Errors, Responses, Typed};

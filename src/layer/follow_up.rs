@@ -6,7 +6,7 @@ use std::sync::Arc;
 use http::{Extensions, Response};
 use smallvec::SmallVec;
 
-use super::attempt::Bid;
+use super::bid::Bid;
 use super::bill::{Bill, Charged};
 use super::builder::conflicts::Setting;
 use super::handle::{Charge, Slot};

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::attempt::{Bid, Stage};
+use super::bid::{Bid, Stage};
 use super::cpu::yielding::Yielding;
 use super::follow_up::FollowUp;
 use super::policy::Policy;
@@ -42,7 +42,7 @@ impl<P: Protocol> Held<P> {
             }
             if !bid.reply.grant.slots.is_empty() && !gate.shadow.is_on() {
                 bid.reply.grant.slots.stall_timeout = gate.stall_timeout.filter(|_| is_in_server);
-                if gate.layer_id.is_some() {
+                if gate.layer_id.is_some() && !bid.is_in_batch {
                     held.yielding = Yielding::new(gate.layer_id, bid.demand.priority);
                 }
             }

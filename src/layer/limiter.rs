@@ -1,6 +1,7 @@
 //! The limiter behind a rule.
 
 use std::fmt;
+use std::time::Duration;
 
 use crate::bulkhead::limiter::Bulkhead;
 use crate::limit::common::Common;
@@ -10,6 +11,7 @@ use crate::limit::snapshot::Snapshot;
 use crate::rate::limiter::RateLimiter;
 #[cfg(feature = "redis")]
 use crate::redis::{bulkhead::limiter::RedisBulkhead, rate::limiter::RedisRateLimiter};
+use crate::rejection::Rejection;
 
 /// The admission path calls it without a virtual call, and the limits file can tell its kind.
 #[derive(Clone)]
@@ -44,6 +46,10 @@ impl Limit for AnyLimiter {
     #[inline]
     fn decide(&self, demand: &Demand, terms: &Terms<'_>, reply: &mut Reply) -> Decision {
         with_limit!(self, |limit| limit.decide(demand, terms, reply))
+    }
+
+    fn check(&self, demand: &Demand, max_wait: Duration) -> Result<(), Rejection> {
+        with_limit!(self, |limit| limit.check(demand, max_wait))
     }
 
     fn snapshot(&self) -> Snapshot {

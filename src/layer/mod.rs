@@ -2,6 +2,7 @@
 
 pub(crate) mod admission;
 pub(crate) mod attempt;
+pub(crate) mod bid;
 pub(crate) mod bill;
 pub(crate) mod builder;
 pub(crate) mod cpu;
@@ -14,6 +15,8 @@ pub(crate) mod held;
 pub(crate) mod hooks;
 pub(crate) mod limiter;
 pub mod marker;
+pub(crate) mod open_attempt;
+pub(crate) mod pair;
 pub(crate) mod policy;
 pub(crate) mod protocol;
 pub(crate) mod readiness;
@@ -21,4 +24,5 @@ pub(crate) mod rule;
 pub(crate) mod service;
 pub(crate) mod typed_service;
 pub(crate) mod upload;
+pub(crate) mod waiting;
 pub(crate) mod wrap_bodies;

@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 use super::builder::conflicts::READ_REQUESTS;
 use super::protocol::Protocol;
 use super::rule::Rule;
+use crate::limit::switch::Switch;
 use crate::rejection::Reason;
 
 /// The indexes of some rules, in ascending order.
@@ -26,6 +27,10 @@ pub struct Policy<P: Protocol> {
     /// Whether a rule has hooks, or may wait and so needs the caller's deadline.
     pub(super) reads_request: bool,
     pub(super) has_bulkhead: bool,
+    /// Whether two of its rules may wait.
+    pub(super) has_pairs: bool,
+    /// A reload turns it on, so that waiters move to the new policy.
+    pub(super) replaced: Arc<Switch>,
 }
 
 impl<P: Protocol> Policy<P> {
@@ -41,6 +46,8 @@ impl<P: Protocol> Policy<P> {
                 .any(|rule| rule.gate.settings.has_any(READ_REQUESTS) || rule.gate.may_wait());
         Arc::new(Self {
             has_bulkhead: rules.iter().any(|rule| rule.gate.holds_slots),
+            has_pairs: rules.iter().filter(|rule| rule.gate.may_wait()).count() > 1,
+            replaced: Arc::default(),
             rules,
             selector,
             wording,
@@ -64,6 +71,14 @@ pub(crate) struct LivePolicy<P: Protocol> {
     pub(crate) _follower: Option<Arc<Follower>>,
 }
 
+#[cfg(feature = "config")]
+impl<P: Protocol> LivePolicy<P> {
+    /// It calls `policy` again if two reloads race, so the last policy that is stored has seen both.
+    pub(crate) fn replace(&self, policy: impl Fn() -> Arc<Policy<P>>) {
+        self.current.rcu(|_| policy()).replaced.set(true);
+    }
+}
+
 /// It is called after each reload.
 #[cfg(feature = "config")]
 pub(crate) type Follower = dyn Fn() + Send + Sync;
@@ -76,6 +91,10 @@ pub(super) enum InForce<'a, P: Protocol> {
 }
 
 impl<P: Protocol> PolicyRef<P> {
+    pub(super) fn is_live(&self) -> bool {
+        !matches!(self, Self::Fixed(_))
+    }
+
     #[inline]
     pub(super) fn load(&self) -> InForce<'_, P> {
         match self {

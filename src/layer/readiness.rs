@@ -1,21 +1,18 @@
 //! Where requests wait, and under `.backpressure`, what `poll_ready` has obtained for the next `call`.
 
 use std::mem::take;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::attempt::{self, Asker, Bid, OpenAttempt, Patience, Progress, Refusal, Stage};
+use super::attempt::{self, Progress, Refusal};
+use super::bid::{Asker, Bid, Patience};
 use super::marker::{Backpressure, InCall};
+use super::open_attempt::{FRESH, OpenAttempt};
 use super::policy::PolicyRef;
 use super::protocol::Protocol;
 use super::rule::Rule;
-use crate::limit::interface::Limit;
-
-/// How long readiness may go unused before it is decided again. Otherwise many idle services, each
-/// with a token, could all start at once. It is long enough for a busy scheduler.
-const FRESH: Duration = Duration::from_millis(50);
 
 /// Users can neither name nor implement this.
 pub trait Mode {
@@ -71,7 +68,7 @@ pub struct Readiness<P: Protocol> {
     attempt: Option<OpenAttempt<P>>,
     /// `None` until the limits have been asked.
     progress: Option<Progress>,
-    /// When the caller was told that there are tokens.
+    /// When the caller was last told that there are tokens.
     offered: Option<Instant>,
 }
 
@@ -89,7 +86,7 @@ impl<P: Protocol> Default for Readiness<P> {
 fn open<P: Protocol>(policy: &PolicyRef<P>) -> OpenAttempt<P> {
     let policy = policy.load().clone();
     let bids = (0..policy.rules.len()).map(Bid::new).collect();
-    OpenAttempt { policy, bids }
+    OpenAttempt::new(policy, bids)
 }
 
 impl<P: Protocol> Readiness<P> {
@@ -98,32 +95,33 @@ impl<P: Protocol> Readiness<P> {
         &mut self,
         policy: &PolicyRef<P>,
         cx: &mut Context<'_>,
-        inner: impl FnOnce(&mut Context<'_>) -> Poll<Result<(), E>>,
+        mut inner: impl FnMut(&mut Context<'_>) -> Poll<Result<(), E>>,
     ) -> Poll<Result<(), E>> {
-        let patience = Patience {
-            time_left: || None,
-            asker: Asker::PollReady,
-        };
+        let patience = Patience::new(Asker::PollReady, || None);
         let open = self.attempt.get_or_insert_with(|| open(policy));
-        let progress = self
-            .progress
-            .get_or_insert_with(|| attempt::ask(&mut open.bids, &open.policy, patience));
-        if let Progress::Waiting = progress {
-            *progress = open.poll(patience, cx);
-        }
-        if let Progress::Waiting = progress {
-            return Poll::Pending;
-        }
-        let poll = inner(cx);
-        let has_tokens = open.policy.rules.iter().any(|rule| !rule.gate.holds_slots);
-        match poll {
-            Poll::Pending => self.offered = None,
-            Poll::Ready(Ok(())) => {
-                self.offered = self.offered.or_else(|| has_tokens.then(Instant::now))
+        let mut may_have_lapsed = self.progress.is_some();
+        let progress = self.progress.get_or_insert_with(|| open.begin(patience));
+        self.offered = None;
+        loop {
+            if let Progress::Waiting = progress {
+                *progress = open.poll(patience, cx);
             }
-            Poll::Ready(Err(_)) => *self = Self::default(),
+            if let Progress::Waiting = progress {
+                return Poll::Pending;
+            }
+            if let Err(error) = ready!(inner(cx)) {
+                *self = Self::default();
+                return Poll::Ready(Err(error));
+            }
+            if take(&mut may_have_lapsed) && matches!(progress, Progress::Admitted) {
+                *progress = open.renew(patience);
+            }
+            if !matches!(progress, Progress::Waiting) {
+                let has_tokens = open.policy.rules.iter().any(|rule| !rule.gate.holds_slots);
+                self.offered = has_tokens.then(Instant::now);
+                return Poll::Ready(Ok(()));
+            }
         }
-        poll
     }
 
     /// Decides the call that is being made now. It never waits.
@@ -137,27 +135,20 @@ impl<P: Protocol> Readiness<P> {
         let is_fresh = offered.is_some_and(|offered| offered.elapsed() <= FRESH);
         let needs_a_round_trip =
             |rule: &Rule<P>| rule.gate.is_shared() && !rule.gate.shadow.is_on();
+        let patience = Patience::new(Asker::Readiness, || Some(Duration::ZERO));
         let mut earlier = None;
         match progress {
-            Some(Progress::Admitted) if is_fresh || renew(&mut open) => {
-                return (Progress::Admitted, open);
-            }
+            Some(Progress::Admitted) if is_fresh => return (Progress::Admitted, open),
+            Some(Progress::Admitted) => return (open.renew(patience), open),
             Some(refused @ Progress::Refused(_))
                 if open.policy.rules.iter().any(needs_a_round_trip) =>
             {
                 return (refused, open);
             }
             Some(Progress::Refused(refusal)) => earlier = Some(refusal),
-            Some(Progress::Waiting) => open.withdraw(),
-            Some(Progress::Admitted) | None => {}
+            Some(Progress::Waiting) | None => {}
         }
-        for bid in &mut open.bids {
-            bid.reply.levels.clear();
-        }
-        let patience = Patience {
-            time_left: || Some(Duration::ZERO),
-            asker: Asker::Readiness,
-        };
+        open.withdraw();
         let progress = match attempt::ask(&mut open.bids, &open.policy, patience) {
             Progress::Admitted => Progress::Admitted,
             Progress::Waiting => {
@@ -167,28 +158,6 @@ impl<P: Protocol> Readiness<P> {
         };
         (progress, open)
     }
-}
-
-/// Returns whether every grant still holds. One that does not is left to be asked for again.
-fn renew<P: Protocol>(open: &mut OpenAttempt<P>) -> bool {
-    let mut all_hold = true;
-    for bid in &mut open.bids {
-        let gate = &open.policy.rules[bid.rule].gate;
-        let Some(receipt) = bid.reply.grant.tokens else {
-            continue;
-        };
-        bid.reply.levels.clear();
-        bid.reply.grant.tokens = gate
-            .limit
-            .as_rate()
-            .and_then(|rate| rate.renew(&bid.demand, &receipt));
-        if bid.reply.grant.is_empty() {
-            gate.observer().withdrawn();
-            bid.stage = Stage::Unasked;
-            all_hold = false;
-        }
-    }
-    all_hold
 }
 
 /// A request that has waited in vain has timed out, although asking again only finds the limit full.

@@ -138,6 +138,15 @@ impl Gate {
         self.max_wait.is_some_and(|max| !max.is_zero())
     }
 
+    pub(super) fn max_queue(&self) -> usize {
+        self.max_queue.unwrap_or(DEFAULT_MAX_QUEUE)
+    }
+
+    /// Whether it can refuse `demand` or make it wait.
+    pub(super) fn limits(&self, demand: &Demand) -> bool {
+        !demand.is_free() && !self.shadow.is_on()
+    }
+
     /// Whether its charge can change after the request has started.
     #[inline]
     pub(super) fn needs_bill(&self) -> bool {
@@ -156,16 +165,16 @@ impl Gate {
 
     /// Where it comes among the rules of one layer.
     ///
-    /// Tokens come before slots, so that nobody holds a slot while it queues for tokens. Local tokens
-    /// come before shared ones, and one client's limit before everyone's, so that a flood is refused
-    /// where that is cheapest. Bulkheads have one order in all layers, so they cannot deadlock,
-    /// provided that each has a key in all of its layers or in none.
+    /// Tokens come before slots, local tokens before shared ones, and one client's limit before everyone's,
+    /// so that a flood is refused where that is cheapest. The rest gives any two limits one line in all layers.
     pub(crate) fn order(&self) -> impl Ord + use<> {
-        let is_for_all = !self.is_keyed();
-        match self.holds_slots {
-            true => (2, is_for_all, self.limit.common().serial),
-            false => (u8::from(self.is_shared()), is_for_all, 0),
-        }
+        let is_shared_rate = self.is_shared() && !self.holds_slots;
+        (
+            self.holds_slots,
+            is_shared_rate,
+            !self.is_keyed(),
+            self.limit.common().serial,
+        )
     }
 
     /// `time_left` is how long the caller will wait for an answer, if it has said so. Only in a server may
@@ -187,14 +196,14 @@ impl Gate {
         Terms {
             max_wait: max_wait.min(time_left),
             order,
-            queue: Some((&self.queue, self.max_queue.unwrap_or(DEFAULT_MAX_QUEUE))),
+            queue: Some((&self.queue, self.max_queue())),
             ..Terms::now()
         }
     }
 
     /// How full a rate limit is. Clients must not notice one in shadow mode, so that has no levels.
     pub(super) fn levels(&self, demand: &Demand) -> Levels {
-        let is_counted = !demand.is_free() && !demand.lacks_address && !self.shadow.is_on();
+        let is_counted = self.limits(demand) && !demand.lacks_address;
         let rate = self.limit.as_rate().filter(|_| is_counted);
         rate.map(|rate| rate.levels(demand)).unwrap_or_default()
     }

@@ -76,15 +76,16 @@ impl<S, M: Mode, P: Protocol> LimitService<S, M, P> {
             let (progress, mut open) = readiness.redeem(&self.policy);
             let is_in_server = open.policy.has_bulkhead && P::is_in_server(&req, &open.policy);
             let verdict = Verdict::new(progress, &open.policy, &mut open.bids, is_in_server);
-            return Admission::new::<M>(verdict, &open.policy, inner, req);
+            return Admission::new::<M>(verdict, &open.policy, &self.policy, inner, req);
         }
         let policy = self.policy.load();
         let is_in_server = policy.has_bulkhead && P::is_in_server(&req, &policy);
         if !policy.reads_request {
-            return Admission::new::<M>(decide(&policy, None, is_in_server), &policy, inner, req);
+            let verdict = decide(&policy, None, is_in_server);
+            return Admission::new::<M>(verdict, &policy, &self.policy, inner, req);
         }
         let (req, verdict) = P::show(req, |head| decide(&policy, Some(head), is_in_server));
-        Admission::new::<M>(verdict, &policy, inner, req)
+        Admission::new::<M>(verdict, &policy, &self.policy, inner, req)
     }
 
     #[inline]

@@ -32,6 +32,19 @@ pub(crate) fn admit(
     decision
 }
 
+/// Refuses a demand that `limit` is sure not to grant within `max_wait`. It takes nothing.
+pub(crate) fn check(
+    limit: &impl Limit,
+    demand: &Demand,
+    max_wait: Duration,
+) -> Result<(), Rejection> {
+    match limit.common().screen(demand) {
+        Ok(true) => limit.check(demand, max_wait),
+        Ok(false) => Ok(()),
+        Err(reason) => Err(Rejection::by_capacity(reason, false)),
+    }
+}
+
 /// A decision that takes time. A drain ends it.
 ///
 /// It takes a closure, because an async block would store a captured future twice.

@@ -10,6 +10,7 @@ use tokio::sync::Notify;
 use super::decision::{Demand, Plan, Terms, Unit};
 use super::grant::Grant;
 use super::labels::Kind;
+use super::line::Lines;
 use super::observe::Observer;
 use super::queue::QueueLimit;
 use super::stalls::{Handover, Stalls};
@@ -27,7 +28,8 @@ pub(crate) struct Common {
     /// Tells a drain that slots have been freed.
     pub(crate) released: Notify,
     pub(crate) stalls: Arc<Stalls>,
-    /// Limiters are numbered as they are made, so that all layers can take slots in one order.
+    pub(crate) lines: Arc<Lines>,
+    /// Limiters are numbered as they are made, so that all layers can ask them in one order.
     pub(crate) serial: usize,
     /// The queue of callers that use no layer, and its capacity.
     queue: Arc<QueueLimit>,
@@ -43,6 +45,7 @@ impl Common {
             draining: Switch::default(),
             released: Notify::new(),
             stalls: Arc::default(),
+            lines: Arc::default(),
             serial: MADE.fetch_add(1, Relaxed),
             queue: Arc::default(),
             max_queue: AtomicUsize::new(usize::MAX),
@@ -83,7 +86,8 @@ impl Common {
         Ok(true)
     }
 
-    fn limit_for(&self, demand: &Demand) -> u64 {
+    /// The most that the demand's key can have at once.
+    pub(crate) fn limit_for(&self, demand: &Demand) -> u64 {
         match &demand.plan {
             Some(Plan::Quota(quota)) => quota.max_cost(),
             Some(Plan::Slots(limit)) => *limit,

@@ -12,7 +12,7 @@ use crate::quota::value::Quota;
 use crate::rejection::Rejection;
 
 /// What a request wants of one limit.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Demand {
     pub(crate) cost: u64,
     pub(crate) unit: Unit,
@@ -110,6 +110,9 @@ pub(crate) struct Terms<'a> {
     pub(crate) reclaim: Reclaim,
     /// The wait is that of `poll_ready`, and so may never be polled again.
     pub(crate) is_unattended: bool,
+    /// If there is no room, the request will ask again with a wait. So it must not pass a waiter.
+    #[cfg_attr(not(feature = "redis"), allow(dead_code))]
+    pub(crate) is_first_try: bool,
     pub(crate) wants_levels: bool,
 }
 
@@ -142,6 +145,7 @@ impl Terms<'_> {
             order: Order::Kept,
             reclaim: Reclaim::AtOnce,
             is_unattended: false,
+            is_first_try: false,
             wants_levels: false,
         }
     }

@@ -8,6 +8,7 @@ use super::decision::{Decision, Demand, Reply, Terms};
 use super::grant::{ChargedAt, Receipt};
 use super::snapshot::Snapshot;
 use super::usage::Levels;
+use crate::rejection::Rejection;
 
 /// Anything that can admit or refuse a request.
 pub(crate) trait Limit: fmt::Debug + Send + Sync {
@@ -15,6 +16,9 @@ pub(crate) trait Limit: fmt::Debug + Send + Sync {
 
     /// Decides a demand that [`Common::screen`] has passed.
     fn decide(&self, demand: &Demand, terms: &Terms<'_>, reply: &mut Reply) -> Decision;
+
+    /// Refuses such a demand if it is sure not to be granted within `max_wait`. It takes nothing.
+    fn check(&self, demand: &Demand, max_wait: Duration) -> Result<(), Rejection>;
 
     fn snapshot(&self) -> Snapshot;
 
@@ -28,8 +32,15 @@ pub(crate) trait RateLimit {
     /// Takes back tokens that were never used.
     fn give_back(&self, demand: &Demand, receipt: &Receipt);
 
-    /// Moves an unused grant to the present, or else takes it back and returns `None`.
-    fn renew(&self, demand: &Demand, receipt: &Receipt) -> Option<Receipt>;
+    /// Replaces the unused tokens in `reply` if they are older than `fresh_for`. The new ones go ahead of
+    /// any waiter, and are in `reply` even while the decision waits for their time.
+    fn renew(
+        &self,
+        demand: &Demand,
+        fresh_for: Duration,
+        max_wait: Duration,
+        reply: &mut Reply,
+    ) -> Decision;
 
     /// Follows up on `demand`, which was charged `at` that time if the caller knows it.
     fn adjust(&self, demand: &Demand, at: Option<ChargedAt>, adjustment: Adjustment);

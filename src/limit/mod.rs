@@ -9,6 +9,7 @@ pub(crate) mod grant;
 pub(crate) mod guard;
 pub(crate) mod interface;
 pub(crate) mod labels;
+pub(crate) mod line;
 pub(crate) mod list;
 #[cfg(feature = "metrics")]
 pub(crate) mod metrics;

@@ -56,7 +56,7 @@ pub struct Limits(Arc<Shared>);
 struct Shared {
     /// Requests never take this lock.
     registry: Mutex<Registry>,
-    /// Keeps two reloads from finishing in the wrong order. Nothing else waits for it.
+    /// Keeps policies from coming into force in the wrong order.
     reloading: Mutex<()>,
 }
 
@@ -130,19 +130,21 @@ impl Limits {
     ///
     /// If the file names an `app:` value that is not registered.
     pub fn layer(&self) -> Result<PolicyLayer, ConfigError> {
+        let _in_order = self.0.reloading.lock();
         let mut registry = self.registry();
         let policy = registry
             .build_policy()
             .map_err(|fault| registry.config.error(&fault))?;
-        let new = || {
-            Arc::new(LivePolicy {
-                current: policy.clone().into(),
+        let Some(live) = registry.live_policy.clone() else {
+            let live = registry.live_policy.insert(Arc::new(LivePolicy {
+                current: policy.into(),
                 _follower: None,
-            })
+            }));
+            return Ok(PolicyLayer::new(live.clone()));
         };
-        let live = registry.live_policy.get_or_insert_with(new);
-        live.current.store(policy);
-        Ok(PolicyLayer::new(live.clone()))
+        drop(registry);
+        live.replace(|| policy.clone());
+        Ok(PolicyLayer::new(live))
     }
 
     /// The layer for a `[rate.NAME]` that has no `match`. All layers of one name share one limit.

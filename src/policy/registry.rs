@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use super::entry::RunningLimit;
 use super::file::config::LimitsConfig;
@@ -33,8 +33,8 @@ pub(crate) struct Registry {
     /// What the layers from `limits.layer()` follow, once there is one.
     pub(super) live_policy: Option<Arc<LivePolicy<Responses>>>,
     pub(super) matcher: Option<Arc<Matcher>>,
-    /// Limits that reloads have removed. Requests that still wait for one keep it alive.
-    pub(super) retired: Vec<Weak<AnyLimiter>>,
+    /// Bulkheads that reloads have removed, and whose work a drain may still have to wait for.
+    pub(super) retired: Vec<Arc<AnyLimiter>>,
     pub(super) is_draining: bool,
 }
 
@@ -82,9 +82,7 @@ impl Registry {
             .running
             .values()
             .map(|running| running.base.limit.clone());
-        current
-            .chain(self.retired.iter().filter_map(Weak::upgrade))
-            .collect()
+        current.chain(self.retired.iter().cloned()).collect()
     }
 
     /// Checks that every value which the file names is registered, and makes no limiter.

@@ -14,6 +14,8 @@ use super::registry::{LimitId, Registry};
 use super::rules::Compiler;
 use crate::layer::marker::Responses;
 use crate::layer::policy::Policy;
+use crate::limit::interface::Limit;
+use crate::limit::labels::Kind;
 
 /// A reload that can no longer fail.
 pub(super) struct Reload {
@@ -32,11 +34,13 @@ impl Reload {
         }
         let mut kept = BTreeMap::new();
         let mut retired = registry.retired.clone();
-        retired.retain(|limit| limit.strong_count() > 0);
+        // The registry and this copy hold two references, and any other is that of a request or of code.
+        retired.retain(|limit| Arc::strong_count(limit) > 2 || limit.snapshot().in_flight() > 0);
         for (id, running) in &registry.running {
             match carry_over(registry, &config, id, running)? {
                 Some(running) => _ = kept.insert(id.clone(), running),
-                None => retired.push(Arc::downgrade(&running.base.limit)),
+                None if id.0 == Kind::Bulkhead => retired.push(running.base.limit.clone()),
+                None => {}
             }
         }
         let mut next = Registry {
@@ -76,7 +80,7 @@ impl Reload {
         if let Some(live) = &self.old.live_policy
             && let Some(policy) = self.policy
         {
-            live.current.store(policy);
+            live.replace(|| policy.clone());
         }
     }
 }

@@ -1,6 +1,7 @@
 //! A local rate limiter as a [`Limit`].
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::atomic::LockFreeTake;
 use super::shard::Shard;
@@ -11,16 +12,18 @@ use super::state::pace::ProviderAnswer;
 use super::state::shortage::Shortage;
 use super::state::table::Table;
 use super::waiter::Waiter;
+use crate::clock::Deadline;
 use crate::key::Fingerprint;
 use crate::limit::admit::wait;
 use crate::limit::class::Priority;
 use crate::limit::common::Common;
 use crate::limit::decision::{Decision, Demand, Reply, Terms};
-use crate::limit::grant::{ChargedAt, Receipt};
+use crate::limit::grant::{ChargedAt, Grant, Receipt};
 use crate::limit::interface::{Adjustment, Limit, RateLimit};
 use crate::limit::queue::{Newcomer, QueuePlace, Rank, Signal};
 use crate::limit::snapshot::Snapshot;
 use crate::limit::usage::Levels;
+use crate::rejection::Rejection;
 use crate::sync::MutexGuard;
 use crate::time::Time;
 
@@ -141,6 +144,14 @@ impl Limit for Arc<RateCore> {
         }
     }
 
+    fn check(&self, demand: &Demand, max_wait: Duration) -> Result<(), Rejection> {
+        self.with(self.lookup(demand, OnOtherPlan::Switch), |state, access| {
+            let due = state.due(access, demand.cost, access.now.after(max_wait));
+            due.map(drop)
+                .map_err(|shortage| shortage.rejection(access.now))
+        })
+    }
+
     fn snapshot(&self) -> Snapshot {
         RateCore::snapshot(self)
     }
@@ -150,17 +161,49 @@ impl Limit for Arc<RateCore> {
     }
 
     fn as_rate(&self) -> Option<&dyn RateLimit> {
-        Some(&**self)
+        Some(self)
     }
 }
 
-impl RateLimit for RateCore {
+impl RateLimit for Arc<RateCore> {
     fn give_back(&self, demand: &Demand, receipt: &Receipt) {
         self.with_state_of(demand, |state, access| state.give_back(access, receipt));
     }
 
-    fn renew(&self, demand: &Demand, receipt: &Receipt) -> Option<Receipt> {
-        self.with_state_of(demand, |state, access| state.renew(access, receipt))
+    fn renew(
+        &self,
+        demand: &Demand,
+        fresh_for: Duration,
+        max_wait: Duration,
+        reply: &mut Reply,
+    ) -> Decision {
+        let has_lapsed =
+            |receipt: &mut Receipt| receipt.at.local.after(fresh_for) < self.clock.now();
+        let Some(lapsed) = reply.grant.tokens.take_if(has_lapsed) else {
+            return Decision::Admit;
+        };
+        reply.levels.clear();
+        let (now, renewed) = self.with_state_of(demand, |state, access| {
+            (
+                access.now,
+                state.renew(access, &lapsed, access.now.after(max_wait)),
+            )
+        });
+        reply.grant.tokens = renewed.ok();
+        match renewed.map(|receipt| now.until(receipt.at.local)) {
+            Ok(Duration::ZERO) => Decision::Admit,
+            Ok(delay) => {
+                let due = Deadline::after(delay);
+                wait(self, move || async move {
+                    due.timer().await;
+                    Ok(Grant::default())
+                })
+            }
+            Err(shortage) => {
+                self.common.observer.withdrawn();
+                Decision::Refuse(shortage.rejection(now))
+            }
+        }
     }
 
     fn adjust(&self, demand: &Demand, at: Option<ChargedAt>, adjustment: Adjustment) {

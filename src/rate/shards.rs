@@ -328,7 +328,7 @@ impl RateCore {
         let admitted = keyless + self.each_shard().map(|shard| shard.admitted).sum::<u64>();
         Snapshot {
             limit: self.quota().max_cost(),
-            queued: self.queued.load(Relaxed),
+            queued: self.queued.load(Relaxed) + self.common.lines.waiting(),
             keys: self.keys.load(Relaxed),
             ..self.common.observer.snapshot(admitted)
         }

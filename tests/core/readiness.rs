@@ -348,3 +348,27 @@ async fn call_all_is_paced_for_any_request_type() {
     assert_eq!((results.len(), results[19]), (20, 38));
     assert!((ms(1900)..=ms(2000)).contains(&start.elapsed()));
 }
+
+#[tokio::test(start_paused = true)]
+async fn readiness_whose_token_has_lapsed_waits_again() {
+    let layer = RateLayer::new(Quota::per_second(10).burst(1)).backpressure(FOREVER);
+    let mut idle = layer.layer(hello());
+    idle.ready().await.unwrap();
+    assert_eq!(status(&idle, get("/")).await, 200);
+    let call = idle.ready().await.unwrap().call(get("/"));
+    assert_eq!(call.await.unwrap().status(), 200);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_balancer_far_below_a_shared_rate_is_not_refused() {
+    use tower::{balance::p2c::Balance, discover::ServiceList, load::Constant};
+
+    let layer = RateLayer::new(Quota::per_second(10).burst(1)).backpressure(FOREVER);
+    let backends = [(); 5].map(|()| Constant::new(layer.layer(hello()), 0));
+    let mut balance = Balance::new(ServiceList::new(backends));
+    for _ in 0..100 {
+        sleep(ms(400)).await;
+        let call = balance.ready().await.unwrap().call(get("/"));
+        assert_eq!(call.await.unwrap().status(), 200);
+    }
+}

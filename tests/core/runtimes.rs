@@ -6,7 +6,7 @@ use std::task::{Context, Wake, Waker};
 use tokio::runtime::{Builder, Runtime};
 use tokio::time::{Instant, advance, timeout};
 use tower::{Layer, Service, ServiceExt};
-use tower_weir::{Bulkhead, Quota, RateLayer, RateLimiter};
+use tower_weir::{Bulkhead, Quota, RateLayer, RateLimiter, Reason};
 
 use crate::support::*;
 
@@ -85,4 +85,25 @@ async fn a_waker_may_use_the_limiter_that_wakes_or_drops_it() {
     drop(permit);
     let (tokens, slots) = both.await;
     assert!(tokens.is_ok() && slots.is_ok());
+}
+
+async fn waits_that_need_a_timer() {
+    let layer = RateLayer::new(Quota::per_second(50).burst(1)).wait(secs(30));
+    assert_eq!(passing(&layer.layer(hello()), 3, |_| get("/")).await, 3);
+
+    let db = Bulkhead::new(1);
+    let _held = db.try_acquire(1).unwrap();
+    let rejection = db.acquire(1, ms(5)).await.unwrap_err();
+    assert_eq!(rejection.reason(), Reason::TimedOut);
+}
+
+#[test]
+fn a_wait_works_outside_tokio() {
+    futures::executor::block_on(waits_that_need_a_timer());
+}
+
+#[test]
+fn a_wait_works_on_a_runtime_without_timers() {
+    let runtime = Builder::new_current_thread().build().unwrap();
+    runtime.block_on(waits_that_need_a_timer());
 }

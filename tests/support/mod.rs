@@ -5,6 +5,7 @@
 pub mod bodies;
 mod example;
 pub mod pairs;
+pub mod settlements;
 pub mod tenants;
 
 pub use example::{Example, signal};
@@ -186,6 +187,15 @@ where
 {
     let statuses = futures::future::join_all((0..n).map(|i| status(service, req(i)))).await;
     statuses.into_iter().filter(|&status| status == 200).count()
+}
+
+pub fn refused_for<B>(response: &Response<B>) -> Option<tower_weir::Reason> {
+    Some(
+        response
+            .extensions()
+            .get::<tower_weir::Rejection>()?
+            .reason(),
+    )
 }
 
 pub fn header<'a, B>(response: &'a Response<B>, name: &str) -> Option<&'a str> {

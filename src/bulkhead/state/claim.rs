@@ -91,7 +91,7 @@ impl Cap {
 
     /// Refuses a claim that can never fit. A reserve that takes the whole limit is a passing state, so
     /// a later retry makes sense.
-    pub(super) fn check(self, claim: &Claim) -> Result<(), Reason> {
+    pub(crate) fn check(self, claim: &Claim) -> Result<(), Reason> {
         let cap = self.of(claim);
         if cap.needed_for(claim) <= cap.max.into() {
             Ok(())

@@ -93,7 +93,6 @@ impl<P: Protocol + 'static> Blueprint<P> {
         PolicyRef::Fixed(self.policy())
     }
 
-    /// `rcu` starts again if two reloads race, so the last policy that is stored has seen both.
     #[cfg(feature = "config")]
     fn follow_reloads(self: &Arc<Self>) -> PolicyRef<P> {
         let live = Arc::new_cyclic(|live: &Weak<LivePolicy<P>>| {
@@ -101,7 +100,7 @@ impl<P: Protocol + 'static> Blueprint<P> {
             let blueprint = self.clone();
             let follower: Arc<Follower> = Arc::new(move || {
                 if let Some(live) = live.upgrade() {
-                    live.current.rcu(|_| blueprint.policy());
+                    live.replace(|| blueprint.policy());
                 }
             });
             for origin in self.rules.iter().filter_map(|(_, origin)| origin.as_ref()) {
@@ -113,7 +112,7 @@ impl<P: Protocol + 'static> Blueprint<P> {
             }
         });
         // A reload during the lines above could not reach it yet.
-        live.current.rcu(|_| self.policy());
+        live.replace(|| self.policy());
         PolicyRef::Live(live)
     }
 }

@@ -4,6 +4,8 @@
 //! saturated if a single turn holds a long queue of requests that compute, or if the work that it is
 //! offered, refusals included, is more than it can do.
 
+use tokio::task::Id;
+
 use crate::time::{Nanos, Time};
 
 /// A poll that takes this long was computing.
@@ -34,7 +36,7 @@ struct Tally {
 #[derive(Default)]
 struct Turn {
     turn: u64,
-    last_task: usize,
+    last_task: Option<Id>,
     len: u32,
     time: Nanos,
 }
@@ -93,7 +95,7 @@ impl Saturation {
     }
 
     /// Follows [`on_poll`](Self::on_poll), for a poll of at least [`LONG_POLL`].
-    pub(crate) fn on_long_poll(&mut self, now: Time, took: Nanos, turn: u64, task: usize) {
+    pub(crate) fn on_long_poll(&mut self, now: Time, took: Nanos, turn: u64, task: Option<Id>) {
         let queue = &mut self.queue;
         if queue.turn != turn {
             *queue = Turn {

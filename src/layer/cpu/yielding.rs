@@ -8,16 +8,24 @@
 //!
 //! A request counts down its own turns, so none depends on another being polled. All the state is
 //! the thread's own, and a task that moves to another thread just takes its count along.
+//!
+//! Only a request that a tokio task polls with its own waker yields. Another executor may never return
+//! to the scheduler, and a wrapped waker belongs to a batch of jobs, which yielding would make overlap.
+//! For the same reason, only one request of a task yields at a time.
 
 use std::cell::{Cell, RefCell};
+
 use std::num::NonZeroU8;
-use std::pin::pin;
-use std::sync::Arc;
+
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
-use std::task::{Context, Poll, Wake, Waker};
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use tokio::task;
 
 use super::saturation::{LONG_POLL, Saturation};
+use super::scheduler::{TurnCounter, find_task_waker, is_a_tasks_own, wake_after_this_turn};
 use crate::clock::Clock;
 use crate::limit::class::Priority;
 use crate::limit::sampler::Sampler;
@@ -27,6 +35,9 @@ use crate::time::{Nanos, Time};
 const MAX_TURNS: u64 = 24;
 /// After a long poll, every poll is timed until this many in a row have been quick.
 const POLLS_TO_TIME: u32 = 4096;
+
+/// How long a request waits for slots that a yielding request of its own task may hold.
+pub(crate) const WAIT_FOR_OWN_TASK: Duration = Duration::from_secs(1);
 
 thread_local! {
     static POLLS_TO_SKIP: Cell<u32> = const { Cell::new(0) };
@@ -50,6 +61,11 @@ impl LayerId {
 #[inline]
 pub(crate) fn on_refusal() {
     REFUSED.set(REFUSED.get().saturating_add(1));
+}
+
+/// Whether a request of the present task has yielded in this turn, and so holds slots for nothing.
+pub(crate) fn has_paused_this_task() -> bool {
+    WORKER.try_with(|worker| worker.borrow().has_paused_this_task()) == Ok(true)
 }
 
 /// One request's part in this. The default never yields.
@@ -98,7 +114,8 @@ impl Yielding {
     }
 
     fn ask_worker(&mut self, layer: LayerId, cx: &Context<'_>) -> Poll<Option<TimedPoll>> {
-        let poll = WORKER.try_with(|worker| worker.borrow_mut().before_poll(layer, self));
+        let poll =
+            WORKER.try_with(|worker| worker.borrow_mut().before_poll(layer, self, cx.waker()));
         match poll {
             Ok(Poll::Pending) => {
                 wake_after_this_turn(cx.waker());
@@ -110,18 +127,18 @@ impl Yielding {
     }
 
     #[inline]
-    pub(crate) fn polled(&mut self, timed: Option<TimedPoll>, served: bool, cx: &Context<'_>) {
+    pub(crate) fn polled(&mut self, timed: Option<TimedPoll>, served: bool) {
         if let Some(timed) = timed
             && let Some(layer) = self.layer
         {
-            self.tell_worker(layer, timed, served, cx);
+            self.tell_worker(layer, timed, served);
         }
     }
 
-    fn tell_worker(&mut self, layer: LayerId, timed: TimedPoll, served: bool, cx: &Context<'_>) {
+    fn tell_worker(&mut self, layer: LayerId, timed: TimedPoll, served: bool) {
         WORKER.with_borrow_mut(|worker| {
             if worker.totals.yields == timed.before.yields {
-                worker.after_poll(layer, &timed, served, cx.waker().data().addr());
+                worker.after_poll(layer, &timed, served);
             } else {
                 // A bulkhead further in is counting the turns, so this one must not count them too.
                 self.turn = 1;
@@ -152,6 +169,8 @@ struct Worker {
     /// A moving mean of how long a poll takes, for each [`LayerId`], in nanoseconds.
     poll_times: [u32; 256],
     turns: TurnCounter,
+    /// The task whose request has last yielded, and the turn in which it did.
+    last_yield: Option<(task::Id, u64)>,
     /// The first turn that no waiting request has been given.
     free_turn: u64,
     /// The same, counting only essential requests, which do not wait behind the others.
@@ -168,6 +187,7 @@ impl Worker {
             totals: Totals::default(),
             poll_times: [0; 256],
             turns: TurnCounter::default(),
+            last_yield: None,
             free_turn: 0,
             free_essential_turn: 0,
             polls_to_time: 0,
@@ -175,23 +195,40 @@ impl Worker {
         }
     }
 
-    fn before_poll(&mut self, layer: LayerId, request: &mut Yielding) -> Poll<TimedPoll> {
-        if request.turn > 1 {
+    fn has_paused_this_task(&self) -> bool {
+        self.last_yield
+            .is_some_and(|(task, turn)| self.turns.is_in(turn) && task::try_id() == Some(task))
+    }
+
+    fn pause(&mut self) -> Poll<TimedPoll> {
+        self.last_yield = task::try_id().zip(Some(self.turns.current()));
+        self.totals.yields += 1;
+        Poll::Pending
+    }
+
+    fn before_poll(
+        &mut self,
+        layer: LayerId,
+        request: &mut Yielding,
+        waker: &Waker,
+    ) -> Poll<TimedPoll> {
+        if request.turn > 1 && is_a_tasks_own(waker) {
             request.turn -= 1;
-            self.turns.current();
-            self.totals.yields += 1;
-            return Poll::Pending;
+            return self.pause();
         }
         let now = self.clock.now();
         self.saturation.advance(now, || REFUSED.take());
         let computes = Nanos(self.poll_times[usize::from(layer.0.get())].into()) >= LONG_POLL / 2;
-        if std::mem::take(&mut request.turn) == 1 {
+        if std::mem::take(&mut request.turn) > 0 {
             request.queued = request.queued.wrapping_add(micros(now));
-        } else if self.saturation.is_saturated() && computes {
+        } else if self.saturation.is_saturated()
+            && computes
+            && is_a_tasks_own(waker)
+            && !self.has_paused_this_task()
+        {
             request.turn = self.assign_turn(request.essential);
             request.queued = request.queued.wrapping_sub(micros(now));
-            self.totals.yields += 1;
-            return Poll::Pending;
+            return self.pause();
         }
         // Reading the clock would be most of what a bulkhead costs, so most quick polls skip it.
         self.polls_to_time = self.polls_to_time.saturating_sub(1);
@@ -221,7 +258,7 @@ impl Worker {
         }
     }
 
-    fn after_poll(&mut self, layer: LayerId, timed: &TimedPoll, served: bool, task: usize) {
+    fn after_poll(&mut self, layer: LayerId, timed: &TimedPoll, served: bool) {
         let now = self.clock.now();
         let took = now - timed.start - (self.totals.time - timed.before.time);
         let served = served && self.totals.served == timed.before.served;
@@ -234,45 +271,11 @@ impl Worker {
 
         self.saturation.on_poll(took, served);
         if took >= LONG_POLL {
+            find_task_waker();
             self.polls_to_time = POLLS_TO_TIME;
             POLLS_TO_SKIP.set(0);
             self.saturation
-                .on_long_poll(now, took, self.turns.current(), task);
+                .on_long_poll(now, took, self.turns.current(), task::try_id());
         }
     }
-}
-
-/// Counts the scheduler's turns, by leaving it a waker that it lets go of when a turn ends.
-#[derive(Default)]
-struct TurnCounter {
-    count: u64,
-    marker: Arc<TurnWaker>,
-}
-
-#[derive(Default)]
-struct TurnWaker;
-
-#[allow(
-    unknown_lints,
-    clippy::manual_noop_waker,
-    reason = "its reference count is the signal"
-)]
-impl Wake for TurnWaker {
-    fn wake(self: Arc<Self>) {}
-}
-
-impl TurnCounter {
-    fn current(&mut self) -> u64 {
-        if Arc::strong_count(&self.marker) == 1 {
-            self.count += 1;
-            wake_after_this_turn(&self.marker.clone().into());
-        }
-        self.count
-    }
-}
-
-/// Unlike a plain wake, `yield_now` lets the scheduler run its other tasks and poll its sockets
-/// first. Outside a runtime it wakes at once.
-fn wake_after_this_turn(waker: &Waker) {
-    _ = pin!(tokio::task::yield_now()).poll(&mut Context::from_waker(waker));
 }

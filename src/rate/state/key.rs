@@ -155,15 +155,20 @@ impl KeyState {
             };
         }
         let previous = self.booked_until;
+        Booking {
+            receipt: self.take_ahead(access, cost, due),
+            queued_as: None,
+            previous,
+        }
+    }
+
+    /// Takes tokens for a time that may be still to come, ahead of any waiter.
+    fn take_ahead(&mut self, access: &mut Access<'_>, cost: u64, due: Time) -> Receipt {
         let mut receipt = self.take_with_receipt(access, (access.now, due), cost);
         if due > access.now {
             receipt.booked_until = self.note_booking(due);
         }
-        Booking {
-            receipt,
-            queued_as: None,
-            previous,
-        }
+        receipt
     }
 
     pub(super) fn note_booking(&mut self, due: Time) -> Time {
@@ -211,15 +216,24 @@ impl KeyState {
             (receipt.cost, receipt.cost),
             forfeit,
         );
+        self.meters.undo_pace(receipt.at.local);
         access.refunds.record_refund(access.key, receipt);
     }
 
-    /// Moves an old grant to the present, if it still fits. It stays ahead of those who wait.
-    pub(crate) fn renew(&mut self, access: &mut Access<'_>, receipt: &Receipt) -> Option<Receipt> {
+    /// Moves an old grant to the first time at which it fits, ahead of those who wait.
+    pub(crate) fn renew(
+        &mut self,
+        access: &mut Access<'_>,
+        receipt: &Receipt,
+        deadline: Time,
+    ) -> Result<Receipt, Shortage> {
         let now = access.now;
         self.undo(access, receipt, receipt.booked_until);
-        let fits = self.meters.due(now, receipt.cost) == Some(now);
-        let renewed = fits.then(|| self.take_with_receipt(access, (now, now), receipt.cost));
+        let due = match self.locked_until(now) {
+            Some(end) => Err(Shortage::LockedUntil(end)),
+            None => Shortage::check(&self.meters, now, receipt.cost, deadline),
+        };
+        let renewed = due.map(|due| self.take_ahead(access, receipt.cost, due));
         self.rebalance(access);
         renewed
     }

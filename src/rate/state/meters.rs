@@ -368,6 +368,13 @@ impl Meters {
         refilling.max_by(|a, b| a.earned(b.rate.period).cmp(&b.earned(a.rate.period)))
     }
 
+    /// Lets the next grant have the turn of one that was made `at` that time and never used.
+    pub(super) fn undo_pace(&mut self, at: Time) {
+        if let Some(Meter::Pace(pace)) = self.each.last_mut() {
+            pace.undo(at);
+        }
+    }
+
     /// Spaces grants out, or stops doing so.
     pub(super) fn set_pace(&mut self, spacing: Option<Spacing>) {
         match (self.each.last_mut(), spacing) {

@@ -43,7 +43,8 @@ pub(super) struct Spacing {
 #[derive(Clone, Copy)]
 pub(crate) struct Pace {
     last_at: Time,
-    last_cost: u64,
+    /// `None` if the last grant was given back.
+    last_cost: Option<u64>,
     spacing: Spacing,
 }
 
@@ -54,7 +55,7 @@ impl Pace {
     pub(super) fn new(spacing: Spacing) -> Self {
         Self {
             last_at: Time::EPOCH,
-            last_cost: 0,
+            last_cost: None,
             spacing,
         }
     }
@@ -64,7 +65,10 @@ impl Pace {
     }
 
     fn next(&self) -> Time {
-        let gap = Nanos((self.last_cost as f64 * self.spacing.nanos_per_token) as u64);
+        let Some(last_cost) = self.last_cost else {
+            return self.last_at;
+        };
+        let gap = Nanos((last_cost as f64 * self.spacing.nanos_per_token) as u64);
         (self.last_at + gap.max(self.spacing.backoff)).min(Time::END)
     }
 
@@ -74,7 +78,12 @@ impl Pace {
 
     pub(super) fn take(&mut self, at: Time, cost: u64) {
         self.last_at = self.next().max(at - Self::SLACK);
-        self.last_cost = cost;
+        self.last_cost = Some(cost);
+    }
+
+    /// Later grants were spaced from this one, so only the last can be undone.
+    pub(super) fn undo(&mut self, at: Time) {
+        self.last_cost.take_if(|_| at >= self.last_at);
     }
 }
 

@@ -20,7 +20,7 @@ use crate::limit::snapshot::Snapshot;
 use crate::redis::link::{Failure, store_down};
 use crate::redis::queue::OwnedTerms;
 use crate::redis::replica::{OnFailure, attended};
-use crate::rejection::Reason;
+use crate::rejection::{Reason, Rejection};
 
 /// Nothing tells this replica when another one frees a slot, so its first waiter asks again at
 /// intervals that grow from the first of these to the second.
@@ -170,11 +170,21 @@ impl Limit for Arc<SharedBulkhead> {
         })
     }
 
+    fn check(&self, demand: &Demand, _: Duration) -> Result<(), Rejection> {
+        if demand.cost > self.limit_for(demand) {
+            return Err(Rejection::by_capacity(
+                Reason::TooCostly,
+                demand.charged_key().is_some(),
+            ));
+        }
+        Ok(())
+    }
+
     fn snapshot(&self) -> Snapshot {
         let share = self.share.snapshot();
         Snapshot {
             limit: self.limit(),
-            queued: self.queues.len(),
+            queued: self.queues.len() + self.common().lines.waiting(),
             in_flight: share.in_flight,
             keys: share.keys,
             ..self

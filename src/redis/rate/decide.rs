@@ -121,6 +121,9 @@ impl SharedRate {
             Local::Short(shortage) => return Decision::Refuse(shortage.rejection(now)),
             Local::Unknown => None,
         };
+        if terms.is_first_try && self.queues.get(key).is_some() {
+            return Decision::Refuse(Shortage::TooLate(Some(now)).rejection(now));
+        }
         if terms.max_wait.is_zero()
             && !self.store.is_up(key)
             && let Step::Decided(taken) = self.fall_back(key, &quota, cost, Duration::ZERO, now)
@@ -180,10 +183,18 @@ impl Limit for Arc<SharedRate> {
         }
     }
 
+    /// Only the store knows more, and asking it would take a round trip.
+    fn check(&self, demand: &Demand, _: Duration) -> Result<(), Rejection> {
+        if demand.cost > self.resolve(demand).1.max_cost() {
+            return Err(Shortage::TooCostly.rejection(self.clock.now()));
+        }
+        Ok(())
+    }
+
     fn snapshot(&self) -> Snapshot {
         Snapshot {
             limit: self.quota().max_cost(),
-            queued: self.queues.len(),
+            queued: self.queues.len() + self.common().lines.waiting(),
             keys: self.known.len(),
             ..self
                 .common()
@@ -210,8 +221,8 @@ impl RateLimit for Arc<SharedRate> {
     }
 
     /// Deciding again would take a round trip, so the grant stands.
-    fn renew(&self, _: &Demand, receipt: &Receipt) -> Option<Receipt> {
-        Some(*receipt)
+    fn renew(&self, _: &Demand, _: Duration, _: Duration, _: &mut Reply) -> Decision {
+        Decision::Admit
     }
 
     fn adjust(&self, demand: &Demand, at: Option<ChargedAt>, adjustment: Adjustment) {

@@ -1,0 +1,359 @@
+//! An attempt that outlives a call, because it waits.
+//!
+//! A request waits for one limit at a time, and gives back what the others have granted. When that
+//! limit has room, it asks the others again. So all its grants are new when it starts, and it can be
+//! part of no deadlock.
+
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use smallvec::SmallVec;
+use tokio::time::Instant;
+
+use super::attempt::{Progress, ask, refuse};
+use super::bid::{Asker, Bid, Patience, Stage, TimeLeft};
+use super::pair::{InLine, Pair, Turn, may_have_a_line};
+use super::policy::Policy;
+use super::protocol::Protocol;
+use super::rule::Gate;
+use crate::limit::interface::Limit;
+use crate::limit::line::{Arrival, Tally};
+use crate::rejection::{Reason, Rejection};
+
+/// How long tokens may go unused before they are asked for again. Otherwise many calls that were held
+/// up, each with a token, could all start at once.
+pub(super) const FRESH: Duration = Duration::from_millis(50);
+
+/// The head of a line may be a service that is never polled again. So after this long in a line,
+/// `poll_ready` asks the limits itself.
+const LONGEST_LINE_FOR_READINESS: Duration = Duration::from_secs(1);
+
+pub(super) type Bids = SmallVec<[Bid; 1]>;
+
+/// Dropping it gives everything back.
+pub(super) struct OpenAttempt<P: Protocol> {
+    pub(super) policy: Arc<Policy<P>>,
+    pub(super) bids: Bids,
+    /// When it began to wait.
+    since: Option<(Instant, Arrival)>,
+    /// The bid that it has last waited for.
+    awaited: Option<usize>,
+    line: Option<InLine>,
+    /// Its time in a line has run out, so it asks the limits itself.
+    has_left_line: bool,
+    tally: Option<Tally>,
+    /// How many times in a row it has waited for tokens that had lapsed.
+    renewals: u32,
+}
+
+impl<P: Protocol> OpenAttempt<P> {
+    pub(super) fn new(policy: Arc<Policy<P>>, bids: Bids) -> Self {
+        Self {
+            policy,
+            bids,
+            since: None,
+            awaited: None,
+            line: None,
+            has_left_line: false,
+            tally: None,
+            renewals: 0,
+        }
+    }
+
+    #[cold]
+    pub(super) fn taking(policy: &Arc<Policy<P>>, bids: &mut [Bid]) -> Self {
+        let bids = bids
+            .iter_mut()
+            .map(|bid| std::mem::replace(bid, Bid::new(0)));
+        Self::new(policy.clone(), bids.collect())
+    }
+
+    fn gate(&self, index: usize) -> &Gate {
+        &self.policy.rules[self.bids[index].rule].gate
+    }
+
+    fn queued(&self) -> Option<usize> {
+        let is_queued = |bid: &Bid| matches!(bid.stage, Stage::Queued(_));
+        self.bids.iter().position(is_queued)
+    }
+
+    /// The rule that has last made the request wait, or else its first.
+    pub(super) fn awaited_rule(&self) -> Option<usize> {
+        Some(self.bids.get(self.awaited.unwrap_or(0))?.rule)
+    }
+
+    /// `patience`, less the time that the request has waited.
+    fn remaining<F>(&self, patience: Patience<F>) -> Patience<F> {
+        let Some((since, _)) = self.since else {
+            return patience;
+        };
+        let waits = (0..self.bids.len()).filter(|&at| self.gate(at).limits(&self.bids[at].demand));
+        let total = waits
+            .filter_map(|at| self.gate(at).max_wait)
+            .fold(Duration::ZERO, Duration::saturating_add);
+        let wait_left = match total {
+            Duration::MAX => total,
+            _ => total.saturating_sub(since.elapsed()),
+        };
+        Patience {
+            wait_left,
+            ..patience
+        }
+    }
+
+    /// Takes the first step, or goes on from a first [`ask`] that returned `Waiting`.
+    pub(super) fn begin(&mut self, patience: Patience<impl TimeLeft>) -> Progress {
+        match self.queued() {
+            Some(index) => self.stand_by(index, patience),
+            None => self.advance(patience),
+        }
+    }
+
+    fn note_arrival(&mut self) -> Arrival {
+        self.since
+            .get_or_insert_with(|| (Instant::now(), Arrival::now()))
+            .1
+    }
+
+    /// The pair in whose line the request would otherwise pass an older one.
+    fn line_to_follow(&self) -> Option<[usize; 2]> {
+        if !may_have_a_line(&self.bids, &self.policy) || self.line.is_some() || self.has_left_line {
+            return None;
+        }
+        let arrival = self.since.map_or(Arrival::LAST, |(_, arrival)| arrival);
+        Some(Pair::with_a_line(&self.bids, &self.policy, arrival)?.indexes())
+    }
+
+    fn advance(&mut self, patience: Patience<impl TimeLeft>) -> Progress {
+        if let Some(indexes) = self.line_to_follow() {
+            self.awaited = Some(indexes[0]);
+            return match self.check_all_but(None, patience) {
+                Progress::Waiting => self.line_up(indexes, patience),
+                refused => refused,
+            };
+        }
+        let remaining = self.remaining(patience);
+        match ask(&mut self.bids, &self.policy, remaining) {
+            Progress::Waiting => match self.queued() {
+                Some(index) => self.stand_by(index, patience),
+                None => Progress::Waiting,
+            },
+            decided => self.end(decided),
+        }
+    }
+
+    fn end(&mut self, decided: Progress) -> Progress {
+        self.line = None;
+        self.tally = None;
+        decided
+    }
+
+    fn refuse(&mut self, index: usize, rejection: Rejection) -> Progress {
+        let refused = refuse(&mut self.bids, &self.policy, index, rejection);
+        self.end(refused)
+    }
+
+    /// Gives back all that the other limits have granted, and refuses the request if one of them
+    /// makes its wait pointless.
+    fn check_all_but(
+        &mut self,
+        queued: Option<usize>,
+        patience: Patience<impl TimeLeft>,
+    ) -> Progress {
+        let patience = self.remaining(patience);
+        for index in (0..self.bids.len()).filter(|&index| Some(index) != queued) {
+            let bid = &mut self.bids[index];
+            let gate = &self.policy.rules[bid.rule].gate;
+            bid.withdraw(gate);
+            bid.reply.levels.clear();
+            if let Err(rejection) = bid.check(gate, patience) {
+                return self.refuse(index, rejection);
+            }
+        }
+        Progress::Waiting
+    }
+
+    /// The bid at `index` has just joined its limit's queue.
+    fn stand_by(&mut self, index: usize, patience: Patience<impl TimeLeft>) -> Progress {
+        self.note_arrival();
+        let before = self.awaited.replace(index);
+        if let refused @ Progress::Refused(_) = self.check_all_but(Some(index), patience) {
+            return refused;
+        }
+        self.tally = None;
+        // Others in its line may not need the limit that it now waits for.
+        self.line.take_if(|line| !line.indexes.contains(&index));
+        if self.line.is_some() {
+            return Progress::Waiting;
+        }
+        if let Some(later) = before.filter(|&before| before > index) {
+            return self.line_up([index, later], patience);
+        }
+        // A waiter takes nothing of its client's own limit, so that would not stop the client from
+        // filling this queue. It may queue only as many requests as its limit could ever start at once.
+        let Some((own, most)) = self.tightest_keyed_limit_but(index) else {
+            return Progress::Waiting;
+        };
+        let pair = Pair::new(&self.bids, &self.policy, own, index);
+        let indexes = pair.indexes();
+        self.tally = pair.tally(most);
+        match self.tally {
+            Some(_) => Progress::Waiting,
+            None if self.gate(own).may_wait() => self.line_up(indexes, patience),
+            None => self.refuse(own, Rejection::by_capacity(Reason::QueueFull, true)),
+        }
+    }
+
+    /// The index of the bid, and how many requests like this one its limit has room for at most.
+    fn tightest_keyed_limit_but(&self, queued: usize) -> Option<(usize, u64)> {
+        let room = |(index, bid): (usize, &Bid)| {
+            let gate = self.gate(index);
+            let is_keyed = index != queued && bid.demand.key.is_some() && gate.limits(&bid.demand);
+            is_keyed.then(|| {
+                (
+                    index,
+                    gate.limit.common().limit_for(&bid.demand) / bid.demand.cost,
+                )
+            })
+        };
+        let rooms = self.bids.iter().enumerate().filter_map(room);
+        rooms.min_by_key(|&(_, room)| room)
+    }
+
+    fn line_up(
+        &mut self,
+        [first, second]: [usize; 2],
+        patience: Patience<impl TimeLeft>,
+    ) -> Progress {
+        let arrival = self.note_arrival();
+        let mut max_wait = self.remaining(patience).wait_left;
+        max_wait = max_wait.min((patience.time_left)().unwrap_or(Duration::MAX));
+        if patience.asker == Asker::PollReady {
+            max_wait = max_wait.min(LONGEST_LINE_FOR_READINESS);
+        }
+        self.line = Pair::new(&self.bids, &self.policy, first, second).line_up(arrival, max_wait);
+        match &self.line {
+            None => return self.refuse(first, Rejection::by_capacity(Reason::QueueFull, false)),
+            Some(line) if !line.is_head() => self.withdraw(),
+            Some(_) if self.queued().is_none() => return self.advance(patience),
+            Some(_) => {}
+        }
+        Progress::Waiting
+    }
+
+    /// Carries on after [`begin`](Self::begin) has returned `Waiting`.
+    pub(super) fn poll(
+        &mut self,
+        patience: Patience<impl TimeLeft>,
+        cx: &mut Context<'_>,
+    ) -> Progress {
+        loop {
+            let progress = match self.poll_wait(cx) {
+                Poll::Pending => return Progress::Waiting,
+                Poll::Ready(Ok(())) => self.advance(patience),
+                Poll::Ready(Err((index, rejection))) => self.refuse(index, rejection),
+            };
+            // A wait that has only just begun has yet to be polled.
+            if !matches!(progress, Progress::Waiting) {
+                return progress;
+            }
+        }
+    }
+
+    /// Ready once there is something to ask, or a refusal by the limit of the bid at that index.
+    fn poll_wait(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), (usize, Rejection)>> {
+        if let Some(line) = self.line.as_mut().filter(|line| !line.is_head()) {
+            match ready!(line.poll_turn(cx)) {
+                Turn::Head => {}
+                Turn::OutOfTime => {
+                    self.line = None;
+                    self.has_left_line = true;
+                }
+                Turn::Displaced => {
+                    let rejection = Rejection::by_capacity(Reason::QueueFull, false);
+                    return Poll::Ready(Err((line.indexes[0], rejection)));
+                }
+            }
+            self.awaited = None;
+            return Poll::Ready(Ok(()));
+        }
+        let mut poll = Poll::Ready(Ok(()));
+        for (index, bid) in self.bids.iter_mut().enumerate() {
+            let (Stage::Asking { wait, .. } | Stage::Queued(wait)) = &mut bid.stage else {
+                continue;
+            };
+            let Poll::Ready(outcome) = wait.as_mut().poll(cx) else {
+                poll = Poll::Pending;
+                continue;
+            };
+            let gate = &self.policy.rules[bid.rule].gate;
+            bid.conclude(gate, outcome)
+                .map_err(|rejection| (index, rejection))?;
+        }
+        poll
+    }
+
+    /// Makes sure that an admitted request's tokens are fresh. If they have lapsed, its waits begin anew.
+    pub(super) fn renew(&mut self, patience: Patience<impl TimeLeft>) -> Progress {
+        // A scheduler that is always late would otherwise never let the request start.
+        let fresh_for = FRESH * (1 << self.renewals.min(10));
+        for index in 0..self.bids.len() {
+            let bid = &mut self.bids[index];
+            let gate = &self.policy.rules[bid.rule].gate;
+            if let Err(rejection) = bid.renew(gate, patience, fresh_for) {
+                return self.refuse(index, rejection);
+            }
+            if let Stage::Queued(_) = bid.stage {
+                self.renewals += 1;
+                self.since = None;
+                self.awaited = None;
+                return self.stand_by(index, patience);
+            }
+        }
+        self.renewals = 0;
+        Progress::Admitted
+    }
+
+    /// Moves a waiter to the policy that has replaced its own, under which it has these `bids`. It keeps
+    /// its place in a queue if it still wants the same of that limit.
+    ///
+    /// Returns whether it has left a queue that it may join again. The caller must then let the other
+    /// waiters leave too before it calls [`begin`](Self::begin), so that they return in their order.
+    pub(super) fn move_to(&mut self, policy: Arc<Policy<P>>, bids: Bids) -> bool {
+        let mut new = Self::new(policy, bids);
+        new.since = self.since;
+        let mut must_return = false;
+        if let Some(awaited) = self.awaited {
+            let (old_gate, old_bid) = (self.gate(awaited), &self.bids[awaited]);
+            let has_limit = |&at: &usize| Arc::ptr_eq(&new.gate(at).limit, &old_gate.limit);
+            let heir = (0..new.bids.len()).find(has_limit);
+            must_return = heir.is_some();
+            if let Some(heir) = heir
+                && self.queued().is_some()
+                && new.bids[heir].demand == old_bid.demand
+                && new.gate(heir).max_wait == old_gate.max_wait
+            {
+                let rule = new.bids[heir].rule;
+                new.bids[heir] = std::mem::replace(&mut self.bids[awaited], Bid::new(0));
+                new.bids[heir].rule = rule;
+                must_return = false;
+            }
+        }
+        *self = new;
+        must_return
+    }
+
+    pub(super) fn withdraw(&mut self) {
+        for bid in self.bids.iter_mut().rev() {
+            bid.withdraw(&self.policy.rules[bid.rule].gate);
+            bid.reply.levels.clear();
+        }
+    }
+}
+
+impl<P: Protocol> Drop for OpenAttempt<P> {
+    fn drop(&mut self) {
+        self.withdraw();
+    }
+}
