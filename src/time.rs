@@ -89,6 +89,7 @@ operators! {
     Time Sub::sub Time = Nanos by saturating_sub;
     Nanos Add::add Nanos = Nanos by saturating_add;
     Nanos Sub::sub Nanos = Nanos by saturating_sub;
+    StoreTime Sub::sub Nanos = StoreTime by saturating_sub;
     StoreTime Add::add Nanos = StoreTime by saturating_add;
 }
 

@@ -1,19 +1,20 @@
 //! What one rate limit has charged one request.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+
 use std::time::Duration;
 
 use http::Response;
+use parking_lot::{Mutex, MutexGuard};
 
 use super::rule::Gate;
 use crate::http::response::Counted;
+use crate::limit::charges::Charges;
 use crate::limit::decision::Demand;
 use crate::limit::grant::ChargedAt;
 use crate::limit::guard::{Event, Guard, Issuer, Ticket};
-use crate::limit::interface::{Adjustment, Limit};
-use crate::limit::shadow::Adjustments;
+use crate::limit::interface::{Adjustment, Keep, Limit};
+use crate::limit::shadow::{Adjustments, Deferred};
 
 pub(super) enum Charged {
     At(ChargedAt),
@@ -26,52 +27,62 @@ pub(super) struct Bill {
     pub(super) limit: Arc<dyn Limit>,
     pub(super) demand: Demand,
     charged: Charged,
-    /// Each settlement swaps it and applies the difference, so racing ones add up to the last.
-    cost: AtomicU64,
+    settled: Mutex<Settled>,
     lock_out: Option<Duration>,
     counted: Option<Arc<Counted>>,
 }
 
+struct Settled {
+    cost: u64,
+    /// A settlement takes this out while it calls the limiter, and goes on until it has caught up with
+    /// `cost`. So racing settlements add up to the last, and no waiter is woken under this lock.
+    charges: Option<Charges>,
+}
+
 impl Bill {
     pub(super) fn new(gate: &Gate, demand: Demand, charged: Charged) -> Arc<Self> {
+        let charges = match charged {
+            Charged::At(at) => Some(Charges::new(at, demand.cost)),
+            Charged::Undecided(_) => None,
+        };
         Arc::new(Self {
             limit: gate.limit.clone(),
             demand,
             charged,
-            cost: demand.cost.into(),
+            settled: Mutex::new(Settled {
+                cost: demand.cost,
+                charges,
+            }),
             lock_out: gate.lock_out,
             counted: gate.counted.clone(),
         })
     }
 
-    fn adjust_from(&self, cost: u64, adjustment: Adjustment) {
+    pub(super) fn adjust(&self, adjustment: Adjustment) {
         match (&self.charged, self.limit.as_rate()) {
-            (Charged::At(at), Some(rate)) => rate.adjust(
-                &Demand {
-                    cost,
-                    ..self.demand
-                },
-                Some(*at),
-                adjustment,
-            ),
-            (Charged::Undecided(task), _) => _ = task.send((cost, adjustment)),
+            (Charged::At(at), Some(rate)) => rate.adjust(&self.demand, Some(*at), adjustment),
+            (Charged::Undecided(task), _) => _ = task.send(Deferred::Adjust(adjustment)),
             (Charged::At(_), None) => {}
         }
     }
 
-    pub(super) fn adjust(&self, adjustment: Adjustment) {
-        self.adjust_from(self.demand.cost, adjustment);
-    }
-
     pub(super) fn settle(&self, actual: u64) {
-        let charged = self.cost.swap(actual, Relaxed);
-        if charged != actual {
-            self.adjust_from(charged, Adjustment::Settle(actual));
+        if let Charged::Undecided(task) = &self.charged {
+            _ = task.send(Deferred::Settle(actual));
+        }
+        let mut settled = self.settled.lock();
+        settled.cost = actual;
+        while let cost = settled.cost
+            && let Some(rate) = self.limit.as_rate()
+            && let Some(mut charges) = settled.charges.take_if(|charges| charges.cost() != cost)
+        {
+            MutexGuard::unlocked(&mut settled, || charges.settle(rate, &self.demand, cost));
+            settled.charges = Some(charges);
         }
     }
 
     pub(super) fn is_settled(&self) -> bool {
-        self.cost.load(Relaxed) != self.demand.cost
+        self.settled.lock().cost != self.demand.cost
     }
 
     /// Refunds a response whose status does not count. If that is still to come, `guard` waits for it.
@@ -100,11 +111,11 @@ impl Issuer for Bill {
 
 impl Drop for Bill {
     fn drop(&mut self) {
-        let kept = self.cost.load(Relaxed);
-        if let Some(length) = self.lock_out
-            && kept > 0
+        let tokens = self.settled.get_mut().cost;
+        if let Some(lock) = self.lock_out
+            && tokens > 0
         {
-            self.adjust_from(kept, Adjustment::Keep(length));
+            self.adjust(Adjustment::Keep(Keep { tokens, lock }));
         }
     }
 }

@@ -83,18 +83,22 @@ impl<P: Protocol> OpenAttempt<P> {
         Some(self.bids.get(self.awaited.unwrap_or(0))?.rule)
     }
 
+    /// The waits of all its limits together.
+    fn total_wait(&self) -> Duration {
+        let limiting =
+            (0..self.bids.len()).filter(|&at| self.gate(at).limits(&self.bids[at].demand));
+        let waits = limiting.filter_map(|at| self.gate(at).max_wait);
+        waits.fold(Duration::ZERO, Duration::saturating_add)
+    }
+
     /// `patience`, less the time that the request has waited.
     fn remaining<F>(&self, patience: Patience<F>) -> Patience<F> {
         let Some((since, _)) = self.since else {
             return patience;
         };
-        let waits = (0..self.bids.len()).filter(|&at| self.gate(at).limits(&self.bids[at].demand));
-        let total = waits
-            .filter_map(|at| self.gate(at).max_wait)
-            .fold(Duration::ZERO, Duration::saturating_add);
-        let wait_left = match total {
-            Duration::MAX => total,
-            _ => total.saturating_sub(since.elapsed()),
+        let wait_left = match self.total_wait() {
+            Duration::MAX => Duration::MAX,
+            total => total.saturating_sub(since.elapsed()),
         };
         Patience {
             wait_left,
@@ -333,6 +337,7 @@ impl<P: Protocol> OpenAttempt<P> {
                 && self.queued().is_some()
                 && new.bids[heir].demand == old_bid.demand
                 && new.gate(heir).max_wait == old_gate.max_wait
+                && new.total_wait() >= self.total_wait()
             {
                 let rule = new.bids[heir].rule;
                 new.bids[heir] = std::mem::replace(&mut self.bids[awaited], Bid::new(0));

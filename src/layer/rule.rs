@@ -1,6 +1,7 @@
 //! One limit, with everything that a layer was told about it.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::builder::conflicts::{Setting, Settings};
@@ -111,13 +112,21 @@ impl Gate {
         }
     }
 
-    /// Tells a shared limit that it must look for lock-outs, if it must.
+    /// Tells the limit whether keys can be locked out, by this gate or by one that code has made.
     pub(crate) fn prepare_limit(&self) {
-        if self.lock_out.is_some()
-            && let Some(rate) = self.limit.as_rate()
-        {
-            rate.expect_lock_outs();
+        if let Some(rate) = self.limit.as_rate() {
+            let in_code = self.limit.common().has_lock_out_in_code.load(Relaxed);
+            rate.set_lock_outs(in_code || self.lock_out.is_some());
         }
+    }
+
+    pub(super) fn set_lock_out_in_code(&mut self, length: Duration) {
+        self.lock_out = Some(length);
+        self.limit
+            .common()
+            .has_lock_out_in_code
+            .store(true, Relaxed);
+        self.prepare_limit();
     }
 
     #[inline]

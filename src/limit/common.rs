@@ -1,8 +1,8 @@
 //! What every limiter has, and what holds for a request whichever limiter it asks.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use tokio::sync::Notify;
@@ -29,6 +29,8 @@ pub(crate) struct Common {
     pub(crate) released: Notify,
     pub(crate) stalls: Arc<Stalls>,
     pub(crate) lines: Arc<Lines>,
+    /// Code has given a layer a lock-out, so a limits file cannot turn lock-outs off.
+    pub(crate) has_lock_out_in_code: AtomicBool,
     /// Limiters are numbered as they are made, so that all layers can ask them in one order.
     pub(crate) serial: usize,
     /// The queue of callers that use no layer, and its capacity.
@@ -46,6 +48,7 @@ impl Common {
             released: Notify::new(),
             stalls: Arc::default(),
             lines: Arc::default(),
+            has_lock_out_in_code: AtomicBool::new(false),
             serial: MADE.fetch_add(1, Relaxed),
             queue: Arc::default(),
             max_queue: AtomicUsize::new(usize::MAX),

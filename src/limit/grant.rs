@@ -3,7 +3,7 @@
 use super::class::Outcome;
 use super::guard::{Event, Guard};
 use super::observe::Observer;
-use crate::quota::value::Quota;
+use crate::quota::value::{Part, Quota};
 use crate::time::{Nanos, StoreTime, Time};
 
 /// Permission to run one request. Its owner either starts it or gives it back. It is empty if the
@@ -25,26 +25,74 @@ pub(crate) struct Receipt {
     pub(crate) until_full: [Nanos; Quota::MAX_PARTS],
     /// The time of the key's latest booking, just after the charge.
     pub(crate) booked_until: Time,
-    /// Its place among the limiter's grants and refunds, which are numbered together.
-    pub(crate) serial: u64,
 }
 
-/// When tokens were charged.
-#[derive(Clone, Copy, Default)]
+/// When tokens were charged and to what, which lets a refund find its own charge.
+#[derive(Clone, Copy, Default, PartialEq)]
 pub(crate) struct ChargedAt {
     pub(crate) local: Time,
     /// `None` unless a store made the charge.
-    #[cfg_attr(not(feature = "redis"), expect(dead_code))]
     pub(crate) in_store: Option<StoreTime>,
+    /// It orders the charge among all that happens to its key, even within one instant. 0 if that is
+    /// not known, as for tokens that a replica has granted without its store.
+    pub(crate) serial: u64,
+    pub(crate) kinds: Kinds,
 }
 
-impl From<Time> for ChargedAt {
+/// The kinds of meter that a charge has gone to.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) struct Kinds {
+    pub(crate) buckets: bool,
+    pub(crate) windows: bool,
+}
+
+impl Kinds {
+    pub(crate) const NONE: Self = Self {
+        buckets: false,
+        windows: false,
+    };
+    pub(crate) const BUCKETS: Self = Self {
+        buckets: true,
+        ..Self::NONE
+    };
+    pub(crate) const WINDOWS: Self = Self {
+        windows: true,
+        ..Self::NONE
+    };
+    pub(crate) const ALL: Self = Self::BUCKETS.or(Self::WINDOWS);
+
+    pub(crate) fn of(quota: &Quota) -> Self {
+        quota
+            .parts()
+            .iter()
+            .fold(Self::NONE, |kinds, part| match part {
+                Part::Bucket(_) => kinds.or(Self::BUCKETS),
+                Part::Window(_) => kinds.or(Self::WINDOWS),
+            })
+    }
+
+    pub(crate) const fn or(self, other: Self) -> Self {
+        Self {
+            buckets: self.buckets || other.buckets,
+            windows: self.windows || other.windows,
+        }
+    }
+}
+
+impl ChargedAt {
     #[inline]
-    fn from(local: Time) -> Self {
+    pub(crate) fn new(local: Time, serial: u64, kinds: Kinds) -> Self {
         Self {
             local,
             in_store: None,
+            serial,
+            kinds,
         }
+    }
+
+    /// Whether it is known to be older than the event with this serial.
+    pub(crate) fn is_before(&self, serial: u64) -> bool {
+        (1..serial).contains(&self.serial)
     }
 }
 

@@ -8,6 +8,7 @@ use super::decision::{Decision, Demand, Reply, Terms};
 use super::grant::{ChargedAt, Receipt};
 use super::snapshot::Snapshot;
 use super::usage::Levels;
+use crate::quota::value::Quota;
 use crate::rejection::Rejection;
 
 /// Anything that can admit or refuse a request.
@@ -42,25 +43,53 @@ pub(crate) trait RateLimit {
         reply: &mut Reply,
     ) -> Decision;
 
+    /// Corrects `charged` tokens to `actual`. They were charged `at` that time if the caller knows it.
+    /// Returns when a further charge was made.
+    fn settle(
+        &self,
+        demand: &Demand,
+        at: Option<ChargedAt>,
+        charged: u64,
+        actual: u64,
+    ) -> ChargedAt;
+
+    /// The most that one request is charged. Sums of more might lose digits, and then a refund would
+    /// take the charges of other requests with it.
+    fn max_charge(&self, demand: &Demand) -> u64;
+
     /// Follows up on `demand`, which was charged `at` that time if the caller knows it.
     fn adjust(&self, demand: &Demand, at: Option<ChargedAt>, adjustment: Adjustment);
 
     /// How full the meters are for `demand`. A shared limit reports what it last heard.
     fn levels(&self, demand: &Demand) -> Levels;
 
-    /// Says that [`Adjustment::Keep`] will be used.
-    fn expect_lock_outs(&self);
+    /// Says whether [`Adjustment::Keep`] is in use. If it is not, no key is locked out.
+    fn set_lock_outs(&self, on: bool);
 }
 
 /// What follows from a request that a rate limit has admitted.
 #[derive(Clone, Copy)]
 pub(crate) enum Adjustment {
-    /// The request really cost this much.
-    Settle(u64),
-    /// The request has ended and keeps its charge, which may lock its key out for this long.
-    Keep(Duration),
+    Keep(Keep),
     /// The far side has asked to be left alone for this long.
     Pause(Duration),
     /// The far side has accepted the call, or refused it for coming too fast.
-    Learn { refused: bool },
+    Learn {
+        refused: bool,
+    },
+}
+
+/// A request has ended and keeps this many tokens, which may lock its key out.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct Keep {
+    pub(crate) tokens: u64,
+    pub(crate) lock: Duration,
+}
+
+/// Corrects a charge for a caller that uses no layer, and so cannot say when it was made.
+pub(crate) fn settle_directly(rate: &impl RateLimit, demand: &Demand, actual: u64) {
+    let most = rate.max_charge(demand);
+    if !demand.quota().is_some_and(Quota::is_unlimited) {
+        rate.settle(demand, None, demand.cost.min(most), actual.min(most));
+    }
 }

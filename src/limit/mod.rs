@@ -1,6 +1,7 @@
 //! What all limiters have in common.
 
 pub(crate) mod admit;
+pub(crate) mod charges;
 pub(crate) mod class;
 pub(crate) mod common;
 pub(crate) mod decision;

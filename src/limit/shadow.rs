@@ -5,12 +5,18 @@ use std::sync::Arc;
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 
+use super::charges::Charges;
 use super::class::Outcome;
 use super::decision::{Demand, Pending};
 use super::interface::{Adjustment, Limit};
 
-/// Passes on each adjustment of a charge that is still being decided, with the cost at that point.
-pub(crate) type Adjustments = mpsc::UnboundedSender<(u64, Adjustment)>;
+/// Passes on what follows from a request whose charge is still being decided.
+pub(crate) type Adjustments = mpsc::UnboundedSender<Deferred>;
+
+pub(crate) enum Deferred {
+    Settle(u64),
+    Adjust(Adjustment),
+}
 
 /// Lets `pending` end in a task of its own, which holds the grant until the sender is dropped.
 pub(crate) fn decide_in_background(
@@ -26,11 +32,16 @@ pub(crate) fn decide_in_background(
             Err(rejection) => return observer.would_refuse(rejection.reason),
         };
         grant.start(observer, Outcome::Failure);
-        while let Some((cost, adjustment)) = adjustments.recv().await {
-            if let Some(receipt) = grant.tokens
-                && let Some(rate) = limit.as_rate()
-            {
-                rate.adjust(&Demand { cost, ..demand }, Some(receipt.at), adjustment);
+        let mut charged = grant
+            .tokens
+            .map(|receipt| (receipt.at, Charges::new(receipt.at, demand.cost)));
+        while let Some(deferred) = adjustments.recv().await {
+            let Some(((at, charges), rate)) = charged.as_mut().zip(limit.as_rate()) else {
+                continue;
+            };
+            match deferred {
+                Deferred::Settle(actual) => charges.settle(rate, &demand, actual),
+                Deferred::Adjust(adjustment) => rate.adjust(&demand, Some(*at), adjustment),
             }
         }
     };

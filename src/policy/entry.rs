@@ -8,8 +8,8 @@ use super::by_name::NamedRule;
 use super::file::fault::Fault;
 use super::file::schema::{File, Section};
 use super::rules::{Compiler, Reading, count_refusals, gate};
-use super::shared;
 use super::top_keys::TopKeys;
+use super::{replan, shared};
 use crate::layer::builder::conflicts::Settings;
 use crate::layer::limiter::AnyLimiter;
 use crate::layer::marker::Responses;
@@ -54,7 +54,11 @@ impl RunningLimit {
             named: None,
         };
         running.compile(compiler)?;
-        running.tune(&config.file, &Section::default(), section);
+        running.tune(
+            &config.file,
+            (&Section::default(), &running.reading),
+            section,
+        );
         Ok(running)
     }
 
@@ -91,14 +95,21 @@ impl RunningLimit {
     }
 
     /// Applies the section under running requests. Setting what is already set does nothing.
-    pub(super) fn tune(&self, file: &File, old: &Section, new: &Section) {
+    pub(super) fn tune(
+        &self,
+        file: &File,
+        (old, old_reading): (&Section, &Reading),
+        new: &Section,
+    ) {
         // The way out comes first, so that a limit which is being switched off refuses nobody more.
         // Code can set this and `max_keys` too, and keeps its say until the file's value changes.
         if new.shadow && !old.shadow {
             self.base.shadow.set(true);
         }
         match (&*self.base.limit, new.quota(), new.size()) {
-            (AnyLimiter::Rate(rate), Some(quota), _) => rate.set_quota(quota),
+            (AnyLimiter::Rate(rate), Some(quota), _) => {
+                replan::apply(rate, quota, old_reading, &self.reading)
+            }
             (AnyLimiter::Bulkhead(bulkhead), _, Some(size)) => {
                 bulkhead.resize(size, Some(new.reserved))
             }

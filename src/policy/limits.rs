@@ -123,6 +123,26 @@ impl Limits {
         self
     }
 
+    /// Keeps the shared limits in `store`, and not where the file's `[redis]` table says. Call it before you
+    /// make layers, to test a file against a [`MemoryRedis`](crate::MemoryRedis).
+    ///
+    /// ```
+    /// use tower_weir::{Limits, MemoryRedis, RedisRateLimiter};
+    ///
+    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+    /// let file = "redis.url = 'redis://cache'\nrate.api = { quota = '9/s', shared = true }";
+    /// let limits = Limits::new(file.parse()?).with_store(MemoryRedis::new().store());
+    /// limits.limiter::<RedisRateLimiter>("api")?.try_acquire(9).await?;
+    /// # Ok(()) }
+    /// ```
+    #[cfg(feature = "test-util")]
+    #[must_use]
+    pub fn with_store(self, store: crate::RedisStore) -> Self {
+        let _replaced = self.registry().store.0.replace(store);
+        self
+    }
+
     /// One layer that applies `[requests]` and every limit that has a `match`. Put it after
     /// authentication. See the [guide](crate::guide::policy).
     ///

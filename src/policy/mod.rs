@@ -13,6 +13,7 @@ pub(crate) mod matching;
 pub(crate) mod metrics;
 pub(crate) mod registry;
 pub(crate) mod reload;
+mod replan;
 pub(crate) mod rules;
 pub(crate) mod selector;
 #[cfg_attr(not(feature = "redis"), path = "no_shared.rs")]

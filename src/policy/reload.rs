@@ -70,11 +70,11 @@ impl Reload {
     /// This logs and wakes waiters, so it must not run under the registry's lock.
     pub(super) fn finish(self) {
         let file = &self.config.file;
-        for ((kind, name), running) in &self.kept {
+        for (id @ (kind, name), running) in &self.kept {
             if let Some(old) = self.old.config.file.section(*kind, name)
                 && let Some(new) = file.section(*kind, name)
             {
-                running.tune(file, old, new);
+                running.tune(file, (old, &self.old.running[id].reading), new);
             }
         }
         if let Some(live) = &self.old.live_policy

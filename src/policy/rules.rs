@@ -41,8 +41,8 @@ pub(crate) struct Reading {
     key: Vec<Value>,
     pub(crate) except: MatchSet,
     /// Only the operator chooses what is stored in these, so a quick hash is safe.
-    plans: FxHashMap<Vec<u8>, Plan>,
-    overrides: FxHashMap<Key, Plan>,
+    pub(super) plans: FxHashMap<Vec<u8>, Plan>,
+    pub(super) overrides: FxHashMap<Key, Plan>,
     /// `None` for a bulkhead.
     default_quota: Option<Quota>,
 }

@@ -17,7 +17,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 
 use super::state::bucket::Bucket;
 use crate::limit::decision::Reply;
-use crate::limit::grant::Receipt;
+use crate::limit::grant::{ChargedAt, Kinds, Receipt};
 use crate::quota::value::Rate;
 use crate::sync::AtomicU64;
 use crate::time::{Nanos, Time};
@@ -155,9 +155,8 @@ impl AtomicBucket {
                     }
                     reply.grant.tokens = Some(Receipt {
                         cost,
-                        at: now.into(),
+                        at: ChargedAt::new(now, serial, Kinds::BUCKETS),
                         until_full,
-                        serial,
                         ..Receipt::default()
                     });
                     return LockFreeTake::Granted;

@@ -1,6 +1,7 @@
 //! A local rate limiter as a [`Limit`].
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::atomic::LockFreeTake;
@@ -11,6 +12,7 @@ use super::state::key::KeyState;
 use super::state::pace::ProviderAnswer;
 use super::state::shortage::Shortage;
 use super::state::table::Table;
+use super::state::window::max_charge;
 use super::waiter::Waiter;
 use crate::clock::Deadline;
 use crate::key::Fingerprint;
@@ -18,7 +20,7 @@ use crate::limit::admit::wait;
 use crate::limit::class::Priority;
 use crate::limit::common::Common;
 use crate::limit::decision::{Decision, Demand, Reply, Terms};
-use crate::limit::grant::{ChargedAt, Grant, Receipt};
+use crate::limit::grant::{ChargedAt, Grant, Kinds, Receipt};
 use crate::limit::interface::{Adjustment, Limit, RateLimit};
 use crate::limit::queue::{Newcomer, QueuePlace, Rank, Signal};
 use crate::limit::snapshot::Snapshot;
@@ -206,20 +208,39 @@ impl RateLimit for Arc<RateCore> {
         }
     }
 
+    fn settle(
+        &self,
+        demand: &Demand,
+        at: Option<ChargedAt>,
+        charged: u64,
+        actual: u64,
+    ) -> ChargedAt {
+        self.with_state_of(demand, |state, access| {
+            let serial = access.refunds.next_serial();
+            state.settle(access, (at, demand.quota()), (charged, actual), serial)
+        })
+    }
+
+    fn max_charge(&self, demand: &Demand) -> u64 {
+        // Reading the default quota would take a lock that all keys share.
+        max_charge(self.common.limit_for(demand))
+    }
+
     fn adjust(&self, demand: &Demand, at: Option<ChargedAt>, adjustment: Adjustment) {
         let cost = demand.cost;
-        let known_at = at.map(|at| at.local);
         self.with_state_of(demand, |state, access| {
             let now = access.now;
-            let at = known_at.unwrap_or(now);
+            let at = at.unwrap_or(ChargedAt::new(now, 0, Kinds::ALL));
             match adjustment {
-                Adjustment::Settle(actual) => state.settle(access, known_at, cost, actual),
-                Adjustment::Keep(lock) => state.keep(access, at, cost, now.after(lock)),
+                Adjustment::Keep(keep) if self.has_lock_outs.load(Relaxed) => {
+                    state.keep(access, at, cost, keep)
+                }
+                Adjustment::Keep(_) => {}
                 Adjustment::Pause(length) => state.pause(access, now.after(length)),
                 Adjustment::Learn { refused } => state.learn(
                     access,
                     ProviderAnswer {
-                        sent: at,
+                        sent: at.local,
                         cost,
                         refused,
                     },
@@ -234,6 +255,7 @@ impl RateLimit for Arc<RateCore> {
         })
     }
 
-    /// A key's lock-out is beside its balance, so it costs nothing to look for one.
-    fn expect_lock_outs(&self) {}
+    fn set_lock_outs(&self, on: bool) {
+        self.switch_lock_outs(on);
+    }
 }

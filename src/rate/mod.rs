@@ -1,6 +1,7 @@
 //! How often work may start.
 
 pub(crate) mod atomic;
+mod changes;
 pub(crate) mod decide;
 pub(crate) mod limiter;
 pub(crate) mod reservation;

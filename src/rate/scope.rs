@@ -10,7 +10,7 @@ use super::state::key::KeyState;
 use crate::key::Key;
 use crate::limit::admit::{acquire, try_acquire};
 use crate::limit::decision::Demand;
-use crate::limit::interface::{Adjustment, RateLimit};
+use crate::limit::interface::{Adjustment, RateLimit, settle_directly};
 use crate::limit::usage::Usage;
 use crate::quota::value::Quota;
 use crate::rejection::{Reason, Rejection};
@@ -161,10 +161,7 @@ impl<'a> RateScope<'a> {
     /// This call does not know when the charge was made, so a window takes it for the latest one
     /// that is large enough. A layer does know, and refunds only to the period that it charged.
     pub fn settle(&self, charged: u64, actual: u64) {
-        if self.plan != Some(Quota::UNLIMITED) {
-            self.core
-                .adjust(&self.demand(charged), None, Adjustment::Settle(actual));
-        }
+        settle_directly(self.core, &self.demand(charged), actual);
     }
 
     /// [`available`](crate::RateLimiter::available) for this key. It spends nothing, and changes no plan.

@@ -7,6 +7,7 @@ use super::state::refunds::RefundLog;
 use super::state::table::Table;
 use crate::key::Fingerprint;
 use crate::limit::decision::Reply;
+use crate::limit::grant::Kinds;
 use crate::limit::queue::Wakeups;
 use crate::sync::Mutex;
 use crate::time::Time;
@@ -88,7 +89,7 @@ impl Shard<Table> {
             return false;
         };
         self.admitted += 1;
-        reply.grant.tokens = Some(self.refunds.issue(now, cost, until_full));
+        reply.grant.tokens = Some(self.refunds.issue(now, Kinds::BUCKETS, cost, until_full));
         true
     }
 }

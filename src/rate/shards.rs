@@ -7,7 +7,6 @@ use std::fmt;
 use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
-use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
 
@@ -16,7 +15,7 @@ use super::shard::{KeyShard, SHARDS, Shard, shard_of, shards_for};
 use super::state::access::Access;
 use super::state::key::KeyState;
 use super::state::meters::Meters;
-use super::state::refunds::RefundLog;
+
 use super::state::table::Table;
 use crate::clock::Clock;
 use crate::key::Fingerprint;
@@ -34,15 +33,16 @@ pub(crate) struct RateCore {
     pub(super) clock: Clock,
     pub(super) queued: AtomicUsize,
     /// It is held for the whole of a change that must reach every shard.
-    quota: Mutex<Quota>,
+    pub(super) quota: Mutex<Quota>,
     pub(super) atomic: CachePadded<AtomicBucket>,
     keyless: Mutex<Shard<(KeyState, Opening)>>,
     shards: OnceLock<Box<[KeyShard]>>,
     /// It changes only while every shard is locked, so a shard's lock makes it reliable.
-    shards_in_use: AtomicUsize,
-    max_keys: AtomicUsize,
-    has_reached_max_keys: AtomicBool,
-    keys: CachePadded<AtomicUsize>,
+    pub(super) shards_in_use: AtomicUsize,
+    pub(super) max_keys: AtomicUsize,
+    pub(super) has_reached_max_keys: AtomicBool,
+    pub(super) has_lock_outs: AtomicBool,
+    pub(super) keys: CachePadded<AtomicUsize>,
 }
 
 /// Which key's state to open.
@@ -74,7 +74,7 @@ impl Lookup<'_> {
     }
 }
 
-fn wake(wakeups: Wakeups) {
+pub(super) fn wake(wakeups: Wakeups) {
     wakeups.iter().for_each(|waiter| waiter.wake());
 }
 
@@ -96,6 +96,7 @@ impl RateCore {
             shards_in_use: AtomicUsize::new(shards_for(DEFAULT_MAX_KEYS)),
             max_keys: AtomicUsize::new(DEFAULT_MAX_KEYS),
             has_reached_max_keys: AtomicBool::new(false),
+            has_lock_outs: AtomicBool::new(false),
             keys: CachePadded::new(AtomicUsize::new(0)),
         }
     }
@@ -145,7 +146,7 @@ impl RateCore {
         let (table, mut access) = shard.access(now, Some(key), &mut wakeups);
         let before = table.len();
         let on_its_plan = |state: &mut KeyState, access: &mut Access<'_>, default: &Quota| {
-            if lookup.on_other_plan == OnOtherPlan::Switch || state.is_idle(access.now) {
+            if lookup.on_other_plan == OnOtherPlan::Switch || state.is_unused(access.now) {
                 state.follow(access, lookup.plan, default);
             }
             f(state, access)
@@ -164,7 +165,7 @@ impl RateCore {
     }
 
     /// Closes the atomic word, runs `f`, and opens the word again if it can stand for the state.
-    fn with_keyless<T>(
+    pub(super) fn with_keyless<T>(
         &self,
         mut now: Time,
         wakeups: &mut Wakeups,
@@ -219,13 +220,13 @@ impl RateCore {
     }
 
     #[cold]
-    fn make_shards(&self) -> &[KeyShard] {
+    pub(super) fn make_shards(&self) -> &[KeyShard] {
         let quota = self.quota.lock();
         let empty = |_| CachePadded::new(Mutex::new(Shard::new(Table::new(*quota))));
         self.shards.get_or_init(|| (0..SHARDS).map(empty).collect())
     }
 
-    fn each_shard(&self) -> impl Iterator<Item = MutexGuard<'_, Shard<Table>>> {
+    pub(super) fn each_shard(&self) -> impl Iterator<Item = MutexGuard<'_, Shard<Table>>> {
         self.shards
             .get()
             .into_iter()
@@ -234,7 +235,7 @@ impl RateCore {
     }
 
     /// Keeps the count of keys, and returns the change for the gauge.
-    fn recount(&self, before: usize, after: usize) -> f64 {
+    pub(super) fn recount(&self, before: usize, after: usize) -> f64 {
         if before != after {
             self.keys.fetch_add(after.wrapping_sub(before), Relaxed);
         }
@@ -243,84 +244,6 @@ impl RateCore {
 
     pub(super) fn quota(&self) -> Quota {
         *self.quota.lock()
-    }
-
-    pub(super) fn set_quota(&self, quota: Quota) {
-        self.clock.prepare_for(&quota);
-        let mut wakeups = Wakeups::new();
-        let mut growth = 0.0;
-        let mut current = self.quota.lock();
-        if std::mem::replace(&mut *current, quota) == quota {
-            return;
-        }
-        let now = || self.clock.now();
-        self.with_keyless(now(), &mut wakeups, |state, access| {
-            state.set_quota(access, &quota)
-        });
-        for mut shard in self.each_shard() {
-            let (table, mut access) = shard.access(now(), None, &mut wakeups);
-            let before = table.len();
-            table.set_quota(&mut access, quota);
-            growth += self.recount(before, table.len());
-        }
-        drop(current);
-        wake(wakeups);
-        self.common.observer.add(Gauge::Keys, growth);
-        self.common.observer.configured(quota.max_cost(), quota);
-    }
-
-    pub(super) fn pause_all(&self, length: Duration) {
-        let now = self.clock.now();
-        let mut wakeups = Wakeups::new();
-        let until = now.after(length);
-        self.with_keyless(now, &mut wakeups, |state, access| {
-            state.pause(access, until)
-        });
-        for shard in self.make_shards() {
-            let mut shard = shard.lock();
-            let (table, mut access) = shard.access(now, None, &mut wakeups);
-            table.pause(&mut access, until);
-        }
-        wake(wakeups);
-    }
-
-    pub(super) fn set_max_keys(&self, max: usize) {
-        let growth = self.reshard(max);
-        self.common.observer.add(Gauge::Keys, growth);
-    }
-
-    fn reshard(&self, max: usize) -> f64 {
-        let _changing = self.quota.lock();
-        if self.max_keys.swap(max, Relaxed) == max {
-            return 0.0;
-        }
-        let mut shards: Vec<_> = self.each_shard().collect();
-        let in_use = shards_for(max);
-        self.has_reached_max_keys.store(false, Relaxed);
-        self.shards_in_use.store(in_use, Relaxed);
-        let now = shards
-            .iter()
-            .map(|shard| shard.now)
-            .fold(self.clock.now(), Time::max);
-        // A receipt may now be redeemed in another shard than the one that issued it.
-        let log = RefundLog::after(shards.iter().map(|shard| &shard.refunds));
-        let entries: Vec<_> = shards
-            .iter_mut()
-            .map(|shard| shard.state.take_all())
-            .collect();
-        for entry in entries.into_iter().flatten() {
-            shards[shard_of(entry.id, in_use)].state.insert(now, entry);
-        }
-        let is_over = shards.iter().map(|shard| shard.state.len()).sum::<usize>() > max;
-        let mut held = 0;
-        for shard in &mut shards {
-            shard.advance(now);
-            shard.refunds = log.clone();
-            let excess = shard.state.len().saturating_sub(max / in_use);
-            shard.state.evict(now, if is_over { excess } else { 0 });
-            held += shard.state.len();
-        }
-        self.recount(self.keys.load(Relaxed), held)
     }
 
     pub(super) fn snapshot(&self) -> Snapshot {

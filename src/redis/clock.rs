@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::clock::Clock;
-use crate::time::{StoreTime, Time};
+use crate::time::StoreTime;
 
 pub(crate) struct StoreClock {
     local: Clock,
@@ -21,10 +21,7 @@ impl StoreClock {
     }
 
     pub(super) fn now(&self) -> StoreTime {
-        self.convert(self.local.now())
-    }
-
-    pub(super) fn convert(&self, local: Time) -> StoreTime {
+        let local = self.local.now();
         StoreTime(local.0.saturating_add_signed(self.offset.load(Relaxed)))
     }
 

@@ -5,7 +5,7 @@ use tokio::sync::{oneshot, watch};
 
 use crate::key::Key;
 use crate::rejection::{Reason, Rejection};
-use crate::time::{StoreTime, Time};
+use crate::time::StoreTime;
 
 /// One limit's connection to its store. The operations on one key run in the order of sending.
 pub(crate) trait Store<Op, Answer>: Send + Sync {
@@ -21,8 +21,8 @@ pub(crate) trait Store<Op, Answer>: Send + Sync {
     /// The store's own runtime, which runs whatever becomes of the callers' runtimes.
     fn runtime(&self) -> &Handle;
 
-    /// Converts a time on this machine to the store's clock.
-    fn store_time(&self, local: Time) -> StoreTime;
+    /// The time on the clock of the store, as far as this replica knows it.
+    fn now(&self) -> StoreTime;
 }
 
 pub(crate) enum Delivery<Answer> {

@@ -62,6 +62,7 @@ struct Data {
     /// What replicas owe from an outage, in order.
     held_back: Vec<Owed>,
     operations: u64,
+    last_serial: u64,
 }
 
 impl MemoryRedis {
@@ -152,7 +153,12 @@ impl Backend for Client {
     ) -> Box<dyn Store<RateOp, RateAnswer>> {
         self.link(settings, name, |data: &mut Data, key, op: RateOp, now| {
             let new = || KeyState::new(Meters::full(&op.quota), true);
-            run_rate_op(data.rates.entry(key).or_insert_with(new), &op, now)
+            run_rate_op(
+                data.rates.entry(key).or_insert_with(new),
+                &op,
+                now,
+                &mut data.last_serial,
+            )
         })
     }
 
@@ -234,7 +240,7 @@ where
         &self.client.server.runtime
     }
 
-    fn store_time(&self, local: Time) -> StoreTime {
-        StoreTime(local.0)
+    fn now(&self) -> StoreTime {
+        StoreTime(self.client.server.clock.now().0)
     }
 }

@@ -4,7 +4,7 @@ use axum::body::Body;
 use http::Request;
 use tokio::time::advance;
 use tower::Layer;
-use tower_weir::{Key, RateLayer, RateLimiter};
+use tower_weir::{Key, RateLayer, RateLimiter, Reason};
 
 use crate::support::*;
 
@@ -75,4 +75,53 @@ async fn a_flood_does_not_push_a_locked_key_out_and_a_reset_frees_it() {
     assert_eq!(status(&service, get("/200?ada")).await, 429);
     limiter.for_key(Key::new("ada")).reset();
     assert_eq!(status(&service, get("/200?ada")).await, 200);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_key_is_locked_once_no_further_attempt_fits() {
+    for quota in ["5 in any 1min", "5/min"] {
+        let service = login(quota).cost(|_| 2).layer(echo_status());
+        for expected in [401, 401, 429] {
+            assert_eq!(status(&service, get("/401?ada")).await, expected);
+        }
+        advance(secs(61)).await;
+        let response = send(&service, get("/200?ada")).await;
+        assert_eq!(refused_for(&response), Some(Reason::LockedOut), "{quota}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failure_from_before_a_reset_does_not_count_towards_a_lock() {
+    for quota in ["2 in any 10min", "2/10min"] {
+        let limiter = RateLimiter::new(quota.parse().unwrap());
+        let service = login_with(limiter.clone()).layer(slow_echo());
+        let failures = queued(passing(&service, 2, |_| get("/401?ada")));
+        limiter.for_key(Key::new("ada")).reset();
+        failures.await;
+        assert_eq!(status(&service, get("/200?ada")).await, 200, "{quota}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_flood_of_keys_buys_no_guesses() {
+    // How often the made-up names fail, in a table that is full of them.
+    for (quota, failures) in [("5 in any 10min", 5), ("5 in any 10min", 4), ("5/10min", 1)] {
+        let service = login(quota).max_keys(200).layer(echo_status());
+        let fail = async |name: &str, times| {
+            let mut guesses = 0;
+            for _ in 0..times {
+                let status = status(&service, get(&format!("/401?{name}"))).await;
+                guesses += u32::from(status == 401);
+            }
+            guesses
+        };
+        let mut guesses = 0;
+        for n in 0..600 {
+            fail(&n.to_string(), failures).await;
+            guesses += fail("ada", u32::from(n >= 200 && n % 50 == 0) * 2).await;
+        }
+        assert!(guesses <= 5, "{guesses} guesses beside {failures} failures");
+        let newcomers = passing(&service, 100, |n| get(&format!("/200?user{n}"))).await;
+        assert!(newcomers >= 90, "{newcomers} newcomers got in");
+    }
 }

@@ -15,6 +15,7 @@ mod soak;
 mod storm;
 #[path = "../support/mod.rs"]
 mod support;
+mod waiters;
 
 use std::net::SocketAddr;
 

@@ -16,6 +16,7 @@ mod prefetch;
 mod proxy;
 mod rate;
 mod server;
+mod settlements;
 #[path = "../support/mod.rs"]
 mod support;
 mod windows;

@@ -140,3 +140,27 @@ async fn a_replica_holds_at_most_a_quarter_of_the_burst_and_a_flush_returns_it()
     store.flush().await.unwrap();
     assert_eq!(rate.available().await, Ok(4000));
 }
+
+#[cfg(feature = "config")]
+#[tokio::test]
+async fn a_reload_from_a_lock_to_prefetching_gives_what_a_restart_would() {
+    use tower::Layer;
+
+    let server = Server::start().await;
+    let file = |fields| {
+        let redis = format!("redis = {{ url = '{}', timeout = '20s' }}", server.url());
+        let rate = "[rate.api]\nmatch = 'all'\nshared = true\nquota = '1000000/s'";
+        format!("{redis}\n{rate}\n{fields}").parse().unwrap()
+    };
+    let limits = tower_weir::Limits::new(file("lock = '1s'"));
+    let service = limits.layer().unwrap().layer(hello());
+    limits.reload(file("prefetch = '1s'")).unwrap();
+    let failing =
+        file("lock = '1s'\n[rate.other]\nmatch = 'all'\nquota = '1/s'\nkey = 'app:nobody'");
+    limits.reload(failing).unwrap_err();
+    for _ in 0..2000 {
+        assert_eq!(status(&service, get("/")).await, 200);
+    }
+    let calls = server.script_calls();
+    assert!(calls < 1000, "{calls} round trips");
+}

@@ -203,8 +203,7 @@ impl<M, P: Protocol + 'static, W> RateLayer<M, P, W> {
     #[track_caller]
     pub fn lock_out(self, length: Duration) -> Self {
         self.set(Setting::LockOut, |rule| {
-            rule.gate.lock_out = Some(length);
-            rule.gate.prepare_limit();
+            rule.gate.set_lock_out_in_code(length)
         })
     }
 }

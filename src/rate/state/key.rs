@@ -9,8 +9,8 @@ use super::pace::{PaceFinder, ProviderAnswer};
 use super::refunds::Change;
 use super::shortage::Shortage;
 use super::wait_queue::WaitQueue;
-use super::window::Window;
-use crate::limit::grant::Receipt;
+
+use crate::limit::grant::{ChargedAt, Kinds, Receipt};
 use crate::limit::usage::Levels;
 use crate::quota::value::Quota;
 use crate::time::{Nanos, Time};
@@ -18,33 +18,32 @@ use crate::time::{Nanos, Time};
 pub(crate) struct KeyState {
     pub(crate) meters: Meters,
     pub(super) queue: Option<Box<WaitQueue>>,
-    /// The time of the latest booking that has been charged. Each one moves it, if only by 1 ns.
-    pub(super) booked_until: Time,
-    /// Its quota came with a request, so a change of the default quota leaves it alone.
-    pub(super) on_plan: bool,
-    extras: Option<Box<Extras>>,
+    pub(super) extras: Option<Box<Extras>>,
 }
 
 /// What few keys need.
 #[derive(Default)]
-struct Extras {
+pub(super) struct Extras {
     /// After a plan changes, a key counts as new only once its old bucket would have refilled, which
     /// is at this time. Otherwise switching plans would give free tokens.
     keep_until: Time,
-    /// Windows of earlier plans.
-    dormant: Vec<Window>,
+    /// The serial of the last reset, and until when the charges that it wiped would have counted.
+    reset: (u64, Time),
     /// The quota again, charged only by requests that have ended and kept their charge. When it is
     /// used up the key is locked out. Requests still in flight may yet get their charge back.
-    kept: Option<Meters>,
-    locked_until: Time,
+    pub(super) kept: Option<Meters>,
+    pub(super) locked_until: Time,
     pace: Option<PaceFinder>,
+    /// The time of the latest booking that has been charged. Each one moves it, if only by 1 ns.
+    booked_until: Time,
 }
 
 impl Extras {
     fn is_idle(&self, now: Time) -> bool {
         self.keep_until <= now
+            && self.booked_until <= now
             && self.locked_until <= now
-            && self.dormant.iter().all(|window| window.is_empty(now))
+            && self.reset.1 <= now
             && self.kept.as_ref().is_none_or(|kept| kept.is_full(now))
             && self.pace.as_ref().is_none_or(|pace| pace.is_stale(now))
     }
@@ -59,12 +58,12 @@ pub(crate) struct Booking {
 }
 
 impl KeyState {
-    pub(crate) fn new(meters: Meters, on_plan: bool) -> Self {
+    pub(crate) fn new(mut meters: Meters, on_plan: bool) -> Self {
+        meters.on_plan = on_plan;
         Self {
             meters,
             queue: None,
-            booked_until: Time::EPOCH,
-            on_plan,
+
             extras: None,
         }
     }
@@ -79,12 +78,14 @@ impl KeyState {
                 .is_none_or(|extras| extras.is_idle(now))
     }
 
+    /// Whether it has used nothing, so that it makes no difference which plan it was on.
+    pub(crate) fn is_unused(&self, now: Time) -> bool {
+        self.queue.is_none() && !self.remembers_buckets(now) && self.meters.is_full(now)
+    }
+
     /// The bucket, if the key's whole state is one bucket on the default quota.
     pub(crate) fn bare_bucket(&self, now: Time) -> Option<&Bucket> {
-        let has_more = self.queue.is_some()
-            || self.extras.is_some()
-            || self.on_plan
-            || self.booked_until > now;
+        let has_more = self.queue.is_some() || self.extras.is_some() || self.meters.on_plan;
         self.meters.only_bucket(now).filter(|_| !has_more)
     }
 
@@ -103,8 +104,10 @@ impl KeyState {
         }
     }
 
-    pub(crate) fn locked_until(&self, now: Time) -> Option<Time> {
-        Some(self.extras.as_ref()?.locked_until).filter(|&end| end > now)
+    pub(crate) fn was_reset_since(&self, charge: &ChargedAt) -> bool {
+        self.extras
+            .as_ref()
+            .is_some_and(|extras| charge.is_before(extras.reset.0))
     }
 
     /// When a newcomer's tokens would come, if that is by `deadline`. It charges nothing.
@@ -136,8 +139,12 @@ impl KeyState {
         (since, at): (Time, Time),
         cost: u64,
     ) -> Receipt {
-        let mut receipt = access.refunds.issue(at, cost, self.meters.until_full(at));
-        receipt.booked_until = self.booked_until;
+        let mut receipt =
+            access
+                .refunds
+                .issue(at, self.meters.kinds(), cost, self.meters.until_full(at));
+        self.meters.begin(receipt.at.serial);
+        receipt.booked_until = self.booked_until();
         self.meters.take_when_due(since, at, cost);
         receipt
     }
@@ -145,7 +152,10 @@ impl KeyState {
     /// Books tokens for the time that [`due`](Self::due) has just promised.
     pub(crate) fn book(&mut self, access: &mut Access<'_>, cost: u64, due: Time) -> Booking {
         if self.has_waiters() {
-            let mut receipt = access.refunds.issue(due, cost, Default::default());
+            let mut receipt =
+                access
+                    .refunds
+                    .issue(due, self.meters.kinds(), cost, Default::default());
             receipt.booked_until = due;
             let queued_as = Some(self.book_in_queue(access.now, cost, due));
             return Booking {
@@ -154,7 +164,7 @@ impl KeyState {
                 previous: due,
             };
         }
-        let previous = self.booked_until;
+        let previous = self.booked_until();
         Booking {
             receipt: self.take_ahead(access, cost, due),
             queued_as: None,
@@ -172,8 +182,15 @@ impl KeyState {
     }
 
     pub(super) fn note_booking(&mut self, due: Time) -> Time {
-        self.booked_until = due.max(self.booked_until + Nanos(1));
-        self.booked_until
+        let latest = &mut self.extras.get_or_insert_default().booked_until;
+        *latest = due.max(*latest + Nanos(1));
+        *latest
+    }
+
+    fn booked_until(&self) -> Time {
+        self.extras
+            .as_ref()
+            .map_or(Time::EPOCH, |extras| extras.booked_until)
     }
 
     pub(crate) fn cancel(&mut self, access: &mut Access<'_>, booking: &Booking) {
@@ -197,22 +214,23 @@ impl KeyState {
 
     fn undo(&mut self, access: &mut Access<'_>, receipt: &Receipt, previous_booking: Time) {
         let now = access.now;
-        let history = access.refunds.since(access.key, receipt);
-        if history.was_reset {
+        if self.was_reset_since(&receipt.at) {
             return;
         }
-        let needed_by_bookings = if self.booked_until == receipt.booked_until {
-            self.booked_until = previous_booking;
-            Nanos::ZERO
-        } else {
-            self.booked_until - receipt.at.local.max(now)
+        let history = access.refunds.since(access.key, receipt);
+        let needed_by_bookings = match &mut self.extras {
+            Some(extras) if extras.booked_until == receipt.booked_until => {
+                extras.booked_until = previous_booking;
+                Nanos::ZERO
+            }
+            _ => self.booked_until() - receipt.at.local.max(now),
         };
         let forfeit = |index, bucket: &Bucket| {
             Some(history.overflow(receipt, now, index, bucket)? + needed_by_bookings)
         };
         self.meters.put_back(
             now,
-            Some(receipt.at.local),
+            (Some(receipt.at), receipt.at.kinds),
             (receipt.cost, receipt.cost),
             forfeit,
         );
@@ -238,15 +256,27 @@ impl KeyState {
         renewed
     }
 
-    /// Corrects a charge that was made `at` that time, if it is known.
+    /// Corrects a charge that was made `at` that time, if it is known. `plan` is that of its request,
+    /// and `serial` that of a further charge.
     pub(crate) fn settle(
         &mut self,
         access: &mut Access<'_>,
-        at: Option<Time>,
-        charged: u64,
-        actual: u64,
-    ) {
-        self.meters.settle(access.now, at, charged, actual);
+        (at, plan): (Option<ChargedAt>, Option<&Quota>),
+        (charged, actual): (u64, u64),
+        serial: u64,
+    ) -> ChargedAt {
+        let kinds = at
+            .map(|at| at.kinds)
+            .or(plan.map(Kinds::of))
+            .unwrap_or(Kinds::ALL);
+        let further = ChargedAt::new(access.now, serial, kinds);
+        if actual > charged {
+            plan.inspect(|plan| self.meters.park_missing(plan, kinds));
+            self.meters.begin(serial);
+        } else if at.is_some_and(|at| self.was_reset_since(&at)) {
+            return further;
+        }
+        self.meters.settle(access.now, (at, kinds), charged, actual);
         if actual < charged {
             let refund = Change::Refund {
                 serial: 0,
@@ -255,24 +285,7 @@ impl KeyState {
             access.refunds.record(access.key, refund);
         }
         self.rebalance(access);
-    }
-
-    /// Notes that a request which was charged `at` that time has ended and kept `cost`. If such
-    /// requests have used up the quota, the key is locked out until `lock_end`.
-    pub(crate) fn keep(&mut self, access: &mut Access<'_>, at: Time, cost: u64, lock_end: Time) {
-        let now = access.now;
-        let quota = self.meters.quota();
-        let extras = self.extras.get_or_insert_default();
-        let kept = extras.kept.get_or_insert_with(|| Meters::full(&quota));
-        if !kept.follows(&quota) {
-            kept.set_quota(now, &quota, &mut Vec::new());
-        }
-        kept.expire(at.min(now));
-        kept.take(at.min(now), cost);
-        if kept.available(at.min(now)) == 0 && extras.locked_until <= now {
-            extras.locked_until = lock_end;
-            self.refuse_waiters(access, Shortage::LockedUntil(lock_end));
-        }
+        further
     }
 
     /// Learns from a provider's answer how fast it may be called.
@@ -303,26 +316,37 @@ impl KeyState {
         plan: Option<&Quota>,
         default: &Quota,
     ) {
-        if plan.is_none() && !self.on_plan {
+        if plan.is_none() && !self.meters.on_plan {
             return;
         }
         let quota = plan.unwrap_or(default);
-        self.on_plan = plan.is_some();
+        self.meters.on_plan = plan.is_some();
         if self.meters.follows(quota) {
             return;
         }
         access
             .refunds
             .record(access.key, Change::Quota { at: access.now });
-        if self.is_idle(access.now) {
-            // The key could have been forgotten by now, and then it would start full.
-            self.meters = Meters::full(quota);
-        } else {
-            let extras = self.extras.get_or_insert_default();
-            extras.keep_until = extras
-                .keep_until
-                .max(access.now + self.meters.refill_time());
-            self.convert(access, quota);
+        self.forget_full_buckets(access.now);
+        let refill_time = self.meters.refill_time();
+        if refill_time > Nanos::ZERO && Kinds::of(quota).buckets {
+            let keep_until = &mut self.extras.get_or_insert_default().keep_until;
+            *keep_until = (access.now + refill_time).max(*keep_until);
+        }
+        self.convert(access, quota);
+    }
+
+    fn remembers_buckets(&self, now: Time) -> bool {
+        self.extras
+            .as_ref()
+            .is_some_and(|extras| extras.keep_until > now)
+    }
+
+    /// A key whose buckets have refilled could have been forgotten, and then it would start full. Call
+    /// [`convert`](Self::convert) next.
+    pub(super) fn forget_full_buckets(&mut self, now: Time) {
+        if !self.remembers_buckets(now) {
+            self.meters.forget_full_buckets(now);
         }
     }
 
@@ -335,14 +359,7 @@ impl KeyState {
     }
 
     pub(super) fn convert(&mut self, access: &mut Access<'_>, quota: &Quota) {
-        let mut dormant = self
-            .extras
-            .as_mut()
-            .map_or(Vec::new(), |extras| std::mem::take(&mut extras.dormant));
-        self.meters.set_quota(access.now, quota, &mut dormant);
-        if !dormant.is_empty() {
-            self.extras.get_or_insert_default().dormant = dormant;
-        }
+        self.meters.set_quota(access.now, quota);
         self.retime(access);
     }
 
@@ -354,10 +371,18 @@ impl KeyState {
     }
 
     pub(crate) fn reset(&mut self, access: &mut Access<'_>) {
-        access.refunds.record(access.key, Change::Reset);
+        let now = access.now;
+        let earlier = self.extras.take().unwrap_or_default();
+        let until = self
+            .meters
+            .full_at(now)
+            .max(earlier.locked_until)
+            .max(earlier.reset.1);
+        if until > now {
+            self.extras.get_or_insert_default().reset = (access.refunds.next_serial(), until);
+        }
         self.meters.refill();
-        self.booked_until = Time::EPOCH;
-        self.extras = None;
+
         self.retime(access);
     }
 
@@ -365,8 +390,10 @@ impl KeyState {
     pub(crate) fn preview(&mut self, access: &mut Access<'_>, plan: Option<&Quota>) -> Meters {
         let mut meters = self.behind_waiters(access).clone();
         if let Some(plan) = plan.filter(|plan| !meters.follows(plan)) {
-            let dormant = self.extras.as_ref().map(|extras| extras.dormant.clone());
-            meters.set_quota(access.now, plan, &mut dormant.unwrap_or_default());
+            if !self.remembers_buckets(access.now) {
+                meters.forget_full_buckets(access.now);
+            }
+            meters.set_quota(access.now, plan);
         }
         meters
     }

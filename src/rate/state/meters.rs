@@ -4,9 +4,11 @@ use smallvec::SmallVec;
 
 use super::bucket::Bucket;
 use super::pace::{Pace, Spacing};
+
 use super::window::Window;
+use crate::limit::grant::{ChargedAt, Kinds};
 use crate::limit::usage::Levels;
-use crate::quota::value::{Part, Quota};
+use crate::quota::value::{Part, Quota, Span};
 use crate::time::{Nanos, Time};
 
 /// What a key has used of one part of its quota.
@@ -50,21 +52,27 @@ impl Meter {
         }
     }
 
-    /// Whether a new `part` should take this meter over before any other.
-    fn has_period_of(&self, part: Part) -> bool {
-        match (self, part) {
-            (Self::Bucket(bucket), Part::Bucket(rate)) => bucket.rate.period == rate.period,
-            (Self::Window(window), Part::Window(rule)) => window.has_span_of(rule),
-            _ => false,
+    pub(super) fn kind(&self) -> Kinds {
+        match self {
+            Self::Bucket(_) => Kinds::BUCKETS,
+            Self::Window(_) => Kinds::WINDOWS,
+            Self::Pace(_) => Kinds::NONE,
         }
     }
 
-    /// The same balance or use under `part`, if both are buckets or both are windows.
-    fn converted(&self, now: Time, part: Part) -> Option<Self> {
-        match (self, part) {
-            (Self::Bucket(old), Part::Bucket(rate)) => Some(Self::Bucket(old.converted(now, rate))),
-            (Self::Window(old), Part::Window(rule)) => Some(Self::Window(old.converted(now, rule))),
-            _ => None,
+    pub(super) fn is_of(&self, kinds: Kinds) -> bool {
+        match self {
+            Self::Bucket(_) => kinds.buckets,
+            Self::Window(_) => kinds.windows,
+            Self::Pace(_) => false,
+        }
+    }
+
+    pub(super) fn is_full(&self, now: Time) -> bool {
+        match self {
+            Self::Bucket(bucket) => bucket.is_full(now),
+            Self::Window(window) => window.is_empty(now),
+            Self::Pace(_) => true,
         }
     }
 }
@@ -72,14 +80,23 @@ impl Meter {
 /// A meter for each part of a quota, in the quota's order. An unlimited quota has none.
 #[derive(Clone)]
 pub(crate) struct Meters {
-    each: SmallVec<[Meter; 1]>,
+    /// Those of the present quota, then the parked ones, then the dormant ones. See [`super::plans`].
+    pub(super) all: SmallVec<[Meter; 1]>,
+    pub(super) present: u8,
+    pub(super) parked: u8,
+    /// The quota came with a request, so a change of the default quota leaves it alone.
+    pub(super) on_plan: bool,
     paused_until: Time,
 }
 
 impl FromIterator<Meter> for Meters {
     fn from_iter<I: IntoIterator<Item = Meter>>(meters: I) -> Self {
+        let all: SmallVec<_> = meters.into_iter().collect();
         Self {
-            each: meters.into_iter().collect(),
+            present: all.len() as u8,
+            all,
+            parked: 0,
+            on_plan: false,
             paused_until: Time::EPOCH,
         }
     }
@@ -92,37 +109,58 @@ impl Meters {
 
     pub(super) fn of_bucket(bucket: Bucket) -> Self {
         Self {
-            each: SmallVec::from_buf([Meter::Bucket(bucket)]),
+            all: SmallVec::from_buf([Meter::Bucket(bucket)]),
+            present: 1,
+            parked: 0,
+            on_plan: false,
             paused_until: Time::EPOCH,
         }
     }
 
     /// The bucket, if there is no other meter and no pause.
     pub(crate) fn only_bucket(&self, now: Time) -> Option<&Bucket> {
-        let [Meter::Bucket(only)] = &self.each[..] else {
+        let [Meter::Bucket(only)] = &self.all[..] else {
             return None;
         };
-        (self.paused_until <= now).then_some(only)
+        (self.paused_until <= now && self.present == 1).then_some(only)
     }
 
     pub(super) fn is_one_bucket(&self) -> bool {
         self.only_bucket(Time::END).is_some()
     }
 
+    #[inline]
+    fn present(&self) -> &[Meter] {
+        &self.all[..self.present.into()]
+    }
+
+    #[inline]
+    pub(crate) fn present_mut(&mut self) -> &mut [Meter] {
+        &mut self.all[..self.present.into()]
+    }
+
+    pub(super) fn kinds(&self) -> Kinds {
+        self.present()
+            .iter()
+            .fold(Kinds::NONE, |kinds, meter| kinds.or(meter.kind()))
+    }
+
     fn buckets(&mut self) -> impl Iterator<Item = &mut Bucket> {
-        self.each.iter_mut().filter_map(|meter| match meter {
-            Meter::Bucket(bucket) => Some(bucket),
-            _ => None,
-        })
+        self.present_mut()
+            .iter_mut()
+            .filter_map(|meter| match meter {
+                Meter::Bucket(bucket) => Some(bucket),
+                _ => None,
+            })
     }
 
     #[allow(dead_code, reason = "only a shared store needs it")]
     pub(crate) fn iter(&self) -> impl Iterator<Item = &Meter> {
-        self.each.iter()
+        self.present().iter()
     }
 
     pub(crate) fn quota(&self) -> Quota {
-        self.each
+        self.present()
             .iter()
             .filter_map(Meter::part)
             .map(Quota::of)
@@ -130,14 +168,14 @@ impl Meters {
     }
 
     pub(crate) fn follows(&self, quota: &Quota) -> bool {
-        self.each
+        self.present()
             .iter()
             .filter_map(Meter::part)
             .eq(quota.parts().iter().copied())
     }
 
     pub(super) fn can_ever_fit(&self, cost: u64) -> bool {
-        self.each
+        self.present()
             .iter()
             .filter_map(Meter::part)
             .all(|part| cost <= part.capacity())
@@ -146,28 +184,62 @@ impl Meters {
     /// The first time from `now` on at which every meter has `cost` tokens.
     pub(crate) fn due(&self, now: Time, cost: u64) -> Option<Time> {
         let start = now.max(self.paused_until);
-        self.each
+        self.present()
             .iter()
             .try_fold(start, |due, meter| Some(due.max(meter.due(now, cost)?)))
     }
 
     /// Lets the windows forget what no longer counts. No later call may ask about an earlier time.
     pub(crate) fn expire(&mut self, now: Time) {
-        for meter in &mut self.each {
+        for meter in &mut self.all {
             if let Meter::Window(window) = meter {
                 window.expire(now);
+            }
+        }
+        self.drop_empty_dormant(now);
+    }
+
+    /// Notes the serial of the charge that follows, so that an empty window refunds no older one.
+    pub(super) fn begin(&mut self, serial: u64) {
+        for meter in &mut self.all {
+            if let Meter::Window(window) = meter {
+                window.begin(serial);
             }
         }
     }
 
     /// Takes tokens whether or not they are available.
     pub(crate) fn take(&mut self, at: Time, cost: u64) {
-        self.each.iter_mut().for_each(|meter| meter.take(at, cost));
+        self.present_mut()
+            .iter_mut()
+            .for_each(|meter| meter.take(at, cost));
+        self.take_from_dormant(at, cost);
+    }
+
+    fn take_from_dormant(&mut self, at: Time, cost: u64) {
+        let first = usize::from(self.present + self.parked);
+        if first < self.all.len() && self.kinds().windows {
+            self.all[first..]
+                .iter_mut()
+                .for_each(|window| window.take(at, cost));
+        }
+    }
+
+    /// Takes tokens as of a time that has passed, where they would still count.
+    pub(super) fn take_late(&mut self, now: Time, at: Time, cost: u64) {
+        self.expire(now);
+        let kinds = self.kinds();
+        for meter in self.all.iter_mut().filter(|meter| meter.is_of(kinds)) {
+            match meter {
+                Meter::Window(window) if !window.reaches_back_to(at, now) => {}
+                meter => meter.take(at, cost),
+            }
+        }
     }
 
     /// Takes tokens that have been awaited from `since` until `due`.
     pub(super) fn take_when_due(&mut self, since: Time, due: Time, cost: u64) {
-        for meter in &mut self.each {
+        for meter in self.present_mut() {
             let just_before = (due - Nanos(1)).max(since);
             match meter {
                 // This bucket rounded `due` up. An earlier charge keeps what that nanosecond earned.
@@ -177,6 +249,7 @@ impl Meters {
                 other => other.take(due, cost),
             }
         }
+        self.take_from_dormant(due, cost);
     }
 
     /// Moves a copy of the meters on to the time when a waiter will have been served.
@@ -188,7 +261,7 @@ impl Meters {
 
     /// How long each bucket takes to be full.
     pub(crate) fn until_full(&self, now: Time) -> [Nanos; Quota::MAX_PARTS] {
-        std::array::from_fn(|index| match self.each.get(index) {
+        std::array::from_fn(|index| match self.present().get(index) {
             Some(Meter::Bucket(bucket)) => bucket.until_full(now).unwrap_or(Nanos::FOREVER),
             _ => Nanos::ZERO,
         })
@@ -199,12 +272,13 @@ impl Meters {
     pub(crate) fn put_back(
         &mut self,
         now: Time,
-        at: Option<Time>,
+        (at, kinds): (Option<ChargedAt>, Kinds),
         (charged, refund): (u64, u64),
         forfeit: impl Fn(usize, &Bucket) -> Option<Nanos>,
     ) {
-        for (index, meter) in self.each.iter_mut().enumerate() {
+        for (index, meter) in self.all.iter_mut().enumerate() {
             match meter {
+                _ if !meter.is_of(kinds) => {}
                 Meter::Bucket(bucket) => {
                     if let Some(forfeit) = forfeit(index, bucket) {
                         bucket.put_back(refund, forfeit);
@@ -214,23 +288,35 @@ impl Meters {
                 Meter::Pace(_) => {}
             }
         }
-        if now < self.paused_until {
-            self.pause(self.paused_until);
-        }
+        self.renew_pause(now);
     }
 
-    /// Corrects a charge. This can leave a debt, but never more than a full meter.
-    pub(crate) fn settle(&mut self, now: Time, at: Option<Time>, charged: u64, actual: u64) {
-        match charged.checked_sub(actual) {
-            Some(refund) => self.put_back(now, at, (charged, refund), |_, _| Some(Nanos::ZERO)),
-            None => self.take(now, actual - charged),
+    /// Corrects a charge in the meters of these kinds. This can leave a debt, but never more than a
+    /// full meter.
+    pub(crate) fn settle(
+        &mut self,
+        now: Time,
+        (at, kinds): (Option<ChargedAt>, Kinds),
+        charged: u64,
+        actual: u64,
+    ) {
+        if let Some(refund) = charged.checked_sub(actual) {
+            return self.put_back(now, (at, kinds), (charged, refund), |_, _| {
+                Some(Nanos::ZERO)
+            });
+        }
+        let is_charged = |meter: &&mut Meter| meter.is_of(kinds) || matches!(meter, Meter::Pace(_));
+        for meter in self.all.iter_mut().filter(is_charged) {
+            meter.take(now, actual - charged);
         }
     }
 
     pub(super) fn refill(&mut self) {
         self.set_pace(None);
         self.paused_until = Time::EPOCH;
-        for meter in &mut self.each {
+        self.all.truncate(self.present.into());
+        self.parked = 0;
+        for meter in self.present_mut() {
             match meter {
                 Meter::Bucket(bucket) => bucket.mark = 0,
                 Meter::Window(window) => window.clear(),
@@ -240,12 +326,46 @@ impl Meters {
     }
 
     /// How long the slowest bucket takes from empty to full.
-    pub(super) fn refill_time(&mut self) -> Nanos {
-        let time = |bucket: &mut Bucket| bucket.time_to_earn(bucket.units(bucket.rate.burst));
-        self.buckets()
-            .map(|bucket| time(bucket).unwrap_or(Nanos::FOREVER))
-            .max()
-            .unwrap_or_default()
+    pub(super) fn refill_time(&self) -> Nanos {
+        let time = |meter: &Meter| match meter {
+            Meter::Bucket(bucket) => bucket.time_to_earn(bucket.units(bucket.rate.burst)),
+            _ => Some(Nanos::ZERO),
+        };
+        let times = self
+            .all
+            .iter()
+            .map(|meter| time(meter).unwrap_or(Nanos::FOREVER));
+        times.max().unwrap_or_default()
+    }
+
+    /// When nothing will be used any more.
+    pub(super) fn full_at(&self, now: Time) -> Time {
+        let time = |meter: &Meter| match meter {
+            Meter::Bucket(bucket) => now + bucket.until_full(now).unwrap_or(Nanos::FOREVER),
+            Meter::Window(window) => window.last_expiry(now).unwrap_or(now),
+            Meter::Pace(_) => now,
+        };
+        self.all.iter().map(time).fold(now, Time::max)
+    }
+
+    pub(super) fn most_used(&self, now: Time) -> u64 {
+        let levels = self.levels(now, 0);
+        let used = levels
+            .iter()
+            .map(|level| level.part.capacity() - level.available);
+        used.max().unwrap_or(0)
+    }
+
+    /// A time at which all that is used could be charged again, without ending any sooner.
+    pub(super) fn last_charge(&self, now: Time) -> Time {
+        let time = |meter: &Meter| match meter {
+            Meter::Window(window) => match window.rule.span {
+                Span::Sliding(period) => window.last_expiry(now).unwrap_or_default() - period,
+                Span::Calendar(_) => now,
+            },
+            _ => now,
+        };
+        self.present().iter().map(time).max().unwrap_or(now)
     }
 
     pub(crate) fn available(&self, now: Time) -> u64 {
@@ -257,7 +377,11 @@ impl Meters {
             Meter::Pace(_) => u64::MAX,
         };
         let unlimited = if now < self.paused_until { 0 } else { u64::MAX };
-        self.each.iter().map(available).min().unwrap_or(unlimited)
+        self.present()
+            .iter()
+            .map(available)
+            .min()
+            .unwrap_or(unlimited)
     }
 
     pub(crate) fn levels(&self, now: Time, cost: u64) -> Levels {
@@ -266,17 +390,12 @@ impl Meters {
             Meter::Window(window) => Some(window.level(now, cost)),
             Meter::Pace(_) => None,
         };
-        self.each.iter().filter_map(level).collect()
+        self.present().iter().filter_map(level).collect()
     }
 
     /// Whether nothing of the quota is used.
     pub(crate) fn is_full(&self, now: Time) -> bool {
-        let is_full = |meter: &Meter| match meter {
-            Meter::Bucket(bucket) => bucket.is_full(now),
-            Meter::Window(window) => window.is_empty(now),
-            Meter::Pace(_) => true,
-        };
-        self.paused_until <= now && self.each.iter().all(is_full)
+        self.paused_until <= now && self.all.iter().all(|meter| meter.is_full(now))
     }
 
     /// The used share of the emptiest meter. It only ranks keys for eviction, so a float will do.
@@ -286,67 +405,27 @@ impl Meters {
             Meter::Window(window) => window.spent(now),
             Meter::Pace(_) => 1.0,
         };
-        self.each
+        self.all
             .iter()
             .map(spent)
             .fold(if now < self.paused_until { 1.0 } else { 0.0 }, f64::max)
     }
 
-    /// Moves to another quota.
-    ///
-    /// Each new part takes over the old meter of its kind and period. The other parts take over
-    /// the remaining meters of their kind in order, and any that find none start full.
-    ///
-    /// A window whose period the new quota lacks goes to `dormant`, and is taken from there if a
-    /// later quota has that period. Otherwise, switching plans would wipe what a month has used.
-    pub(crate) fn set_quota(&mut self, now: Time, quota: &Quota, dormant: &mut Vec<Window>) {
+    /// A pause is stored as debt, and a slower rate would stretch it.
+    pub(super) fn lift_pause_from_bucket(&mut self, now: Time) {
         let paused_until = self.paused_until;
         if now < paused_until
             && let Some(bucket) = self.fastest_bucket()
             && { bucket.mark } == bucket.mark_with_one_left_at(paused_until)
         {
-            // A pause is stored as debt, and a slower rate would stretch it.
             bucket.mark = 0;
         }
-        let mut old = std::mem::take(&mut self.each);
-        let mut new = SmallVec::<[Option<Meter>; Quota::MAX_PARTS]>::new();
-        for &part in quota.parts() {
-            let is_heir =
-                |window: &Window| matches!(part, Part::Window(rule) if window.has_span_of(rule));
-            let same_period = match old.iter().position(|meter| meter.has_period_of(part)) {
-                Some(index) => Some(old.remove(index)),
-                None => dormant
-                    .iter()
-                    .position(is_heir)
-                    .map(|i| Meter::Window(dormant.remove(i))),
-            };
-            new.push(same_period.and_then(|meter| meter.converted(now, part)));
-        }
-        for meter in old {
-            let mut unpaired = new
-                .iter_mut()
-                .zip(quota.parts())
-                .filter(|(new, _)| new.is_none());
-            if let Some((slot, converted)) =
-                unpaired.find_map(|(slot, &part)| Some((slot, meter.converted(now, part)?)))
-            {
-                *slot = Some(converted);
-            }
-            match meter {
-                Meter::Bucket(_) => {}
-                Meter::Window(window) => dormant.push(window),
-                pace => self.each.push(pace),
-            }
-        }
-        dormant.retain(|window| !window.is_empty(now));
-        dormant.drain(..dormant.len().saturating_sub(Quota::MAX_PARTS));
-        let new = new.into_iter().zip(quota.parts());
-        self.each.insert_many(
-            0,
-            new.map(|(meter, &part)| meter.unwrap_or(Meter::new(part))),
-        );
-        if now < paused_until {
-            self.pause(paused_until);
+    }
+
+    /// Applies a pause that has yet to end to the buckets as they are now.
+    pub(super) fn renew_pause(&mut self, now: Time) {
+        if now < self.paused_until {
+            self.pause(self.paused_until);
         }
     }
 
@@ -370,17 +449,24 @@ impl Meters {
 
     /// Lets the next grant have the turn of one that was made `at` that time and never used.
     pub(super) fn undo_pace(&mut self, at: Time) {
-        if let Some(Meter::Pace(pace)) = self.each.last_mut() {
+        if let Some(Meter::Pace(pace)) = self.present_mut().last_mut() {
             pace.undo(at);
         }
     }
 
     /// Spaces grants out, or stops doing so.
     pub(super) fn set_pace(&mut self, spacing: Option<Spacing>) {
-        match (self.each.last_mut(), spacing) {
+        match (self.present_mut().last_mut(), spacing) {
             (Some(Meter::Pace(pace)), Some(spacing)) => pace.set_spacing(spacing),
-            (Some(Meter::Pace(_)), None) => _ = self.each.pop(),
-            (_, Some(spacing)) => self.each.push(Meter::Pace(Pace::new(spacing))),
+            (Some(Meter::Pace(_)), None) => {
+                self.present -= 1;
+                self.all.remove(self.present.into());
+            }
+            (_, Some(spacing)) => {
+                self.all
+                    .insert(self.present.into(), Meter::Pace(Pace::new(spacing)));
+                self.present += 1;
+            }
             (_, None) => {}
         }
     }

@@ -3,11 +3,14 @@
 pub(crate) mod access;
 pub(crate) mod bucket;
 pub(crate) mod key;
+mod lock_out;
 pub(crate) mod meters;
 pub(crate) mod pace;
+mod plans;
 pub(crate) mod refunds;
 pub(crate) mod shortage;
 pub(crate) mod table;
+mod traces;
 pub(crate) mod wait_queue;
 pub(crate) mod waiting;
 pub(crate) mod window;

@@ -11,7 +11,7 @@ use std::collections::VecDeque;
 
 use super::bucket::Bucket;
 use crate::key::Fingerprint;
-use crate::limit::grant::Receipt;
+use crate::limit::grant::{ChargedAt, Kinds, Receipt};
 use crate::quota::value::Quota;
 use crate::time::{Nanos, Time};
 
@@ -44,7 +44,6 @@ pub(super) enum Change {
     Quota {
         at: Time,
     },
-    Reset,
 }
 
 /// What has happened to a key since a receipt was issued.
@@ -53,7 +52,6 @@ pub(super) struct History {
     /// The tokens of earlier grants that have come back.
     refunded: u64,
     quota_changed_at: Time,
-    pub(super) was_reset: bool,
 }
 
 impl RefundLog {
@@ -68,19 +66,24 @@ impl RefundLog {
     }
 
     #[inline]
+    pub(crate) fn next_serial(&mut self) -> u64 {
+        self.last_serial += 1;
+        self.last_serial
+    }
+
+    #[inline]
     pub(crate) fn issue(
         &mut self,
         at: Time,
+        kinds: Kinds,
         cost: u64,
         until_full: [Nanos; Quota::MAX_PARTS],
     ) -> Receipt {
-        self.last_serial += 1;
         Receipt {
             cost,
-            at: at.into(),
+            at: ChargedAt::new(at, self.next_serial(), kinds),
             until_full,
             booked_until: Time::EPOCH,
-            serial: self.last_serial,
         }
     }
 
@@ -88,9 +91,9 @@ impl RefundLog {
         if self.events.len() == MAX_EVENTS {
             self.forgotten = self.events.pop_front().map_or(0, |event| event.serial);
         }
-        self.last_serial += 1;
+        let serial = self.next_serial();
         self.events.push_back(Record {
-            serial: self.last_serial,
+            serial,
             key,
             change,
         });
@@ -98,11 +101,11 @@ impl RefundLog {
 
     /// Records that a grant has been given back, unless no later receipt can exist.
     pub(super) fn record_refund(&mut self, key: Option<Fingerprint>, receipt: &Receipt) {
-        if receipt.serial != self.last_serial {
+        if receipt.at.serial != self.last_serial {
             self.record(
                 key,
                 Change::Refund {
-                    serial: receipt.serial,
+                    serial: receipt.at.serial,
                     tokens: receipt.cost,
                 },
             );
@@ -111,17 +114,17 @@ impl RefundLog {
 
     pub(super) fn since(&self, key: Option<Fingerprint>, receipt: &Receipt) -> History {
         let mut history = History::default();
-        if self.forgotten > receipt.serial {
+        if self.forgotten > receipt.at.serial {
             history.refunded = u64::MAX;
         }
         let newer = self
             .events
             .iter()
             .rev()
-            .take_while(|event| event.serial > receipt.serial);
+            .take_while(|event| event.serial > receipt.at.serial);
         for event in newer.filter(|event| event.key.is_none() || event.key == key) {
             match event.change {
-                Change::Refund { serial, .. } if serial > receipt.serial => {}
+                Change::Refund { serial, .. } if serial > receipt.at.serial => {}
                 Change::Refund { tokens, .. } => {
                     history.refunded = history.refunded.saturating_add(tokens);
                 }
@@ -129,7 +132,6 @@ impl RefundLog {
                     history.refunded = u64::MAX;
                     history.quota_changed_at = history.quota_changed_at.max(at);
                 }
-                Change::Reset => history.was_reset = true,
             }
         }
         history
@@ -151,7 +153,8 @@ impl History {
             tokens => bucket.time_to_earn(bucket.units(tokens)),
         };
         let at = receipt.at.local;
-        let until_full = receipt.until_full[index] - sooner.unwrap_or(Nanos::FOREVER);
+        let until_full = *receipt.until_full.get(index).unwrap_or(&Nanos::ZERO)
+            - sooner.unwrap_or(Nanos::FOREVER);
         (self.quota_changed_at <= at).then(|| now - at - until_full)
     }
 }

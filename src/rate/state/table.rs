@@ -13,6 +13,7 @@ use super::bucket::Bucket;
 use super::key::KeyState;
 use super::meters::Meters;
 use super::refunds::Change;
+use super::traces::Traces;
 use crate::key::Fingerprint;
 use crate::limit::usage::Levels;
 use crate::quota::value::{Part, Quota};
@@ -35,6 +36,8 @@ pub(crate) struct Table {
     lone_victim: (f64, u8),
     /// After a pass that found too few keys without waiters, this many evictions are skipped.
     evictions_to_skip: usize,
+    /// `None` unless keys can be locked out.
+    traces: Option<Traces>,
 }
 
 pub(crate) struct StoredKey {
@@ -124,6 +127,7 @@ impl Table {
             newest: None,
             lone_victim: (0.0, 0),
             evictions_to_skip: 0,
+            traces: None,
         }
     }
 
@@ -179,6 +183,9 @@ impl Table {
             return entry.stored.update(quota, now, run);
         }
         let mut state = KeyState::new(Meters::full(plan.unwrap_or(quota)), plan.is_some());
+        if let Some(trace) = self.traces.as_ref().and_then(|traces| traces.read(now, id)) {
+            state.inherit(now, &trace);
+        }
         let result = run(&mut state);
         if !state.is_idle(now) {
             self.make_room(now, excess());
@@ -259,7 +266,11 @@ impl Table {
             return;
         };
         // The rest of the batch only saves time, so it never includes a much emptier or locked key.
-        let similar = least.midpoint(least.max(1.0)).min(LOCKED / 2.0);
+        // Where evicted keys leave traces, nothing is given away.
+        let similar = match self.traces {
+            Some(_) => f64::INFINITY,
+            None => least.midpoint(least.max(1.0)).min(LOCKED / 2.0),
+        };
         let like_the_first = victims.partition_point(|(rank, _)| *rank <= similar);
         self.lone_victim = (
             least,
@@ -270,9 +281,18 @@ impl Table {
             },
         );
         for &(_, id) in victims.iter().take(needed.max(like_the_first)) {
-            if let Ok(entry) = self.entries.find_entry(id.get(), |entry| entry.id == id) {
-                entry.remove();
-            }
+            self.remove(now, id);
+        }
+    }
+
+    fn remove(&mut self, now: Time, id: Fingerprint) {
+        let Ok(entry) = self.entries.find_entry(id.get(), |entry| entry.id == id) else {
+            return;
+        };
+        let mut stored = entry.remove().0.stored;
+        if let Some(traces) = &mut self.traces {
+            let trace = stored.update(&self.quota, now, |state| state.trace(now));
+            traces.write(now, id, &trace, self.entries.len());
         }
     }
 
@@ -285,12 +305,12 @@ impl Table {
         self.lone_victim.1 = times - 1;
         // The margin allows for what the last victim had refilled before the pass.
         let highest = (rank * 1.1).min(LOCKED / 2.0);
-        let entry = self
-            .entries
-            .find_entry(id.get(), |entry| entry.id == id)
-            .ok();
-        let victim = entry.filter(|entry| entry.get().stored.rank(&self.quota, now) <= highest);
-        victim.map(|entry| entry.remove()).is_some()
+        let entry = self.entries.find(id.get(), |entry| entry.id == id);
+        let is_victim = entry.is_some_and(|entry| entry.stored.rank(&self.quota, now) <= highest);
+        if is_victim {
+            self.remove(now, id);
+        }
+        is_victim
     }
 
     /// Moves every key that is not on a plan to a new default quota.
@@ -301,7 +321,8 @@ impl Table {
             access.key = Some(entry.id);
             entry.stored.update(&self.quota, access.now, |state| {
                 state.serve(access);
-                if !state.on_plan {
+                if !state.meters.on_plan {
+                    state.forget_full_buckets(access.now);
                     state.convert(access, &quota);
                 }
             });
@@ -310,6 +331,35 @@ impl Table {
             .refunds
             .record(None, Change::Quota { at: access.now });
         self.quota = quota;
+    }
+
+    /// Moves each key that is on a plan to the one that `successor` names for it, if it names one. The
+    /// inner `None` stands for the default quota.
+    #[cfg(feature = "config")]
+    pub(crate) fn move_plans(
+        &mut self,
+        access: &mut Access<'_>,
+        successor: impl Fn(Fingerprint, &Quota) -> Option<Option<Quota>>,
+    ) {
+        for entry in &mut self.entries {
+            if let Stored::Whole(state) = &mut entry.stored
+                && state.meters.on_plan
+                && let Some(plan) = successor(entry.id, &state.meters.quota())
+            {
+                access.key = Some(entry.id);
+                state.serve(access);
+                state.follow(access, plan.as_ref(), &self.quota);
+            }
+        }
+    }
+
+    pub(crate) fn set_lock_outs(&mut self, on: bool) {
+        self.traces = on.then(Traces::default);
+        for entry in self.entries.iter_mut().filter(|_| !on) {
+            if let Stored::Whole(state) = &mut entry.stored {
+                state.unlock();
+            }
+        }
     }
 
     /// Pauses every key, known or not.

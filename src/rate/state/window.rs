@@ -6,11 +6,17 @@
 //! The list holds at most 32 entries. After that, one entry is merged into the next, so its tokens
 //! count for a little longer than they had to. That can delay a request, but never admits too much.
 
+use crate::limit::grant::ChargedAt;
 use crate::limit::usage::Level;
 use crate::quota::value::{Part, Span, WindowRule};
-use crate::time::Time;
+use crate::time::{Nanos, Time};
 
 const MAX_ENTRIES: usize = 32;
+
+/// Far beyond any real charge under a quota of this capacity, but small enough for many to share an entry.
+pub(crate) fn max_charge(capacity: u64) -> u64 {
+    capacity.saturating_mul(16).max(1 << 44)
+}
 
 #[derive(Clone)]
 pub(crate) struct Window {
@@ -19,6 +25,27 @@ pub(crate) struct Window {
     used: u64,
     /// In order of expiry.
     entries: Vec<Tranche>,
+    since: Since,
+}
+
+/// The oldest charge that a window holds. That is given by its serial until an entry expires, and by its
+/// time from then on. The top bit, which neither uses, says which.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Since(u64);
+
+impl Since {
+    const IS_TIME: u64 = 1 << 63;
+
+    fn time(time: Time) -> Self {
+        Self(time.0 | Self::IS_TIME)
+    }
+
+    fn covers(self, charge: &ChargedAt) -> bool {
+        match self.0 & Self::IS_TIME {
+            0 => !charge.is_before(self.0),
+            _ => Self::time(charge.local) >= self,
+        }
+    }
 }
 
 /// Fourteen bytes, which keeps a key with a full list under 600.
@@ -56,6 +83,7 @@ impl Window {
             rule,
             used: 0,
             entries: Vec::new(),
+            since: Since(0),
         }
     }
 
@@ -90,11 +118,16 @@ impl Window {
 
     /// Forgets what no longer counts at `now`. No later call may ask about an earlier time.
     pub(super) fn expire(&mut self, now: Time) {
-        if self
+        let expired = self
             .entries
-            .first()
-            .is_some_and(|first| first.expiry() <= now)
-        {
+            .iter()
+            .take_while(|entry| entry.expiry() <= now);
+        if let Some(last) = expired.last() {
+            let oldest = match self.rule.span {
+                Span::Sliding(period) => last.expiry() - period + Nanos(1),
+                Span::Calendar(_) => last.expiry(),
+            };
+            self.since = self.since.max(Since::time(oldest));
             self.used = self.used(now);
             self.entries.retain(|entry| entry.expiry() > now);
         }
@@ -108,6 +141,18 @@ impl Window {
         }
         let (expiry, _) = self.steps().find(|&(_, used)| used <= room)?;
         Some(expiry.max(now)).filter(|&due| due <= Time::END)
+    }
+
+    /// Notes the serial of the charge that follows, if that will be its first.
+    pub(super) fn begin(&mut self, serial: u64) {
+        if self.entries.is_empty() {
+            self.since = Since(serial);
+        }
+    }
+
+    /// Whether a charge that was made `at` would still count.
+    pub(super) fn reaches_back_to(&self, at: Time, now: Time) -> bool {
+        self.expiry_of(at) > now
     }
 
     /// Takes tokens whether or not they are available.
@@ -132,7 +177,18 @@ impl Window {
         let is_full = self.entries.len() == MAX_ENTRIES;
         let slice = self.rule.span.usual_length() / MAX_ENTRIES as u64;
         match &mut self.entries[..] {
-            [.., last] if last.expiry() >= expiry => *last = last.plus(cost),
+            [.., last] if last.expiry() >= expiry => {
+                let index = self
+                    .entries
+                    .partition_point(|entry| entry.expiry() < expiry);
+                let later = self.entries[index];
+                if is_full || later.expiry() == expiry {
+                    self.entries[index] = later.plus(cost);
+                } else {
+                    self.reserve();
+                    self.entries.insert(index, Tranche::new(expiry, cost));
+                }
+            }
             // In a busy window the newest entry grows until it covers its share of the period.
             [.., before, last] if is_full && expiry - before.expiry() <= slice => {
                 *last = Tranche::new(expiry, last.cost()).plus(cost);
@@ -175,7 +231,7 @@ impl Window {
     ///
     /// A caller that does not know when they were charged most likely means the newest charge that
     /// is large enough.
-    pub(crate) fn put_back(&mut self, at: Option<Time>, now: Time, charged: u64, refund: u64) {
+    pub(crate) fn put_back(&mut self, at: Option<ChargedAt>, now: Time, charged: u64, refund: u64) {
         self.expire(now);
         let first = match at {
             Some(at) => self.entry_of(at, now),
@@ -203,12 +259,21 @@ impl Window {
         }
     }
 
-    /// The first entry that can hold a charge that was made `at`, if that still counts.
-    fn entry_of(&self, at: Time, now: Time) -> Option<usize> {
-        let expiry = Some(self.expiry_of(at)).filter(|&expiry| expiry > now)?;
-        self.entries
-            .iter()
-            .position(|entry| entry.expiry() >= expiry)
+    /// The first entry that can hold `charge`, if that still counts.
+    fn entry_of(&self, charge: ChargedAt, now: Time) -> Option<usize> {
+        let at = charge.local;
+        // Without a serial, the time is only a replica's guess at when its store made the charge.
+        let counts = match charge.serial {
+            0 => self.reaches_back_to(at, now),
+            _ => self.since.covers(&charge),
+        };
+        let least_expiry = match self.rule.span {
+            Span::Sliding(period) => at + period,
+            // The period of the charge may end on an earlier billing day than the rule has now.
+            Span::Calendar(_) => at + Nanos(1),
+        };
+        let holds_it = |entry: &Tranche| counts && entry.expiry() >= least_expiry;
+        self.entries.iter().position(holds_it)
     }
 
     pub(super) fn clear(&mut self) {
@@ -267,12 +332,14 @@ impl Window {
             ..self.clone()
         };
         window.expire(now);
+
         match (self.rule.span, rule.span) {
             _ if self.has_span_of(rule) => {}
             (Span::Sliding(old), Span::Sliding(new)) => {
                 for entry in &mut window.entries {
                     entry.expiry = entry.expiry + new - old;
                 }
+                window.expire(now);
             }
             _ => {
                 window.clear();

@@ -1,72 +1,104 @@
 //! Corrects a charge: in the store, or during an outage in the allowance.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::known::Known;
-use super::ops::RateVerb;
+use super::ops::{RateVerb, StoreCharge};
 use super::shared::SharedRate;
 use crate::key::Key;
-use crate::limit::grant::ChargedAt;
+use crate::limit::decision::Demand;
+use crate::limit::grant::{ChargedAt, Kinds};
+use crate::limit::interface::Keep;
 use crate::quota::value::Quota;
-use crate::time::StoreTime;
+
+/// A key, its quota, and whether that is a plan and not the default.
+type Target<'a> = (Option<Key>, &'a Quota, bool);
 
 impl SharedRate {
-    fn in_store(&self, at: ChargedAt) -> StoreTime {
-        at.in_store
-            .unwrap_or_else(|| self.store.store_time(at.local))
+    pub(super) fn in_store(&self, charge: ChargedAt) -> StoreCharge {
+        StoreCharge {
+            at: charge
+                .in_store
+                .unwrap_or_else(|| self.store.now() - (self.clock.now() - charge.local)),
+            serial: charge.serial,
+            kinds: charge.kinds,
+        }
     }
 
-    /// Corrects a charge, in the store or else in the allowance.
-    pub(super) fn settle(
+    /// Corrects a charge, in the store or else in the allowance. Returns when a further charge was made.
+    pub(super) fn correct(
         self: &Arc<Self>,
-        (key, quota): (Option<Key>, &Quota),
+        demand: &Demand,
+        at: Option<ChargedAt>,
+        charged: u64,
+        actual: u64,
+    ) -> ChargedAt {
+        let (key, quota) = self.resolve(demand);
+        let now = self.clock.now();
+        let is_plan = demand.plan.is_some();
+        let mut further = ChargedAt::new(now, 0, at.map_or(Kinds::ALL, |at| at.kinds));
+        if quota.is_unlimited() && !self.store.is_up(key) {
+            return further;
+        }
+        if actual <= charged {
+            self.refund((key, &quota, is_plan), at, charged, actual);
+        } else if self.store.is_up(key) {
+            // Nobody waits for the store's answer, so the store is told which time to give the charge.
+            let estimate = self.store.now();
+            further.in_store = Some(estimate);
+            further.serial = estimate.0.max(self.last_serial.load(Relaxed));
+            self.send_settlement(
+                (key, &quota, is_plan),
+                at.and(Some(further)),
+                charged,
+                actual,
+            );
+        } else {
+            self.known
+                .update(&self.replica.common, (key, now), |known| {
+                    self.allowance(known, &quota, now)
+                        .take(now, actual - charged);
+                });
+            self.recover_later();
+        }
+        further
+    }
+
+    fn refund(&self, target: Target<'_>, at: Option<ChargedAt>, charged: u64, actual: u64) {
+        let (key, ..) = target;
+        if self.store.is_up(key) {
+            return self.send_settlement(target, at, charged, actual);
+        }
+        let now = self.clock.now();
+        let refund = charged - actual;
+        let put_back = |known: &mut Known| {
+            let at = at.map(|at| at.local.min(now));
+            Some(known.allowance.as_mut()?.put_back(now, at, charged, refund))
+        };
+        let rest = self.known.get(&self.replica.common, key, put_back);
+        match rest.flatten().unwrap_or(refund) {
+            0 => {}
+            rest => self.send_settlement(target, at, rest, 0),
+        }
+    }
+
+    fn send_settlement(
+        &self,
+        (key, quota, is_plan): Target<'_>,
         at: Option<ChargedAt>,
         charged: u64,
         actual: u64,
     ) {
-        let (charged, actual) = if self.store.is_up(key) {
-            self.pay_debt(key);
-            (charged, actual)
-        } else if let Some(refund) = charged.checked_sub(actual) {
-            let now = self.clock.now();
-            let put_back = |known: &mut Known| {
-                Some(known.allowance.as_mut()?.put_back(
-                    now,
-                    at.map(|at| at.local.min(now)),
-                    charged,
-                    refund,
-                ))
-            };
-            match self
-                .known
-                .get(&self.replica.common, key, put_back)
-                .flatten()
-                .unwrap_or(refund)
-            {
-                0 => return,
-                rest => (rest, 0),
-            }
-        } else {
-            let now = self.clock.now();
-            self.known
-                .update(&self.replica.common, (key, now), |known| {
-                    self.allowance(known, quota, now)
-                        .take(now, actual - charged);
-                });
-            return self.recover_later();
-        };
+        self.pay_debt(key);
         self.note_settlement(key, charged, actual);
-        let at = at.map(|at| self.in_store(at));
-        self.owe(
-            key,
-            quota,
-            RateVerb::Settle {
-                at,
-                charged,
-                actual,
-            },
-        );
+        let settle = RateVerb::Settle {
+            charge: at.map(|at| self.in_store(at)),
+            is_plan,
+            charged,
+            actual,
+        };
+        self.owe(key, quota, settle);
     }
 
     /// Gives back tokens that came from the stock or the allowance.
@@ -74,7 +106,7 @@ impl SharedRate {
         let put_back =
             |known: &mut Known| !known.owes_the_store() && known.put_back_in_stock(quota, cost);
         if self.known.get(&self.replica.common, key, put_back) != Some(true) {
-            self.settle((key, quota), None, cost, 0);
+            self.refund((key, quota, true), None, cost, 0);
         }
     }
 
@@ -83,16 +115,24 @@ impl SharedRate {
         &self,
         (key, quota): (Option<Key>, &Quota),
         at: ChargedAt,
-        cost: u64,
-        lock: Duration,
+        attempt: u64,
+        keep: Keep,
     ) {
         if self.store.is_up(key) {
             // Requests in flight may have used up the quota already, but the refusal is now longer.
             self.known.get(&self.replica.common, key, |known| {
                 known.refusal = Default::default()
             });
-            let at = self.in_store(at);
-            return self.owe(key, quota, RateVerb::Keep { at, cost, lock });
+            let charge = self.in_store(at);
+            return self.owe(
+                key,
+                quota,
+                RateVerb::Keep {
+                    charge,
+                    attempt,
+                    keep,
+                },
+            );
         }
         let now = self.clock.now();
         self.known
@@ -100,9 +140,9 @@ impl SharedRate {
                 let locked_until = known.locked_until;
                 let allowance = self.allowance(known, quota, now);
                 if locked_until.max(allowance.locked_until) <= now
-                    && allowance.meters.available(now) == 0
+                    && allowance.meters.available(now) < attempt
                 {
-                    allowance.locked_until = now.after(lock);
+                    allowance.locked_until = now.after(keep.lock);
                 }
             });
     }

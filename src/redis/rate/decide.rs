@@ -9,6 +9,7 @@ use std::time::Duration;
 use futures_util::future::{Either, TryFutureExt, select};
 
 use super::known::Known;
+use super::ops::Locks;
 use super::recovery::{Step, Taken};
 use super::shared::SharedRate;
 use super::stock::{Errand, Supply};
@@ -17,7 +18,7 @@ use crate::key::Key;
 use crate::limit::admit::wait;
 use crate::limit::common::Common;
 use crate::limit::decision::{Decision, Demand, Reply, Terms};
-use crate::limit::grant::{ChargedAt, Grant, Receipt};
+use crate::limit::grant::{ChargedAt, Grant, Kinds, Receipt};
 use crate::limit::interface::{Adjustment, Limit, RateLimit};
 use crate::limit::snapshot::Snapshot;
 use crate::limit::usage::Levels;
@@ -25,6 +26,7 @@ use crate::quota::value::Quota;
 use crate::rate::state::shortage::Shortage;
 use crate::redis::queue::OwnedTerms;
 use crate::redis::replica::attended;
+use crate::redis::scripts::rate_units;
 use crate::rejection::Rejection;
 use crate::time::{Nanos, Time};
 
@@ -114,7 +116,9 @@ impl SharedRate {
             _ => self.decide_locally(key, &quota, cost, now),
         };
         let known_due = match local {
-            Local::FromStock => return self.admit(local_receipt(now, cost), reply),
+            Local::FromStock => {
+                return self.admit(local_receipt(now, Kinds::of(&quota), cost), reply);
+            }
             Local::Short(Shortage::TooLate(Some(due))) if due <= now.after(terms.max_wait) => {
                 Some(due)
             }
@@ -178,7 +182,7 @@ impl Limit for Arc<SharedRate> {
 
     fn decide(&self, demand: &Demand, terms: &Terms<'_>, reply: &mut Reply) -> Decision {
         match self.take_surplus(demand) {
-            Some(at) => self.admit(local_receipt(at, demand.cost), reply),
+            Some(at) => self.admit(local_receipt(at, Kinds::BUCKETS, demand.cost), reply),
             None => self.decide_in_full(demand, terms, reply),
         }
     }
@@ -225,19 +229,28 @@ impl RateLimit for Arc<SharedRate> {
         Decision::Admit
     }
 
+    fn settle(
+        &self,
+        demand: &Demand,
+        at: Option<ChargedAt>,
+        charged: u64,
+        actual: u64,
+    ) -> ChargedAt {
+        self.correct(demand, at, charged, actual)
+    }
+
+    fn max_charge(&self, demand: &Demand) -> u64 {
+        rate_units::max_charge(&self.resolve(demand).1)
+    }
+
+    /// Layers rule out the other adjustments for a shared limit.
     fn adjust(&self, demand: &Demand, at: Option<ChargedAt>, adjustment: Adjustment) {
         let (key, quota) = self.resolve(demand);
-        match adjustment {
-            _ if quota.is_unlimited() => {}
-            Adjustment::Settle(actual) => self.settle((key, &quota), at, demand.cost, actual),
-            Adjustment::Keep(lock) => self.keep(
-                (key, &quota),
-                at.unwrap_or_else(|| self.clock.now().into()),
-                demand.cost,
-                lock,
-            ),
-            // Layers rule these out for a shared limit.
-            Adjustment::Pause(_) | Adjustment::Learn { .. } => {}
+        if let (Adjustment::Keep(keep), Some(at)) = (adjustment, at)
+            && !quota.is_unlimited()
+            && self.may_be_locked()
+        {
+            self.keep((key, &quota), at, demand.cost, keep);
         }
     }
 
@@ -260,8 +273,8 @@ impl RateLimit for Arc<SharedRate> {
         levels.flatten().unwrap_or_default()
     }
 
-    fn expect_lock_outs(&self) {
-        self.may_be_locked.store(true, Relaxed);
+    fn set_lock_outs(&self, on: bool) {
+        self.set_locks(if on { Locks::Expected } else { Locks::Ignored });
     }
 }
 

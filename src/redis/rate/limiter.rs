@@ -9,7 +9,7 @@ use crate::error::ConfigError;
 use crate::key::Key;
 use crate::limit::admit::acquire;
 use crate::limit::decision::Demand;
-use crate::limit::interface::{Adjustment, Limit, RateLimit};
+use crate::limit::interface::{Limit, settle_directly};
 use crate::limit::labels::Kind;
 use crate::limit::snapshot::Snapshot;
 use crate::limit::usage::Usage;
@@ -255,9 +255,7 @@ impl RedisRateScope<'_> {
 
     /// [`RedisRateLimiter::settle`] for this key.
     pub fn settle(self, charged: u64, actual: u64) {
-        self.limiter
-            .0
-            .adjust(&self.demand(charged), None, Adjustment::Settle(actual));
+        settle_directly(&self.limiter.0, &self.demand(charged), actual);
     }
 
     /// [`RedisRateLimiter::available`] for this key.

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
+use crate::limit::grant::Kinds;
+use crate::limit::interface::Keep;
 use crate::quota::value::{Part, Quota};
 use crate::rate::state::bucket::Bucket;
 use crate::rate::state::meters::{Meter, Meters};
@@ -15,19 +17,40 @@ use crate::time::{Nanos, StoreTime, Time};
 pub(crate) struct RateOp {
     pub(crate) quota: Quota,
     pub(crate) verb: RateVerb,
-    /// Whether the key may be locked out, which takes the store a second look-up.
-    pub(crate) may_be_locked: bool,
+    pub(crate) locks: Locks,
+}
+
+/// What a limit knows about lock-outs, in the order of `windows.lua`.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Locks {
+    /// It imposes none, and heeds one only if it finds it beside a key's windows.
+    Unexpected,
+    /// The store must look for one, which takes it a second look-up.
+    Expected,
+    /// The limits file has no lock, so none counts that an earlier file has imposed.
+    Ignored,
+}
+
+/// A charge as the store knows it.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) struct StoreCharge {
+    /// When the tokens were due.
+    pub(crate) at: StoreTime,
+    /// When the store made the charge, or 0 if it did not. It serves as the serial of a `ChargedAt`.
+    pub(crate) serial: u64,
+    pub(crate) kinds: Kinds,
 }
 
 #[derive(Clone, PartialEq)]
 pub(crate) enum RateVerb {
     /// Takes tokens that are due within `max_wait`.
-    Take {
-        cost: u64,
-        max_wait: Duration,
-    },
+    Take { cost: u64, max_wait: Duration },
+    /// A further charge is made as `charge` says, and a refund goes to `charge`. Without one, the
+    /// correction goes to the meters of the operation's quota, or if that is only the default, to
+    /// whichever the key has.
     Settle {
-        at: Option<StoreTime>,
+        charge: Option<StoreCharge>,
+        is_plan: bool,
         charged: u64,
         actual: u64,
     },
@@ -43,23 +66,21 @@ pub(crate) enum RateVerb {
     Charge([f64; Quota::MAX_PARTS]),
     /// A request has ended and keeps its charge, which may lock the key out.
     Keep {
-        at: StoreTime,
-        cost: u64,
-        lock: Duration,
+        charge: StoreCharge,
+        attempt: u64,
+        keep: Keep,
     },
     /// If `as_plan` is false, `available` is that of whichever plan the key is on.
-    Peek {
-        as_plan: bool,
-    },
-    Reset,
+    Peek { as_plan: bool },
+    /// If `is_plan` is false, the key may be on any plan.
+    Reset { is_plan: bool },
 }
 
 /// What the store needs to give a grant back without creating tokens.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct StoreReceipt {
-    /// When the tokens were due.
-    pub(crate) at: StoreTime,
-    /// For how long after that each bucket would have been short of full without them.
+    pub(crate) charge: StoreCharge,
+    /// For how long after they were due each bucket would have been short of full without them.
     pub(crate) until_full: [Nanos; Quota::MAX_PARTS],
 }
 

@@ -4,6 +4,7 @@
 //! that it last heard of, at its share of the rate. For a key that it knows nothing about, it assumes
 //! that little is left. Afterwards it charges the store for what it granted.
 
+use crate::limit::grant::{ChargedAt, Kinds};
 use crate::quota::value::{Part, Quota, Rate, WindowRule};
 use crate::rate::state::bucket::Bucket;
 use crate::rate::state::meters::{Meter, Meters};
@@ -28,7 +29,7 @@ impl Allowance {
     pub(super) fn new(quota: &Quota, known: Option<&Meters>, replicas: u32, now: Time) -> Self {
         let known = known.map(|known| {
             let mut known = known.clone();
-            known.set_quota(now, quota, &mut Vec::new());
+            known.set_quota(now, quota);
             known
         });
         let mut known = known.iter().flat_map(Meters::iter);
@@ -49,7 +50,7 @@ impl Allowance {
             .into_iter()
             .chain(&mut self.without_grants)
         {
-            meters.set_quota(now, &share, &mut Vec::new());
+            meters.set_quota(now, &share);
         }
         self.quota = *quota;
     }
@@ -72,7 +73,9 @@ impl Allowance {
         let own = refund.min(self.granted);
         if own > 0 {
             self.granted -= own;
-            self.charge().settle(now, at, charged, charged - own);
+            let at = at.map(|at| ChargedAt::new(at, 0, Kinds::ALL));
+            self.charge()
+                .settle(now, (at, Kinds::ALL), charged, charged - own);
         }
         refund - own
     }

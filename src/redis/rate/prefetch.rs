@@ -182,7 +182,8 @@ impl SharedRate {
                 key,
                 &quota,
                 RateVerb::Settle {
-                    at: None,
+                    charge: None,
+                    is_plan: true,
                     charged: tokens,
                     actual: 0,
                 },

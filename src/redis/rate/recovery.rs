@@ -11,6 +11,7 @@ use super::shared::SharedRate;
 use super::tokens::{SharedTokens, local_receipt};
 use crate::clock::Deadline;
 use crate::key::Key;
+use crate::limit::grant::Kinds;
 use crate::quota::value::{Part, Quota};
 use crate::rate::state::shortage::Shortage;
 use crate::redis::link::{Delivery, store_down};
@@ -65,7 +66,11 @@ impl SharedRate {
         let taken = match self.take_from_allowance(key, quota, cost, ahead) {
             Some(Ok(due)) => {
                 self.recover_later();
-                Ok(Ok(self.tokens(key, quota, local_receipt(due, cost))))
+                Ok(Ok(self.tokens(
+                    key,
+                    quota,
+                    local_receipt(due, Kinds::of(quota), cost),
+                )))
             }
             Some(Err(Shortage::TooLate(Some(due)))) if due <= deadline => {
                 return Step::DueAt(retry_time(due));

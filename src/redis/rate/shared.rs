@@ -5,15 +5,17 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
+use crossbeam_utils::atomic::AtomicCell;
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::Notify;
 
 use super::backlog::Backlog;
 use super::known::{KnownKeys, LastRefusal};
-use super::ops::{RateAnswer, RateOp, RateVerb};
+use super::ops::{Locks, RateAnswer, RateOp, RateVerb};
 use crate::clock::Clock;
 use crate::key::Key;
 use crate::limit::decision::Demand;
+use crate::limit::grant::Kinds;
 use crate::limit::labels::Gauge;
 use crate::limit::usage::Levels;
 use crate::quota::value::Quota;
@@ -35,7 +37,9 @@ pub(crate) struct SharedRate {
     pub(super) queues: Queues<Mutex<Backlog>>,
     /// In nanoseconds. 0 turns prefetching off.
     pub(super) prefetch_horizon: AtomicU64,
-    pub(super) may_be_locked: AtomicBool,
+    locks: AtomicCell<Locks>,
+    /// The serial of the store's latest answer, which a guess at its clock must not fall behind.
+    pub(super) last_serial: AtomicU64,
     /// Whether a task is waiting to charge the store for an outage.
     pub(super) is_recovering: AtomicBool,
 }
@@ -55,7 +59,8 @@ impl SharedRate {
             known: KnownKeys::new(),
             queues: Queues::default(),
             prefetch_horizon: AtomicU64::new(0),
-            may_be_locked: AtomicBool::new(false),
+            locks: AtomicCell::new(Locks::Unexpected),
+            last_serial: AtomicU64::new(0),
             is_recovering: AtomicBool::new(false),
         })
     }
@@ -88,7 +93,16 @@ impl SharedRate {
 
     #[inline]
     pub(crate) fn may_be_locked(&self) -> bool {
-        self.may_be_locked.load(Relaxed)
+        self.locks.load() == Locks::Expected
+    }
+
+    pub(super) fn set_locks(&self, locks: Locks) {
+        if self.locks.swap(locks) == Locks::Expected && locks == Locks::Ignored {
+            self.known.for_each(|known| {
+                known.refusal = LastRefusal::default();
+                known.locked_until = Time::EPOCH;
+            });
+        }
     }
 
     /// The key that is charged, and its quota. Requests without a key share one for each plan.
@@ -102,7 +116,7 @@ impl SharedRate {
         RateOp {
             quota: *quota,
             verb,
-            may_be_locked: self.may_be_locked(),
+            locks: self.locks.load(),
         }
     }
 
@@ -116,7 +130,7 @@ impl SharedRate {
         self.known.get(&self.replica.common, key, |known| {
             known.refusal = LastRefusal::default();
             if let Some(meters) = &mut known.meters {
-                meters.settle(now, None, charged, actual);
+                meters.settle(now, (None, Kinds::ALL), charged, actual);
             }
         });
     }
@@ -155,11 +169,17 @@ impl SharedRate {
     pub(crate) async fn reset_key(&self, demand: &Demand) -> Result<(), Rejection> {
         let (key, quota) = self.resolve(demand);
         self.pay_debt(key);
-        let op = self.op(&quota, RateVerb::Reset);
-        self.store
-            .call(key, op, |_, _| ())
-            .await
-            .map_err(|_| store_down())?;
+        let op = self.op(
+            &quota,
+            RateVerb::Reset {
+                is_plan: demand.plan.is_some(),
+            },
+        );
+        let reset = self
+            .store
+            .call(key, op, |answer, _| answer.receipt.charge.serial);
+        let serial = reset.await.map_err(|_| store_down())?;
+        self.last_serial.fetch_max(serial, Relaxed);
         self.known.get(&self.replica.common, key, |known| {
             known.refusal = LastRefusal::default();
             known.locked_until = Time::EPOCH;

@@ -1,13 +1,14 @@
 //! Asks the store for tokens, and keeps them safe until a request has them.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::known::LastRefusal;
 use super::ops::{RateAnswer, RateVerb, StoreReceipt};
 use super::shared::SharedRate;
 use crate::key::Key;
-use crate::limit::grant::{ChargedAt, Receipt};
+use crate::limit::grant::{ChargedAt, Kinds, Receipt};
 use crate::quota::value::Quota;
 use crate::rate::state::shortage::Shortage;
 use crate::redis::link::{Arrival, Failure};
@@ -47,10 +48,10 @@ impl Drop for SharedTokens {
 }
 
 /// For tokens from this replica's stock, or from its allowance for an outage.
-pub(super) fn local_receipt(due: Time, cost: u64) -> Receipt {
+pub(super) fn local_receipt(due: Time, kinds: Kinds, cost: u64) -> Receipt {
     Receipt {
         cost,
-        at: due.into(),
+        at: ChargedAt::new(due, 0, kinds),
         ..Receipt::default()
     }
 }
@@ -74,11 +75,12 @@ impl SharedRate {
         let Receipt {
             cost, until_full, ..
         } = *receipt;
-        let Some(at) = receipt.at.in_store else {
+        if receipt.at.in_store.is_none() {
             return self.undo_local_grant(key, quota, cost);
-        };
+        }
         self.note_settlement(key, cost, 0);
-        let receipt = StoreReceipt { at, until_full };
+        let charge = self.in_store(receipt.at);
+        let receipt = StoreReceipt { charge, until_full };
         self.owe(
             key,
             quota,
@@ -120,7 +122,8 @@ impl SharedRate {
                 }
                 return Err(Shortage::TooLate(None));
             }
-            let now = limit.clock.now();
+            // This may run on the store's thread, whose clock is behind if the caller's is paused.
+            let now = limit.clock.now().max(asked);
             let due = now.after(answer.wait);
             // Counting from before the question errs towards asking again early, and wastes no token.
             let holds_until = asked.after(answer.wait).min(asked + REFUSAL_HOLDS);
@@ -130,11 +133,15 @@ impl SharedRate {
                 due,
             });
             limit.remember(key, &quota, &answer, now, refusal);
+            limit
+                .last_serial
+                .fetch_max(answer.receipt.charge.serial, Relaxed);
             if answer.granted {
-                let StoreReceipt { at, until_full } = answer.receipt;
+                let StoreReceipt { charge, until_full } = answer.receipt;
+
                 let at = ChargedAt {
-                    local: due,
-                    in_store: Some(at),
+                    in_store: Some(charge.at),
+                    ..ChargedAt::new(due, charge.serial, charge.kinds)
                 };
                 Ok(limit.tokens(
                     key,

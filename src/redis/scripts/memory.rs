@@ -4,26 +4,44 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 
+use crate::limit::grant::{ChargedAt, Kinds};
 use crate::rate::state::access::Access;
 use crate::rate::state::bucket::Bucket;
 use crate::rate::state::key::KeyState;
 use crate::rate::state::meters::Meter;
 use crate::rate::state::refunds::RefundLog;
 use crate::redis::bulkhead::ops::{LeaseOp, LeaseVerb};
-use crate::redis::rate::ops::{RateAnswer, RateOp, RateVerb, StoreReceipt, Used};
+use crate::redis::rate::ops::{
+    Locks, RateAnswer, RateOp, RateVerb, StoreCharge, StoreReceipt, Used,
+};
 use crate::time::{StoreTime, Time};
 
-pub(crate) fn run_rate_op(state: &mut KeyState, op: &RateOp, now: Time) -> RateAnswer {
+fn charged_at(charge: StoreCharge) -> ChargedAt {
+    ChargedAt::new(Time(charge.at.0), charge.serial, charge.kinds)
+}
+
+/// A serial is a time, as in Redis. `last_serial` keeps those of one paused instant in order.
+pub(crate) fn run_rate_op(
+    state: &mut KeyState,
+    op: &RateOp,
+    now: Time,
+    last_serial: &mut u64,
+) -> RateAnswer {
+    let mut refunds = RefundLog::default();
+    refunds.last_serial = now.0.max(*last_serial);
     let access = &mut Access {
         now,
         key: None,
         wakeups: &mut Vec::new(),
-        refunds: &mut RefundLog::default(),
+        refunds: &mut refunds,
         admitted: &mut 0,
     };
     state.serve(access);
-    if matches!(op.verb, RateVerb::Take { .. }) || state.is_idle(now) {
+    if matches!(op.verb, RateVerb::Take { .. }) || state.is_unused(now) {
         state.follow(access, Some(&op.quota), &op.quota);
+    }
+    if op.locks == Locks::Ignored {
+        state.unlock();
     }
     let mut answer = RateAnswer {
         granted: false,
@@ -31,7 +49,11 @@ pub(crate) fn run_rate_op(state: &mut KeyState, op: &RateOp, now: Time) -> RateA
         locked_for: Duration::ZERO,
         available: 0,
         receipt: StoreReceipt {
-            at: StoreTime(now.0),
+            charge: StoreCharge {
+                at: StoreTime(now.0),
+                serial: 0,
+                kinds: Kinds::of(&op.quota),
+            },
             until_full: Default::default(),
         },
         used: SmallVec::new(),
@@ -45,39 +67,55 @@ pub(crate) fn run_rate_op(state: &mut KeyState, op: &RateOp, now: Time) -> RateA
             answer.wait = now.until(due.max(locked_until.unwrap_or(now)));
             answer.granted = locked_until.is_none() && answer.wait <= max_wait;
             if answer.granted {
-                let until_full = state.take_with_receipt(access, (now, due), cost).until_full;
-                answer.receipt = StoreReceipt {
-                    at: StoreTime(due.0),
-                    until_full,
-                };
+                answer.receipt.until_full =
+                    state.take_with_receipt(access, (now, due), cost).until_full;
+                answer.receipt.charge.at = StoreTime(due.0);
             }
         }
         RateVerb::Settle {
-            at,
+            charge,
+            is_plan,
             charged,
             actual,
-        } => state.settle(access, at.map(|at| Time(at.0)), charged, actual),
+        } => {
+            let plan = (is_plan || charge.is_some()).then_some(&op.quota);
+
+            let serial = charge.map_or(access.refunds.last_serial, |charge| charge.serial);
+            state.settle(
+                access,
+                (charge.map(charged_at), plan),
+                (charged, actual),
+                serial,
+            );
+        }
+        RateVerb::Undo { receipt, .. } if state.was_reset_since(&charged_at(receipt.charge)) => {}
         RateVerb::Undo { cost, receipt, .. } => {
-            let at = Time(receipt.at.0);
+            let charge = charged_at(receipt.charge);
+            let at = charge.local;
             // What would have overflowed since stays spent, and so does what later bookings need.
             let forfeit = |index: usize, bucket: &Bucket| {
-                Some((now - at - receipt.until_full[index]) + (bucket.due(now, 0)? - at.max(now)))
+                let until_full = receipt.until_full.get(index).copied().unwrap_or_default();
+                Some((now - at - until_full) + (bucket.due(now, 0)? - at.max(now)))
             };
-            state.meters.put_back(now, Some(at), (cost, cost), forfeit);
+            state
+                .meters
+                .put_back(now, (Some(charge), charge.kinds), (cost, cost), forfeit);
         }
         RateVerb::Charge(tokens) => {
-            state.meters = state
-                .meters
-                .iter()
-                .zip(tokens)
-                .map(|(meter, tokens)| charged(meter, tokens, now))
-                .collect()
+            let meters = state.meters.present_mut().iter_mut();
+            for (meter, tokens) in meters.zip(tokens) {
+                charge(meter, tokens, now);
+            }
         }
-        RateVerb::Keep { at, cost, lock } => state.keep(access, Time(at.0), cost, now.after(lock)),
+        RateVerb::Keep {
+            charge,
+            attempt,
+            keep,
+        } => state.keep(access, charged_at(charge), attempt, keep),
         RateVerb::Peek { as_plan } => {
             answer.available = state.available(access, as_plan.then_some(&op.quota))
         }
-        RateVerb::Reset => state.reset(access),
+        RateVerb::Reset { .. } => state.reset(access),
     }
     answer.locked_for = now.until(state.locked_until(now).unwrap_or(now));
     answer.used = state
@@ -85,12 +123,13 @@ pub(crate) fn run_rate_op(state: &mut KeyState, op: &RateOp, now: Time) -> RateA
         .iter()
         .filter_map(|meter| used(meter, asked_for, now))
         .collect();
+    *last_serial = refunds.last_serial;
+    answer.receipt.charge.serial = refunds.last_serial;
     answer
 }
 
-fn charged(meter: &Meter, tokens: f64, now: Time) -> Meter {
-    let mut meter = meter.clone();
-    match &mut meter {
+fn charge(meter: &mut Meter, tokens: f64, now: Time) {
+    match meter {
         Meter::Bucket(bucket) => {
             let units = (tokens * bucket.rate.period.as_f64()).ceil() as i128;
             *bucket = Bucket::owing(
@@ -103,7 +142,6 @@ fn charged(meter: &Meter, tokens: f64, now: Time) -> Meter {
         Meter::Window(window) => window.take(now, tokens as u64),
         Meter::Pace(_) => {}
     }
-    meter
 }
 
 fn used(meter: &Meter, cost: u64, now: Time) -> Option<Used> {

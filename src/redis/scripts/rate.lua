@@ -2,8 +2,9 @@
 -- call's serial number, how many milliseconds to remember it for, and a flag to repeat in the answer.
 -- Then come the operations. Each is:
 --   the number of its key, the number of the key with its windows or 0, repeats, verb, cost, argument,
---   n, m, n times (period, unit, rate, burst), m times the seven numbers of a window,
---   and unless it is a TAKE, four more arguments.
+--   what it knows of lock-outs, n, m, n times (period, unit, rate, burst), m times the seven numbers of a window.
+-- Unless it is a TAKE, four more arguments follow, and then the charge that it is about: the time at
+-- which that was made or 0, and a flag each for whether it has gone to buckets and to windows.
 -- A token is `unit` units, and a microsecond earns `rate` of them.
 -- Nothing is written until every operation has been decided.
 
@@ -63,6 +64,15 @@ local function is_idle(balance)
     if owed > 0 then return false end
   end
   return true
+end
+
+local function until_full(balance)
+  local rates, longest = balance.rates, 0
+  for i = 1, #rates do
+    local time = balance[i] / rates[i].rate
+    if time > longest then longest = time end
+  end
+  return longest
 end
 
 -- The same balances under another quota, capped at its bursts. Rates with the same period pair
@@ -129,7 +139,7 @@ local function take(balance, windows, cost, max_wait, repeats)
     owed = owed + times * cost * r.unit
     balance[i], balance.changed = owed < MOST and owed or MOST, true
   end
-  if windows then W.add(windows, now + wait, nil, function() return times * cost end) end
+  if windows then W.take(windows, now + wait, now, times * cost) end
   return answer(balance, windows, times, 1, wait, cost), times
 end
 
@@ -140,69 +150,83 @@ local function add(balance, tokens_for)
   end
 end
 
--- Everything but a TAKE. `as_planned` gives the balance under the operation's own quota.
-local function adjust(verb, balance, windows, as_planned, cost, argument, more)
+-- Corrects a charge by `tokens`. `to_buckets` says how much each bucket gets back or is charged.
+local function correct(stored, windows, quota, at, charged, tokens, more, to_buckets)
+  local serial, has_buckets, has_windows = more[5], more[6] == 1, more[7] == 1
+  if tokens < 0 and W.was_reset_since(windows, serial) then return end
+  if not has_buckets and not has_windows then
+    -- The caller does not know the key's plan. The key is on the default unless it shows signs of another.
+    local is_on_default = (is_idle(stored) or stored.quota == quota) and W.are_as_ruled(windows)
+    has_buckets, has_windows = is_on_default or not is_idle(stored), is_on_default or W.are_used(windows)
+  end
+  if has_buckets then add(stored, to_buckets) end
+  if has_windows then W.correct(windows, at, serial, charged, tokens) end
+end
+
+-- Everything but a TAKE. The `stored` balance is that of whichever plan the key is on.
+local function adjust(verb, stored, windows, quota, cost, argument, more)
+  local function as_planned()
+    if quota == '' then return read(nil, quota) end
+    return stored.quota == quota and stored or converted(stored, quota)
+  end
   local n = #as_planned().rates
   if verb == SETTLE then
-    add(balance, function() return cost end)
-    if windows then W.add(windows, cost > 0 and 0 or argument, more[1], function() return cost end) end
+    correct(stored, windows, quota, argument, more[1], cost, more, function() return cost end)
   elseif verb == UNDO or verb == UNDO_LATE then
     -- What would have overflowed the bucket since stays spent, and so does what later bookings need.
-    add(balance, function(i, r)
+    correct(stored, windows, quota, argument, cost, -cost, more, function(i, r)
       local overflow = max(0, now - argument - (more[i] or 0))
-      local booked = max(0, (balance[i] - r.burst * r.unit) / r.rate - max(0, argument - now) - 1)
+      local booked = max(0, (stored[i] - r.burst * r.unit) / r.rate - max(0, argument - now) - 1)
       if verb == UNDO_LATE then booked = 0 end
       return -max(0, cost - (overflow + booked) * r.rate / r.unit)
     end)
-    if windows then W.add(windows, argument, cost, function() return -cost end) end
   elseif verb == CHARGE then
-    add(balance, function(i) return more[min(i, n)] or 0 end)
-    if windows then W.add(windows, 0, nil, function(i) return more[n + i] end) end
-  elseif verb == KEEP and windows then
-    W.keep(windows, as_planned().rates, argument, cost, more[1])
+    if n > 0 then add(stored, function(i) return more[min(i, n)] end) end
+    W.charge_each(windows, function(i) return more[n + i] end)
+  elseif verb == KEEP and not W.was_reset_since(windows, more[5]) then
+    W.keep(windows, as_planned().rates, argument, cost, more[1], more[2])
   elseif verb == RESET then
-    add(balance, function() return -MOST end)
-    balance.keep = 0
-    W.reset(windows.extras)
+    local is_on_windows_alone = more[6] == 0 and more[7] == 1
+    W.reset(windows, is_on_windows_alone and 0 or until_full(stored))
+    add(stored, function() return -MOST end)
+    stored.keep = 0
   elseif verb == PEEK then
-    local shown, least = argument == 1 and as_planned() or balance, MOST
+    local shown, least = argument == 1 and as_planned() or stored, MOST
     for i, r in ipairs(shown.rates) do least = min(least, max(0, r.burst - ceil(shown[i] / r.unit))) end
-    return answer(as_planned(), windows, 1, 0, W.available(windows, least), 0)
+    return answer(as_planned(), W.preview(windows), 1, 0, W.available(windows, least), 0)
   end
-  return answer(as_planned(), windows, 1, 0, 0, 0)
+  return answer(as_planned(), W.preview(windows), 1, 0, 0, 0)
 end
 
 local balances, extras, answers = {}, {}, { pack('<ddd', serial, flag, now) }
 while at <= #ops do
-  local k, w, repeats, verb, cost, argument, n, m, rest = unpack_at('<dddddddd', ops, at)
+  local k, w, repeats, verb, cost, argument, locks, n, m, rest = unpack_at('<ddddddddd', ops, at)
   at = rest + 32 * n
   local quota, windows = sub(ops, rest, at - 1), nil
   if w > 0 then
     W = W or load_windows()
     extras[w] = extras[w] or W.read(values[w])
-    windows = W.open(extras[w], W.rules(ops, at, m), verb == PEEK)
+    windows = { extras = extras[w], rules = W.rules(ops, at, m), locks = locks }
     at = at + 56 * m
   end
   local balance = balances[k] or read(values[k], quota)
-  balances[k] = balance
-  if n == 0 and verb ~= RESET then
-    -- The buckets of an earlier plan are left as they are.
-    balance = read(nil, quota)
-  elseif n > 0 and balance.quota ~= quota and (verb == TAKE or is_idle(balance)) then
+  if n > 0 and balance.quota ~= quota and (verb == TAKE or is_idle(balance)) then
     balance = converted(balance, quota)
-    balances[k] = balance
   end
+  balances[k] = balance
   if verb == TAKE then
+    -- The buckets of an earlier plan are left as they are.
+    if n == 0 then balance = read(nil, quota) end
+    if windows then W.follow(windows) end
     while repeats > 0 do
       local taken, times = take(balance, windows, cost, argument, repeats)
       answers[#answers + 1], repeats = taken, repeats - times
     end
   else
-    local more = { unpack_at('<dddd', ops, at) }
+    local more = { unpack_at('<ddddddd', ops, at) }
     at = table.remove(more)
-    local function as_planned() return balance.quota == quota and balance or converted(balance, quota) end
     for _ = 1, repeats do
-      answers[#answers + 1] = adjust(verb, balance, windows, as_planned, cost, argument, more)
+      answers[#answers + 1] = adjust(verb, balance, windows, quota, cost, argument, more)
     end
   end
 end
@@ -222,13 +246,9 @@ end
 
 for k, balance in pairs(balances) do
   if balance.changed then
-    local rates, until_full = balance.rates, balance.keep
-    for i = 1, #rates do
-      local time = balance[i] / rates[i].rate
-      if time > until_full then until_full = time end
-    end
+    local rates, lifetime = balance.rates, max(balance.keep, until_full(balance))
     balance[#rates + 1] = balance.quota
-    store(KEYS[k], #rates > 0 and pack(STORED[#rates], now, balance.keep, unpack(balance)), until_full)
+    store(KEYS[k], #rates > 0 and pack(STORED[#rates], now, balance.keep, unpack(balance)), lifetime)
   end
 end
 for w, value in pairs(extras) do

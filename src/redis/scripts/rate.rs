@@ -8,11 +8,14 @@ use smallvec::SmallVec;
 
 use super::rate_units::{MOST, Units};
 use super::script::{CallHeader, MAX_DOUBT, Run, Script, numbers, push};
+use crate::limit::grant::Kinds;
 use crate::limit::labels::Kind;
 use crate::quota::value::{Part, Quota, Span, WindowRule};
 use crate::redis::clock::StoreClock;
 use crate::redis::link::Arrival;
-use crate::redis::rate::ops::{RateAnswer, RateOp, RateVerb, StoreReceipt, Used};
+use crate::redis::rate::ops::{
+    Locks, RateAnswer, RateOp, RateVerb, StoreCharge, StoreReceipt, Used,
+};
 use crate::time::{Nanos, StoreTime, Time};
 
 /// How long the store remembers a call that carries nothing owed. If it is needed after that, a few
@@ -45,16 +48,43 @@ struct Instruction {
     cost: f64,
     argument: f64,
     /// A `Take` has none.
-    more: Option<[f64; Quota::MAX_PARTS]>,
+    more: Option<More>,
+}
+
+struct More {
+    arguments: [f64; Quota::MAX_PARTS],
+    /// The serial of the charge that it is about, and whether that has gone to buckets and to windows.
+    /// All are 0 if the store is to find that out.
+    charge: [f64; 3],
 }
 
 impl Instruction {
     fn new(verb: &RateVerb, quota: &Quota) -> Self {
-        let with = |opcode, cost, argument, more| Self {
+        let (serial, kinds) = match *verb {
+            RateVerb::Settle {
+                charge: Some(charge),
+                ..
+            }
+            | RateVerb::Undo {
+                receipt: StoreReceipt { charge, .. },
+                ..
+            }
+            | RateVerb::Keep { charge, .. } => (charge.serial, charge.kinds),
+            RateVerb::Settle { is_plan: false, .. } | RateVerb::Reset { is_plan: false } => {
+                (0, Kinds::NONE)
+            }
+            _ => (0, Kinds::of(quota)),
+        };
+        let charge = [
+            micros(StoreTime(serial)),
+            kinds.buckets.into(),
+            kinds.windows.into(),
+        ];
+        let with = |opcode, cost, argument, arguments| Self {
             opcode,
             cost,
             argument,
-            more: Some(more),
+            more: Some(More { arguments, charge }),
         };
         let for_all = |value| [value; Quota::MAX_PARTS];
         match *verb {
@@ -65,15 +95,16 @@ impl Instruction {
                 more: None,
             },
             RateVerb::Settle {
-                at,
+                charge,
                 charged,
                 actual,
+                ..
             } => {
                 let difference = (i128::from(actual) - i128::from(charged)) as f64;
                 with(
                     Opcode::Settle,
                     difference,
-                    at.map_or(0.0, micros),
+                    charge.map_or(0.0, |charge| micros(charge.at)),
                     for_all(charged as f64),
                 )
             }
@@ -90,18 +121,28 @@ impl Instruction {
                 with(
                     opcode,
                     cost as f64,
-                    micros(receipt.at),
+                    micros(receipt.charge.at),
                     in_script_order(quota, until_full),
                 )
             }
             RateVerb::Charge(tokens) => {
                 with(Opcode::Charge, 0.0, 0.0, in_script_order(quota, tokens))
             }
-            RateVerb::Keep { at, cost, lock } => {
-                with(Opcode::Keep, cost as f64, micros(at), for_all(length(lock)))
+            RateVerb::Keep {
+                charge,
+                attempt,
+                keep,
+            } => {
+                let arguments = [length(keep.lock), attempt as f64, 0.0, 0.0];
+                with(
+                    Opcode::Keep,
+                    keep.tokens as f64,
+                    micros(charge.at),
+                    arguments,
+                )
             }
             RateVerb::Peek { as_plan } => with(Opcode::Peek, 0.0, as_plan.into(), for_all(0.0)),
-            RateVerb::Reset => with(Opcode::Reset, 0.0, 0.0, for_all(0.0)),
+            RateVerb::Reset { .. } => with(Opcode::Reset, 0.0, 0.0, for_all(0.0)),
         }
     }
 }
@@ -216,7 +257,11 @@ impl RateScript {
         };
         let time = |micros: f64| Duration::from_micros(micros as u64);
         let mut receipt = StoreReceipt {
-            at: now + Nanos(1000) * (wait as u64).min(MOST),
+            charge: StoreCharge {
+                at: now + Nanos(1000) * (wait as u64).min(MOST),
+                serial: now.0,
+                kinds: Kinds::of(&op.quota),
+            },
             until_full: Default::default(),
         };
         let mut used = SmallVec::new();
@@ -285,17 +330,13 @@ impl Script for RateScript {
         let mut second_keys = vec![0; keys.len()];
         for &Run {
             key,
-            op:
-                RateOp {
-                    quota,
-                    verb,
-                    may_be_locked,
-                },
+            op: RateOp { quota, verb, locks },
             repeats,
         } in runs
         {
-            let is_for_operator = matches!(verb, RateVerb::Peek { .. } | RateVerb::Reset);
-            let needs_second = *may_be_locked || is_for_operator || windows(quota).next().is_some();
+            // Any other operation may concern the windows of another plan, or a reset.
+            let is_take = matches!(verb, RateVerb::Take { .. });
+            let needs_second = !is_take || *locks == Locks::Expected || Kinds::of(quota).windows;
             if needs_second && second_keys[key] == 0 {
                 keys.push(format!("{}{{{}}}", self.windows_prefix, keys[key]));
                 second_keys[key] = keys.len();
@@ -310,9 +351,12 @@ impl Script for RateScript {
                 &mut bytes,
                 [key + 1, second_keys[key], repeats, opcode as usize].map(|number| number as f64),
             );
-            push(&mut bytes, [cost, argument]);
+            push(&mut bytes, [cost, argument, f64::from(*locks as u8)]);
             self.push_quota(&mut bytes, quota);
-            push(&mut bytes, more.into_iter().flatten());
+            if let Some(More { arguments, charge }) = more {
+                push(&mut bytes, arguments);
+                push(&mut bytes, charge);
+            }
         }
         keys.push(call.record.into());
         bytes

@@ -6,6 +6,7 @@
 
 use crate::error::ConfigError;
 use crate::quota::value::{Part, Quota, Rate};
+use crate::rate::state::window;
 
 /// Half of what a double holds exactly, which leaves as much again for debt.
 pub(super) const MOST: u64 = 1 << 52;
@@ -58,6 +59,22 @@ impl Units {
             },
         }
     }
+}
+
+/// The most that one request is charged, so that a few such charges still add up exactly.
+pub(crate) fn max_charge(quota: &Quota) -> u64 {
+    let most = |part: &Part| match *part {
+        Part::Bucket(rate) => {
+            let Units { unit, burst, .. } = Units::new(rate);
+            (MOST / 4 / unit).max(2 * burst)
+        }
+        Part::Window(_) => u64::MAX,
+    };
+    quota
+        .parts()
+        .iter()
+        .map(most)
+        .fold(window::max_charge(quota.max_cost()), u64::min)
 }
 
 /// Refuses a quota that Redis would count differently from what it says.

@@ -1,10 +1,13 @@
 -- Windows and lock-outs. This file comes first in the same script as rate.lua.
 --
 -- A key's *extras* are one MessagePack list: the time of writing, the end of its lock-out, its
--- windows, and then what requests that have ended kept of its windows and of its buckets.
+-- windows, what requests that have ended kept of its windows and of its buckets, and the time of its
+-- last reset with the time until which that matters.
 -- A window is a list too: 1 for a calendar or 0 for a sliding one, its usual length, 1 if the last
--- quota had it, and its entries. Those are pairs of an expiry and a cost, in order of expiry.
--- All times are Unix microseconds.
+-- quota had it, its entries, and its bounds. Entries are pairs of an expiry and a cost, in order of expiry.
+-- The bounds tell which charges are in it: those that were made from the first bound on, and were due
+-- from the second on.
+-- All times are Unix microseconds. Version 0.1 writes no reset and no bounds, and reads past them.
 
 -- Globals are slow to reach in Redis's sandbox.
 local pack, unpack_at, unpack, sub, format = struct.pack, struct.unpack, unpack, string.sub, string.format
@@ -16,8 +19,10 @@ local now = time[1] * 1e6 + time[2]
 -- Making these functions takes time, so a call that has only buckets does not.
 local function load_windows()
   local W, MAX_ENTRIES, MOST = {}, 32, 2 ^ 52
-  local WRITTEN, LOCKED_UNTIL, WINDOWS, KEPT_WINDOWS, KEPT_BUCKETS = 1, 2, 3, 4, 5
-  local CALENDAR, LENGTH, ACTIVE, ENTRIES = 1, 2, 3, 4
+  local WRITTEN, LOCKED_UNTIL, WINDOWS, KEPT_WINDOWS, KEPT_BUCKETS, RESET = 1, 2, 3, 4, 5, 6
+  local CALENDAR, LENGTH, ACTIVE, ENTRIES, BOUNDS = 1, 2, 3, 4, 5
+  local FIRST_MADE, FIRST_DUE = 1, 2
+  local LOCKS_EXPECTED, LOCKS_IGNORED = 1, 2
 
   function W.rules(ops, at, count)
     local rules = {}
@@ -56,22 +61,30 @@ local function load_windows()
     return now, 0
   end
 
-  local function take(entries, rule, at, cost)
+  -- `rule` may be nil, and then a calendar takes tokens only for a period that it has begun.
+  local function take(window, rule, at, made, cost)
+    local entries = window[ENTRIES]
     if cost <= 0 then return end
+    if #entries == 0 then window[BOUNDS] = { min(made, now), 0 } end
     -- A period that has begun keeps its end, even if the billing day has changed since.
-    for i = 1, rule.calendar == 1 and #entries or 0, 2 do
+    for i = 1, window[CALENDAR] == 1 and #entries or 0, 2 do
       if entries[i] > at then
         entries[i + 1] = min(MOST, entries[i + 1] + cost)
         return
       end
     end
-    local n, expiry = #entries, expiry_of(rule, at)
-    local is_full = n >= 2 * MAX_ENTRIES
-    if n > 0 and (entries[n - 1] >= expiry or is_full and expiry - entries[n - 3] <= rule.length / MAX_ENTRIES) then
-      entries[n - 1], entries[n] = max(expiry, entries[n - 1]), min(MOST, entries[n] + cost)
+    if not rule and window[CALENDAR] == 1 then return end
+    local n, expiry = #entries, rule and expiry_of(rule, at) or at + window[LENGTH]
+    if expiry <= now then return end
+    local is_full, i = n >= 2 * MAX_ENTRIES, n + 1
+    while i > 1 and entries[i - 2] >= expiry do i = i - 2 end
+    if is_full and i > n and expiry - entries[n - 3] <= window[LENGTH] / MAX_ENTRIES then i = n - 1 end
+    if i < n and (is_full or entries[i] == expiry) then
+      entries[i], entries[i + 1] = max(expiry, entries[i]), min(MOST, entries[i + 1] + cost)
       return
     end
-    entries[n + 1], entries[n + 2] = expiry, min(MOST, cost)
+    table.insert(entries, i, min(MOST, cost))
+    table.insert(entries, i, expiry)
     if is_full then
       -- Merges the entry whose tokens lose the least by staying until the next one expires.
       local best, least = 1, math.huge
@@ -96,12 +109,21 @@ local function load_windows()
     return refund - returned
   end
 
+  -- The least expiry of an entry that holds this charge, or false if the window does not count it.
+  local function least_expiry(window, rule, at, made)
+    local bounds, is_calendar = made > 0 and window[BOUNDS], window[CALENDAR] == 1
+    -- The period of the charge may end on an earlier billing day than the rule has now.
+    local expiry = at + (is_calendar and 1 or window[LENGTH])
+    if bounds then return made >= bounds[FIRST_MADE] and at >= bounds[FIRST_DUE] and expiry end
+    return (is_calendar and rule and expiry_of(rule, at) or expiry) > now and expiry
+  end
+
   -- `at` is 0 if the caller does not know when `charged` was taken.
-  local function put_back(entries, rule, at, charged, refund)
-    local first
+  local function put_back(window, rule, at, made, charged, refund)
+    local entries, first = window[ENTRIES], nil
     if at > 0 then
-      local expiry = expiry_of(rule, at)
-      if expiry <= now then return end
+      local expiry = least_expiry(window, rule, at, made)
+      if not expiry then return end
       first = #entries + 1
       while first > 1 and entries[first - 2] >= expiry do first = first - 2 end
     else
@@ -119,14 +141,23 @@ local function load_windows()
 
   -- Drops what has expired. `step` is how far the server's clock has gone back.
   local function refresh(windows, step)
-    for _, window in ipairs(windows) do
+    for index = #windows, 1, -1 do
+      local window = windows[index]
       local old, live = window[ENTRIES], {}
+      -- After a step, times no longer tell which of two charges is the older.
+      if step > 0 then window[BOUNDS] = nil end
+      local bounds = window[BOUNDS]
       for i = 1, #old, 2 do
         local expiry = old[i] - step
         if window[CALENDAR] == 1 then expiry = min(old[i], max(expiry, now + window[LENGTH])) end
-        if expiry > now then live[#live + 1], live[#live + 2] = expiry, old[i + 1] end
+        if expiry > now then
+          live[#live + 1], live[#live + 2] = expiry, old[i + 1]
+        elseif bounds then
+          bounds[FIRST_DUE] = max(bounds[FIRST_DUE], window[CALENDAR] == 1 and expiry or expiry - window[LENGTH] + 1)
+        end
       end
       window[ENTRIES] = live
+      if #live == 0 and window[ACTIVE] == 0 then table.remove(windows, index) end
     end
   end
 
@@ -135,6 +166,7 @@ local function load_windows()
     local step = max(0, extras[WRITTEN] - now)
     extras.changed = step > 0
     extras[LOCKED_UNTIL] = extras[LOCKED_UNTIL] - step
+    if step > 0 or extras[RESET] and extras[RESET][2] <= now then extras[RESET] = nil end
     refresh(extras[WINDOWS], step)
     refresh(extras[KEPT_WINDOWS], step)
     return extras
@@ -145,7 +177,20 @@ local function load_windows()
     return ok and extras or { now, 0, {}, {}, {} }
   end
 
-  -- The entries for each rule. A rule takes the window of its kind and length. Failing that, it
+  -- What `old` has used, under another rule.
+  local function converted(old, rule)
+    local window = { rule.calendar, rule.length, 1, {}, is_new = true }
+    if old[CALENDAR] + rule.calendar == 0 then
+      for k, n in ipairs(old[ENTRIES]) do window[ENTRIES][k] = n + k % 2 * (rule.length - old[LENGTH]) end
+    else
+      take(window, rule, now, now, used(old[ENTRIES]))
+    end
+    window[BOUNDS] = old[BOUNDS] and { unpack(old[BOUNDS]) }
+    refresh({ window }, 0)
+    return window
+  end
+
+  -- The window for each rule. A rule takes the window of its kind and length. Failing that, it
   -- starts with what the last quota had used of a window that this one lacks. No window is dropped,
   -- so switching plans wipes nothing.
   local function choose(windows, rules, is_preview)
@@ -155,17 +200,7 @@ local function load_windows()
         for j, old in ipairs(windows) do
           local same = old[CALENDAR] == rule.calendar and old[LENGTH] == rule.length
           if not chosen[i] and not taken[j] and (same or pass == 2 and old[ACTIVE] == 1) then
-            chosen[i], taken[j] = old, true
-            if not same then
-              local entries = {}
-              if old[CALENDAR] + rule.calendar == 0 then
-                for k, n in ipairs(old[ENTRIES]) do entries[k] = n + k % 2 * (rule.length - old[LENGTH]) end
-              else
-                take(entries, rule, now, used(old[ENTRIES]))
-              end
-              chosen[i] = { rule.calendar, rule.length, 0, entries, is_new = true }
-              refresh({ chosen[i] }, 0)
-            end
+            chosen[i], taken[j] = same and old or converted(old, rule), true
           end
         end
       end
@@ -177,25 +212,77 @@ local function load_windows()
         if window.is_new then windows[#windows + 1], window.is_new = window, nil end
         window[ACTIVE] = 1
       end
-      chosen[i] = window[ENTRIES]
+      chosen[i] = window
     end
     return chosen
   end
 
-  function W.open(extras, rules, is_preview)
-    return { extras = extras, rules = rules, entries = choose(extras[WINDOWS], rules, is_preview) }
+  local function rule_for(window, rules)
+    for _, rule in ipairs(rules) do
+      if rule.calendar == window[CALENDAR] and rule.length == window[LENGTH] then return rule end
+    end
+  end
+
+  -- Whether the windows in use are exactly those of `rules`.
+  local function are_active(windows, rules)
+    local count = 0
+    for _, window in ipairs(windows) do
+      if window[ACTIVE] == 1 then
+        if not rule_for(window, rules) then return false end
+        count = count + 1
+      end
+    end
+    return count == #rules
+  end
+
+  -- Charges every window that is in use or not yet empty, so that none misses what another plan has granted.
+  local function take_from_all(windows, rules, at, made, cost)
+    for _, window in ipairs(windows) do
+      if window[ACTIVE] == 1 or #window[ENTRIES] > 0 then take(window, rule_for(window, rules), at, made, cost) end
+    end
+  end
+
+  -- A *view* is a key's extras with the rules of one operation. This moves the key to those rules.
+  function W.follow(view)
+    local extras = view.extras
+    extras.changed = extras.changed or #view.rules > 0 and not are_active(extras[WINDOWS], view.rules)
+    view.chosen = choose(extras[WINDOWS], view.rules)
+  end
+
+  -- Shows the key under those rules, and leaves it on its plan.
+  function W.preview(view)
+    view.chosen = choose(view.extras[WINDOWS], view.rules, true)
+    return view
+  end
+
+  function W.are_used(view)
+    for _, window in ipairs(view.extras[WINDOWS]) do
+      if #window[ENTRIES] > 0 then return true end
+    end
+    return false
+  end
+
+  function W.are_as_ruled(view)
+    for _, window in ipairs(view.extras[WINDOWS]) do
+      if window[ACTIVE] == 1 and #window[ENTRIES] > 0 and not rule_for(window, view.rules) then return false end
+    end
+    return true
+  end
+
+  function W.was_reset_since(view, made)
+    return made > 0 and view.extras[RESET] and made < view.extras[RESET][1]
   end
 
   function W.locked_for(view)
-    return max(0, view.extras[LOCKED_UNTIL] - now)
+    return view.locks ~= LOCKS_IGNORED and max(0, view.extras[LOCKED_UNTIL] - now) or 0
   end
 
   -- Lengthens `wait` and lowers `times` to what the windows allow.
   function W.check(view, cost, wait, times)
     for i, rule in ipairs(view.rules) do
-      local room = rule.count - used(view.entries[i])
+      local room = rule.count - used(view.chosen[i][ENTRIES])
       if room < cost then
-        wait, times = max(wait, due(view.entries[i], rule, cost) - now), 1
+        wait, times = max(wait, due(view.chosen[i][ENTRIES], rule, cost) - now), 1
       else
         times = min(times, floor(room / cost))
       end
@@ -203,74 +290,103 @@ local function load_windows()
     return wait, times
   end
 
-  -- Charges each window what `tokens_for` says, or refunds it.
-  function W.add(view, at, charged, tokens_for)
+  function W.take(view, at, made, cost)
+    if #view.rules == 0 then return end
+    take_from_all(view.extras[WINDOWS], view.rules, at, made, cost)
+    view.extras.changed = true
+  end
+
+  -- Charges `tokens` more, or refunds them, on whichever plan the key is.
+  function W.correct(view, at, made, charged, tokens)
+    local windows = view.extras[WINDOWS]
+    if tokens > 0 then
+      if not W.are_used(view) then W.follow(view) end
+      take_from_all(windows, view.rules, at > 0 and at or now, made > 0 and made or now, tokens)
+    else
+      for _, window in ipairs(windows) do put_back(window, rule_for(window, view.rules), at, made, charged, -tokens) end
+    end
+    view.extras.changed = view.extras.changed or #windows > 0
+  end
+
+  -- Charges the window of each rule what `tokens_for` says, or refunds it.
+  function W.charge_each(view, tokens_for)
+    W.follow(view)
     for i, rule in ipairs(view.rules) do
       local tokens = tokens_for(i)
-      if tokens > 0 then
-        take(view.entries[i], rule, max(at, now), ceil(tokens))
-      else
-        put_back(view.entries[i], rule, at, charged or -tokens, floor(-tokens))
-      end
+      take(view.chosen[i], rule, now, now, ceil(tokens))
+      if tokens < 0 then put_back(view.chosen[i], rule, 0, 0, -tokens, floor(-tokens)) end
       view.extras.changed = true
     end
   end
 
   function W.available(view, least)
-    for i, rule in ipairs(view.rules) do least = min(least, max(0, rule.count - used(view.entries[i]))) end
+    for i, rule in ipairs(view.rules) do least = min(least, max(0, rule.count - used(view.chosen[i][ENTRIES]))) end
     return W.locked_for(view) > 0 and 0 or least
   end
 
   function W.report(view, cost)
     local report = ''
     for i, rule in ipairs(view.rules) do
-      local entries = view.entries[i]
+      local entries = view.chosen[i][ENTRIES]
       local first, freed = due(entries, rule, cost)
       report = report .. pack('<dddd', first - now, freed, (entries[#entries - 1] or now) - now, used(entries))
     end
     return report
   end
 
-  -- Counts a request that has ended, and locks the key out if such requests have used up the quota.
-  function W.keep(view, rates, at, cost, lock)
+  -- Counts a request that has ended, and locks the key out if another `attempt` would not fit beside such requests.
+  function W.keep(view, rates, at, cost, lock, attempt)
     local extras, is_spent = view.extras, false
-    for i, entries in ipairs(choose(extras[KEPT_WINDOWS], view.rules)) do
-      local rule = view.rules[i]
-      if expiry_of(rule, at) > now then take(entries, rule, at, cost) end
-      is_spent = is_spent or used(entries) >= rule.count
+    local chosen = choose(extras[KEPT_WINDOWS], view.rules)
+    for _, window in ipairs(#chosen > 0 and extras[KEPT_WINDOWS] or {}) do
+      local rule = rule_for(window, view.rules)
+      if not rule or expiry_of(rule, at) > now then take(window, rule, at, now, cost) end
+    end
+    for i, window in ipairs(chosen) do
+      is_spent = is_spent or used(window[ENTRIES]) + attempt > view.rules[i].count
     end
     -- For a bucket it keeps the time at which it would be full.
     local full_at = extras[KEPT_BUCKETS]
     for i, r in ipairs(rates) do
       full_at[i] = max(full_at[i] or 0, at) + ceil(cost * r.unit / r.rate)
-      is_spent = is_spent or (full_at[i] - at) * r.rate > (r.burst - 1) * r.unit + r.rate * r.burst
+      is_spent = is_spent or (full_at[i] - at) * r.rate > (r.burst - attempt) * r.unit + r.rate * r.burst
     end
     if is_spent and extras[LOCKED_UNTIL] <= now then extras[LOCKED_UNTIL] = now + lock end
     extras.changed = true
   end
 
-  function W.reset(extras)
+  -- When nothing in the extras matters any more.
+  local function unused_from(extras)
+    local time = max(extras[LOCKED_UNTIL], extras[RESET] and extras[RESET][2] or 0)
+    for _, windows in ipairs({ extras[WINDOWS], extras[KEPT_WINDOWS] }) do
+      for _, window in ipairs(windows) do time = max(time, window[ENTRIES][#window[ENTRIES] - 1] or 0) end
+    end
+    for _, full_at in ipairs(extras[KEPT_BUCKETS]) do time = max(time, full_at) end
+    return time
+  end
+
+  -- Buckets and lock-outs have no bounds, so for them the reset is remembered while its charges would count.
+  function W.reset(view, until_buckets_are_full)
+    local extras = view.extras
+    local earlier = extras[RESET] and extras[RESET][2] or 0
+    local matters_until = view.locks == LOCKS_EXPECTED and unused_from(extras) or earlier
+    extras[RESET] = { now, max(matters_until, now + ceil(until_buckets_are_full)) }
     extras[LOCKED_UNTIL], extras[WINDOWS], extras[KEPT_WINDOWS], extras[KEPT_BUCKETS] = 0, {}, {}, {}
     extras.changed = true
   end
 
-  -- Returns the value to store and when it is no longer needed.
+  -- Returns the value to store and for how long it is needed.
   function W.write(extras)
-    local until_unused = extras[LOCKED_UNTIL]
-    local function without_empty(windows)
+    local function trimmed(windows)
       local kept = {}
       for i = #windows, 1, -1 do
-        local entries = windows[i][ENTRIES]
-        if #entries > 0 and (#kept < 4 or windows[i][ACTIVE] == 1) then
-          table.insert(kept, 1, windows[i])
-          until_unused = max(until_unused, entries[#entries - 1])
-        end
+        if windows[i][ACTIVE] == 1 or #kept < 4 and #windows[i][ENTRIES] > 0 then table.insert(kept, 1, windows[i]) end
       end
       return kept
     end
-    for _, full_at in ipairs(extras[KEPT_BUCKETS]) do until_unused = max(until_unused, full_at) end
-    local windows, kept = without_empty(extras[WINDOWS]), without_empty(extras[KEPT_WINDOWS])
-    return cmsgpack.pack({ now, extras[LOCKED_UNTIL], windows, kept, extras[KEPT_BUCKETS] }), until_unused - now
+    local windows, kept = trimmed(extras[WINDOWS]), trimmed(extras[KEPT_WINDOWS])
+    local value = cmsgpack.pack({ now, extras[LOCKED_UNTIL], windows, kept, extras[KEPT_BUCKETS], extras[RESET] })
+    return value, unused_from(extras) - now
   end
 
   return W

@@ -19,7 +19,7 @@ use crate::redis::rate::ops::{RateAnswer, RateOp};
 use crate::redis::scripts::lease::LeaseScript;
 use crate::redis::scripts::rate::RateScript;
 use crate::redis::scripts::script::Script;
-use crate::time::{StoreTime, Time};
+use crate::time::StoreTime;
 
 struct Batcher<S: Script> {
     channel: Arc<Channel<S>>,
@@ -78,8 +78,8 @@ impl<S: Script> Store<S::Op, S::Answer> for Batcher<S> {
         self.channel.connector.started()
     }
 
-    fn store_time(&self, local: Time) -> StoreTime {
-        self.channel.connector.clock.convert(local)
+    fn now(&self) -> StoreTime {
+        self.channel.connector.clock.now()
     }
 }
 

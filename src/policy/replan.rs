@@ -1,0 +1,68 @@
+//! Moves a local limiter's keys to the quotas that a new file gives them.
+//!
+//! A key takes its plan from its requests, so it would otherwise earn at its old rate until the next.
+
+use std::collections::HashMap;
+
+use super::rules::Reading;
+use crate::key::Key;
+use crate::limit::decision::Plan;
+use crate::quota::value::Quota;
+use crate::rate::limiter::RateLimiter;
+
+/// An unlimited plan never reaches the limiter, so its keys stay as they are.
+fn counted(plan: &Plan) -> Option<Quota> {
+    match plan {
+        Plan::Quota(quota) if !quota.is_unlimited() => Some(*quota),
+        _ => None,
+    }
+}
+
+/// `quota` is the new default.
+pub(super) fn apply(rate: &RateLimiter, quota: Quota, old: &Reading, new: &Reading) {
+    // These move first, so that the new default does not cap their balances on the way.
+    for (&key, plan) in &new.overrides {
+        if let Some(plan) = counted(plan).filter(|_| old.overrides.get(&key) != Some(plan)) {
+            rate.core.move_key(key, Some(&plan));
+        }
+    }
+    rate.set_quota(quota);
+
+    // Where requests name plans, only the key's next request can say which one it has without its override.
+    let dropped = old
+        .overrides
+        .keys()
+        .filter(|key| !new.overrides.contains_key(key));
+    for &key in dropped.filter(|_| new.plans.is_empty()) {
+        rate.core.move_key(key, None);
+    }
+    let moves = successors(old, new);
+    if !moves.is_empty() {
+        let overridden: Vec<Key> = old
+            .overrides
+            .keys()
+            .chain(new.overrides.keys())
+            .copied()
+            .collect();
+        rate.core.move_plans(&moves, &overridden);
+    }
+}
+
+/// Each old plan's quota that has changed, with its new one or `None` for the default. A key does not
+/// know its plan's name, so this leaves out a quota whose plans now differ from each other.
+fn successors(old: &Reading, new: &Reading) -> HashMap<Quota, Option<Quota>> {
+    let mut heirs = HashMap::new();
+    for (name, plan) in &old.plans {
+        let heir = new.plans.get(name);
+        let agreed = heirs.entry(counted(plan)).or_insert(Some(heir));
+        agreed.take_if(|agreed| *agreed != heir);
+    }
+    let moves = heirs.into_iter().filter_map(|(quota, heir)| match heir? {
+        Some(plan) => Some((
+            quota?,
+            Some(counted(plan).filter(|&heir| Some(heir) != quota)?),
+        )),
+        None => Some((quota?, None)),
+    });
+    moves.collect()
+}

@@ -1,0 +1,118 @@
+//! How a key's meters move from one quota to another.
+//!
+//! Nothing that a key has used is forgotten, or it could gain tokens by going back and forth. If the new
+//! quota has no bucket, or no window, the old ones of that kind are *parked* as they are. A window whose
+//! span the new quota lacks is *dormant*: it counts all that other windows grant, until it is empty.
+
+use smallvec::SmallVec;
+
+use super::meters::{Meter, Meters};
+use crate::limit::grant::Kinds;
+use crate::quota::value::{Part, Quota};
+use crate::time::Time;
+
+impl Meter {
+    /// Whether a new `part` should take this meter over before any other.
+    fn has_period_of(&self, part: Part) -> bool {
+        match (self, part) {
+            (Self::Bucket(bucket), Part::Bucket(rate)) => bucket.rate.period == rate.period,
+            (Self::Window(window), Part::Window(rule)) => window.has_span_of(rule),
+            _ => false,
+        }
+    }
+
+    /// The same balance or use under `part`, if both are buckets or both are windows.
+    fn converted(&self, now: Time, part: Part) -> Option<Self> {
+        match (self, part) {
+            (Self::Bucket(old), Part::Bucket(rate)) => Some(Self::Bucket(old.converted(now, rate))),
+            (Self::Window(old), Part::Window(rule)) => Some(Self::Window(old.converted(now, rule))),
+            _ => None,
+        }
+    }
+}
+
+impl Meters {
+    /// Moves to another quota.
+    ///
+    /// Each new part takes over the old meter of its kind and period. The other parts take over
+    /// the remaining meters of their kind in order, and any that find none start full.
+    pub(crate) fn set_quota(&mut self, now: Time, quota: &Quota) {
+        self.lift_pause_from_bucket(now);
+        self.drop_empty_dormant(now);
+        let mut old = std::mem::take(&mut self.all).into_vec();
+        let mut dormant = old.split_off((self.present + self.parked).into());
+
+        let mut heirs = SmallVec::<[Option<Meter>; Quota::MAX_PARTS]>::new();
+        for &part in quota.parts() {
+            let same_period = [&mut old, &mut dormant].into_iter().find_map(|meters| {
+                let index = meters.iter().position(|meter| meter.has_period_of(part))?;
+                meters.remove(index).converted(now, part)
+            });
+            heirs.push(same_period);
+        }
+        let mut parked = Vec::new();
+        for meter in old {
+            let mut unpaired = heirs
+                .iter_mut()
+                .zip(quota.parts())
+                .filter(|(heir, _)| heir.is_none());
+            let paired =
+                unpaired.find_map(|(heir, &part)| Some((heir, meter.converted(now, part)?)));
+            if let Some((heir, converted)) = paired {
+                *heir = Some(converted);
+            }
+            match meter {
+                Meter::Pace(_) => self.all.push(meter),
+                Meter::Bucket(_) if quota.is_unlimited() => {}
+                _ if !meter.is_of(Kinds::of(quota)) => parked.push(meter),
+                Meter::Window(_) if !meter.is_full(now) => dormant.push(meter),
+                _ => {}
+            }
+        }
+        let heirs = heirs.into_iter().zip(quota.parts());
+        let new = heirs.map(|(heir, &part)| heir.unwrap_or(Meter::new(part)));
+        self.all.insert_many(0, new);
+        self.present = self.all.len() as u8;
+        self.parked = parked.len() as u8;
+        self.all.extend(parked);
+        let excess = dormant.len().saturating_sub(Quota::MAX_PARTS);
+        self.all.extend(dormant.drain(excess..));
+        self.renew_pause(now);
+    }
+
+    #[inline]
+    pub(super) fn drop_empty_dormant(&mut self, now: Time) {
+        for index in (usize::from(self.present + self.parked)..self.all.len()).rev() {
+            if self.all[index].is_full(now) {
+                self.all.remove(index);
+            }
+        }
+    }
+
+    /// Forgets the buckets if they are all full, so that those of the next quota start full too.
+    pub(super) fn forget_full_buckets(&mut self, now: Time) {
+        let buckets = || self.all.iter().filter(|meter| meter.is_of(Kinds::BUCKETS));
+        if !buckets().all(|bucket| bucket.is_full(now)) {
+            return;
+        }
+        let count = buckets().count() as u8;
+        match self.kinds().buckets {
+            true => self.present -= count,
+            false => self.parked -= count,
+        }
+        self.all.retain(|meter| !meter.is_of(Kinds::BUCKETS));
+    }
+
+    /// Parks the parts of `quota` that are of these kinds, where the key has no meter of the kind left.
+    pub(super) fn park_missing(&mut self, quota: &Quota, kinds: Kinds) {
+        let known = self
+            .all
+            .iter()
+            .fold(Kinds::NONE, |kinds, meter| kinds.or(meter.kind()));
+        let meters = quota.parts().iter().copied().map(Meter::new);
+        for meter in meters.filter(|meter| meter.is_of(kinds) && !meter.is_of(known)) {
+            self.all.insert((self.present + self.parked).into(), meter);
+            self.parked += 1;
+        }
+    }
+}

@@ -1,0 +1,435 @@
+//! The model of the documented behaviour.
+//!
+//! It is told what the layers did, and says whether they were allowed to. It has no queues. It only knows
+//! what has started, so anything that a waiter holds shows up as room that somebody was denied.
+
+use std::collections::BTreeMap;
+
+use tower_weir::Reason;
+
+use crate::account::{Account, Charge};
+use crate::history::{File, History, Hours, Quota, Route, Size, User};
+
+pub const LOGIN_COST: i64 = 2;
+pub const LOCK: Hours = 3;
+/// The wait that code gives the bulkhead `all` on [`Route::PaceUserAll`].
+pub const WAIT_IN_CODE: Hours = 1;
+
+pub fn login_quota() -> Quota {
+    Quota::sliding(5, 3)
+}
+
+/// A limit's name, how often a reload has added it, and a key.
+pub type Pool = (&'static str, usize, Option<User>);
+
+/// What a request needs of one limit.
+#[derive(Clone, PartialEq)]
+struct Need {
+    pool: Pool,
+    cost: i64,
+    /// `None` for a rate limit.
+    slots: Option<i64>,
+    wait: Option<Hours>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum State {
+    Waiting,
+    Running,
+    Streaming,
+    Gone,
+}
+
+pub struct Request {
+    pub state: State,
+    route: Route,
+    pub user: User,
+    cost: i64,
+    arrival: Hours,
+    has_just_started: bool,
+    slots: Vec<Pool>,
+    /// What `tokens` or `login` has charged it, oldest first, and under which quota.
+    pub charges: Vec<Charge>,
+    first_charge: Option<(Charge, Quota)>,
+}
+
+pub struct Model<'a> {
+    history: &'a History,
+    is_shared: bool,
+    pub file: File,
+    now: Hours,
+    pub is_draining: bool,
+    pub is_pro: BTreeMap<User, bool>,
+    pub requests: Vec<Request>,
+    pub accounts: BTreeMap<Pool, Account>,
+    /// How often a reload has added `reports` and `emergency`. Each time, they start afresh.
+    added: [usize; 2],
+    /// When each user's logins that have failed were charged, and the last hour of the user's lock-out.
+    failures: BTreeMap<User, Vec<Hours>>,
+    locked_through: BTreeMap<User, Hours>,
+}
+
+impl<'a> Model<'a> {
+    pub fn new(history: &'a History, is_shared: bool) -> Self {
+        let mut model = Self {
+            history,
+            is_shared,
+            file: history.adapted(&history.file, true),
+            now: 0,
+            is_draining: false,
+            is_pro: [(User::Ada, false), (User::Bob, false)].into(),
+            requests: vec![],
+            accounts: BTreeMap::new(),
+            added: [0; 2],
+            failures: BTreeMap::new(),
+            locked_through: BTreeMap::new(),
+        };
+        model.follow_quotas(|_| false);
+        model
+    }
+
+    /// An override wins over a plan, and a plan over the default.
+    fn plan_of(&self, user: User) -> Option<&Quota> {
+        let overridden = self.file.ada.as_ref().filter(|_| user == User::Ada);
+        overridden.or(self.is_pro[&user].then_some(&self.file.pro))
+    }
+
+    fn follow_quotas(&mut self, is_remembered: impl Fn(Option<User>) -> bool) {
+        let mut quotas = vec![(("pace", 0, None), self.history.pace(&self.file))];
+        quotas.extend(
+            self.file
+                .reports
+                .map(|size| (("reports", self.added[0], None), Quota::sliding(size.0, 2))),
+        );
+        for user in [User::Ada, User::Bob] {
+            let quota = self.plan_of(user).unwrap_or(&self.file.default);
+            quotas.push((("tokens", 0, Some(user)), quota.clone()));
+            quotas.push((("login", 0, Some(user)), login_quota()));
+        }
+        for (pool, quota) in quotas {
+            let account = self
+                .accounts
+                .entry(pool)
+                .or_insert_with(|| Account::new(&quota, self.now));
+            account.change_quota(&quota, is_remembered(pool.2));
+        }
+    }
+
+    /// A request is always judged by the present file, however long it has waited.
+    fn needs(&self, request: &Request) -> Vec<Need> {
+        let (file, user) = (&self.file, Some(request.user));
+        let rate = |pool, cost, wait| {
+            Some(Need {
+                pool,
+                cost,
+                slots: None,
+                wait,
+            })
+        };
+        let slots = |pool, Size(limit, wait)| {
+            Some(Need {
+                pool,
+                cost: 1,
+                slots: Some(limit),
+                wait,
+            })
+        };
+        let tokens = rate(("tokens", 0, user), request.cost, file.tokens_wait);
+        let pace = rate(("pace", 0, None), 1, file.pace.1);
+        let own = slots(("user", 0, user), file.user);
+        let all = slots(("all", 0, None), file.all);
+        let needs = match request.route {
+            Route::Tokens => vec![tokens],
+            Route::Pace => vec![pace],
+            Route::TokensPaceUser => vec![tokens, pace, own],
+            Route::PaceUserAll => vec![
+                pace,
+                own,
+                slots(("all", 0, None), Size(file.all.0, Some(WAIT_IN_CODE))),
+            ],
+            Route::Login => vec![rate(("login", 0, user), LOGIN_COST, None), all],
+            Route::Report => vec![
+                file.reports
+                    .and_then(|size| rate(("reports", self.added[0], None), 1, size.1)),
+                file.emergency
+                    .and_then(|size| slots(("emergency", self.added[1], None), size)),
+                all,
+            ],
+            Route::Home => vec![all],
+        };
+        needs.into_iter().flatten().collect()
+    }
+
+    pub fn in_flight(&self, is_counted: impl Fn(Pool) -> bool) -> i64 {
+        let slots = self.requests.iter().flat_map(|request| &request.slots);
+        slots.filter(|&&pool| is_counted(pool)).count() as i64
+    }
+
+    pub fn is_locked(&self, (name, _, user): Pool) -> bool {
+        let through = user.and_then(|user| self.locked_through.get(&user));
+        name == "login" && self.file.locks && through.is_some_and(|&through| self.now <= through)
+    }
+
+    fn has_room(&self, need: &Need) -> bool {
+        match need.slots {
+            Some(limit) => self.in_flight(|pool| pool == need.pool) < limit,
+            None => self.accounts[&need.pool].has(need.cost) && !self.is_locked(need.pool),
+        }
+    }
+
+    fn can_ever_fit(&self, need: &Need) -> bool {
+        need.slots.is_some() || Account::new(&self.accounts[&need.pool].quota, 0).has(need.cost)
+    }
+
+    pub fn waiters(&self) -> impl Iterator<Item = (usize, &Request)> {
+        let requests = self.requests.iter().enumerate();
+        requests.filter(|(_, request)| request.state == State::Waiting)
+    }
+
+    /// What the waiters other than `id` need of a pool.
+    fn rivals(&self, id: Option<usize>, pool: Pool) -> Vec<Need> {
+        let others = self.waiters().filter(|&(other, _)| Some(other) != id);
+        others
+            .flat_map(|(_, other)| self.needs(other))
+            .filter(|need| need.pool == pool)
+            .collect()
+    }
+
+    /// Whether somebody may be in the pool's queue, which then reports less than it has.
+    pub fn may_have_a_queue(&self, pool: Pool) -> bool {
+        self.rivals(None, pool)
+            .iter()
+            .any(|need| !self.has_room(need))
+    }
+
+    pub fn arrive(&mut self, route: Route, user: User, cost: i64) {
+        self.requests.push(Request {
+            state: State::Waiting,
+            route,
+            user,
+            cost,
+            arrival: self.now,
+            has_just_started: false,
+            slots: vec![],
+            charges: vec![],
+            first_charge: None,
+        });
+    }
+
+    /// A call may start only if all its limits have room at this moment.
+    pub fn start(&mut self, id: usize) {
+        let needs = self.needs(&self.requests[id]);
+        assert!(!self.is_draining, "request {id} started during a drain");
+
+        for need in &needs {
+            assert!(
+                self.has_room(need),
+                "request {id} started without room in {:?}",
+                need.pool
+            );
+            let request = &mut self.requests[id];
+            if need.slots.is_some() {
+                request.slots.push(need.pool);
+                continue;
+            }
+            let account = self.accounts.get_mut(&need.pool).unwrap();
+            let charge = account.take(need.cost);
+            if let "tokens" | "login" = need.pool.0 {
+                request.charges.push(charge);
+                request.first_charge = Some((charge, account.quota.clone()));
+            }
+        }
+        self.requests[id].state = State::Running;
+        self.requests[id].has_just_started = true;
+    }
+
+    /// `recent` are the requests that have waited at any time during this step.
+    pub fn refuse(&mut self, id: usize, name: &str, reason: Reason, recent: &[usize]) {
+        let needs = self.needs(&self.requests[id]);
+        let need = needs
+            .iter()
+            .find(|need| need.pool.0 == name)
+            .expect("a limit that does not apply has refused");
+        let wants_it = |&other: &usize| {
+            other != id
+                && self
+                    .needs(&self.requests[other])
+                    .iter()
+                    .any(|n| n.pool == need.pool)
+        };
+        let has_rivals = recent.iter().any(wants_it);
+        let waited = self.now - self.requests[id].arrival;
+        let is_right = match reason {
+            Reason::Draining => self.is_draining,
+            Reason::TooCostly => !self.can_ever_fit(need),
+            Reason::LockedOut => self.is_locked(need.pool),
+            Reason::QueueFull => has_rivals,
+            // Where nobody can wait for this limit, nobody can be ahead in its queue.
+            _ if has_rivals && (need.wait.is_some() || name == "all") => true,
+            _ => self.lacks_room_for(need, need.wait.map_or(0, |wait| wait + 1 - waited)),
+        };
+        assert!(is_right, "request {id} was refused by {name} as {reason:?}");
+        self.requests[id].state = State::Gone;
+    }
+
+    /// Whether it is certain that there is no room now, nor in less than `hours`.
+    fn lacks_room_for(&self, need: &Need, hours: Hours) -> bool {
+        let Some(mut account) = self.accounts.get(&need.pool).cloned() else {
+            return !self.has_room(need) && hours <= 0;
+        };
+        (1..hours).for_each(|_| account.pass_an_hour());
+        !account.has(need.cost)
+    }
+
+    /// Once nothing moves any more, every waiter must have a reason to wait.
+    pub fn check_waiters(&mut self) {
+        for (id, request) in self.waiters() {
+            let needs = self.needs(request);
+            assert!(!self.is_draining, "request {id} waits during a drain");
+            assert!(
+                needs.iter().all(|need| self.can_ever_fit(need)),
+                "request {id} waits, but can never fit"
+            );
+            let half_hours: Hours = needs
+                .iter()
+                .filter_map(|need| Some(2 * need.wait? + 1))
+                .sum();
+            assert!(
+                2 * (self.now - request.arrival) <= half_hours,
+                "request {id} has waited for too long"
+            );
+            let has_passed = |later: &Request| later.has_just_started && self.needs(later) == needs;
+            assert!(
+                !self.requests[id..].iter().any(has_passed),
+                "request {id} was passed by an equal one"
+            );
+            let is_held_up = |need: &Need| need.wait.is_some() && self.may_have_a_queue(need.pool);
+            assert!(
+                needs.iter().any(is_held_up),
+                "request {id} waits, though there is room"
+            );
+        }
+        for request in &mut self.requests {
+            request.has_just_started = false;
+        }
+    }
+
+    pub fn pass_an_hour(&mut self) {
+        self.now += 1;
+        self.accounts.values_mut().for_each(Account::pass_an_hour);
+    }
+
+    pub fn answer(&mut self, id: usize, fails: bool) {
+        self.requests[id].state = State::Streaming;
+        let Request {
+            route: Route::Login,
+            user,
+            ref charges,
+            ..
+        } = self.requests[id]
+        else {
+            return;
+        };
+        let account = self.accounts.get_mut(&("login", 0, Some(user))).unwrap();
+        if !fails {
+            return account.refund(charges[0], LOGIN_COST);
+        }
+        if account.was_wiped(charges[0]) {
+            return;
+        }
+        let failures = self.failures.entry(user).or_default();
+        failures.push(charges[0].at);
+        failures.retain(|at| at + 3 > self.now);
+        let fits_another = (failures.len() as i64 + 1) * LOGIN_COST <= 5;
+        if !fits_another && !self.is_locked(("login", 0, Some(user))) {
+            self.locked_through.insert(user, self.now + LOCK);
+        }
+    }
+
+    /// A request that is dropped before its answer keeps its charge.
+    pub fn leave(&mut self, id: usize) {
+        if self.requests[id].state == State::Running {
+            self.answer(id, true);
+        }
+        self.requests[id].state = State::Gone;
+        self.requests[id].slots.clear();
+    }
+
+    /// Whether the request has a `Charge`, and the docs fix the result of settling it.
+    pub fn can_settle(&self, id: usize, cost: i64) -> bool {
+        let request = &self.requests[id];
+        let Some((first, quota)) = request
+            .first_charge
+            .as_ref()
+            .filter(|_| request.route != Route::Login)
+        else {
+            return false;
+        };
+        let account = &self.accounts[&("tokens", 0, Some(request.user))];
+        match cost > request.charges.iter().map(|charge| charge.tokens).sum() {
+            true => account.can_take_more(*first, quota),
+            false => request
+                .charges
+                .iter()
+                .all(|&charge| account.can_refund(charge)),
+        }
+    }
+
+    /// A refund undoes the request's newest charges first.
+    pub fn settle(&mut self, id: usize, cost: i64) {
+        let request = &mut self.requests[id];
+        let account = self
+            .accounts
+            .get_mut(&("tokens", 0, Some(request.user)))
+            .unwrap();
+        let mut excess = request
+            .charges
+            .iter()
+            .map(|charge| charge.tokens)
+            .sum::<i64>()
+            - cost;
+        if excess < 0 {
+            let (first, _) = request.first_charge.as_ref().unwrap();
+            return request.charges.push(account.take_more(*first, -excess));
+        }
+        for charge in request.charges.iter_mut().rev() {
+            let refund = excess.min(charge.tokens);
+            account.refund(*charge, refund);
+            charge.tokens -= refund;
+            excess -= refund;
+        }
+    }
+
+    pub fn change_plan(&mut self, user: User) {
+        self.is_pro.insert(user, !self.is_pro[&user]);
+        self.follow_quotas(|_| true);
+    }
+
+    pub fn reset(&mut self, user: User) {
+        for name in ["tokens", "login"] {
+            self.accounts
+                .get_mut(&(name, 0, Some(user)))
+                .unwrap()
+                .reset();
+        }
+        self.failures.remove(&user);
+        self.locked_through.remove(&user);
+    }
+
+    pub fn reload(&mut self, file: File) {
+        let had_plan = self
+            .is_pro
+            .keys()
+            .map(|&user| (user, self.plan_of(user).is_some()));
+        let mut involves_a_plan: BTreeMap<_, _> = had_plan.collect();
+        self.added[0] += usize::from(self.file.reports.is_none());
+        self.added[1] += usize::from(self.file.emergency.is_none());
+        self.file = file;
+        for (&user, involves_a_plan) in &mut involves_a_plan {
+            *involves_a_plan |= self.plan_of(user).is_some();
+        }
+        // A local limit moves all its keys to a new default at once, and keeps no memory of that.
+        let is_shared = self.is_shared;
+        self.follow_quotas(|user| is_shared || user.is_some_and(|user| involves_a_plan[&user]));
+    }
+}

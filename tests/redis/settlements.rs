@@ -1,0 +1,59 @@
+//! Refunds and settlements in a shared limit.
+
+use tower_weir::{Key, Quota, RateLayer, RedisRateLimiter, RedisRateScope, RedisStore};
+
+use crate::server::*;
+use crate::support::settlements::*;
+use crate::support::*;
+
+struct Shared(RedisRateLimiter);
+
+impl Shared {
+    fn new(store: &RedisStore) -> Self {
+        let name = fastrand::u64(..).to_string();
+        Self(RedisRateLimiter::new(store, &name, Quota::per_minute(1)).unwrap())
+    }
+
+    fn key(&self) -> RedisRateScope<'_> {
+        self.0.for_key(Key::new("acme"))
+    }
+}
+
+impl Account for Shared {
+    fn layer(&self) -> RateLayer {
+        RateLayer::from(self.0.clone()).key(|_| Some(Key::new("acme")))
+    }
+
+    async fn available(&self, plan: Quota) -> u64 {
+        self.key().with_plan(plan).available().await.unwrap()
+    }
+
+    async fn reset(&self) {
+        self.key().reset().await.unwrap();
+    }
+
+    fn settle(&self, charged: u64, actual: u64) {
+        self.key().settle(charged, actual);
+    }
+}
+
+#[tokio::test]
+async fn a_settlement_corrects_exactly_its_own_charge() {
+    let server = Server::start().await;
+    let store = server.store();
+    check_all(|| Shared::new(&store)).await;
+}
+
+#[tokio::test]
+async fn a_settlement_outlasts_the_period_of_its_charge() {
+    let server = Server::start().await;
+    a_second_settlement_takes_back_the_first(&Shared::new(&server.store()), secs(4)).await;
+}
+
+#[cfg(feature = "test-util")]
+#[tokio::test(start_paused = true)]
+async fn the_store_in_memory_settles_in_the_same_way() {
+    let store = tower_weir::MemoryRedis::new().store();
+    check_all(|| Shared::new(&store)).await;
+    a_second_settlement_takes_back_the_first(&Shared::new(&store), secs(60)).await;
+}
