@@ -6,6 +6,7 @@
 use super::bid::{Bid, Patience, Stage, TimeLeft};
 use super::policy::Policy;
 use super::protocol::Protocol;
+use super::rule::Gate;
 use crate::rejection::Rejection;
 
 pub(super) enum Progress {
@@ -29,11 +30,36 @@ pub(super) fn ask<P: Protocol>(
     policy: &Policy<P>,
     patience: Patience<impl TimeLeft>,
 ) -> Progress {
+    ask_some(bids, policy, patience, |_| true)
+}
+
+/// The same for a request that has waited. It goes to its stores last, because tokens that it took there
+/// and gave back could make another waiter book a later time.
+pub(super) fn ask_again<P: Protocol>(
+    bids: &mut [Bid],
+    policy: &Policy<P>,
+    patience: Patience<impl TimeLeft>,
+) -> Progress {
+    match ask_some(bids, policy, patience, |gate| !gate.is_shared()) {
+        Progress::Admitted => ask(bids, policy, patience),
+        progress => progress,
+    }
+}
+
+#[inline(always)]
+fn ask_some<P: Protocol>(
+    bids: &mut [Bid],
+    policy: &Policy<P>,
+    patience: Patience<impl TimeLeft>,
+    is_asked: impl Fn(&Gate) -> bool,
+) -> Progress {
     let is_joined = bids.len() > 1;
     let mut progress = Progress::Admitted;
     for (index, bid) in bids.iter_mut().enumerate() {
         let gate = &policy.rules[bid.rule].gate;
-        if let Stage::Unasked | Stage::Short = bid.stage {
+        if let Stage::Unasked | Stage::Short = bid.stage
+            && is_asked(gate)
+        {
             // A request that the store is about to refuse must not hold slots meanwhile.
             if matches!(progress, Progress::Waiting) && !gate.is_shared() {
                 break;

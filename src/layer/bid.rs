@@ -147,7 +147,7 @@ impl Bid {
         match admit(&*gate.limit, &self.demand, &terms, &mut self.reply) {
             Decision::Admit => self.stage = Stage::Granted,
             Decision::Refuse(rejection) if rejection.is_a_shortage() => {
-                return self.ask_again(gate, patience, &terms, rejection);
+                return self.on_shortage(gate, patience, &terms, rejection);
             }
             decision => return self.follow(gate, &terms, decision),
         }
@@ -155,7 +155,7 @@ impl Bid {
     }
 
     /// Follows a refusal that a wait could cure.
-    fn ask_again(
+    fn on_shortage(
         &mut self,
         gate: &Gate,
         patience: Patience<impl TimeLeft>,

@@ -11,7 +11,7 @@ use std::time::Duration;
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
-use super::attempt::{Progress, ask, refuse};
+use super::attempt::{Progress, ask, ask_again, refuse};
 use super::bid::{Asker, Bid, Patience, Stage, TimeLeft};
 use super::pair::{InLine, Pair, Turn, may_have_a_line};
 use super::policy::Policy;
@@ -122,7 +122,7 @@ impl<P: Protocol> OpenAttempt<P> {
 
     /// The pair in whose line the request would otherwise pass an older one.
     fn line_to_follow(&self) -> Option<[usize; 2]> {
-        if !may_have_a_line(&self.bids, &self.policy) || self.line.is_some() || self.has_left_line {
+        if !may_have_a_line(&self.bids, &self.policy) || self.has_left_line {
             return None;
         }
         let arrival = self.since.map_or(Arrival::LAST, |(_, arrival)| arrival);
@@ -131,14 +131,19 @@ impl<P: Protocol> OpenAttempt<P> {
 
     fn advance(&mut self, patience: Patience<impl TimeLeft>) -> Progress {
         if let Some(indexes) = self.line_to_follow() {
-            self.awaited = Some(indexes[0]);
+            self.line = None;
+            self.awaited = Some(indexes[1]);
             return match self.check_all_but(None, patience) {
                 Progress::Waiting => self.line_up(indexes, patience),
                 refused => refused,
             };
         }
         let remaining = self.remaining(patience);
-        match ask(&mut self.bids, &self.policy, remaining) {
+        let progress = match self.since {
+            Some(_) => ask_again(&mut self.bids, &self.policy, remaining),
+            None => ask(&mut self.bids, &self.policy, remaining),
+        };
+        match progress {
             Progress::Waiting => match self.queued() {
                 Some(index) => self.stand_by(index, patience),
                 None => Progress::Waiting,
@@ -269,17 +274,17 @@ impl<P: Protocol> OpenAttempt<P> {
     fn poll_wait(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), (usize, Rejection)>> {
         if let Some(line) = self.line.as_mut().filter(|line| !line.is_head()) {
             match ready!(line.poll_turn(cx)) {
-                Turn::Head => {}
+                Turn::Head => self.awaited = Some(line.indexes[1]),
                 Turn::OutOfTime => {
                     self.line = None;
                     self.has_left_line = true;
+                    self.awaited = None;
                 }
                 Turn::Displaced => {
                     let rejection = Rejection::by_capacity(Reason::QueueFull, false);
                     return Poll::Ready(Err((line.indexes[0], rejection)));
                 }
             }
-            self.awaited = None;
             return Poll::Ready(Ok(()));
         }
         let mut poll = Poll::Ready(Ok(()));
@@ -337,7 +342,6 @@ impl<P: Protocol> OpenAttempt<P> {
                 && self.queued().is_some()
                 && new.bids[heir].demand == old_bid.demand
                 && new.gate(heir).max_wait == old_gate.max_wait
-                && new.total_wait() >= self.total_wait()
             {
                 let rule = new.bids[heir].rule;
                 new.bids[heir] = std::mem::replace(&mut self.bids[awaited], Bid::new(0));

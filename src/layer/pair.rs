@@ -92,7 +92,7 @@ impl<'a> Pair<'a> {
                 .limit
                 .common()
                 .lines
-                .is_ahead_of(&pair.id(), arrival)
+                .is_ahead_of(&pair.id(), pair.rank(), arrival)
         })
     }
 
@@ -112,20 +112,25 @@ impl<'a> Pair<'a> {
         self.gates[0].limit.common().lines.tally(self.id(), most)
     }
 
-    /// Returns `None` if the line has no place.
-    pub(super) fn line_up(&self, arrival: Arrival, max_wait: Duration) -> Option<InLine> {
+    fn rank(&self) -> Rank {
         let [first, second] = self.demands;
-        let limit = &self.gates[0].limit;
-        let common = limit.common();
-        let fingerprint = |key| common.fingerprints.of(key);
-        let rank = Rank {
+        let fingerprint = |key| self.gates[0].limit.common().fingerprints.of(key);
+        Rank {
             // Only bulkheads have classes and tenants, and they are asked last.
             priority: second.priority,
             key: first.key.or(second.key).map(fingerprint),
             tenant: second.tenant.or(first.tenant).map(fingerprint),
-        };
+        }
+    }
+
+    /// Returns `None` if the line has no place.
+    pub(super) fn line_up(&self, arrival: Arrival, max_wait: Duration) -> Option<InLine> {
+        let limit = &self.gates[0].limit;
+        let common = limit.common();
         let capacity = self.gates[0].max_queue().max(self.gates[1].max_queue());
-        let place = common.lines.join(self.id(), rank, arrival, capacity)?;
+        let place = common
+            .lines
+            .join(self.id(), self.rank(), arrival, capacity)?;
         let behind = (!place.is_head()).then(|| {
             common.observer.add(Gauge::Queued, 1.0);
             Behind {

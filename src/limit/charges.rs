@@ -4,7 +4,7 @@ use smallvec::{SmallVec, smallvec};
 
 use super::decision::Demand;
 use super::grant::ChargedAt;
-use super::interface::RateLimit;
+use super::interface::{RateLimit, Refund};
 
 /// A stream may settle after each of its chunks.
 const MAX_CHARGES: usize = 64;
@@ -37,17 +37,24 @@ impl Charges {
         let actual = actual.min(rate.max_charge(demand).max(demand.cost));
         let mut total: u64 = self.each.iter().map(|&(_, tokens)| tokens).sum();
         if actual > total {
-            let at = rate.settle(demand, Some(self.first), total, actual);
+            let at = rate.charge_more(demand, Some(self.first), actual - total);
             return self.push(at, actual - total);
         }
+        let mut refunds = SmallVec::<[_; 1]>::new();
         while total > actual
-            && let Some((at, tokens)) = self.each.pop()
+            && let Some((at, charged)) = self.each.pop()
         {
-            let kept = tokens.saturating_sub(total - actual);
-            rate.settle(demand, Some(at), tokens, kept);
-            total -= tokens - kept;
-            self.each.extend((kept > 0).then_some((at, kept)));
+            let tokens = charged.min(total - actual);
+            refunds.push(Refund {
+                at: Some(at),
+                charged,
+                tokens,
+            });
+            total -= tokens;
+            self.each
+                .extend((tokens < charged).then_some((at, charged - tokens)));
         }
+        rate.refund(demand, &refunds);
     }
 
     /// Merges the two further charges that are closest in time if it must. Dating tokens too early can

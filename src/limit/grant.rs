@@ -71,6 +71,12 @@ impl Kinds {
             })
     }
 
+    /// Where a correction goes. A caller that knows neither the charge nor the plan corrects all meters.
+    pub(crate) fn of_charge(charge: Option<ChargedAt>, plan: Option<&Quota>) -> Self {
+        let known = charge.map(|charge| charge.kinds).or(plan.map(Self::of));
+        known.unwrap_or(Self::ALL)
+    }
+
     pub(crate) const fn or(self, other: Self) -> Self {
         Self {
             buckets: self.buckets || other.buckets,

@@ -43,15 +43,11 @@ pub(crate) trait RateLimit {
         reply: &mut Reply,
     ) -> Decision;
 
-    /// Corrects `charged` tokens to `actual`. They were charged `at` that time if the caller knows it.
-    /// Returns when a further charge was made.
-    fn settle(
-        &self,
-        demand: &Demand,
-        at: Option<ChargedAt>,
-        charged: u64,
-        actual: u64,
-    ) -> ChargedAt;
+    /// Charges a request more than it was at `first`, if the caller knows when that was.
+    fn charge_more(&self, demand: &Demand, first: Option<ChargedAt>, tokens: u64) -> ChargedAt;
+
+    /// Takes back some of a request's charges, all before any waiter is served.
+    fn refund(&self, demand: &Demand, refunds: &[Refund]);
 
     /// The most that one request is charged. Sums of more might lose digits, and then a refund would
     /// take the charges of other requests with it.
@@ -79,6 +75,25 @@ pub(crate) enum Adjustment {
     },
 }
 
+#[derive(Clone, Copy)]
+pub(crate) struct Refund {
+    /// `None` if the caller does not know when the charge was made.
+    pub(crate) at: Option<ChargedAt>,
+    pub(crate) charged: u64,
+    /// How many of those come back.
+    pub(crate) tokens: u64,
+}
+
+impl Refund {
+    pub(crate) fn whole(at: ChargedAt, charged: u64) -> Self {
+        Self {
+            at: Some(at),
+            charged,
+            tokens: charged,
+        }
+    }
+}
+
 /// A request has ended and keeps this many tokens, which may lock its key out.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) struct Keep {
@@ -88,8 +103,21 @@ pub(crate) struct Keep {
 
 /// Corrects a charge for a caller that uses no layer, and so cannot say when it was made.
 pub(crate) fn settle_directly(rate: &impl RateLimit, demand: &Demand, actual: u64) {
+    if demand.quota().is_some_and(Quota::is_unlimited) {
+        return;
+    }
     let most = rate.max_charge(demand);
-    if !demand.quota().is_some_and(Quota::is_unlimited) {
-        rate.settle(demand, None, demand.cost.min(most), actual.min(most));
+    let charged = demand.cost.min(most);
+    let actual = actual.min(most);
+    match charged.checked_sub(actual) {
+        Some(tokens) => rate.refund(
+            demand,
+            &[Refund {
+                at: None,
+                charged,
+                tokens,
+            }],
+        ),
+        None => _ = rate.charge_more(demand, None, actual - charged),
     }
 }

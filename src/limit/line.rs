@@ -72,7 +72,26 @@ impl Arrival {
     }
 }
 
+impl Position {
+    fn new(rank: Rank, arrival: Arrival) -> Self {
+        Self {
+            priority: Reverse(rank.priority),
+            tenant: rank.tenant,
+            arrival,
+        }
+    }
+}
+
 impl Line {
+    /// Whether the head is older than `position`, or else a request of the same class and tenant.
+    fn has_older(&self, position: Position) -> bool {
+        let oldest = Position {
+            arrival: Arrival(0),
+            ..position
+        };
+        self.head.arrival < position.arrival || self.behind.range(oldest..position).next().is_some()
+    }
+
     /// The oldest request of the next tenant in the highest class, so that tenants take turns.
     fn next(&self) -> Option<Position> {
         let &first = self.behind.keys().next()?;
@@ -114,13 +133,13 @@ impl Lines {
         self.waiting.load(Relaxed)
     }
 
-    /// Whether there is such a line, and its head has waited for longer.
-    pub(crate) fn is_ahead_of(&self, id: &LineId, arrival: Arrival) -> bool {
+    /// Whether there is such a line, with a request that a newcomer of this rank must not pass.
+    pub(crate) fn is_ahead_of(&self, id: &LineId, rank: Rank, arrival: Arrival) -> bool {
         let state = self.state.lock();
         state
             .lines
             .get(id)
-            .is_some_and(|line| line.head.arrival < arrival)
+            .is_some_and(|line| line.has_older(Position::new(rank, arrival)))
     }
 
     /// Returns `None` if `most` requests are counted already. The first is always counted.
@@ -143,11 +162,7 @@ impl Lines {
         capacity: usize,
     ) -> Option<LinePlace> {
         let mut state = self.state.lock();
-        let position = Position {
-            priority: Reverse(rank.priority),
-            tenant: rank.tenant,
-            arrival,
-        };
+        let position = Position::new(rank, arrival);
         let (queued, displaced) = match state.lines.entry(id) {
             Entry::Vacant(vacant) => {
                 vacant.insert(Line {

@@ -21,7 +21,7 @@ use crate::limit::class::Priority;
 use crate::limit::common::Common;
 use crate::limit::decision::{Decision, Demand, Reply, Terms};
 use crate::limit::grant::{ChargedAt, Grant, Kinds, Receipt};
-use crate::limit::interface::{Adjustment, Limit, RateLimit};
+use crate::limit::interface::{Adjustment, Limit, RateLimit, Refund};
 use crate::limit::queue::{Newcomer, QueuePlace, Rank, Signal};
 use crate::limit::snapshot::Snapshot;
 use crate::limit::usage::Levels;
@@ -208,17 +208,19 @@ impl RateLimit for Arc<RateCore> {
         }
     }
 
-    fn settle(
-        &self,
-        demand: &Demand,
-        at: Option<ChargedAt>,
-        charged: u64,
-        actual: u64,
-    ) -> ChargedAt {
+    fn charge_more(&self, demand: &Demand, first: Option<ChargedAt>, tokens: u64) -> ChargedAt {
         self.with_state_of(demand, |state, access| {
-            let serial = access.refunds.next_serial();
-            state.settle(access, (at, demand.quota()), (charged, actual), serial)
+            let kinds = Kinds::of_charge(first, demand.quota());
+            let charge = ChargedAt::new(access.now, access.refunds.next_serial(), kinds);
+            state.charge_more(access, charge, tokens, demand.quota());
+            charge
         })
+    }
+
+    fn refund(&self, demand: &Demand, refunds: &[Refund]) {
+        self.with_state_of(demand, |state, access| {
+            state.refund(access, refunds, demand.quota())
+        });
     }
 
     fn max_charge(&self, demand: &Demand) -> u64 {

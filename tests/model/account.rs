@@ -220,7 +220,9 @@ impl Account {
         }
         self.quota = quota.clone();
         let now = self.now;
-        if let Some(rate) = quota.bucket {
+        if let Some(rate) = quota.bucket
+            && self.bucket.as_ref().is_none_or(|old| old.rate != rate)
+        {
             let old = self
                 .bucket
                 .take()

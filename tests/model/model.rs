@@ -58,6 +58,8 @@ pub struct Model<'a> {
     is_shared: bool,
     pub file: File,
     now: Hours,
+    reloaded_at: Hours,
+    first_since_reload: usize,
     pub is_draining: bool,
     pub is_pro: BTreeMap<User, bool>,
     pub requests: Vec<Request>,
@@ -76,6 +78,8 @@ impl<'a> Model<'a> {
             is_shared,
             file: history.adapted(&history.file, true),
             now: 0,
+            reloaded_at: 0,
+            first_since_reload: 0,
             is_draining: false,
             is_pro: [(User::Ada, false), (User::Bob, false)].into(),
             requests: vec![],
@@ -266,6 +270,8 @@ impl<'a> Model<'a> {
             Reason::QueueFull => has_rivals,
             // Where nobody can wait for this limit, nobody can be ahead in its queue.
             _ if has_rivals && (need.wait.is_some() || name == "all") => true,
+            // A request holds one shared limit's tokens for the round trip in which another turns it away.
+            _ if has_rivals && self.is_shared => true,
             _ => self.lacks_room_for(need, need.wait.map_or(0, |wait| wait + 1 - waited)),
         };
         assert!(is_right, "request {id} was refused by {name} as {reason:?}");
@@ -294,13 +300,21 @@ impl<'a> Model<'a> {
                 .iter()
                 .filter_map(|need| Some(2 * need.wait? + 1))
                 .sum();
+            // A waiter for several limits may finish the wait that it was in when a reload took another away.
+            let has_one_limit = matches!(request.route, Route::Tokens | Route::Pace | Route::Home);
+            let since = request
+                .arrival
+                .max(if has_one_limit { 0 } else { self.reloaded_at });
             assert!(
-                2 * (self.now - request.arrival) <= half_hours,
+                2 * (self.now - since) <= half_hours,
                 "request {id} has waited for too long"
             );
             let has_passed = |later: &Request| later.has_just_started && self.needs(later) == needs;
+            // Those who waited through a reload may have come from different queues.
             assert!(
-                !self.requests[id..].iter().any(has_passed),
+                !self.requests[id.max(self.first_since_reload)..]
+                    .iter()
+                    .any(has_passed),
                 "request {id} was passed by an equal one"
             );
             let is_held_up = |need: &Need| need.wait.is_some() && self.may_have_a_queue(need.pool);
@@ -425,6 +439,8 @@ impl<'a> Model<'a> {
         self.added[0] += usize::from(self.file.reports.is_none());
         self.added[1] += usize::from(self.file.emergency.is_none());
         self.file = file;
+        self.reloaded_at = self.now;
+        self.first_since_reload = self.requests.len();
         for (&user, involves_a_plan) in &mut involves_a_plan {
             *involves_a_plan |= self.plan_of(user).is_some();
         }

@@ -11,6 +11,7 @@ use super::shortage::Shortage;
 use super::wait_queue::WaitQueue;
 
 use crate::limit::grant::{ChargedAt, Kinds, Receipt};
+use crate::limit::interface::Refund;
 use crate::limit::usage::Levels;
 use crate::quota::value::Quota;
 use crate::time::{Nanos, Time};
@@ -230,8 +231,8 @@ impl KeyState {
         };
         self.meters.put_back(
             now,
-            (Some(receipt.at), receipt.at.kinds),
-            (receipt.cost, receipt.cost),
+            receipt.at.kinds,
+            &Refund::whole(receipt.at, receipt.cost),
             forfeit,
         );
         self.meters.undo_pace(receipt.at.local);
@@ -256,36 +257,41 @@ impl KeyState {
         renewed
     }
 
-    /// Corrects a charge that was made `at` that time, if it is known. `plan` is that of its request,
-    /// and `serial` that of a further charge.
-    pub(crate) fn settle(
+    /// Makes a further `charge` for a request on `plan`. This can leave a debt.
+    pub(crate) fn charge_more(
         &mut self,
         access: &mut Access<'_>,
-        (at, plan): (Option<ChargedAt>, Option<&Quota>),
-        (charged, actual): (u64, u64),
-        serial: u64,
-    ) -> ChargedAt {
-        let kinds = at
-            .map(|at| at.kinds)
-            .or(plan.map(Kinds::of))
-            .unwrap_or(Kinds::ALL);
-        let further = ChargedAt::new(access.now, serial, kinds);
-        if actual > charged {
-            plan.inspect(|plan| self.meters.park_missing(plan, kinds));
-            self.meters.begin(serial);
-        } else if at.is_some_and(|at| self.was_reset_since(&at)) {
-            return further;
+        charge: ChargedAt,
+        tokens: u64,
+        plan: Option<&Quota>,
+    ) {
+        if let Some(plan) = plan {
+            self.meters.park_missing(plan, charge.kinds);
         }
-        self.meters.settle(access.now, (at, kinds), charged, actual);
-        if actual < charged {
-            let refund = Change::Refund {
+        self.meters.begin(charge.serial);
+        self.meters.take_from(charge.kinds, access.now, tokens);
+        self.rebalance(access);
+    }
+
+    pub(crate) fn refund(
+        &mut self,
+        access: &mut Access<'_>,
+        refunds: &[Refund],
+        plan: Option<&Quota>,
+    ) {
+        for refund in refunds {
+            if refund.at.is_some_and(|at| self.was_reset_since(&at)) {
+                continue;
+            }
+            self.meters
+                .refund(access.now, Kinds::of_charge(refund.at, plan), refund);
+            let change = Change::Refund {
                 serial: 0,
-                tokens: charged - actual,
+                tokens: refund.tokens,
             };
-            access.refunds.record(access.key, refund);
+            access.refunds.record(access.key, change);
         }
         self.rebalance(access);
-        further
     }
 
     /// Learns from a provider's answer how fast it may be called.
@@ -329,7 +335,7 @@ impl KeyState {
             .record(access.key, Change::Quota { at: access.now });
         self.forget_full_buckets(access.now);
         let refill_time = self.meters.refill_time();
-        if refill_time > Nanos::ZERO && Kinds::of(quota).buckets {
+        if refill_time > Nanos::ZERO && self.meters.would_convert_buckets(quota) {
             let keep_until = &mut self.extras.get_or_insert_default().keep_until;
             *keep_until = (access.now + refill_time).max(*keep_until);
         }

@@ -6,7 +6,8 @@ use super::bucket::Bucket;
 use super::pace::{Pace, Spacing};
 
 use super::window::Window;
-use crate::limit::grant::{ChargedAt, Kinds};
+use crate::limit::grant::Kinds;
+use crate::limit::interface::Refund;
 use crate::limit::usage::Levels;
 use crate::quota::value::{Part, Quota, Span};
 use crate::time::{Nanos, Time};
@@ -28,7 +29,7 @@ impl Meter {
         }
     }
 
-    fn part(&self) -> Option<Part> {
+    pub(super) fn part(&self) -> Option<Part> {
         match self {
             Self::Bucket(bucket) => Some(Part::Bucket(bucket.rate)),
             Self::Window(window) => Some(Part::Window(window.rule)),
@@ -267,13 +268,13 @@ impl Meters {
         })
     }
 
-    /// Returns `refund` of the `charged` tokens that were taken `at` that time, if it is known.
-    /// Each bucket gets that much less as it earns in the time that `forfeit` gives, or nothing.
+    /// Returns tokens to the meters of these kinds. Each bucket gets that much less as it earns in the
+    /// time that `forfeit` gives, or nothing.
     pub(crate) fn put_back(
         &mut self,
         now: Time,
-        (at, kinds): (Option<ChargedAt>, Kinds),
-        (charged, refund): (u64, u64),
+        kinds: Kinds,
+        refund: &Refund,
         forfeit: impl Fn(usize, &Bucket) -> Option<Nanos>,
     ) {
         for (index, meter) in self.all.iter_mut().enumerate() {
@@ -281,34 +282,28 @@ impl Meters {
                 _ if !meter.is_of(kinds) => {}
                 Meter::Bucket(bucket) => {
                     if let Some(forfeit) = forfeit(index, bucket) {
-                        bucket.put_back(refund, forfeit);
+                        bucket.put_back(refund.tokens, forfeit);
                     }
                 }
-                Meter::Window(window) => window.put_back(at, now, charged, refund),
+                Meter::Window(window) => window.put_back(now, refund),
                 Meter::Pace(_) => {}
             }
         }
         self.renew_pause(now);
     }
 
-    /// Corrects a charge in the meters of these kinds. This can leave a debt, but never more than a
-    /// full meter.
-    pub(crate) fn settle(
-        &mut self,
-        now: Time,
-        (at, kinds): (Option<ChargedAt>, Kinds),
-        charged: u64,
-        actual: u64,
-    ) {
-        if let Some(refund) = charged.checked_sub(actual) {
-            return self.put_back(now, (at, kinds), (charged, refund), |_, _| {
-                Some(Nanos::ZERO)
-            });
-        }
+    /// A refund stops at a full meter.
+    pub(crate) fn refund(&mut self, now: Time, kinds: Kinds, refund: &Refund) {
+        self.put_back(now, kinds, refund, |_, _| Some(Nanos::ZERO));
+    }
+
+    /// Charges the meters of these kinds, whichever quota they belong to.
+    pub(crate) fn take_from(&mut self, kinds: Kinds, at: Time, cost: u64) {
         let is_charged = |meter: &&mut Meter| meter.is_of(kinds) || matches!(meter, Meter::Pace(_));
-        for meter in self.all.iter_mut().filter(is_charged) {
-            meter.take(now, actual - charged);
-        }
+        self.all
+            .iter_mut()
+            .filter(is_charged)
+            .for_each(|meter| meter.take(at, cost));
     }
 
     pub(super) fn refill(&mut self) {

@@ -89,6 +89,13 @@ impl Meters {
         }
     }
 
+    /// Whether `quota` has buckets, and they differ from the last that the key had.
+    pub(super) fn would_convert_buckets(&self, quota: &Quota) -> bool {
+        let is_bucket = |part: &Part| matches!(part, Part::Bucket(_));
+        let old = self.all.iter().filter_map(Meter::part).filter(is_bucket);
+        Kinds::of(quota).buckets && old.ne(quota.parts().iter().copied().filter(is_bucket))
+    }
+
     /// Forgets the buckets if they are all full, so that those of the next quota start full too.
     pub(super) fn forget_full_buckets(&mut self, now: Time) {
         let buckets = || self.all.iter().filter(|meter| meter.is_of(Kinds::BUCKETS));

@@ -7,6 +7,7 @@
 //! count for a little longer than they had to. That can delay a request, but never admits too much.
 
 use crate::limit::grant::ChargedAt;
+use crate::limit::interface::Refund;
 use crate::limit::usage::Level;
 use crate::quota::value::{Part, Span, WindowRule};
 use crate::time::{Nanos, Time};
@@ -227,11 +228,16 @@ impl Window {
         self.entries[index] = self.entries[index].plus(merged.cost());
     }
 
-    /// Returns `refund` of the `charged` tokens, unless they have stopped counting anyway.
+    /// Returns tokens, unless they have stopped counting anyway.
     ///
     /// A caller that does not know when they were charged most likely means the newest charge that
     /// is large enough.
-    pub(crate) fn put_back(&mut self, at: Option<ChargedAt>, now: Time, charged: u64, refund: u64) {
+    pub(crate) fn put_back(&mut self, now: Time, refund: &Refund) {
+        let Refund {
+            at,
+            charged,
+            tokens,
+        } = *refund;
         self.expire(now);
         let first = match at {
             Some(at) => self.entry_of(at, now),
@@ -245,7 +251,7 @@ impl Window {
         };
         let Some(first) = first else { return };
         let earlier: u64 = self.entries[..first].iter().map(|entry| entry.cost()).sum();
-        let mut left = refund.min(self.used.saturating_sub(earlier));
+        let mut left = tokens.min(self.used.saturating_sub(earlier));
         self.used -= left;
         for entry in &mut self.entries[first..] {
             let returned = left.min(entry.cost());

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
+use tokio::sync::{Notify, Semaphore};
 
 use super::tokens::SharedTokens;
 use crate::quota::value::{Part, Quota};
@@ -20,8 +20,10 @@ pub(super) struct Backlog {
     pub(super) unbooked: u128,
     /// When a request of this cost was last known to be due.
     pub(super) due: Option<(Time, u64)>,
-    /// Bookings whose waiters have left, earliest first.
+    /// Bookings whose waiters have left or given them back, earliest first.
     spare: Vec<SharedTokens>,
+    /// Tells the waiters that have a booking to look for an earlier one among those.
+    pub(super) given_back: Arc<Notify>,
     /// During an outage, the waiters at the front go one at a time.
     pub(super) outage_turn: Arc<Semaphore>,
 }
@@ -34,6 +36,7 @@ impl Default for Backlog {
             unbooked: 0,
             due: None,
             spare: Vec::new(),
+            given_back: Arc::default(),
             outage_turn,
         }
     }
@@ -80,14 +83,32 @@ impl Backlog {
         cost: u64,
         (now, deadline): (Time, Time),
     ) -> Result<SharedTokens, Vec<SharedTokens>> {
+        self.take_suitable(quota, cost, (now, deadline))
+            .ok_or_else(|| self.take_spare())
+    }
+
+    fn take_suitable(
+        &mut self,
+        quota: &Quota,
+        cost: u64,
+        (now, deadline): (Time, Time),
+    ) -> Option<SharedTokens> {
         // One that is long past would let its tokens out on top of later ones.
         let suits = |spare: &SharedTokens| {
             let is_in_time = spare.due() + BOOK_AHEAD > now && spare.due() <= deadline;
             is_in_time && spare.receipt.cost == cost && spare.quota == *quota
         };
-        match self.spare.iter().position(suits) {
-            Some(index) => Ok(self.spare.remove(index)),
-            None => Err(self.take_spare()),
+        let index = self.spare.iter().position(suits)?;
+        Some(self.spare.remove(index))
+    }
+
+    /// Swaps `booking` for an earlier spare one, if there is one that suits.
+    pub(super) fn trade_in(&mut self, booking: &mut SharedTokens, now: Time) {
+        let sooner = booking.due() - Nanos(1);
+        if let Some(earlier) =
+            self.take_suitable(&booking.quota, booking.receipt.cost, (now, sooner))
+        {
+            self.keep_spare(std::mem::replace(booking, earlier));
         }
     }
 

@@ -9,11 +9,16 @@ use super::shared::SharedRate;
 use crate::key::Key;
 use crate::limit::decision::Demand;
 use crate::limit::grant::{ChargedAt, Kinds};
-use crate::limit::interface::Keep;
+use crate::limit::interface::{Keep, Refund};
 use crate::quota::value::Quota;
 
-/// A key, its quota, and whether that is a plan and not the default.
-type Target<'a> = (Option<Key>, &'a Quota, bool);
+/// Where a correction goes.
+pub(super) struct Target {
+    key: Option<Key>,
+    quota: Quota,
+    /// If the quota is only the default, the key may be on any plan.
+    is_plan: bool,
+}
 
 impl SharedRate {
     pub(super) fn in_store(&self, charge: ChargedAt) -> StoreCharge {
@@ -26,79 +31,71 @@ impl SharedRate {
         }
     }
 
-    /// Corrects a charge, in the store or else in the allowance. Returns when a further charge was made.
-    pub(super) fn correct(
-        self: &Arc<Self>,
-        demand: &Demand,
-        at: Option<ChargedAt>,
-        charged: u64,
-        actual: u64,
-    ) -> ChargedAt {
+    pub(super) fn target(&self, demand: &Demand) -> Target {
         let (key, quota) = self.resolve(demand);
-        let now = self.clock.now();
-        let is_plan = demand.plan.is_some();
-        let mut further = ChargedAt::new(now, 0, at.map_or(Kinds::ALL, |at| at.kinds));
-        if quota.is_unlimited() && !self.store.is_up(key) {
-            return further;
+        Target {
+            key,
+            quota,
+            is_plan: demand.plan.is_some(),
         }
-        if actual <= charged {
-            self.refund((key, &quota, is_plan), at, charged, actual);
-        } else if self.store.is_up(key) {
+    }
+
+    pub(super) fn charge_further(
+        self: &Arc<Self>,
+        target: &Target,
+        first: Option<ChargedAt>,
+        tokens: u64,
+    ) -> ChargedAt {
+        let Target { key, ref quota, .. } = *target;
+        let now = self.clock.now();
+        let mut charge = ChargedAt::new(now, 0, Kinds::of_charge(first, None));
+        if self.store.is_up(key) {
             // Nobody waits for the store's answer, so the store is told which time to give the charge.
             let estimate = self.store.now();
-            further.in_store = Some(estimate);
-            further.serial = estimate.0.max(self.last_serial.load(Relaxed));
-            self.send_settlement(
-                (key, &quota, is_plan),
-                at.and(Some(further)),
-                charged,
-                actual,
-            );
-        } else {
+            charge.in_store = Some(estimate);
+            charge.serial = estimate.0.max(self.last_serial.load(Relaxed));
+            self.send_settlement(target, first.and(Some(charge)), 0, tokens);
+        } else if !quota.is_unlimited() {
             self.known
                 .update(&self.replica.common, (key, now), |known| {
-                    self.allowance(known, &quota, now)
-                        .take(now, actual - charged);
+                    self.allowance(known, quota, now).take(now, tokens);
                 });
             self.recover_later();
         }
-        further
+        charge
     }
 
-    fn refund(&self, target: Target<'_>, at: Option<ChargedAt>, charged: u64, actual: u64) {
-        let (key, ..) = target;
-        if self.store.is_up(key) {
-            return self.send_settlement(target, at, charged, actual);
+    pub(super) fn refund_one(&self, target: &Target, refund: &Refund) {
+        let Refund {
+            at,
+            charged,
+            tokens,
+        } = *refund;
+        if self.store.is_up(target.key) {
+            return self.send_settlement(target, at, charged, charged - tokens);
         }
         let now = self.clock.now();
-        let refund = charged - actual;
         let put_back = |known: &mut Known| {
             let at = at.map(|at| at.local.min(now));
-            Some(known.allowance.as_mut()?.put_back(now, at, charged, refund))
+            Some(known.allowance.as_mut()?.put_back(now, at, charged, tokens))
         };
-        let rest = self.known.get(&self.replica.common, key, put_back);
-        match rest.flatten().unwrap_or(refund) {
+        let rest = self.known.get(&self.replica.common, target.key, put_back);
+        match rest.flatten().unwrap_or(tokens) {
             0 => {}
             rest => self.send_settlement(target, at, rest, 0),
         }
     }
 
-    fn send_settlement(
-        &self,
-        (key, quota, is_plan): Target<'_>,
-        at: Option<ChargedAt>,
-        charged: u64,
-        actual: u64,
-    ) {
-        self.pay_debt(key);
-        self.note_settlement(key, charged, actual);
+    fn send_settlement(&self, target: &Target, at: Option<ChargedAt>, charged: u64, actual: u64) {
+        self.pay_debt(target.key);
+        self.note_settlement(target.key, charged, actual);
         let settle = RateVerb::Settle {
             charge: at.map(|at| self.in_store(at)),
-            is_plan,
+            is_plan: target.is_plan,
             charged,
             actual,
         };
-        self.owe(key, quota, settle);
+        self.owe(target.key, &target.quota, settle);
     }
 
     /// Gives back tokens that came from the stock or the allowance.
@@ -106,7 +103,19 @@ impl SharedRate {
         let put_back =
             |known: &mut Known| !known.owes_the_store() && known.put_back_in_stock(quota, cost);
         if self.known.get(&self.replica.common, key, put_back) != Some(true) {
-            self.refund((key, quota, true), None, cost, 0);
+            let target = Target {
+                key,
+                quota: *quota,
+                is_plan: true,
+            };
+            self.refund_one(
+                &target,
+                &Refund {
+                    at: None,
+                    charged: cost,
+                    tokens: cost,
+                },
+            );
         }
     }
 

@@ -19,7 +19,7 @@ use crate::limit::admit::wait;
 use crate::limit::common::Common;
 use crate::limit::decision::{Decision, Demand, Reply, Terms};
 use crate::limit::grant::{ChargedAt, Grant, Kinds, Receipt};
-use crate::limit::interface::{Adjustment, Limit, RateLimit};
+use crate::limit::interface::{Adjustment, Limit, RateLimit, Refund};
 use crate::limit::snapshot::Snapshot;
 use crate::limit::usage::Levels;
 use crate::quota::value::Quota;
@@ -220,7 +220,7 @@ impl RateLimit for Arc<SharedRate> {
     fn give_back(&self, demand: &Demand, receipt: &Receipt) {
         let (key, quota) = self.resolve(demand);
         if !quota.is_unlimited() {
-            self.undo(key, &quota, receipt);
+            self.pass_on(key, &quota, receipt);
         }
     }
 
@@ -229,14 +229,15 @@ impl RateLimit for Arc<SharedRate> {
         Decision::Admit
     }
 
-    fn settle(
-        &self,
-        demand: &Demand,
-        at: Option<ChargedAt>,
-        charged: u64,
-        actual: u64,
-    ) -> ChargedAt {
-        self.correct(demand, at, charged, actual)
+    fn charge_more(&self, demand: &Demand, first: Option<ChargedAt>, tokens: u64) -> ChargedAt {
+        self.charge_further(&self.target(demand), first, tokens)
+    }
+
+    fn refund(&self, demand: &Demand, refunds: &[Refund]) {
+        let target = self.target(demand);
+        refunds
+            .iter()
+            .for_each(|refund| self.refund_one(&target, refund));
     }
 
     fn max_charge(&self, demand: &Demand) -> u64 {

@@ -5,6 +5,7 @@
 //! that little is left. Afterwards it charges the store for what it granted.
 
 use crate::limit::grant::{ChargedAt, Kinds};
+use crate::limit::interface::Refund;
 use crate::quota::value::{Part, Quota, Rate, WindowRule};
 use crate::rate::state::bucket::Bucket;
 use crate::rate::state::meters::{Meter, Meters};
@@ -74,8 +75,15 @@ impl Allowance {
         if own > 0 {
             self.granted -= own;
             let at = at.map(|at| ChargedAt::new(at, 0, Kinds::ALL));
-            self.charge()
-                .settle(now, (at, Kinds::ALL), charged, charged - own);
+            self.charge().refund(
+                now,
+                Kinds::ALL,
+                &Refund {
+                    at,
+                    charged,
+                    tokens: own,
+                },
+            );
         }
         refund - own
     }

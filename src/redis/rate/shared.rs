@@ -16,6 +16,7 @@ use crate::clock::Clock;
 use crate::key::Key;
 use crate::limit::decision::Demand;
 use crate::limit::grant::Kinds;
+use crate::limit::interface::Refund;
 use crate::limit::labels::Gauge;
 use crate::limit::usage::Levels;
 use crate::quota::value::Quota;
@@ -129,8 +130,18 @@ impl SharedRate {
         let now = self.clock.now();
         self.known.get(&self.replica.common, key, |known| {
             known.refusal = LastRefusal::default();
-            if let Some(meters) = &mut known.meters {
-                meters.settle(now, (None, Kinds::ALL), charged, actual);
+            match (&mut known.meters, charged.checked_sub(actual)) {
+                (Some(meters), Some(tokens)) => meters.refund(
+                    now,
+                    Kinds::ALL,
+                    &Refund {
+                        at: None,
+                        charged,
+                        tokens,
+                    },
+                ),
+                (Some(meters), None) => meters.take(now, actual - charged),
+                (None, _) => {}
             }
         });
     }

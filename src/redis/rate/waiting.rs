@@ -13,8 +13,10 @@ use parking_lot::Mutex;
 use super::backlog::{BOOK_AHEAD, Backlog, interval, tidy};
 use super::recovery::{Step, Taken};
 use super::shared::SharedRate;
+use super::tokens::SharedTokens;
 use crate::clock::Deadline;
 use crate::key::Key;
+use crate::limit::grant::Receipt;
 use crate::quota::value::Quota;
 use crate::rate::state::shortage::Shortage;
 use crate::redis::link::{Failure, store_down};
@@ -82,12 +84,12 @@ impl SharedRate {
                 Ok(booking) => booking,
                 Err(shortage) => return Ok(Err(shortage)),
             };
-            drop(unbooked);
-            let due = booking.due();
-            let booking = scopeguard::guard(booking, |booking| {
+            let mut booking = scopeguard::guard(booking, |booking| {
                 tidy(backlog, |all| all.keep_spare(booking))
             });
-            self.sleep_until(due).await;
+            backlog.lock().trade_in(&mut booking, self.clock.now());
+            drop(unbooked);
+            self.sleep_until_due(&mut booking, backlog).await;
             Ok(Ok(scopeguard::ScopeGuard::into_inner(booking)))
         };
         let displaced = || Ok(Err(Shortage::QueueFull(after_one_turn())));
@@ -106,6 +108,33 @@ impl SharedRate {
         let wait = self.clock.now().until(time);
         if !wait.is_zero() {
             Deadline::after(wait).timer().await;
+        }
+    }
+
+    /// Meanwhile it takes over any earlier tokens that another request gives back.
+    async fn sleep_until_due(&self, booking: &mut SharedTokens, backlog: &Mutex<Backlog>) {
+        let given_back = backlog.lock().given_back.clone();
+        loop {
+            let notified = given_back.notified();
+            let now = self.clock.now();
+            tidy(backlog, |all| all.trade_in(booking, now));
+            let wait = now.until(booking.due());
+            if wait.is_zero() || Deadline::after(wait).limit(notified).await.is_none() {
+                return;
+            }
+        }
+    }
+
+    /// Gives back a grant, to the next waiter if there is one. That may have booked later tokens already,
+    /// and then the store could not take these back.
+    pub(super) fn pass_on(self: &Arc<Self>, key: Option<Key>, quota: &Quota, receipt: &Receipt) {
+        let tokens = self.tokens(key, quota, *receipt);
+        if let Some(queue) = self.queues.get(key) {
+            let mut backlog = queue.shared.lock();
+            backlog.keep_spare(tokens);
+            let given_back = backlog.given_back.clone();
+            drop(backlog);
+            given_back.notify_waiters();
         }
     }
 

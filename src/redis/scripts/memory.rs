@@ -5,6 +5,7 @@ use std::time::Duration;
 use smallvec::SmallVec;
 
 use crate::limit::grant::{ChargedAt, Kinds};
+use crate::limit::interface::Refund;
 use crate::rate::state::access::Access;
 use crate::rate::state::bucket::Bucket;
 use crate::rate::state::key::KeyState;
@@ -80,13 +81,26 @@ pub(crate) fn run_rate_op(
         } => {
             let plan = (is_plan || charge.is_some()).then_some(&op.quota);
 
-            let serial = charge.map_or(access.refunds.last_serial, |charge| charge.serial);
-            state.settle(
-                access,
-                (charge.map(charged_at), plan),
-                (charged, actual),
-                serial,
-            );
+            let at = charge.map(charged_at);
+            match charged.checked_sub(actual) {
+                Some(tokens) => state.refund(
+                    access,
+                    &[Refund {
+                        at,
+                        charged,
+                        tokens,
+                    }],
+                    plan,
+                ),
+                None => {
+                    let new = ChargedAt::new(
+                        now,
+                        access.refunds.next_serial(),
+                        Kinds::of_charge(None, plan),
+                    );
+                    state.charge_more(access, at.unwrap_or(new), actual - charged, plan);
+                }
+            }
         }
         RateVerb::Undo { receipt, .. } if state.was_reset_since(&charged_at(receipt.charge)) => {}
         RateVerb::Undo { cost, receipt, .. } => {
@@ -99,7 +113,7 @@ pub(crate) fn run_rate_op(
             };
             state
                 .meters
-                .put_back(now, (Some(charge), charge.kinds), (cost, cost), forfeit);
+                .put_back(now, charge.kinds, &Refund::whole(charge, cost), forfeit);
         }
         RateVerb::Charge(tokens) => {
             let meters = state.meters.present_mut().iter_mut();
@@ -138,7 +152,14 @@ fn charge(meter: &mut Meter, tokens: f64, now: Time) {
                 bucket.owed(now).saturating_add_signed(units),
             );
         }
-        Meter::Window(window) if tokens < 0.0 => window.put_back(None, now, 0, -tokens as u64),
+        Meter::Window(window) if tokens < 0.0 => window.put_back(
+            now,
+            &Refund {
+                at: None,
+                charged: 0,
+                tokens: -tokens as u64,
+            },
+        ),
         Meter::Window(window) => window.take(now, tokens as u64),
         Meter::Pace(_) => {}
     }

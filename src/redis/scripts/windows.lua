@@ -179,7 +179,7 @@ local function load_windows()
 
   -- What `old` has used, under another rule.
   local function converted(old, rule)
-    local window = { rule.calendar, rule.length, 1, {}, is_new = true }
+    local window = { rule.calendar, rule.length, 1, {} }
     if old[CALENDAR] + rule.calendar == 0 then
       for k, n in ipairs(old[ENTRIES]) do window[ENTRIES][k] = n + k % 2 * (rule.length - old[LENGTH]) end
     else
@@ -200,20 +200,19 @@ local function load_windows()
         for j, old in ipairs(windows) do
           local same = old[CALENDAR] == rule.calendar and old[LENGTH] == rule.length
           if not chosen[i] and not taken[j] and (same or pass == 2 and old[ACTIVE] == 1) then
-            chosen[i], taken[j] = same and old or converted(old, rule), true
+            chosen[i], taken[j] = same and old or converted(old, rule), same and 'whole' or 'copied'
           end
         end
       end
     end
-    for _, window in ipairs(not is_preview and #rules > 0 and windows or {}) do window[ACTIVE] = 0 end
-    for i, rule in ipairs(rules) do
-      local window = chosen[i] or { rule.calendar, rule.length, 0, {}, is_new = true }
-      if not is_preview then
-        if window.is_new then windows[#windows + 1], window.is_new = window, nil end
-        window[ACTIVE] = 1
-      end
-      chosen[i] = window
+    for i, rule in ipairs(rules) do chosen[i] = chosen[i] or { rule.calendar, rule.length, 1, {} } end
+    if is_preview or #rules == 0 then return chosen end
+    -- The chosen windows go last, in the order of their rules, which is how the next quota takes them over.
+    for j = #windows, 1, -1 do
+      windows[j][ACTIVE] = 0
+      if taken[j] == 'whole' then table.remove(windows, j) end
     end
+    for _, window in ipairs(chosen) do windows[#windows + 1], window[ACTIVE] = window, 1 end
     return chosen
   end
 
