@@ -282,7 +282,9 @@ impl Account {
             .is_some_and(|bucket| bucket.tokens < bucket.rate.burst);
         let uses_windows =
             self.windows.iter().all(|window| window.used() > 0) && !self.windows.is_empty();
-        *quota == self.quota
+        let has_its_kinds = (quota.bucket.is_some() || !first.from_bucket)
+            && (!quota.windows.is_empty() || !first.from_windows);
+        (*quota == self.quota && has_its_kinds)
             || ((uses_bucket || !first.from_bucket) && (uses_windows || !first.from_windows))
     }
 

@@ -183,22 +183,35 @@ impl History {
         let mut file = file.clone();
         file.locks &= has_had_locks;
         file.tokens_wait = file.tokens_wait.filter(|_| self.waits_for_tokens);
-        // At a faster rate, a waiter's tokens would come between two hours.
         let quotas = [&mut file.default, &mut file.pro]
             .into_iter()
             .chain(&mut file.ada);
-        for rate in quotas.filter_map(|quota| quota.bucket.as_mut()) {
-            rate.per_hour = if self.waits_for_tokens {
-                1
-            } else {
-                rate.per_hour
-            };
-        }
+        quotas
+            .filter(|_| self.waits_for_tokens)
+            .for_each(|quota| self.adapt_to_waiters(quota));
         // A bucket in Redis moves to a new quota only with its next request.
         if self.pace_is_a_bucket {
             file.pace.0 = self.file.pace.0;
         }
         file
+    }
+
+    /// A waiter must start on the model's hour. So a bucket earns one token an hour. A calendar's periods
+    /// end a millisecond sooner, so a history has either one calendar, or buckets and sliding windows.
+    fn adapt_to_waiters(&self, quota: &mut Quota) {
+        let is_calendar = |&(_, span): &(i64, Span)| !matches!(span, Span::Sliding(_));
+        let size = quota.windows.first().map_or(2, |&(count, _)| count);
+        if let Some((_, span)) = self.file.default.windows.iter().copied().find(is_calendar) {
+            quota.bucket = None;
+            quota.windows = vec![(size, span)];
+            return;
+        }
+        quota.windows.retain(|window| !is_calendar(window));
+        let burst = quota
+            .bucket
+            .map(|rate| rate.burst)
+            .or(quota.windows.is_empty().then_some(size));
+        quota.bucket = burst.map(|burst| Rate { per_hour: 1, burst });
     }
 
     pub fn pace(&self, file: &File) -> Quota {

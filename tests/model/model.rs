@@ -48,9 +48,10 @@ pub struct Request {
     arrival: Hours,
     has_just_started: bool,
     slots: Vec<Pool>,
-    /// What `tokens` or `login` has charged it, oldest first, and under which quota.
+    /// What `tokens` or `login` has charged it, oldest first.
     pub charges: Vec<Charge>,
-    first_charge: Option<(Charge, Quota)>,
+    /// With its plan, if it had one.
+    first_charge: Option<(Charge, Option<Quota>)>,
 }
 
 pub struct Model<'a> {
@@ -225,6 +226,7 @@ impl<'a> Model<'a> {
         let needs = self.needs(&self.requests[id]);
         assert!(!self.is_draining, "request {id} started during a drain");
 
+        let plan = self.plan_of(self.requests[id].user).cloned();
         for need in &needs {
             assert!(
                 self.has_room(need),
@@ -240,7 +242,7 @@ impl<'a> Model<'a> {
             let charge = account.take(need.cost);
             if let "tokens" | "login" = need.pool.0 {
                 request.charges.push(charge);
-                request.first_charge = Some((charge, account.quota.clone()));
+                request.first_charge = Some((charge, plan.clone()));
             }
         }
         self.requests[id].state = State::Running;
@@ -372,7 +374,7 @@ impl<'a> Model<'a> {
     /// Whether the request has a `Charge`, and the docs fix the result of settling it.
     pub fn can_settle(&self, id: usize, cost: i64) -> bool {
         let request = &self.requests[id];
-        let Some((first, quota)) = request
+        let Some((first, plan)) = request
             .first_charge
             .as_ref()
             .filter(|_| request.route != Route::Login)
@@ -381,7 +383,7 @@ impl<'a> Model<'a> {
         };
         let account = &self.accounts[&("tokens", 0, Some(request.user))];
         match cost > request.charges.iter().map(|charge| charge.tokens).sum() {
-            true => account.can_take_more(*first, quota),
+            true => account.can_take_more(*first, plan.as_ref().unwrap_or(&self.file.default)),
             false => request
                 .charges
                 .iter()

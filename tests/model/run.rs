@@ -12,9 +12,6 @@ use crate::model::{Model, State};
 use crate::support::*;
 use crate::system::{Event, System, file_text};
 
-/// An hour and a bit, so that all that is due after an hour has happened, whatever the store rounds.
-const HOUR: Duration = Duration::from_millis(3_600_001);
-
 struct Run<'a, C> {
     history: &'a History,
     is_shared: bool,
@@ -107,7 +104,8 @@ impl<C: Fn(Duration)> Run<'_, C> {
             }
             Step::Pass(hours) => {
                 for _ in 0..hours {
-                    self.advance(HOUR).await;
+                    // Redis takes a microsecond for each call, so its hour must be a little longer.
+                    self.advance(secs(3600) + ms(self.is_shared.into())).await;
                     self.model.pass_an_hour();
                     self.judge().await;
                 }

@@ -209,7 +209,11 @@ impl KeyState {
     /// Follows a change to the rate. Every waiter is given a new time, or refused.
     pub(super) fn retime(&mut self, access: &mut Access<'_>) {
         let Some(queue) = &mut self.queue else { return };
-        for (_, entry) in queue.entries.iter_mut() {
+        // They are woken in their order, in which they may go on to ask another limit.
+        let mut next = queue.order.front();
+        while let Some(id) = next {
+            next = queue.entries.after(id);
+            let entry = &mut queue.entries[id];
             if let Standing::Waiting { .. } = entry.standing {
                 entry.due = Time::EPOCH;
                 entry.wake(access.wakeups);
