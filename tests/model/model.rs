@@ -264,14 +264,15 @@ impl<'a> Model<'a> {
                     .any(|n| n.pool == need.pool)
         };
         let has_rivals = recent.iter().any(wants_it);
+        let has_just_moved = id < self.first_since_reload && self.reloaded_at == self.now;
         let waited = self.now - self.requests[id].arrival;
         let is_right = match reason {
             Reason::Draining => self.is_draining,
             Reason::TooCostly => !self.can_ever_fit(need),
             Reason::LockedOut => self.is_locked(need.pool),
             Reason::QueueFull => has_rivals,
-            // Where nobody can wait for this limit, nobody can be ahead in its queue.
-            _ if has_rivals && (need.wait.is_some() || name == "all") => true,
+            // A rival may be ahead in the queue, if this layer, another or the last file has a wait.
+            _ if has_rivals && (need.wait.is_some() || name == "all" || has_just_moved) => true,
             // A request holds one shared limit's tokens for the round trip in which another turns it away.
             _ if has_rivals && self.is_shared => true,
             _ => self.lacks_room_for(need, need.wait.map_or(0, |wait| wait + 1 - waited)),
