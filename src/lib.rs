@@ -62,11 +62,12 @@
 //! # Guarantees
 //!
 //! 1. **Shared.** Every clone, route and connection under one layer value counts against one limit.
-//! 2. **Rate.** Over any span `t`, a bucket grants at most `burst + rate × t` tokens, and a window
-//!    never grants more than its count. A caller who keeps asking gets all of a bucket's tokens, if
-//!    the burst covers the gaps between its calls. Timers tick in milliseconds, so one serial caller
-//!    needs a burst worth about 10 ms of its rate. The arithmetic is exact, and no input or backward
-//!    step of the clock creates or loses a token.
+//! 2. **Rate.** A quota holds for the moments at which calls start. Over any span `t`, calls worth at
+//!    most `burst + rate × t` tokens start under a bucket, and never more than its count under a window.
+//!    A call that is held up for over 50 ms after its tokens were granted asks for them again.
+//!    A caller who keeps asking gets all of a bucket's tokens, if the burst covers the gaps between its
+//!    calls. Timers tick in milliseconds, so one serial caller needs a burst worth about 10 ms of its
+//!    rate. The arithmetic is exact, and no input or backward step of the clock creates or loses a token.
 //! 3. **Cap.** A grant never takes the cost in flight above the limit. A slot is freed once: at
 //!    the end of the response body, on error, panic or drop, or when its client has
 //!    [stalled](guide::isolation#stalled-clients) and another request needs it.
@@ -78,17 +79,19 @@
 //!    exception is a bulkhead in a server: once a waiter has run out its whole wait or the queue has
 //!    overflowed, it serves the newest first until the queue is empty. A request is refused only for
 //!    lack of room, or of room within its tenant's share, and never because the runtime yielded.
-//! 6. **Cancel-safe.** A dropped waiter gives everything back, and those behind it move up. Only a
-//!    [`Reservation`] keeps the time that it was given.
+//! 6. **Waiters hold nothing.** A request that waits for one of a layer's limits holds no token or slot
+//!    of the others. If it is dropped, those behind it move up. Only a [`Reservation`] keeps the time
+//!    that it was given.
 //! 7. **Tower's contract.** `call` goes only to the inner instance that was polled ready, and a
 //!    waiting request holds nothing of the inner service. If a caller leaves readiness unused for
-//!    over 50 ms, `call` decides again, without waiting.
+//!    over 50 ms, `poll_ready` waits again if it must, and `call` decides again without waiting.
 //! 8. **Live change.** Under a new quota, a bucket keeps its balance, capped at the new burst, and a
 //!    window keeps the amount used. A lower limit lets running work finish. Waiters get new times,
-//!    and are refused if they can no longer fit.
+//!    and are refused if they can no longer fit. After a reload, the new file decides about them.
+//!    A refund or a settlement corrects only its own charge, whatever has changed since.
 //! 9. **Bounded memory.** Memory stays under a cap, whatever keys or tenants arrive.
-//! 10. **Testable.** The default clock is tokio's, so `tokio::time::pause` works. You need no
-//!     runtime to build a layer, or for calls that do not wait.
+//! 10. **Testable.** The default clock is tokio's, so `tokio::time::pause` works. Local limits also
+//!     work without a tokio runtime.
 //!
 //! Limits in [Redis](guide::redis) promise a little less.
 //!
@@ -97,8 +100,8 @@
 //! - Stacked layers do not refund each other, so a rate layer's tokens stay spent if a bulkhead then
 //!   refuses. Join the layers with [`and`](LimitLayer::and) to charge all of them or none.
 //! - If you stack a rate layer that waits inside a bulkhead, its waiters hold slots. Put it outside.
-//! - Guarantee 2 counts grants. After an inner service stalls, granted calls reach it together, so
-//!   a rate layer that must pace calls goes innermost.
+//! - Guarantee 2 ends at the inner service. If that queues the calls that it has accepted, they can
+//!   leave it together. So join a pace to a bulkhead, or put the pace innermost.
 //! - Under `.backpressure`, a ready service holds its slot until it is called or dropped, as happens
 //!   in an idle `Balance`. An outer timeout does not see the wait.
 //! - A request that passes the same bulkhead twice is charged twice. With a wait of `Duration::MAX`,

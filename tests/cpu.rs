@@ -227,3 +227,89 @@ fn a_batch_of_one_task_is_not_refused_for_its_own_yielding() {
     runtime(false).block_on(batches());
     beside_a_flood(batches());
 }
+
+/// What `src/layer/cpu/scheduler.rs` needs of tokio. If one of these fails after an update, shedding has
+/// silently stopped working.
+mod what_yielding_needs_of_tokio {
+    use std::io::Write;
+    use std::pin::pin;
+    use std::sync::Arc;
+    use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+    use std::task::{Context, Poll, Wake, Waker};
+
+    use tokio::task::yield_now;
+
+    use super::*;
+
+    fn in_a_task<F: Future<Output = ()> + Send + 'static>(test: impl Fn() -> F) {
+        let mut workers = Builder::new_multi_thread();
+        workers.worker_threads(1);
+        for mut builder in [Builder::new_current_thread(), workers] {
+            let runtime = builder.enable_all().build().unwrap();
+            runtime.block_on(runtime.spawn(test())).unwrap();
+        }
+    }
+
+    #[derive(Default)]
+    struct Flag(AtomicBool);
+
+    impl Wake for Flag {
+        fn wake(self: Arc<Self>) {
+            self.0.store(true, SeqCst);
+        }
+    }
+
+    #[test]
+    fn the_sockets_are_looked_at_before_a_task_that_has_yielded_goes_on() {
+        in_a_task(async || {
+            let (listener, address) = listen().await;
+            let mut client = std::net::TcpStream::connect(address).unwrap();
+            client.set_nodelay(true).unwrap();
+            let (server, _) = listener.accept().await.unwrap();
+            for _ in 0..20 {
+                client.write_all(b"x").unwrap();
+                std::thread::sleep(ms(10));
+                // It reads nothing until tokio has seen that the socket is ready.
+                assert!(server.try_read(&mut [0]).is_err());
+                yield_now().await;
+                assert_eq!(server.try_read(&mut [0]).unwrap(), 1);
+                assert!(server.try_read(&mut [0]).is_err());
+            }
+        });
+    }
+
+    #[test]
+    fn the_tasks_that_are_ready_run_before_one_that_has_yielded() {
+        in_a_task(async || {
+            let others: Vec<_> = (0..10).map(|_| tokio::spawn(async {})).collect();
+            yield_now().await;
+            assert!(others.iter().all(|task| task.is_finished()));
+        });
+    }
+
+    #[test]
+    fn a_waker_is_kept_until_the_turn_ends_even_if_its_future_is_dropped() {
+        in_a_task(async || {
+            let flag = Arc::new(Flag::default());
+            let poll = pin!(yield_now()).poll(&mut Context::from_waker(&Waker::from(flag.clone())));
+            assert!(poll.is_pending());
+            assert_eq!((Arc::strong_count(&flag), flag.0.load(SeqCst)), (2, false));
+            yield_now().await;
+            assert_eq!((Arc::strong_count(&flag), flag.0.load(SeqCst)), (1, true));
+        });
+    }
+
+    #[test]
+    fn the_wakers_of_tasks_have_one_table_that_no_other_waker_has() {
+        let table = || {
+            std::future::poll_fn(|cx| Poll::Ready(std::ptr::from_ref(cx.waker().vtable()).addr()))
+        };
+        let runtime = runtime(false);
+        let of_a_task = runtime.block_on(runtime.spawn(table())).unwrap();
+        assert_ne!(runtime.block_on(table()), of_a_task);
+        in_a_task(move || async move {
+            assert_eq!(table().await, of_a_task);
+            assert_ne!(futures::executor::block_on(table()), of_a_task);
+        });
+    }
+}

@@ -114,7 +114,7 @@ impl Charge {
     pub(crate) const NONE: Self = Self(Vec::new());
 
     /// Makes `actual` the request's whole cost, by a refund or a further charge. It can be called
-    /// again as the cost grows.
+    /// again. A further charge counts from now, and a refund undoes the newest charges first.
     pub fn settle(&self, actual: u64) {
         self.0.iter().for_each(|bill| bill.settle(actual));
     }

@@ -158,6 +158,7 @@ impl<'a> RateScope<'a> {
     /// A refund stops at a full quota. A further charge always succeeds, and can leave a debt that
     /// later requests wait out.
     ///
+    /// Without [`with_plan`](Self::with_plan), it corrects whichever plan the key is on.
     /// This call does not know when the charge was made, so a window takes it for the latest one
     /// that is large enough. A layer does know, and refunds only to the period that it charged.
     pub fn settle(&self, charged: u64, actual: u64) {

@@ -57,3 +57,24 @@ async fn the_store_in_memory_settles_in_the_same_way() {
     check_all(|| Shared::new(&store)).await;
     a_second_settlement_takes_back_the_first(&Shared::new(&store), secs(60)).await;
 }
+
+/// Version 0.1 stores five fields for a key, and four for each of its windows.
+#[tokio::test]
+async fn a_window_that_version_0_1_has_written_keeps_its_count_and_takes_refunds() {
+    let server = Server::start().await;
+    let account = Shared::new(&server.store());
+    let plan = "100 in any 1h";
+    let own = charge(&account, plan, 60).await.unwrap();
+    let as_in_0_1 = "local e = cmsgpack.unpack(redis.call('GET', KEYS[1])) \
+        local windows = { { unpack(e[3][1], 1, 4) } } \
+        redis.call('SET', KEYS[1], cmsgpack.pack({ e[1], e[2], windows, e[4], e[5] }))";
+    server.query::<()>(&[
+        b"EVAL",
+        as_in_0_1.as_bytes(),
+        b"1",
+        server.keys()[0].as_bytes(),
+    ]);
+    assert_eq!(left(&account, plan).await, 40);
+    own.settle(10);
+    assert_eq!(left(&account, plan).await, 90);
+}

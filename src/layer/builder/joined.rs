@@ -11,8 +11,14 @@ use crate::layer::protocol::Protocol;
 /// join it. A setting that you give afterwards applies to all of them. If one limit refuses, or the request is dropped while it waits, the others get back what
 /// they charged. `Retry-After` then allows for all of them.
 ///
-/// The order in which you join limits does not matter. A request waits for all its tokens first and
-/// for its slots last, so it never holds a slot while it waits for tokens.
+/// The order in which you join limits does not matter. A request waits for one limit at a time, holds
+/// nothing of the others meanwhile, and starts when all have room. Each wait is bounded by its limit's
+/// setting, and all of them by the sum of those settings. A limit without a wait can therefore refuse a
+/// request that has waited for another, if its room has been taken since.
+///
+/// One client cannot fill a shared queue in this way. It may have only as many requests there as its
+/// own limit could start at once. The rest wait behind those if that limit has a wait, and otherwise get
+/// a 429.
 ///
 /// ```
 /// use axum::{Router, routing::post};
