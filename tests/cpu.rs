@@ -267,13 +267,14 @@ mod what_yielding_needs_of_tokio {
             client.set_nodelay(true).unwrap();
             let (server, _) = listener.accept().await.unwrap();
             for _ in 0..20 {
+                // A read that finds nothing makes tokio wait for the socket again.
+                assert!(server.try_read(&mut [0]).is_err());
                 client.write_all(b"x").unwrap();
                 std::thread::sleep(ms(10));
                 // It reads nothing until tokio has seen that the socket is ready.
                 assert!(server.try_read(&mut [0]).is_err());
                 yield_now().await;
                 assert_eq!(server.try_read(&mut [0]).unwrap(), 1);
-                assert!(server.try_read(&mut [0]).is_err());
             }
         });
     }
