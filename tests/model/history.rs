@@ -50,6 +50,7 @@ pub enum Route {
     PaceUserAll,
     Login,
     Report,
+    Export,
     Home,
 }
 
@@ -145,7 +146,7 @@ fn step(routes: Vec<Route>) -> impl Strategy<Value = Step> {
         6 => user().prop_map(Step::Reset),
         10 => file().prop_map(Step::Reload),
         2 => file().prop_map(Step::FailToReload),
-        1 => Just(Step::Drain),
+        2 => Just(Step::Drain),
     ]
 }
 
@@ -157,6 +158,7 @@ pub fn history(waits_for_tokens: impl Strategy<Value = bool>) -> impl Strategy<V
         steps(vec![Tokens, Pace, TokensPaceUser, TokensPaceUser]),
         steps(vec![Pace, PaceUserAll, PaceUserAll, Home]),
         steps(vec![Login, Login, Report, Report, Home]),
+        steps(vec![Report, Export]),
         steps(vec![
             Tokens,
             Pace,

@@ -141,7 +141,13 @@ impl<'a> Model<'a> {
         };
         let tokens = rate(("tokens", 0, user), request.cost, file.tokens_wait);
         let pace = rate(("pace", 0, None), 1, file.pace.1);
-        let own = slots(("user", 0, user), file.user);
+        let own = slots(("user", 0, user), file.user).map(|need| Need {
+            cost: request.cost,
+            ..need
+        });
+        let emergency = file
+            .emergency
+            .and_then(|size| slots(("emergency", self.added[1], None), size));
         let all = slots(("all", 0, None), file.all);
         let needs = match request.route {
             Route::Tokens => vec![tokens],
@@ -156,10 +162,10 @@ impl<'a> Model<'a> {
             Route::Report => vec![
                 file.reports
                     .and_then(|size| rate(("reports", self.added[0], None), 1, size.1)),
-                file.emergency
-                    .and_then(|size| slots(("emergency", self.added[1], None), size)),
+                emergency,
                 all,
             ],
+            Route::Export => vec![emergency],
             Route::Home => vec![all],
         };
         needs.into_iter().flatten().collect()
@@ -177,13 +183,16 @@ impl<'a> Model<'a> {
 
     fn has_room(&self, need: &Need) -> bool {
         match need.slots {
-            Some(limit) => self.in_flight(|pool| pool == need.pool) < limit,
+            Some(limit) => self.in_flight(|pool| pool == need.pool) + need.cost <= limit,
             None => self.accounts[&need.pool].has(need.cost) && !self.is_locked(need.pool),
         }
     }
 
     fn can_ever_fit(&self, need: &Need) -> bool {
-        need.slots.is_some() || Account::new(&self.accounts[&need.pool].quota, 0).has(need.cost)
+        match need.slots {
+            Some(limit) => need.cost <= limit,
+            None => Account::new(&self.accounts[&need.pool].quota, 0).has(need.cost),
+        }
     }
 
     pub fn waiters(&self) -> impl Iterator<Item = (usize, &Request)> {
@@ -224,7 +233,10 @@ impl<'a> Model<'a> {
     /// A call may start only if all its limits have room at this moment.
     pub fn start(&mut self, id: usize) {
         let needs = self.needs(&self.requests[id]);
-        assert!(!self.is_draining, "request {id} started during a drain");
+        assert!(
+            !self.is_draining || needs.is_empty(),
+            "request {id} started during a drain"
+        );
 
         let plan = self.plan_of(self.requests[id].user).cloned();
         for need in &needs {
@@ -235,7 +247,7 @@ impl<'a> Model<'a> {
             );
             let request = &mut self.requests[id];
             if need.slots.is_some() {
-                request.slots.push(need.pool);
+                request.slots.extend((0..need.cost).map(|_| need.pool));
                 continue;
             }
             let account = self.accounts.get_mut(&need.pool).unwrap();

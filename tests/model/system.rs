@@ -73,7 +73,7 @@ pub fn file_text(history: &History, file: &File, is_shared: bool) -> String {
         })
     };
     let slots = |Size(limit, wait)| format!("limit = {limit}{}", time("wait", wait));
-    let on_reports = "match = { path = '/Report' }";
+
     let (of_user, shared) = ("key = 'header:user'", format!("shared = {is_shared}"));
     let ada = file.ada.as_ref().map_or(String::new(), |quota| {
         format!(", overrides.Ada = {}", quota_text(quota))
@@ -95,19 +95,27 @@ pub fn file_text(history: &History, file: &File, is_shared: bool) -> String {
             quota_text(&login_quota()),
             time("lock", file.locks.then_some(LOCK)),
         ),
-        format!("bulkhead.user = {{ {of_user}, {} }}", slots(file.user)),
-        format!("bulkhead.all = {{ match = 'all', {} }}", slots(file.all)),
+        format!(
+            "bulkhead.user = {{ {of_user}, cost = 'app:cost', {} }}",
+            slots(file.user)
+        ),
+        format!(
+            "bulkhead.all = {{ match.path = ['/Login', '/Report', '/Home'], {} }}",
+            slots(file.all)
+        ),
     ];
     lines.extend(file.reports.map(|Size(count, wait)| {
         format!(
-            "rate.reports = {{ {on_reports}, quota = '{count} in any 2h'{} }}",
+            "rate.reports = {{ match.path = '/Report', quota = '{count} in any 2h'{} }}",
             time("wait", wait)
         )
     }));
-    lines.extend(
-        file.emergency
-            .map(|size| format!("bulkhead.emergency = {{ {on_reports}, {} }}", slots(size))),
-    );
+    lines.extend(file.emergency.map(|size| {
+        format!(
+            "bulkhead.emergency = {{ match.path = ['/Report', '/Export'], {} }}",
+            slots(size)
+        )
+    }));
     lines.extend(is_shared.then(|| "redis.url = 'redis://unused'".into()));
     lines.join("\n")
 }
