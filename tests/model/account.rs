@@ -275,7 +275,8 @@ impl Account {
 
     /// Whether the docs fix the result of a further charge. If a key has changed its plan and used nothing
     /// of the kind that `first` went to, it depends on whether the key has been forgotten.
-    pub fn can_take_more(&self, first: Charge, quota: &Quota) -> bool {
+    pub fn can_take_more(&self, first: Charge, is_on_its_plan: bool) -> bool {
+        let quota = &self.quota;
         let uses_bucket = self
             .bucket
             .as_ref()
@@ -284,7 +285,7 @@ impl Account {
             self.windows.iter().all(|window| window.used() > 0) && !self.windows.is_empty();
         let has_its_kinds = (quota.bucket.is_some() || !first.from_bucket)
             && (!quota.windows.is_empty() || !first.from_windows);
-        (*quota == self.quota && has_its_kinds)
+        (is_on_its_plan && has_its_kinds)
             || ((uses_bucket || !first.from_bucket) && (uses_windows || !first.from_windows))
     }
 

@@ -396,7 +396,7 @@ impl<'a> Model<'a> {
         };
         let account = &self.accounts[&("tokens", 0, Some(request.user))];
         match cost > request.charges.iter().map(|charge| charge.tokens).sum() {
-            true => account.can_take_more(*first, plan.as_ref().unwrap_or(&self.file.default)),
+            true => account.can_take_more(*first, plan.as_ref() == self.plan_of(request.user)),
             false => request
                 .charges
                 .iter()
