@@ -221,6 +221,10 @@ fn a_batch_of_one_task_is_not_refused_for_its_own_yielding() {
             // A short `join_all` gives each job the task's own waker.
             let jobs = (0..20).map(|_| status(&service, get("/")));
             assert_eq!(join_all(jobs).await, [200; 20]);
+            // A router makes them look like a server's requests.
+            let routed = Router::new().fallback_service(service.clone());
+            let jobs = (0..20).map(|_| status(&routed, get("/")));
+            assert_eq!(join_all(jobs).await, [200; 20]);
         }
     }
     let _alone = alone();

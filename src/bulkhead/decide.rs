@@ -59,6 +59,11 @@ impl Limit for Arc<BulkheadCore> {
         fits.map_err(|reason| Rejection::by_capacity(reason, claim.key.is_some()))
     }
 
+    fn queued_for(&self, demand: &Demand) -> usize {
+        let key = self.claim(demand).key;
+        self.with(|state| state.slots.queued_for(key))
+    }
+
     fn snapshot(&self) -> Snapshot {
         self.with(|state| Snapshot {
             limit: state.slots.limit(),

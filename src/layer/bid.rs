@@ -164,7 +164,7 @@ impl Bid {
     ) -> Result<(), Rejection> {
         let mut terms = patience.terms(gate, refused.is_first_try);
         if !refused.is_first_try {
-            self.is_in_batch = patience.asker == Asker::Client
+            self.is_in_batch = matches!(patience.asker, Asker::Client | Asker::Server)
                 && gate.layer_id.is_some()
                 && !gate.shadow.is_on()
                 && yielding::has_paused_this_task();

@@ -52,6 +52,10 @@ impl Limit for AnyLimiter {
         with_limit!(self, |limit| limit.check(demand, max_wait))
     }
 
+    fn queued_for(&self, demand: &Demand) -> usize {
+        with_limit!(self, |limit| limit.queued_for(demand))
+    }
+
     fn snapshot(&self) -> Snapshot {
         with_limit!(self, |limit| Limit::snapshot(limit))
     }

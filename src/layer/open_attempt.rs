@@ -1,9 +1,12 @@
 //! An attempt that outlives a call, because it waits.
 //!
 //! A request waits for one limit at a time, and gives back what the others have granted. When that
-//! limit has room, it asks the others again. So all its grants are new when it starts, and it can be
-//! part of no deadlock.
+//! limit has room, it asks the others again, so all its grants are new when it starts.
+//!
+//! If other requests keep each of its limits full, it would never find room in all at once. So in the end
+//! it keeps the grants of the limits that are asked first, which one order in all layers makes safe.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
@@ -29,6 +32,12 @@ pub(super) const FRESH: Duration = Duration::from_millis(50);
 /// `poll_ready` asks the limits itself.
 const LONGEST_LINE_FOR_READINESS: Duration = Duration::from_secs(1);
 
+/// From this many queues with rivals on, a request keeps its earlier grants.
+const MAX_CONTESTS: u8 = 3;
+
+/// A request that has moved this often in one poll lets other tasks run.
+const MAX_MOVES_PER_POLL: usize = 32;
+
 pub(super) type Bids = SmallVec<[Bid; 1]>;
 
 /// Dropping it gives everything back.
@@ -43,6 +52,8 @@ pub(super) struct OpenAttempt<P: Protocol> {
     /// Its time in a line has run out, so it asks the limits itself.
     has_left_line: bool,
     tally: Option<Tally>,
+    /// In how many queues it has met rivals.
+    contests: u8,
     /// How many times in a row it has waited for tokens that had lapsed.
     renewals: u32,
 }
@@ -57,6 +68,7 @@ impl<P: Protocol> OpenAttempt<P> {
             line: None,
             has_left_line: false,
             tally: None,
+            contests: 0,
             renewals: 0,
         }
     }
@@ -122,7 +134,10 @@ impl<P: Protocol> OpenAttempt<P> {
 
     /// The pair in whose line the request would otherwise pass an older one.
     fn line_to_follow(&self) -> Option<[usize; 2]> {
-        if !may_have_a_line(&self.bids, &self.policy) || self.has_left_line {
+        if !may_have_a_line(&self.bids, &self.policy)
+            || self.has_left_line
+            || self.contests >= MAX_CONTESTS
+        {
             return None;
         }
         let arrival = self.since.map_or(Arrival::LAST, |(_, arrival)| arrival);
@@ -132,8 +147,9 @@ impl<P: Protocol> OpenAttempt<P> {
     fn advance(&mut self, patience: Patience<impl TimeLeft>) -> Progress {
         if let Some(indexes) = self.line_to_follow() {
             self.line = None;
+            self.tally = None;
             self.awaited = Some(indexes[1]);
-            return match self.check_all_but(None, patience) {
+            return match self.let_go(0..0, patience) {
                 Progress::Waiting => self.line_up(indexes, patience),
                 refused => refused,
             };
@@ -163,15 +179,11 @@ impl<P: Protocol> OpenAttempt<P> {
         self.end(refused)
     }
 
-    /// Gives back all that the other limits have granted, and refuses the request if one of them
+    /// Gives back what the limits outside `kept` have granted, and refuses the request if one of them
     /// makes its wait pointless.
-    fn check_all_but(
-        &mut self,
-        queued: Option<usize>,
-        patience: Patience<impl TimeLeft>,
-    ) -> Progress {
+    fn let_go(&mut self, kept: Range<usize>, patience: Patience<impl TimeLeft>) -> Progress {
         let patience = self.remaining(patience);
-        for index in (0..self.bids.len()).filter(|&index| Some(index) != queued) {
+        for index in (0..self.bids.len()).filter(|index| !kept.contains(index)) {
             let bid = &mut self.bids[index];
             let gate = &self.policy.rules[bid.rule].gate;
             bid.withdraw(gate);
@@ -186,48 +198,77 @@ impl<P: Protocol> OpenAttempt<P> {
     /// The bid at `index` has just joined its limit's queue.
     fn stand_by(&mut self, index: usize, patience: Patience<impl TimeLeft>) -> Progress {
         self.note_arrival();
-        let before = self.awaited.replace(index);
-        if let refused @ Progress::Refused(_) = self.check_all_but(Some(index), patience) {
-            return refused;
-        }
+        let has_moved_back = self.awaited.replace(index).filter(|&before| before > index);
         self.tally = None;
         // Others in its line may not need the limit that it now waits for.
         self.line.take_if(|line| !line.indexes.contains(&index));
-        if self.line.is_some() {
-            return Progress::Waiting;
-        }
-        if let Some(later) = before.filter(|&before| before > index) {
-            return self.line_up([index, later], patience);
-        }
-        // A waiter takes nothing of its client's own limit, so that would not stop the client from
-        // filling this queue. It may queue only as many requests as its limit could ever start at once.
-        let Some((own, most)) = self.tightest_keyed_limit_but(index) else {
-            return Progress::Waiting;
+        let in_line = self
+            .line
+            .as_ref()
+            .and_then(|line| line.indexes.into_iter().find(|&other| other != index));
+        let Some(other) = in_line
+            .or(has_moved_back)
+            .or_else(|| self.tightest_limit_but(index))
+        else {
+            return self.let_go(index..index + 1, patience);
         };
-        let pair = Pair::new(&self.bids, &self.policy, own, index);
-        let indexes = pair.indexes();
-        self.tally = pair.tally(most);
-        match self.tally {
-            Some(_) => Progress::Waiting,
-            None if self.gate(own).may_wait() => self.line_up(indexes, patience),
-            None => self.refuse(own, Rejection::by_capacity(Reason::QueueFull, true)),
+        let pair = Pair::new(&self.bids, &self.policy, other, index);
+        let (indexes, standing) = (pair.indexes(), pair.tally(index));
+
+        self.contests = self.contests.saturating_add(standing.has_rivals.into());
+        let keeps_earlier = (standing.has_rivals && self.contests >= MAX_CONTESTS)
+            || self.has_been_granted_by(index);
+        let first_kept = if keeps_earlier { 0 } else { index };
+        if let refused @ Progress::Refused(_) = self.let_go(first_kept..index + 1, patience) {
+            return refused;
         }
+
+        // A waiter takes nothing of its client's own limit, so that would not stop the client from
+        // filling this queue. Only as many of its requests may be in it as that limit could let start.
+        let is_too_many = standing.is_one_too_many
+            && (in_line.is_some() || self.bids[other].demand.key.is_some());
+        self.tally = Some(standing.tally);
+        match in_line {
+            // Among rivals, a line would get too few turns with its head alone.
+            Some(_) => _ = self.line.take_if(|_| standing.has_rivals && !is_too_many),
+            None if has_moved_back.is_some() || (is_too_many && self.gate(other).may_wait()) => {
+                return self.line_up(indexes, patience);
+            }
+            None if is_too_many => {
+                return self.refuse(other, Rejection::by_capacity(Reason::QueueFull, true));
+            }
+            None => {}
+        }
+        Progress::Waiting
     }
 
-    /// The index of the bid, and how many requests like this one its limit has room for at most.
-    fn tightest_keyed_limit_but(&self, queued: usize) -> Option<(usize, u64)> {
-        let room = |(index, bid): (usize, &Bid)| {
-            let gate = self.gate(index);
-            let is_keyed = index != queued && bid.demand.key.is_some() && gate.limits(&bid.demand);
-            is_keyed.then(|| {
-                (
-                    index,
-                    gate.limit.common().limit_for(&bid.demand) / bid.demand.cost,
-                )
-            })
+    /// Whether an earlier bid holds some of the limit that the bid at `index` waits for. Giving that back
+    /// would only grant it to this bid, and so on for ever.
+    fn has_been_granted_by(&self, index: usize) -> bool {
+        let pool = |at: usize| {
+            (
+                self.gate(at).limit.common().serial,
+                self.bids[at].demand.charged_key(),
+            )
         };
-        let rooms = self.bids.iter().enumerate().filter_map(room);
-        rooms.min_by_key(|&(_, room)| room)
+        (0..index).any(|earlier| {
+            pool(earlier) == pool(index) && !self.bids[earlier].reply.grant.is_empty()
+        })
+    }
+
+    /// The keyed limit with the least room for such requests, or else the tightest that may wait.
+    fn tightest_limit_but(&self, queued: usize) -> Option<usize> {
+        let candidates = (0..self.bids.len()).filter(|&index| {
+            let (gate, demand) = (self.gate(index), &self.bids[index].demand);
+            index != queued && gate.limits(demand) && (demand.key.is_some() || gate.may_wait())
+        });
+        candidates.min_by_key(|&index| {
+            let demand = &self.bids[index].demand;
+            (
+                demand.key.is_none(),
+                self.gate(index).limit.common().limit_for(demand) / demand.cost,
+            )
+        })
     }
 
     fn line_up(
@@ -257,7 +298,7 @@ impl<P: Protocol> OpenAttempt<P> {
         patience: Patience<impl TimeLeft>,
         cx: &mut Context<'_>,
     ) -> Progress {
-        loop {
+        for _ in 0..MAX_MOVES_PER_POLL {
             let progress = match self.poll_wait(cx) {
                 Poll::Pending => return Progress::Waiting,
                 Poll::Ready(Ok(())) => self.advance(patience),
@@ -268,6 +309,8 @@ impl<P: Protocol> OpenAttempt<P> {
                 return progress;
             }
         }
+        cx.waker().wake_by_ref();
+        Progress::Waiting
     }
 
     /// Ready once there is something to ask, or a refusal by the limit of the bid at that index.
@@ -315,6 +358,10 @@ impl<P: Protocol> OpenAttempt<P> {
             }
             if let Stage::Queued(_) = bid.stage {
                 self.renewals += 1;
+                if self.contests >= MAX_CONTESTS {
+                    // Its new tokens are booked ahead of the queue, so it keeps the rest only briefly.
+                    return Progress::Waiting;
+                }
                 self.since = None;
                 self.awaited = None;
                 return self.stand_by(index, patience);
@@ -354,6 +401,7 @@ impl<P: Protocol> OpenAttempt<P> {
     }
 
     pub(super) fn withdraw(&mut self) {
+        self.tally = None;
         for bid in self.bids.iter_mut().rev() {
             bid.withdraw(&self.policy.rules[bid.rule].gate);
             bid.reply.levels.clear();

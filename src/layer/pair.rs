@@ -38,6 +38,15 @@ struct Behind {
     timer: Pin<Box<Timer>>,
 }
 
+/// How a request stands in the queue of one limit of a pair.
+pub(super) struct Standing {
+    pub(super) tally: Tally,
+    /// More of its equals are in that queue than the other limit could let start.
+    pub(super) is_one_too_many: bool,
+    /// Requests that are not its equals are in that queue too.
+    pub(super) has_rivals: bool,
+}
+
 pub(super) enum Turn {
     Head,
     Displaced,
@@ -92,7 +101,7 @@ impl<'a> Pair<'a> {
                 .limit
                 .common()
                 .lines
-                .is_ahead_of(&pair.id(), pair.rank(), arrival)
+                .has_one_before(&pair.id(0), arrival)
         })
     }
 
@@ -100,26 +109,31 @@ impl<'a> Pair<'a> {
         self.indexes
     }
 
-    fn id(&self) -> LineId {
+    /// What tells the request's equals apart in the limit on this side of the pair.
+    fn id(&self, side: usize) -> LineId {
+        let [first, second] = self.demands;
         LineId {
-            other_limit: self.gates[1].limit.common().serial,
+            other_limit: self.gates[1 - side].limit.common().serial,
             keys: self.demands.map(Demand::charged_key),
+            // Only bulkheads have classes and tenants, and they are asked last.
+            priority: second.priority,
+            tenant: second.tenant.or(first.tenant),
         }
     }
 
-    /// Counts the request among those that wait for this pair, unless `most` do already.
-    pub(super) fn tally(&self, most: u64) -> Option<Tally> {
-        self.gates[0].limit.common().lines.tally(self.id(), most)
-    }
-
-    fn rank(&self) -> Rank {
-        let [first, second] = self.demands;
-        let fingerprint = |key| self.gates[0].limit.common().fingerprints.of(key);
-        Rank {
-            // Only bulkheads have classes and tenants, and they are asked last.
-            priority: second.priority,
-            key: first.key.or(second.key).map(fingerprint),
-            tenant: second.tenant.or(first.tenant).map(fingerprint),
+    /// Counts the request among its equals in the queue that its bid at `queued` has just joined.
+    pub(super) fn tally(&self, queued: usize) -> Standing {
+        let side = usize::from(queued == self.indexes[1]);
+        let (gate, other) = (self.gates[side], self.gates[1 - side]);
+        let tally = gate.limit.common().lines.tally(self.id(side));
+        let time = tally.age.min(gate.max_wait.unwrap_or_default());
+        // A request joins the queue of a shared limit only once it is polled.
+        let waiters = gate.limit.queued_for(self.demands[side]) + usize::from(gate.is_shared());
+        Standing {
+            is_one_too_many: tally.count > 1
+                && tally.count > other.most_requests(self.demands[1 - side], time),
+            has_rivals: waiters as u64 > tally.count,
+            tally,
         }
     }
 
@@ -127,10 +141,15 @@ impl<'a> Pair<'a> {
     pub(super) fn line_up(&self, arrival: Arrival, max_wait: Duration) -> Option<InLine> {
         let limit = &self.gates[0].limit;
         let common = limit.common();
+        let id = self.id(0);
+        let fingerprint = |key| common.fingerprints.of(key);
+        let rank = Rank {
+            priority: id.priority,
+            key: id.keys[0].or(id.keys[1]).map(fingerprint),
+            tenant: id.tenant.map(fingerprint),
+        };
         let capacity = self.gates[0].max_queue().max(self.gates[1].max_queue());
-        let place = common
-            .lines
-            .join(self.id(), self.rank(), arrival, capacity)?;
+        let place = common.lines.join(id, rank, arrival, capacity)?;
         let behind = (!place.is_head()).then(|| {
             common.observer.add(Gauge::Queued, 1.0);
             Behind {

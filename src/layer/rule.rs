@@ -21,8 +21,9 @@ use crate::limit::observe::Observer;
 use crate::limit::queue::QueueLimit;
 use crate::limit::stalls::DEFAULT_STALL_TIMEOUT;
 use crate::limit::switch::Switch;
-use crate::limit::usage::Levels;
+use crate::limit::usage::{Level, Levels};
 use crate::rejection::Rejection;
+use crate::time::Nanos;
 
 const DEFAULT_MAX_QUEUE: usize = 1024;
 
@@ -215,6 +216,20 @@ impl Gate {
         let is_counted = self.limits(demand) && !demand.lacks_address;
         let rate = self.limit.as_rate().filter(|_| is_counted);
         rate.map(|rate| rate.levels(demand)).unwrap_or_default()
+    }
+
+    /// How many requests like `demand` it could at most let start within `time`, if none ends.
+    pub(super) fn most_requests(&self, demand: &Demand, time: Duration) -> u64 {
+        let tokens = |level: &Level| {
+            let earned = u128::from(level.part.count()) * u128::from(Nanos::from(time))
+                / u128::from(level.period);
+            level
+                .part
+                .capacity()
+                .saturating_add(earned.try_into().unwrap_or(u64::MAX))
+        };
+        let most = self.levels(demand).iter().map(tokens).min();
+        most.unwrap_or_else(|| self.limit.common().limit_for(demand)) / demand.cost.max(1)
     }
 
     /// Counts a refusal, and puts the limit's name into it.

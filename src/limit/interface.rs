@@ -21,6 +21,9 @@ pub(crate) trait Limit: fmt::Debug + Send + Sync {
     /// Refuses such a demand if it is sure not to be granted within `max_wait`. It takes nothing.
     fn check(&self, demand: &Demand, max_wait: Duration) -> Result<(), Rejection>;
 
+    /// How many requests are in the queue that `demand` would join.
+    fn queued_for(&self, demand: &Demand) -> usize;
+
     fn snapshot(&self) -> Snapshot;
 
     fn set_max_keys(&self, max: usize);

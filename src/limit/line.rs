@@ -1,35 +1,37 @@
-//! Lines, in which requests that need the same two limits take turns at waiting for them.
+//! Lines, in which equal requests take turns at waiting for two limits.
 //!
 //! A waiter holds nothing, so when one limit grants it room and the other has none, it gives that room
 //! to the next waiter and moves to the other queue. If the limits take turns at being full, a whole
 //! queue would move back and forth for each request that starts. If both have room at once, two queues
 //! could even hand it round for ever. So those who move back line up here instead, and only the head
-//! of a line waits in the limits' own queues.
+//! of a line goes on to the limits' own queues.
 
-use std::cmp::Reverse;
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap};
-use std::ops::Bound::{Excluded, Unbounded};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
 use super::class::Priority;
 use super::queue::{Newcomer, QueueLimit, QueuePlace, Rank, Signal};
-use crate::key::{Fingerprint, Key};
+use crate::key::Key;
 
-/// Tells a limit's lines apart.
+/// What the requests of one line have in common, besides the limit that the line belongs to.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct LineId {
     pub(crate) other_limit: usize,
     /// The request's key in this limit, and in the other.
     pub(crate) keys: [Option<Key>; 2],
+    pub(crate) priority: Priority,
+    pub(crate) tenant: Option<Key>,
 }
 
-/// The lines of which one limit is asked first.
+/// One limit's lines.
 #[derive(Default)]
 pub(crate) struct Lines {
     state: Mutex<State>,
@@ -43,24 +45,36 @@ pub(crate) struct Lines {
 #[derive(Default)]
 struct State {
     lines: HashMap<LineId, Line>,
-    tallies: HashMap<LineId, u64>,
+    /// How many equal requests are in the limit's own queue, and since when there have been any.
+    tallies: HashMap<LineId, (u64, Instant)>,
 }
 
 struct Line {
-    head: Position,
-    behind: BTreeMap<Position, Arc<Signal>>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-struct Position {
-    priority: Reverse<Priority>,
-    tenant: Option<Fingerprint>,
-    arrival: Arrival,
+    head: Arrival,
+    behind: BTreeMap<Arrival, Arc<Signal>>,
 }
 
 /// Orders requests by when they began to wait. No two are equal.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Arrival(u64);
+
+/// One request's place in a line. Dropping it lets the next one move up.
+pub(crate) struct LinePlace {
+    lines: Arc<Lines>,
+    id: LineId,
+    arrival: Arrival,
+    /// `None` once the request has seen that it is the head.
+    queued: Option<QueuePlace>,
+}
+
+/// Counts a request among the equal ones in the limit's own queue, until it is dropped.
+pub(crate) struct Tally {
+    lines: Arc<Lines>,
+    id: LineId,
+    /// The count with this request, and for how long it had been above 0.
+    pub(crate) count: u64,
+    pub(crate) age: Duration,
+}
 
 impl Arrival {
     /// Later than that of any request.
@@ -72,57 +86,6 @@ impl Arrival {
     }
 }
 
-impl Position {
-    fn new(rank: Rank, arrival: Arrival) -> Self {
-        Self {
-            priority: Reverse(rank.priority),
-            tenant: rank.tenant,
-            arrival,
-        }
-    }
-}
-
-impl Line {
-    /// Whether the head is older than `position`, or else a request of the same class and tenant.
-    fn has_older(&self, position: Position) -> bool {
-        let oldest = Position {
-            arrival: Arrival(0),
-            ..position
-        };
-        self.head.arrival < position.arrival || self.behind.range(oldest..position).next().is_some()
-    }
-
-    /// The oldest request of the next tenant in the highest class, so that tenants take turns.
-    fn next(&self) -> Option<Position> {
-        let &first = self.behind.keys().next()?;
-        let end_of_heads_tenant = Position {
-            tenant: self.head.tenant,
-            arrival: Arrival::LAST,
-            ..first
-        };
-        let later = self
-            .behind
-            .range((Excluded(end_of_heads_tenant), Unbounded));
-        let next = later.map(|(&position, _)| position).next();
-        Some(
-            next.filter(|next| next.priority == first.priority)
-                .unwrap_or(first),
-        )
-    }
-}
-
-/// One request's place in a line. Dropping it lets the next one move up.
-pub(crate) struct LinePlace {
-    lines: Arc<Lines>,
-    id: LineId,
-    position: Position,
-    /// `None` once the request has seen that it is the head.
-    queued: Option<QueuePlace>,
-}
-
-/// Counts a request that waits for one limit of a pair without lining up, until it is dropped.
-pub(crate) struct Tally(Arc<Lines>, LineId);
-
 impl Lines {
     #[inline]
     pub(crate) fn are_in_use(&self) -> bool {
@@ -133,24 +96,23 @@ impl Lines {
         self.waiting.load(Relaxed)
     }
 
-    /// Whether there is such a line, with a request that a newcomer of this rank must not pass.
-    pub(crate) fn is_ahead_of(&self, id: &LineId, rank: Rank, arrival: Arrival) -> bool {
-        let state = self.state.lock();
-        state
-            .lines
-            .get(id)
-            .is_some_and(|line| line.has_older(Position::new(rank, arrival)))
+    pub(crate) fn has_one_before(&self, id: &LineId, arrival: Arrival) -> bool {
+        let is_older =
+            |line: &Line| line.head < arrival || line.behind.range(..arrival).next().is_some();
+        self.state.lock().lines.get(id).is_some_and(is_older)
     }
 
-    /// Returns `None` if `most` requests are counted already. The first is always counted.
-    pub(crate) fn tally(self: &Arc<Self>, id: LineId, most: u64) -> Option<Tally> {
+    pub(crate) fn tally(self: &Arc<Self>, id: LineId) -> Tally {
+        let now = Instant::now();
         let mut state = self.state.lock();
-        let count = state.tallies.entry(id).or_default();
-        if *count >= most.max(1) {
-            return None;
-        }
+        let (count, since) = state.tallies.entry(id).or_insert((0, now));
         *count += 1;
-        Some(Tally(self.clone(), id))
+        Tally {
+            lines: self.clone(),
+            id,
+            count: *count,
+            age: now - *since,
+        }
     }
 
     /// Returns `None` if `capacity` requests with at least as good a claim wait in these lines.
@@ -161,35 +123,32 @@ impl Lines {
         arrival: Arrival,
         capacity: usize,
     ) -> Option<LinePlace> {
-        let mut state = self.state.lock();
-        let position = Position::new(rank, arrival);
-        let (queued, displaced) = match state.lines.entry(id) {
+        let (queued, displaced) = match self.state.lock().lines.entry(id) {
             Entry::Vacant(vacant) => {
                 vacant.insert(Line {
-                    head: position,
+                    head: arrival,
                     behind: BTreeMap::new(),
                 });
                 self.lines.fetch_add(1, Relaxed);
                 (None, None)
             }
             Entry::Occupied(line) => {
-                let line = line.into_mut();
                 let bound = Some((&self.places, capacity));
                 let (queued, displaced) = QueuePlace::take(bound, rank, Newcomer::Id(0))?;
-
-                line.behind.insert(position, queued.signal.clone());
+                line.into_mut()
+                    .behind
+                    .insert(arrival, queued.signal.clone());
                 self.waiting.fetch_add(1, Relaxed);
                 (Some(queued), displaced)
             }
         };
-        drop(state);
         if let Some(displaced) = displaced {
             displaced.signal.wake();
         }
         Some(LinePlace {
             lines: self.clone(),
             id,
-            position,
+            arrival,
             queued,
         })
     }
@@ -206,7 +165,7 @@ impl LinePlace {
             return Poll::Ready(true);
         };
         queued.signal.register(cx.waker());
-        if self.lines.state.lock().lines[&self.id].head == self.position {
+        if self.lines.state.lock().lines[&self.id].head == self.arrival {
             self.queued = None;
             Poll::Ready(true)
         } else if queued.signal.is_displaced() {
@@ -225,13 +184,10 @@ impl Drop for LinePlace {
             .lines
             .get_mut(&self.id)
             .expect("a place keeps its line");
-
-        if line.head != self.position {
-            line.behind.remove(&self.position);
+        if line.head != self.arrival {
+            line.behind.remove(&self.arrival);
             lines.waiting.fetch_sub(1, Relaxed);
-        } else if let Some((next, signal)) =
-            line.next().and_then(|next| line.behind.remove_entry(&next))
-        {
+        } else if let Some((next, signal)) = line.behind.pop_first() {
             line.head = next;
             lines.waiting.fetch_sub(1, Relaxed);
             drop(state);
@@ -245,10 +201,10 @@ impl Drop for LinePlace {
 
 impl Drop for Tally {
     fn drop(&mut self) {
-        if let Entry::Occupied(mut count) = self.0.state.lock().tallies.entry(self.1) {
-            *count.get_mut() -= 1;
-            if *count.get() == 0 {
-                count.remove();
+        if let Entry::Occupied(mut tally) = self.lines.state.lock().tallies.entry(self.id) {
+            tally.get_mut().0 -= 1;
+            if tally.get().0 == 0 {
+                tally.remove();
             }
         }
     }

@@ -154,6 +154,10 @@ impl Limit for Arc<RateCore> {
         })
     }
 
+    fn queued_for(&self, demand: &Demand) -> usize {
+        self.with_state_of(demand, |state, _| state.waiters())
+    }
+
     fn snapshot(&self) -> Snapshot {
         RateCore::snapshot(self)
     }

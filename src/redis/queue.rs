@@ -76,6 +76,10 @@ impl<T: Default> Queues<T> {
         self.waiters.load(Relaxed)
     }
 
+    pub(super) fn len_of(&self, key: Option<Key>) -> usize {
+        self.get(key).map_or(0, |queue| queue.len.load(Relaxed))
+    }
+
     pub(super) fn get(&self, key: Option<Key>) -> Option<Arc<Queue<T>>> {
         (self.len() > 0).then(|| self.by_key.lock().get(&key).cloned())?
     }

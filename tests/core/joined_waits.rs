@@ -7,7 +7,9 @@ use futures::future::join_all;
 use http::request::Parts;
 use tokio::time::{Instant, sleep, timeout};
 use tower::{Layer, ServiceExt};
-use tower_weir::{Bulkhead, BulkheadLayer, Key, Quota, RateLayer, RateLimiter, Reason};
+use tower_weir::{
+    Bulkhead, BulkheadLayer, JoinedLayer, Key, Priority, Quota, RateLayer, RateLimiter, Reason,
+};
 
 use crate::support::*;
 
@@ -273,4 +275,83 @@ async fn a_service_that_is_left_pending_holds_up_no_other_for_long() {
     assert!(!is_ready(&mut forgotten));
     let other = timeout(secs(3), status(&layer.layer(hello()), get("/")));
     assert_eq!(other.await, Ok(200));
+}
+
+/// Keeps the queue of `layer` from ever being empty, with calls of 100 ms.
+fn crowd(layer: impl Into<JoinedLayer>, callers: usize) {
+    let service = layer.into().layer(taking(ms(100)));
+    for _ in 0..callers {
+        let service = service.clone();
+        tokio::spawn(async move {
+            loop {
+                assert_eq!(status(&service, get("/")).await, 200);
+            }
+        });
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_does_not_starve_between_limits_that_others_keep_full() {
+    let slots = || JoinedLayer::from(BulkheadLayer::new(4).wait(secs(5)));
+    let rate = || JoinedLayer::from(RateLayer::new(Quota::per_second(20).burst(1)).wait(secs(5)));
+    for (one, other) in [(slots(), slots()), (rate(), slots()), (rate(), rate())] {
+        crowd(one.clone(), 7);
+        sleep(ms(30)).await;
+        crowd(other.clone(), 7);
+        sleep(secs(1)).await;
+        let service = one.and(other).layer(hello());
+        assert_eq!(passing(&service, 3, |_| get("/")).await, 3);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_client_within_its_rate_is_served_through_a_standing_queue() {
+    // The first sends a burst above its limit, and the second has no wait.
+    for (quota, wait, burst, gap) in [("10/s", 60, 15, 125), ("10/s burst 2", 0, 1, 250)] {
+        let all = BulkheadLayer::new(10).wait(secs(60));
+        crowd(all.clone(), 100);
+        let own = RateLayer::new(quota.parse().unwrap()).key(user);
+        let service = own.wait(secs(wait)).and(all).layer(taking(ms(100)));
+        let call = || {
+            let call = status(&service, with_headers("/", &[("user", "ada")]));
+            tokio::spawn(timeout(secs(5), call))
+        };
+        let mut calls: Vec<_> = (0..burst).map(|_| call()).collect();
+        for _ in 0..200 {
+            sleep(ms(gap)).await;
+            calls.push(call());
+        }
+        let answers = futures::future::try_join_all(calls).await.unwrap();
+        assert!(answers.iter().all(|answer| *answer == Ok(200)), "{quota}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_essential_request_does_not_wait_behind_its_keys_others() {
+    let class = |req: &Parts| match req.uri.query() {
+        Some(_) => Priority::Essential,
+        None => Priority::Normal,
+    };
+    let service = RateLayer::new(Quota::per_second(5))
+        .key(user)
+        .and(BulkheadLayer::from(Bulkhead::new(3).reserved(1)).priority(class))
+        .wait(secs(600))
+        .layer(taking(secs(10)));
+    let call = |uri| status(&service, with_headers(uri, &[("user", "ada")]));
+    let _others: Vec<_> = (0..20).map(|_| tokio::spawn(call("/"))).collect();
+    sleep(secs(3)).await;
+    let start = Instant::now();
+    assert_eq!(call("/?essential").await, 200);
+    assert_eq!(start.elapsed(), secs(10));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_limit_that_is_joined_to_itself_waits_without_spinning() {
+    let rate = RateLayer::new(Quota::per_second(10).burst(1)).wait(FOREVER);
+    let service = rate.clone().and(rate).layer(hello());
+    assert_eq!(queued(status(&service, get("/"))).await, 200);
+
+    let slots = BulkheadLayer::new(1).wait(secs(1));
+    let service = slots.clone().and(slots).layer(hello());
+    assert_eq!(queued(status(&service, get("/"))).await, 503);
 }

@@ -121,7 +121,28 @@ async fn a_flood_of_keys_buys_no_guesses() {
             guesses += fail("ada", u32::from(n >= 200 && n % 50 == 0) * 2).await;
         }
         assert!(guesses <= 5, "{guesses} guesses beside {failures} failures");
-        let newcomers = passing(&service, 100, |n| get(&format!("/200?user{n}"))).await;
-        assert!(newcomers >= 90, "{newcomers} newcomers got in");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_flood_of_keys_locks_out_nobody_else_and_undoes_no_reset() {
+    let limiter = RateLimiter::new("2 in any 10min".parse().unwrap());
+    let service = login_with(limiter.clone())
+        .max_keys(50)
+        .layer(echo_status());
+    let flood = async |names: std::ops::Range<usize>| {
+        let guess = |n| get(&format!("/401?{}", names.start + n / 2));
+        passing(&service, 2 * names.len(), guess).await
+    };
+    flood(0..200).await;
+    limiter.for_key(Key::new("0")).reset();
+    flood(200..400).await;
+    assert_eq!(status(&service, get("/200?0")).await, 200);
+    assert_eq!(status(&service, get("/200?1")).await, 429);
+
+    flood(400..5000).await;
+    assert_eq!(
+        passing(&service, 100, |n| get(&format!("/200?user{n}"))).await,
+        100
+    );
 }

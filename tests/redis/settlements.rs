@@ -63,18 +63,29 @@ async fn the_store_in_memory_settles_in_the_same_way() {
 async fn a_window_that_version_0_1_has_written_keeps_its_count_and_takes_refunds() {
     let server = Server::start().await;
     let account = Shared::new(&server.store());
-    let plan = "100 in any 1h";
+    let plan = "100 in any 3s";
+    // It passes on the bounds that it finds in a window, without keeping them up to date.
+    let rewrite = |bounds: &str| {
+        let script = format!(
+            "local e = cmsgpack.unpack(redis.call('GET', KEYS[1])) \
+             local w = e[3][1] w[5] = {bounds} \
+             redis.call('SET', KEYS[1], cmsgpack.pack({{ e[1], e[2], {{ w }}, e[4], e[5] }}))"
+        );
+        server.query::<()>(&[
+            b"EVAL",
+            script.as_bytes(),
+            b"1",
+            server.keys()[0].as_bytes(),
+        ]);
+    };
+    let expired = charge(&account, plan, 60).await.unwrap();
+    tokio::time::sleep(ms(3100)).await;
     let own = charge(&account, plan, 60).await.unwrap();
-    let as_in_0_1 = "local e = cmsgpack.unpack(redis.call('GET', KEYS[1])) \
-        local windows = { { unpack(e[3][1], 1, 4) } } \
-        redis.call('SET', KEYS[1], cmsgpack.pack({ e[1], e[2], windows, e[4], e[5] }))";
-    server.query::<()>(&[
-        b"EVAL",
-        as_in_0_1.as_bytes(),
-        b"1",
-        server.keys()[0].as_bytes(),
-    ]);
+
+    rewrite("{ 1, 0 }");
+    expired.settle(0);
     assert_eq!(left(&account, plan).await, 40);
+    rewrite("nil");
     own.settle(10);
     assert_eq!(left(&account, plan).await, 90);
 }

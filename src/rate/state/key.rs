@@ -152,7 +152,7 @@ impl KeyState {
 
     /// Books tokens for the time that [`due`](Self::due) has just promised.
     pub(crate) fn book(&mut self, access: &mut Access<'_>, cost: u64, due: Time) -> Booking {
-        if self.has_waiters() {
+        if self.waiters() > 0 {
             let mut receipt =
                 access
                     .refunds

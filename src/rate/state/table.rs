@@ -183,7 +183,7 @@ impl Table {
             return entry.stored.update(quota, now, run);
         }
         let mut state = KeyState::new(Meters::full(plan.unwrap_or(quota)), plan.is_some());
-        if let Some(trace) = self.traces.as_ref().and_then(|traces| traces.read(now, id)) {
+        if let Some(trace) = self.traces.as_mut().and_then(|traces| traces.take(now, id)) {
             state.inherit(now, &trace);
         }
         let result = run(&mut state);

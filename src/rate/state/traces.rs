@@ -1,19 +1,18 @@
 //! What a full table remembers of the keys that it has evicted, if they can be locked out.
 //!
-//! Otherwise a flood of made-up keys would wipe a victim's failures, and buy more guesses. Each key has
-//! two cells, which it shares with other keys. A cell keeps the worst that was written to it, and a key
-//! goes by the better of its two. So a key never gains by being evicted, and a new key inherits
-//! failures only if evicted keys have marked both of its cells.
+//! Otherwise one made-up key could wipe a victim's failures, and buy more guesses. A trace is small, so
+//! there is room for many. A new one replaces the oldest in its set that has no more failures. So a
+//! victim's is lost only after thousands of other keys have failed as often.
 
 use crate::key::Fingerprint;
 use crate::time::{Nanos, Time};
 
-const MIN_CELLS: usize = 8192;
-const CELLS_PER_KEY: usize = 8;
+const MIN_SETS: usize = 1024;
+const SET_SIZE: usize = 8;
 
-/// It is empty until the first eviction.
+/// It is empty until the first eviction. Each set is in order of age, oldest first.
 #[derive(Default)]
-pub(super) struct Traces(Box<[Cell]>);
+pub(super) struct Traces(Box<[[Packed; SET_SIZE]]>);
 
 /// What a key had used when it was evicted.
 pub(super) struct Trace {
@@ -29,18 +28,28 @@ pub(super) struct Trace {
 
 /// The fields of a [`Trace`], with the times in whole seconds and rounded up.
 #[derive(Clone, Copy, Default)]
-struct Cell([u32; 5]);
+struct Packed {
+    tag: u32,
+    fields: [u32; 5],
+}
 
-impl Cell {
-    fn new(trace: &Trace) -> Self {
+fn tag_of(key: Fingerprint) -> u32 {
+    (key.get() >> 32) as u32
+}
+
+impl Packed {
+    fn new(key: Fingerprint, trace: &Trace) -> Self {
         let times = [trace.charged_at, trace.locked_until, trace.expiry];
         let [charged_at, locked_until, expiry] = times.map(|time| time.0.div_ceil(Nanos::SECOND.0));
         let fields = [trace.used, trace.kept, charged_at, locked_until, expiry];
-        Self(fields.map(|field| field.try_into().unwrap_or(u32::MAX)))
+        Self {
+            tag: tag_of(key),
+            fields: fields.map(|field| field.try_into().unwrap_or(u32::MAX)),
+        }
     }
 
-    fn trace(self, now: Time) -> Option<Trace> {
-        let [used, kept, times @ ..] = self.0.map(u64::from);
+    fn unpack(self, now: Time) -> Option<Trace> {
+        let [used, kept, times @ ..] = self.fields.map(u64::from);
         let [charged_at, locked_until, expiry] =
             times.map(|seconds| Time::EPOCH + Nanos::SECOND * seconds);
         (expiry > now).then_some(Trace {
@@ -52,39 +61,37 @@ impl Cell {
         })
     }
 
-    fn zip(self, other: Self, pick: fn(u32, u32) -> u32) -> Self {
-        Self(std::array::from_fn(|field| {
-            pick(self.0[field], other.0[field])
-        }))
+    /// How much would be lost with it. That is `None` once it has expired.
+    fn worth(self, now: Time) -> Option<(bool, u64)> {
+        let trace = self.unpack(now)?;
+        Some((trace.locked_until > now, trace.used))
     }
 }
 
 impl Traces {
-    /// The middle bits are the same for all the keys of a shard, so it uses the ones around them.
-    fn cells_of(&self, key: Fingerprint) -> [usize; 2] {
-        [key.get(), key.get() >> 24].map(|bits| (bits & 0xff_ffff) as usize % self.0.len())
+    fn set_of(&mut self, key: Fingerprint) -> Option<&mut [Packed; SET_SIZE]> {
+        let index = ((key.get() & 0xff_ffff) as usize).checked_rem(self.0.len())?;
+        self.0.get_mut(index)
     }
 
     /// `keys` is how many keys the table holds.
     pub(super) fn write(&mut self, now: Time, key: Fingerprint, trace: &Trace, keys: usize) {
+        let new = Packed::new(key, trace);
+        let Some(worth) = new.worth(now) else { return };
         if self.0.is_empty() {
-            self.0 = vec![Cell::default(); MIN_CELLS.max(keys * CELLS_PER_KEY)].into();
+            self.0 = vec![Default::default(); MIN_SETS.max(keys)].into();
         }
-        let new = Cell::new(trace);
-        for index in self.cells_of(key) {
-            let cell = &mut self.0[index];
-            *cell = match cell.trace(now) {
-                Some(_) => cell.zip(new, u32::max),
-                None => new,
-            };
-        }
+        let set = self.set_of(key).expect("there are sets");
+        let free = set.iter().position(|old| old.worth(now).is_none());
+        let lesser = || set.iter().position(|old| old.worth(now) <= Some(worth));
+        let replaced = free.or_else(lesser).unwrap_or(0);
+        set[replaced] = new;
+        set[replaced..].rotate_left(1);
     }
 
-    pub(super) fn read(&self, now: Time, key: Fingerprint) -> Option<Trace> {
-        if self.0.is_empty() {
-            return None;
-        }
-        let [one, other] = self.cells_of(key).map(|index| self.0[index]);
-        one.zip(other, u32::min).trace(now)
+    pub(super) fn take(&mut self, now: Time, key: Fingerprint) -> Option<Trace> {
+        let is_its_own =
+            |packed: &&mut Packed| packed.tag == tag_of(key) && packed.worth(now).is_some();
+        std::mem::take(self.set_of(key)?.iter_mut().find(is_its_own)?).unpack(now)
     }
 }

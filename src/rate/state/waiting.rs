@@ -50,10 +50,8 @@ impl KeyState {
         self.queue = (!queue.entries.is_empty()).then_some(queue);
     }
 
-    pub(super) fn has_waiters(&self) -> bool {
-        self.queue
-            .as_ref()
-            .is_some_and(|queue| queue.order.len() > 0)
+    pub(crate) fn waiters(&self) -> usize {
+        self.queue.as_ref().map_or(0, |queue| queue.order.len())
     }
 
     /// The meters as a newcomer finds them, behind everyone who waits.

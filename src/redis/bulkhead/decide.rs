@@ -128,6 +128,11 @@ impl SharedBulkhead {
     }
 }
 
+/// Requests without a key share one for each plan.
+fn key_of(demand: &Demand) -> Option<Key> {
+    demand.key.or_else(|| demand.slots().map(Key::of_plan_text))
+}
+
 struct Applicant {
     demand: Demand,
     lease: Lease,
@@ -141,7 +146,7 @@ impl Limit for Arc<SharedBulkhead> {
     }
 
     fn decide(&self, demand: &Demand, terms: &Terms<'_>, _: &mut Reply) -> Decision {
-        let key = demand.key.or_else(|| demand.slots().map(Key::of_plan_text));
+        let key = key_of(demand);
         let demand = Demand {
             cost: demand.cost,
             key,
@@ -178,6 +183,10 @@ impl Limit for Arc<SharedBulkhead> {
             ));
         }
         Ok(())
+    }
+
+    fn queued_for(&self, demand: &Demand) -> usize {
+        self.queues.len_of(key_of(demand))
     }
 
     fn snapshot(&self) -> Snapshot {

@@ -195,6 +195,10 @@ impl Limit for Arc<SharedRate> {
         Ok(())
     }
 
+    fn queued_for(&self, demand: &Demand) -> usize {
+        self.queues.len_of(self.resolve(demand).0)
+    }
+
     fn snapshot(&self) -> Snapshot {
         Snapshot {
             limit: self.quota().max_cost(),

@@ -61,12 +61,12 @@ impl Units {
     }
 }
 
-/// The most that one request is charged, so that a few such charges still add up exactly.
+/// The most that one request is charged, so that many such charges still add up exactly.
 pub(crate) fn max_charge(quota: &Quota) -> u64 {
     let most = |part: &Part| match *part {
         Part::Bucket(rate) => {
             let Units { unit, burst, .. } = Units::new(rate);
-            (MOST / 4 / unit).max(2 * burst)
+            (MOST / 256 / unit).max(2 * burst)
         }
         Part::Window(_) => u64::MAX,
     };

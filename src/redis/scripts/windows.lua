@@ -7,7 +7,8 @@
 -- quota had it, its entries, and its bounds. Entries are pairs of an expiry and a cost, in order of expiry.
 -- The bounds tell which charges are in it: those that were made from the first bound on, and were due
 -- from the second on.
--- All times are Unix microseconds. Version 0.1 writes no reset and no bounds, and reads past them.
+-- All times are Unix microseconds. Version 0.1 reads past the reset and the bounds. It drops the one and
+-- lets the others go stale, so bounds count only beside a reset, which is {0, 0} if there was none.
 
 -- Globals are slow to reach in Redis's sandbox.
 local pack, unpack_at, unpack, sub, format = struct.pack, struct.unpack, unpack, string.sub, string.format
@@ -140,12 +141,11 @@ local function load_windows()
   end
 
   -- Drops what has expired. `step` is how far the server's clock has gone back.
-  local function refresh(windows, step)
+  local function refresh(windows, step, are_bounds_stale)
     for index = #windows, 1, -1 do
       local window = windows[index]
       local old, live = window[ENTRIES], {}
-      -- After a step, times no longer tell which of two charges is the older.
-      if step > 0 then window[BOUNDS] = nil end
+      if are_bounds_stale then window[BOUNDS] = nil end
       local bounds = window[BOUNDS]
       for i = 1, #old, 2 do
         local expiry = old[i] - step
@@ -166,15 +166,17 @@ local function load_windows()
     local step = max(0, extras[WRITTEN] - now)
     extras.changed = step > 0
     extras[LOCKED_UNTIL] = extras[LOCKED_UNTIL] - step
-    if step > 0 or extras[RESET] and extras[RESET][2] <= now then extras[RESET] = nil end
-    refresh(extras[WINDOWS], step)
-    refresh(extras[KEPT_WINDOWS], step)
+    -- After a step, times no longer tell which of two charges is the older.
+    local are_bounds_stale = step > 0 or not extras[RESET]
+    if are_bounds_stale or extras[RESET][2] <= now then extras[RESET] = { 0, 0 } end
+    refresh(extras[WINDOWS], step, are_bounds_stale)
+    refresh(extras[KEPT_WINDOWS], step, are_bounds_stale)
     return extras
   end
 
   function W.read(stored)
     local ok, extras = pcall(parse, stored)
-    return ok and extras or { now, 0, {}, {}, {} }
+    return ok and extras or { now, 0, {}, {}, {}, { 0, 0 } }
   end
 
   -- What `old` has used, under another rule.
@@ -269,7 +271,7 @@ local function load_windows()
   end
 
   function W.was_reset_since(view, made)
-    return made > 0 and view.extras[RESET] and made < view.extras[RESET][1]
+    return made > 0 and made < view.extras[RESET][1]
   end
 
   function W.locked_for(view)
@@ -356,7 +358,7 @@ local function load_windows()
 
   -- When nothing in the extras matters any more.
   local function unused_from(extras)
-    local time = max(extras[LOCKED_UNTIL], extras[RESET] and extras[RESET][2] or 0)
+    local time = max(extras[LOCKED_UNTIL], extras[RESET][2])
     for _, windows in ipairs({ extras[WINDOWS], extras[KEPT_WINDOWS] }) do
       for _, window in ipairs(windows) do time = max(time, window[ENTRIES][#window[ENTRIES] - 1] or 0) end
     end
@@ -367,8 +369,7 @@ local function load_windows()
   -- Buckets and lock-outs have no bounds, so for them the reset is remembered while its charges would count.
   function W.reset(view, until_buckets_are_full)
     local extras = view.extras
-    local earlier = extras[RESET] and extras[RESET][2] or 0
-    local matters_until = view.locks == LOCKS_EXPECTED and unused_from(extras) or earlier
+    local matters_until = view.locks == LOCKS_EXPECTED and unused_from(extras) or extras[RESET][2]
     extras[RESET] = { now, max(matters_until, now + ceil(until_buckets_are_full)) }
     extras[LOCKED_UNTIL], extras[WINDOWS], extras[KEPT_WINDOWS], extras[KEPT_BUCKETS] = 0, {}, {}, {}
     extras.changed = true
