@@ -80,8 +80,8 @@
 //!    overflowed, it serves the newest first until the queue is empty. A request is refused only for
 //!    lack of room, or of room within its tenant's share, and never because the runtime yielded.
 //! 6. **Waiters hold nothing.** A request that waits for one of a layer's limits holds no token or slot
-//!    of the others. If it is dropped, those behind it move up. Only a [`Reservation`] keeps the time
-//!    that it was given.
+//!    of the others, unless it would starve: [`JoinedLayer`] says when. If it is dropped, those behind it
+//!    move up. Only a [`Reservation`] keeps the time that it was given.
 //! 7. **Tower's contract.** `call` goes only to the inner instance that was polled ready, and a
 //!    waiting request holds nothing of the inner service. If a caller leaves readiness unused for
 //!    over 50 ms, `poll_ready` waits again if it must, and `call` decides again without waiting.

@@ -302,6 +302,25 @@ impl<'a> Model<'a> {
         !account.has(need.cost)
     }
 
+    /// Whether a waiter may have met rivals in so many queues that it now keeps some grants. The model does
+    /// not know which, so it cannot go on.
+    pub fn may_keep_grants(&self, polls: &[u64]) -> bool {
+        self.waiters().any(|(id, request)| {
+            let needs = self.needs(request);
+            let is_rival = |(other, rival): (usize, &Request)| {
+                let theirs = self.needs(rival);
+                let pools = |needs: &[Need]| needs.iter().map(|need| need.pool).collect::<Vec<_>>();
+                other != id
+                    && pools(&theirs) != pools(&needs)
+                    && pools(&theirs)
+                        .iter()
+                        .any(|pool| pools(&needs).contains(pool))
+            };
+            let has_two_waits = needs.iter().filter(|need| need.wait.is_some()).count() > 1;
+            has_two_waits && polls[id] >= 3 && self.waiters().any(is_rival)
+        })
+    }
+
     /// Once nothing moves any more, every waiter must have a reason to wait.
     pub fn check_waiters(&mut self) {
         for (id, request) in self.waiters() {

@@ -18,6 +18,7 @@ struct Run<'a, C> {
     model: Model<'a>,
     system: System,
     advance_store: C,
+    is_over: bool,
     drain: Option<Pin<Box<dyn Future<Output = ()>>>>,
 }
 
@@ -38,6 +39,7 @@ pub async fn check(history: &History, store: Option<RedisStore>, advance_store: 
         system: System::new(&file_text(history, &on_a_calendar, is_shared), store),
         model,
         advance_store,
+        is_over: false,
         drain: None,
     };
     // A replica's guess at its store's clock may be a little behind.
@@ -52,8 +54,12 @@ pub async fn check(history: &History, store: Option<RedisStore>, advance_store: 
 
     for step in &history.steps {
         run.take(step).await;
+        if run.is_over {
+            break;
+        }
         run.compare().await;
     }
+    
 }
 
 impl<C: Fn(Duration)> Run<'_, C> {
@@ -162,6 +168,9 @@ impl<C: Fn(Duration)> Run<'_, C> {
 
     /// Shows the model what the layers have done since the last time.
     async fn judge(&mut self) {
+        if self.is_over {
+            return;
+        }
         let recent: Vec<_> = self.model.waiters().map(|(id, _)| id).collect();
         for event in self.system.come_to_rest().await {
             match event {
@@ -169,7 +178,10 @@ impl<C: Fn(Duration)> Run<'_, C> {
                 Event::Refused(id, name, reason) => self.model.refuse(id, &name, reason, &recent),
             }
         }
-        self.model.check_waiters();
+        self.is_over = self.model.may_keep_grants(&self.system.polls());
+        if !self.is_over {
+            self.model.check_waiters();
+        }
     }
 
     /// What the limits report must be what the calls that have started account for.

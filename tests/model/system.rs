@@ -1,6 +1,5 @@
 //! The real layers, set up from a limits file.
 
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -31,6 +30,8 @@ struct Call {
 struct Log {
     events: Vec<Event>,
     calls: Vec<Call>,
+    /// How often each client has been polled.
+    polls: Vec<u64>,
 }
 
 pub struct System {
@@ -40,7 +41,6 @@ pub struct System {
     services: Vec<Handler>,
     log: Arc<Mutex<Log>>,
     clients: Vec<JoinHandle<()>>,
-    polls: Arc<AtomicU64>,
 }
 
 fn quota_text(quota: &Quota) -> String {
@@ -174,7 +174,6 @@ impl System {
             store,
             log,
             clients: vec![],
-            polls: Arc::default(),
         }
     }
 
@@ -190,7 +189,8 @@ impl System {
         ];
         let service = &self.services[(route as usize).min(self.services.len() - 1)];
         let response = send(service, with_headers(&format!("/{route:?}?{id}"), &headers));
-        let (log, polls) = (self.log.clone(), self.polls.clone());
+        let (log, counts) = (self.log.clone(), self.log.clone());
+        log.lock().unwrap().polls.push(0);
         log.lock().unwrap().calls.push(Call::default());
         let mut client = Box::pin(async move {
             let response = response.await;
@@ -207,9 +207,10 @@ impl System {
         });
         self.clients
             .push(tokio::spawn(std::future::poll_fn(move |cx| {
+                counts.lock().unwrap().polls[id] += 1;
                 assert!(
-                    polls.fetch_add(1, SeqCst) < 100_000,
-                    "the waiters never come to rest"
+                    counts.lock().unwrap().polls[id] < 1000,
+                    "it never comes to rest"
                 );
                 client.as_mut().poll(cx)
             })));
@@ -229,16 +230,20 @@ impl System {
         charge.unwrap().settle(cost as u64);
     }
 
+    pub fn polls(&self) -> Vec<u64> {
+        self.log.lock().unwrap().polls.clone()
+    }
+
     /// Lets every task and the store do all that they can without time passing.
     pub async fn come_to_rest(&self) -> Vec<Event> {
         loop {
-            let polls = self.polls.load(SeqCst);
+            let polls = self.polls();
             yield_now().await;
             if let Some(store) = &self.store {
                 store.flush().await.unwrap();
             }
             yield_now().await;
-            if self.polls.load(SeqCst) == polls {
+            if self.polls() == polls {
                 return std::mem::take(&mut self.log.lock().unwrap().events);
             }
         }

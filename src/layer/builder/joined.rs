@@ -16,9 +16,12 @@ use crate::layer::protocol::Protocol;
 /// setting, and all of them by the sum of those settings. A limit without a wait can therefore refuse a
 /// request that has waited for another, if its room has been taken since.
 ///
-/// One client cannot fill a shared queue in this way. It may have only as many requests there as its
-/// own limit could start at once. The rest wait behind those if that limit has a wait, and otherwise get
-/// a 429.
+/// If other requests keep each of its limits full, it would never find room in all at once. So from the
+/// third queue in which it meets such requests, it keeps what one limit has granted while it waits for
+/// the next.
+///
+/// One client cannot fill a shared queue by waiting. It may have only as many requests there as its
+/// own limit could let start. The rest wait behind those if that limit has a wait, and otherwise get a 429.
 ///
 /// ```
 /// use axum::{Router, routing::post};
