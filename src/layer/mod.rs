@@ -22,6 +22,7 @@ pub(crate) mod protocol;
 pub(crate) mod readiness;
 pub(crate) mod rule;
 pub(crate) mod service;
+mod stand_by;
 pub(crate) mod typed_service;
 pub(crate) mod upload;
 pub(crate) mod waiting;

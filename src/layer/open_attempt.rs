@@ -15,12 +15,11 @@ use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use super::attempt::{Progress, ask, ask_again, refuse};
-use super::bid::{Asker, Bid, Patience, Stage, TimeLeft};
+use super::bid::{Bid, Patience, Stage, TimeLeft};
 use super::pair::{InLine, Pair, Turn, may_have_a_line};
 use super::policy::Policy;
 use super::protocol::Protocol;
 use super::rule::Gate;
-use crate::limit::interface::Limit;
 use crate::limit::line::{Arrival, Tally};
 use crate::rejection::{Reason, Rejection};
 
@@ -28,12 +27,8 @@ use crate::rejection::{Reason, Rejection};
 /// up, each with a token, could all start at once.
 pub(super) const FRESH: Duration = Duration::from_millis(50);
 
-/// The head of a line may be a service that is never polled again. So after this long in a line,
-/// `poll_ready` asks the limits itself.
-const LONGEST_LINE_FOR_READINESS: Duration = Duration::from_secs(1);
-
 /// From this many queues with rivals on, a request keeps its earlier grants.
-const MAX_CONTESTS: u8 = 3;
+pub(super) const MAX_CONTESTS: u8 = 3;
 
 /// A request that has moved this often in one poll lets other tasks run.
 const MAX_MOVES_PER_POLL: usize = 32;
@@ -47,13 +42,13 @@ pub(super) struct OpenAttempt<P: Protocol> {
     /// When it began to wait.
     since: Option<(Instant, Arrival)>,
     /// The bid that it has last waited for.
-    awaited: Option<usize>,
-    line: Option<InLine>,
+    pub(super) awaited: Option<usize>,
+    pub(super) line: Option<InLine>,
     /// Its time in a line has run out, so it asks the limits itself.
     has_left_line: bool,
-    tally: Option<Tally>,
+    pub(super) tally: Option<Tally>,
     /// In how many queues it has met rivals.
-    contests: u8,
+    pub(super) contests: u8,
     /// How many times in a row it has waited for tokens that had lapsed.
     renewals: u32,
 }
@@ -81,11 +76,11 @@ impl<P: Protocol> OpenAttempt<P> {
         Self::new(policy.clone(), bids.collect())
     }
 
-    fn gate(&self, index: usize) -> &Gate {
+    pub(super) fn gate(&self, index: usize) -> &Gate {
         &self.policy.rules[self.bids[index].rule].gate
     }
 
-    fn queued(&self) -> Option<usize> {
+    pub(super) fn queued(&self) -> Option<usize> {
         let is_queued = |bid: &Bid| matches!(bid.stage, Stage::Queued(_));
         self.bids.iter().position(is_queued)
     }
@@ -104,7 +99,7 @@ impl<P: Protocol> OpenAttempt<P> {
     }
 
     /// `patience`, less the time that the request has waited.
-    fn remaining<F>(&self, patience: Patience<F>) -> Patience<F> {
+    pub(super) fn remaining<F>(&self, patience: Patience<F>) -> Patience<F> {
         let Some((since, _)) = self.since else {
             return patience;
         };
@@ -126,7 +121,7 @@ impl<P: Protocol> OpenAttempt<P> {
         }
     }
 
-    fn note_arrival(&mut self) -> Arrival {
+    pub(super) fn note_arrival(&mut self) -> Arrival {
         self.since
             .get_or_insert_with(|| (Instant::now(), Arrival::now()))
             .1
@@ -144,7 +139,7 @@ impl<P: Protocol> OpenAttempt<P> {
         Some(Pair::with_a_line(&self.bids, &self.policy, arrival)?.indexes())
     }
 
-    fn advance(&mut self, patience: Patience<impl TimeLeft>) -> Progress {
+    pub(super) fn advance(&mut self, patience: Patience<impl TimeLeft>) -> Progress {
         if let Some(indexes) = self.line_to_follow() {
             self.line = None;
             self.tally = None;
@@ -174,14 +169,18 @@ impl<P: Protocol> OpenAttempt<P> {
         decided
     }
 
-    fn refuse(&mut self, index: usize, rejection: Rejection) -> Progress {
+    pub(super) fn refuse(&mut self, index: usize, rejection: Rejection) -> Progress {
         let refused = refuse(&mut self.bids, &self.policy, index, rejection);
         self.end(refused)
     }
 
     /// Gives back what the limits outside `kept` have granted, and refuses the request if one of them
     /// makes its wait pointless.
-    fn let_go(&mut self, kept: Range<usize>, patience: Patience<impl TimeLeft>) -> Progress {
+    pub(super) fn let_go(
+        &mut self,
+        kept: Range<usize>,
+        patience: Patience<impl TimeLeft>,
+    ) -> Progress {
         let patience = self.remaining(patience);
         for index in (0..self.bids.len()).filter(|index| !kept.contains(index)) {
             let bid = &mut self.bids[index];
@@ -191,103 +190,6 @@ impl<P: Protocol> OpenAttempt<P> {
             if let Err(rejection) = bid.check(gate, patience) {
                 return self.refuse(index, rejection);
             }
-        }
-        Progress::Waiting
-    }
-
-    /// The bid at `index` has just joined its limit's queue.
-    fn stand_by(&mut self, index: usize, patience: Patience<impl TimeLeft>) -> Progress {
-        self.note_arrival();
-        let has_moved_back = self.awaited.replace(index).filter(|&before| before > index);
-        self.tally = None;
-        // Others in its line may not need the limit that it now waits for.
-        self.line.take_if(|line| !line.indexes.contains(&index));
-        let in_line = self
-            .line
-            .as_ref()
-            .and_then(|line| line.indexes.into_iter().find(|&other| other != index));
-        let Some(other) = in_line
-            .or(has_moved_back)
-            .or_else(|| self.tightest_limit_but(index))
-        else {
-            return self.let_go(index..index + 1, patience);
-        };
-        let pair = Pair::new(&self.bids, &self.policy, other, index);
-        let (indexes, standing) = (pair.indexes(), pair.tally(index));
-
-        self.contests = self.contests.saturating_add(standing.has_rivals.into());
-        let keeps_earlier = (standing.has_rivals && self.contests >= MAX_CONTESTS)
-            || self.has_been_granted_by(index);
-        let first_kept = if keeps_earlier { 0 } else { index };
-        if let refused @ Progress::Refused(_) = self.let_go(first_kept..index + 1, patience) {
-            return refused;
-        }
-
-        // A waiter takes nothing of its client's own limit, so that would not stop the client from
-        // filling this queue. Only as many of its requests may be in it as that limit could let start.
-        let is_too_many = standing.is_one_too_many
-            && (in_line.is_some() || self.bids[other].demand.key.is_some());
-        self.tally = Some(standing.tally);
-        match in_line {
-            // Among rivals, a line would get too few turns with its head alone.
-            Some(_) => _ = self.line.take_if(|_| standing.has_rivals && !is_too_many),
-            None if has_moved_back.is_some() || (is_too_many && self.gate(other).may_wait()) => {
-                return self.line_up(indexes, patience);
-            }
-            None if is_too_many => {
-                return self.refuse(other, Rejection::by_capacity(Reason::QueueFull, true));
-            }
-            None => {}
-        }
-        Progress::Waiting
-    }
-
-    /// Whether an earlier bid holds some of the limit that the bid at `index` waits for. Giving that back
-    /// would only grant it to this bid, and so on for ever.
-    fn has_been_granted_by(&self, index: usize) -> bool {
-        let pool = |at: usize| {
-            (
-                self.gate(at).limit.common().serial,
-                self.bids[at].demand.charged_key(),
-            )
-        };
-        (0..index).any(|earlier| {
-            pool(earlier) == pool(index) && !self.bids[earlier].reply.grant.is_empty()
-        })
-    }
-
-    /// The keyed limit with the least room for such requests, or else the tightest that may wait.
-    fn tightest_limit_but(&self, queued: usize) -> Option<usize> {
-        let candidates = (0..self.bids.len()).filter(|&index| {
-            let (gate, demand) = (self.gate(index), &self.bids[index].demand);
-            index != queued && gate.limits(demand) && (demand.key.is_some() || gate.may_wait())
-        });
-        candidates.min_by_key(|&index| {
-            let demand = &self.bids[index].demand;
-            (
-                demand.key.is_none(),
-                self.gate(index).limit.common().limit_for(demand) / demand.cost,
-            )
-        })
-    }
-
-    fn line_up(
-        &mut self,
-        [first, second]: [usize; 2],
-        patience: Patience<impl TimeLeft>,
-    ) -> Progress {
-        let arrival = self.note_arrival();
-        let mut max_wait = self.remaining(patience).wait_left;
-        max_wait = max_wait.min((patience.time_left)().unwrap_or(Duration::MAX));
-        if patience.asker == Asker::PollReady {
-            max_wait = max_wait.min(LONGEST_LINE_FOR_READINESS);
-        }
-        self.line = Pair::new(&self.bids, &self.policy, first, second).line_up(arrival, max_wait);
-        match &self.line {
-            None => return self.refuse(first, Rejection::by_capacity(Reason::QueueFull, false)),
-            Some(line) if !line.is_head() => self.withdraw(),
-            Some(_) if self.queued().is_none() => return self.advance(patience),
-            Some(_) => {}
         }
         Progress::Waiting
     }

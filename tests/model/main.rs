@@ -1,12 +1,13 @@
 //! Drives the real layers through random histories, and checks each step against a reference model.
 //!
-//! `history.rs` says what can happen, and `model.rs` with `account.rs` what may follow from it. The same
+//! `history.rs` says what can happen, and `account.rs`, `effects.rs` and `model.rs` what may follow. The same
 //! histories run on local limits, on the store in memory and on a real Redis. `MODEL_HISTORIES` sets how
 //! many are drawn, and `MODEL_SEED` which.
 
 #![cfg(unix)]
 
 mod account;
+mod effects;
 mod history;
 mod model;
 mod paused_redis;

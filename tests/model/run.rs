@@ -59,7 +59,6 @@ pub async fn check(history: &History, store: Option<RedisStore>, advance_store: 
         }
         run.compare().await;
     }
-    
 }
 
 impl<C: Fn(Duration)> Run<'_, C> {

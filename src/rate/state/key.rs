@@ -27,7 +27,7 @@ pub(crate) struct KeyState {
 pub(super) struct Extras {
     /// After a plan changes, a key counts as new only once its old bucket would have refilled, which
     /// is at this time. Otherwise switching plans would give free tokens.
-    keep_until: Time,
+    pub(super) keep_until: Time,
     /// The serial of the last reset, and until when the charges that it wiped would have counted.
     reset: (u64, Time),
     /// The quota again, charged only by requests that have ended and kept their charge. When it is
@@ -315,60 +315,6 @@ impl KeyState {
         self.rebalance(access);
     }
 
-    /// Moves to `plan`, or back to `default` if there is none.
-    pub(crate) fn follow(
-        &mut self,
-        access: &mut Access<'_>,
-        plan: Option<&Quota>,
-        default: &Quota,
-    ) {
-        if plan.is_none() && !self.meters.on_plan {
-            return;
-        }
-        let quota = plan.unwrap_or(default);
-        self.meters.on_plan = plan.is_some();
-        if self.meters.follows(quota) {
-            return;
-        }
-        access
-            .refunds
-            .record(access.key, Change::Quota { at: access.now });
-        self.forget_full_buckets(access.now);
-        let refill_time = self.meters.refill_time();
-        if refill_time > Nanos::ZERO && self.meters.would_convert_buckets(quota) {
-            let keep_until = &mut self.extras.get_or_insert_default().keep_until;
-            *keep_until = (access.now + refill_time).max(*keep_until);
-        }
-        self.convert(access, quota);
-    }
-
-    fn remembers_buckets(&self, now: Time) -> bool {
-        self.extras
-            .as_ref()
-            .is_some_and(|extras| extras.keep_until > now)
-    }
-
-    /// A key whose buckets have refilled could have been forgotten, and then it would start full. Call
-    /// [`convert`](Self::convert) next.
-    pub(super) fn forget_full_buckets(&mut self, now: Time) {
-        if !self.remembers_buckets(now) {
-            self.meters.forget_full_buckets(now);
-        }
-    }
-
-    /// Changes the default quota of the key that stands for "no key".
-    pub(crate) fn set_quota(&mut self, access: &mut Access<'_>, quota: &Quota) {
-        access
-            .refunds
-            .record(access.key, Change::Quota { at: access.now });
-        self.convert(access, quota);
-    }
-
-    pub(super) fn convert(&mut self, access: &mut Access<'_>, quota: &Quota) {
-        self.meters.set_quota(access.now, quota);
-        self.retime(access);
-    }
-
     pub(crate) fn pause(&mut self, access: &mut Access<'_>, until: Time) {
         if until > self.meters.paused_until().max(access.now) {
             self.meters.pause(until);
@@ -390,18 +336,6 @@ impl KeyState {
         self.meters.refill();
 
         self.retime(access);
-    }
-
-    /// The meters as a request on `plan` would find them. The key stays on its present plan.
-    pub(crate) fn preview(&mut self, access: &mut Access<'_>, plan: Option<&Quota>) -> Meters {
-        let mut meters = self.behind_waiters(access).clone();
-        if let Some(plan) = plan.filter(|plan| !meters.follows(plan)) {
-            if !self.remembers_buckets(access.now) {
-                meters.forget_full_buckets(access.now);
-            }
-            meters.set_quota(access.now, plan);
-        }
-        meters
     }
 
     /// How many tokens a request on `plan` could take now.

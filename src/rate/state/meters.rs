@@ -3,80 +3,14 @@
 use smallvec::SmallVec;
 
 use super::bucket::Bucket;
+use super::meter::Meter;
 use super::pace::{Pace, Spacing};
 
-use super::window::Window;
 use crate::limit::grant::Kinds;
 use crate::limit::interface::Refund;
 use crate::limit::usage::Levels;
-use crate::quota::value::{Part, Quota, Span};
+use crate::quota::value::{Quota, Span};
 use crate::time::{Nanos, Time};
-
-/// What a key has used of one part of its quota.
-#[derive(Clone)]
-pub(crate) enum Meter {
-    Bucket(Bucket),
-    Window(Window),
-    /// This one is no part of the quota. It holds a client to the rate that a provider accepts.
-    Pace(Pace),
-}
-
-impl Meter {
-    pub(crate) fn new(part: Part) -> Self {
-        match part {
-            Part::Bucket(rate) => Self::Bucket(Bucket { rate, mark: 0 }),
-            Part::Window(rule) => Self::Window(Window::new(rule)),
-        }
-    }
-
-    pub(super) fn part(&self) -> Option<Part> {
-        match self {
-            Self::Bucket(bucket) => Some(Part::Bucket(bucket.rate)),
-            Self::Window(window) => Some(Part::Window(window.rule)),
-            Self::Pace(_) => None,
-        }
-    }
-
-    fn due(&self, now: Time, cost: u64) -> Option<Time> {
-        match self {
-            Self::Bucket(bucket) => bucket.due(now, cost),
-            Self::Window(window) => window.due(now, cost),
-            Self::Pace(pace) => Some(pace.due(now)),
-        }
-    }
-
-    fn take(&mut self, at: Time, cost: u64) {
-        match self {
-            Self::Bucket(bucket) => bucket.take(at, cost),
-            Self::Window(window) => window.take(at, cost),
-            Self::Pace(pace) => pace.take(at, cost),
-        }
-    }
-
-    pub(super) fn kind(&self) -> Kinds {
-        match self {
-            Self::Bucket(_) => Kinds::BUCKETS,
-            Self::Window(_) => Kinds::WINDOWS,
-            Self::Pace(_) => Kinds::NONE,
-        }
-    }
-
-    pub(super) fn is_of(&self, kinds: Kinds) -> bool {
-        match self {
-            Self::Bucket(_) => kinds.buckets,
-            Self::Window(_) => kinds.windows,
-            Self::Pace(_) => false,
-        }
-    }
-
-    pub(super) fn is_full(&self, now: Time) -> bool {
-        match self {
-            Self::Bucket(bucket) => bucket.is_full(now),
-            Self::Window(window) => window.is_empty(now),
-            Self::Pace(_) => true,
-        }
-    }
-}
 
 /// A meter for each part of a quota, in the quota's order. An unlimited quota has none.
 #[derive(Clone)]

@@ -4,6 +4,7 @@ pub(crate) mod access;
 pub(crate) mod bucket;
 pub(crate) mod key;
 mod lock_out;
+pub(crate) mod meter;
 pub(crate) mod meters;
 pub(crate) mod pace;
 mod plans;

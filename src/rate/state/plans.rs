@@ -6,10 +6,14 @@
 
 use smallvec::SmallVec;
 
-use super::meters::{Meter, Meters};
+use super::access::Access;
+use super::key::KeyState;
+use super::meter::Meter;
+use super::meters::Meters;
+use super::refunds::Change;
 use crate::limit::grant::Kinds;
 use crate::quota::value::{Part, Quota};
-use crate::time::Time;
+use crate::time::{Nanos, Time};
 
 impl Meter {
     /// Whether a new `part` should take this meter over before any other.
@@ -121,5 +125,73 @@ impl Meters {
             self.all.insert((self.present + self.parked).into(), meter);
             self.parked += 1;
         }
+    }
+}
+
+impl KeyState {
+    /// Moves to `plan`, or back to `default` if there is none.
+    pub(crate) fn follow(
+        &mut self,
+        access: &mut Access<'_>,
+        plan: Option<&Quota>,
+        default: &Quota,
+    ) {
+        if plan.is_none() && !self.meters.on_plan {
+            return;
+        }
+        let quota = plan.unwrap_or(default);
+        self.meters.on_plan = plan.is_some();
+        if self.meters.follows(quota) {
+            return;
+        }
+        access
+            .refunds
+            .record(access.key, Change::Quota { at: access.now });
+        self.forget_full_buckets(access.now);
+        let refill_time = self.meters.refill_time();
+        if refill_time > Nanos::ZERO && self.meters.would_convert_buckets(quota) {
+            let keep_until = &mut self.extras.get_or_insert_default().keep_until;
+            *keep_until = (access.now + refill_time).max(*keep_until);
+        }
+        self.convert(access, quota);
+    }
+
+    pub(super) fn remembers_buckets(&self, now: Time) -> bool {
+        self.extras
+            .as_ref()
+            .is_some_and(|extras| extras.keep_until > now)
+    }
+
+    /// A key whose buckets have refilled could have been forgotten, and then it would start full. Call
+    /// [`convert`](Self::convert) next.
+    pub(super) fn forget_full_buckets(&mut self, now: Time) {
+        if !self.remembers_buckets(now) {
+            self.meters.forget_full_buckets(now);
+        }
+    }
+
+    /// Changes the default quota of the key that stands for "no key".
+    pub(crate) fn set_quota(&mut self, access: &mut Access<'_>, quota: &Quota) {
+        access
+            .refunds
+            .record(access.key, Change::Quota { at: access.now });
+        self.convert(access, quota);
+    }
+
+    pub(super) fn convert(&mut self, access: &mut Access<'_>, quota: &Quota) {
+        self.meters.set_quota(access.now, quota);
+        self.retime(access);
+    }
+
+    /// The meters as a request on `plan` would find them. The key stays on its present plan.
+    pub(crate) fn preview(&mut self, access: &mut Access<'_>, plan: Option<&Quota>) -> Meters {
+        let mut meters = self.behind_waiters(access).clone();
+        if let Some(plan) = plan.filter(|plan| !meters.follows(plan)) {
+            if !self.remembers_buckets(access.now) {
+                meters.forget_full_buckets(access.now);
+            }
+            meters.set_quota(access.now, plan);
+        }
+        meters
     }
 }

@@ -8,7 +8,8 @@ use crate::limit::grant::{ChargedAt, Kinds};
 use crate::limit::interface::Refund;
 use crate::quota::value::{Part, Quota, Rate, WindowRule};
 use crate::rate::state::bucket::Bucket;
-use crate::rate::state::meters::{Meter, Meters};
+use crate::rate::state::meter::Meter;
+use crate::rate::state::meters::Meters;
 use crate::rate::state::window::Window;
 use crate::time::{Nanos, Time};
 

@@ -9,7 +9,7 @@ use crate::limit::interface::Refund;
 use crate::rate::state::access::Access;
 use crate::rate::state::bucket::Bucket;
 use crate::rate::state::key::KeyState;
-use crate::rate::state::meters::Meter;
+use crate::rate::state::meter::Meter;
 use crate::rate::state::refunds::RefundLog;
 use crate::redis::bulkhead::ops::{LeaseOp, LeaseVerb};
 use crate::redis::rate::ops::{

@@ -6,13 +6,14 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
+use super::instruction::{Instruction, More, micros};
 use super::rate_units::{MOST, Units};
 use super::script::{CallHeader, MAX_DOUBT, Run, Script, numbers, push};
 use crate::limit::grant::Kinds;
 use crate::limit::labels::Kind;
 use crate::quota::value::{Part, Quota, Span, WindowRule};
 use crate::redis::clock::StoreClock;
-use crate::redis::link::Arrival;
+
 use crate::redis::rate::ops::{
     Locks, RateAnswer, RateOp, RateVerb, StoreCharge, StoreReceipt, Used,
 };
@@ -29,144 +30,11 @@ pub(crate) struct RateScript {
     last: Mutex<(Quota, SmallVec<[Units; Quota::MAX_PARTS]>)>,
 }
 
-/// The verbs of `rate.lua`, in its order.
-#[derive(Clone, Copy, Debug)]
-enum Opcode {
-    Take,
-    Settle,
-    Undo,
-    Charge,
-    Keep,
-    Peek,
-    Reset,
-    UndoLate,
-}
-
-/// An operation as the script takes it.
-struct Instruction {
-    opcode: Opcode,
-    cost: f64,
-    argument: f64,
-    /// A `Take` has none.
-    more: Option<More>,
-}
-
-struct More {
-    arguments: [f64; Quota::MAX_PARTS],
-    /// The serial of the charge that it is about, and whether that has gone to buckets and to windows.
-    /// All are 0 if the store is to find that out.
-    charge: [f64; 3],
-}
-
-impl Instruction {
-    fn new(verb: &RateVerb, quota: &Quota) -> Self {
-        let (serial, kinds) = match *verb {
-            RateVerb::Settle {
-                charge: Some(charge),
-                ..
-            }
-            | RateVerb::Undo {
-                receipt: StoreReceipt { charge, .. },
-                ..
-            }
-            | RateVerb::Keep { charge, .. } => (charge.serial, charge.kinds),
-            RateVerb::Settle { is_plan: false, .. } | RateVerb::Reset { is_plan: false } => {
-                (0, Kinds::NONE)
-            }
-            _ => (0, Kinds::of(quota)),
-        };
-        let charge = [
-            micros(StoreTime(serial)),
-            kinds.buckets.into(),
-            kinds.windows.into(),
-        ];
-        let with = |opcode, cost, argument, arguments| Self {
-            opcode,
-            cost,
-            argument,
-            more: Some(More { arguments, charge }),
-        };
-        let for_all = |value| [value; Quota::MAX_PARTS];
-        match *verb {
-            RateVerb::Take { cost, max_wait } => Self {
-                opcode: Opcode::Take,
-                cost: cost as f64,
-                argument: length(max_wait),
-                more: None,
-            },
-            RateVerb::Settle {
-                charge,
-                charged,
-                actual,
-                ..
-            } => {
-                let difference = (i128::from(actual) - i128::from(charged)) as f64;
-                with(
-                    Opcode::Settle,
-                    difference,
-                    charge.map_or(0.0, |charge| micros(charge.at)),
-                    for_all(charged as f64),
-                )
-            }
-            RateVerb::Undo {
-                cost,
-                receipt,
-                arrival,
-            } => {
-                let opcode = match arrival {
-                    Arrival::InTime => Opcode::Undo,
-                    Arrival::Late => Opcode::UndoLate,
-                };
-                let until_full = receipt.until_full.map(|span| length(span.into()));
-                with(
-                    opcode,
-                    cost as f64,
-                    micros(receipt.charge.at),
-                    in_script_order(quota, until_full),
-                )
-            }
-            RateVerb::Charge(tokens) => {
-                with(Opcode::Charge, 0.0, 0.0, in_script_order(quota, tokens))
-            }
-            RateVerb::Keep {
-                charge,
-                attempt,
-                keep,
-            } => {
-                let arguments = [length(keep.lock), attempt as f64, 0.0, 0.0];
-                with(
-                    Opcode::Keep,
-                    keep.tokens as f64,
-                    micros(charge.at),
-                    arguments,
-                )
-            }
-            RateVerb::Peek { as_plan } => with(Opcode::Peek, 0.0, as_plan.into(), for_all(0.0)),
-            RateVerb::Reset { .. } => with(Opcode::Reset, 0.0, 0.0, for_all(0.0)),
-        }
-    }
-}
-
-fn micros(time: StoreTime) -> f64 {
-    (time.0 / 1000) as f64
-}
-
-fn length(duration: Duration) -> f64 {
-    duration.as_micros().min(MOST.into()) as f64
-}
-
 fn windows(quota: &Quota) -> impl Iterator<Item = WindowRule> {
     quota.parts().iter().filter_map(|part| match *part {
         Part::Window(rule) => Some(rule),
         Part::Bucket(_) => None,
     })
-}
-
-/// The script takes the buckets of a quota first, and then its windows.
-fn in_script_order(quota: &Quota, values: [f64; Quota::MAX_PARTS]) -> [f64; Quota::MAX_PARTS] {
-    let mut order: [usize; Quota::MAX_PARTS] = std::array::from_fn(|index| index);
-    order.sort_by_key(|&index| !matches!(quota.parts().get(index), Some(Part::Bucket(_))));
-    order.map(|index| values[index])
 }
 
 impl RateScript {
@@ -383,19 +251,4 @@ impl Script for RateScript {
             rest = after;
         }
     }
-}
-
-#[test]
-fn the_opcodes_are_those_of_the_script() {
-    use Opcode::*;
-    let all = [Take, Settle, Undo, Charge, Keep, Peek, Reset, UndoLate];
-    let names = all
-        .map(|opcode| format!("{opcode:?}").to_uppercase())
-        .join(", ");
-    let numbers = all.map(|opcode| (opcode as u8).to_string()).join(", ");
-    assert!(
-        RateScript::SOURCE
-            .replace('_', "")
-            .contains(&format!("local {names} = {numbers}\n"))
-    );
 }
