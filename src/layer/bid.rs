@@ -146,31 +146,32 @@ impl Bid {
         terms.is_first_try = is_first_try;
         match admit(&*gate.limit, &self.demand, &terms, &mut self.reply) {
             Decision::Admit => self.stage = Stage::Granted,
-            Decision::Refuse(rejection) if rejection.is_a_shortage() => {
-                return self.on_shortage(gate, patience, &terms, rejection);
+            Decision::Refuse(rejection) => {
+                return self.on_refusal(gate, patience, &terms, rejection);
             }
-            decision => return self.follow(gate, &terms, decision),
+            Decision::Wait(pending) => self.on_wait(gate, &terms, pending),
         }
         Ok(())
     }
 
-    /// Follows a refusal that a wait could cure.
-    fn on_shortage(
+    /// Asks again with a wait, where the first question had none and one could help.
+    fn on_refusal(
         &mut self,
         gate: &Gate,
         patience: Patience<impl TimeLeft>,
         refused: &Terms<'_>,
         rejection: Rejection,
     ) -> Result<(), Rejection> {
+        self.is_in_batch = !refused.is_first_try
+            && gate.layer_id.is_some()
+            && yielding::has_paused_this_task()
+            && matches!(patience.asker, Asker::Client | Asker::Server)
+            && !gate.shadow.is_on();
+        if !rejection.is_a_shortage() || !(refused.is_first_try || self.is_in_batch) {
+            return self.follow(gate, refused, Decision::Refuse(rejection));
+        }
         let mut terms = patience.terms(gate, refused.is_first_try);
-        if !refused.is_first_try {
-            self.is_in_batch = matches!(patience.asker, Asker::Client | Asker::Server)
-                && gate.layer_id.is_some()
-                && !gate.shadow.is_on()
-                && yielding::has_paused_this_task();
-            if !self.is_in_batch {
-                return self.follow(gate, refused, Decision::Refuse(rejection));
-            }
+        if self.is_in_batch {
             terms.max_wait = yielding::WAIT_FOR_OWN_TASK;
         }
         let decision = admit(&*gate.limit, &self.demand, &terms, &mut self.reply);
@@ -183,25 +184,31 @@ impl Bid {
         terms: &Terms<'_>,
         decision: Decision,
     ) -> Result<(), Rejection> {
-        let is_shadowed = gate.shadow.is_on();
-        self.stage = match decision {
-            Decision::Admit => Stage::Granted,
-            Decision::Refuse(rejection) if is_shadowed => Stage::Waived(rejection.reason),
-            Decision::Refuse(rejection) => return Err(rejection),
-            Decision::Wait(pending) if is_shadowed => Stage::Shadowed(pending),
-            Decision::Wait(pending) => {
-                let shadow = Arc::clone(&gate.shadow);
-                let wait = Box::pin(async move { shadow.unless_on(pending).await });
-                match gate.is_shared() && terms.max_wait.is_zero() {
-                    true => Stage::Asking {
-                        wait,
-                        is_first_try: terms.is_first_try,
-                    },
-                    false => Stage::Queued(wait),
-                }
+        match decision {
+            Decision::Admit => self.stage = Stage::Granted,
+            Decision::Refuse(rejection) if gate.shadow.is_on() => {
+                self.stage = Stage::Waived(rejection.reason)
             }
-        };
+            Decision::Refuse(rejection) => return Err(rejection),
+            Decision::Wait(pending) => self.on_wait(gate, terms, pending),
+        }
         Ok(())
+    }
+
+    fn on_wait(&mut self, gate: &Gate, terms: &Terms<'_>, pending: Pending) {
+        if gate.shadow.is_on() {
+            self.stage = Stage::Shadowed(pending);
+            return;
+        }
+        let shadow = Arc::clone(&gate.shadow);
+        let wait = Box::pin(async move { shadow.unless_on(pending).await });
+        self.stage = match gate.is_shared() && terms.max_wait.is_zero() {
+            true => Stage::Asking {
+                wait,
+                is_first_try: terms.is_first_try,
+            },
+            false => Stage::Queued(wait),
+        };
     }
 
     /// Takes the outcome of a wait.

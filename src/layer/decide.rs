@@ -5,7 +5,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 
 use super::attempt::{self, Progress, Refusal};
-use super::bid::{Asker, Bid, Patience};
+use super::bid::{Asker, Bid, Patience, TimeLeft};
 use super::exchange::Takes;
 use super::held::Held;
 use super::open_attempt::{Bids, OpenAttempt};
@@ -32,10 +32,12 @@ impl<P: Protocol> Verdict<P> {
         match progress {
             Progress::Admitted => Self::Run(Held::start(policy, bids, is_in_server)),
             Progress::Waiting => unreachable!("only an open attempt can wait"),
-            Progress::Refused(refusal) => {
-                Self::Refuse(Box::new((refusal, OpenAttempt::taking(policy, bids))))
-            }
+            Progress::Refused(refusal) => Self::refuse(refusal, policy, bids),
         }
+    }
+
+    fn refuse(refusal: Refusal, policy: &Arc<Policy<P>>, bids: &mut [Bid]) -> Self {
+        Self::Refuse(Box::new((refusal, OpenAttempt::taking(policy, bids))))
     }
 }
 
@@ -58,12 +60,7 @@ pub(super) fn decide<Req, P: Takes<Req>>(
             req,
             is_in_server,
         ),
-        Err(reason) => Verdict::new(
-            Progress::Refused(blocked(reason)),
-            policy,
-            &mut [],
-            is_in_server,
-        ),
+        Err(reason) => Verdict::refuse(blocked(reason), policy, &mut []),
     }
 }
 
@@ -128,11 +125,23 @@ fn decide_bids<Req, P: Takes<Req>>(
     }
     let patience = Patience::new(Asker::in_call(is_in_server), || P::grpc_timeout(req?));
     if !may_have_a_line(bids, policy) {
-        let progress = attempt::ask(bids, policy, patience);
-        if !matches!(progress, Progress::Waiting) {
-            return Verdict::new(progress, policy, bids, is_in_server);
+        match attempt::ask(bids, policy, patience) {
+            Progress::Admitted => return Verdict::Run(Held::start(policy, bids, is_in_server)),
+            Progress::Refused(refusal) => return Verdict::refuse(refusal, policy, bids),
+            Progress::Waiting => {}
         }
     }
+    begin_to_wait(bids, policy, patience, is_in_server)
+}
+
+#[cold]
+#[inline(never)]
+fn begin_to_wait<P: Protocol>(
+    bids: &mut [Bid],
+    policy: &Arc<Policy<P>>,
+    patience: Patience<impl TimeLeft>,
+    is_in_server: bool,
+) -> Verdict<P> {
     let mut open = Box::new(OpenAttempt::taking(policy, bids));
     match open.begin(patience) {
         Progress::Waiting => Verdict::Wait(open),

@@ -54,7 +54,7 @@ pub(super) enum Turn {
 }
 
 /// Whether a request may have to line up before it asks its limits.
-#[inline]
+#[inline(always)]
 pub(super) fn may_have_a_line<P: Protocol>(bids: &[Bid], policy: &Policy<P>) -> bool {
     let has_lines = |bid: &Bid| {
         policy.rules[bid.rule]
