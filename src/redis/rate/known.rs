@@ -32,6 +32,8 @@ pub(super) struct Known {
     pub(super) heard_at: Time,
     pub(super) locked_until: Time,
     pub(super) refusal: LastRefusal,
+    /// When this replica last sent a correction. The answer to an earlier question knows nothing of that.
+    pub(super) corrected_at: Time,
     pub(super) demand: DemandRate,
     pub(super) allowance: Option<Box<Allowance>>,
     pub(super) stock: Option<Box<Stock>>,

@@ -130,6 +130,7 @@ impl SharedRate {
         let now = self.clock.now();
         self.known.get(&self.replica.common, key, |known| {
             known.refusal = LastRefusal::default();
+            known.corrected_at = now;
             match (&mut known.meters, charged.checked_sub(actual)) {
                 (Some(meters), Some(tokens)) => meters.refund(
                     now,

@@ -132,7 +132,7 @@ impl SharedRate {
                 cost,
                 due,
             });
-            limit.remember(key, &quota, &answer, now, refusal);
+            limit.remember(key, &quota, &answer, (asked, now), refusal);
             limit
                 .last_serial
                 .fetch_max(answer.receipt.charge.serial, Relaxed);
@@ -166,7 +166,7 @@ impl SharedRate {
         key: Option<Key>,
         quota: &Quota,
         answer: &RateAnswer,
-        now: Time,
+        (asked, now): (Time, Time),
         refusal: Option<LastRefusal>,
     ) {
         let meters = answer.meters(quota, now);
@@ -174,7 +174,9 @@ impl SharedRate {
             .update(&self.replica.common, (key, now), |known| {
                 if refusal.is_some() || known.meters.as_ref().is_some_and(|old| !old.follows(quota))
                 {
-                    known.refusal = refusal.unwrap_or_default();
+                    known.refusal = refusal
+                        .filter(|_| asked > known.corrected_at)
+                        .unwrap_or_default();
                 }
                 known.meters = Some(meters);
                 known.heard_at = now;
