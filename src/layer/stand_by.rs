@@ -18,22 +18,18 @@ impl<P: Protocol> OpenAttempt<P> {
     /// The bid at `index` has just joined its limit's queue.
     pub(super) fn stand_by(&mut self, index: usize, patience: Patience<impl TimeLeft>) -> Progress {
         self.note_arrival();
-        let has_moved_back = self.awaited.replace(index).filter(|&before| before > index);
+        let before = self.awaited.replace(index);
+        let moved_back_from = before.filter(|&before| before > index);
         self.tally = None;
         // Others in its line may not need the limit that it now waits for.
         self.line.take_if(|line| !line.indexes.contains(&index));
-        let in_line = self
-            .line
-            .as_ref()
-            .and_then(|line| line.indexes.into_iter().find(|&other| other != index));
-        let Some(other) = in_line
-            .or(has_moved_back)
-            .or_else(|| self.tightest_limit_but(index))
-        else {
+        let other = self.other_limit_of_line(index).or(moved_back_from);
+        let Some(other) = other.or_else(|| self.tightest_limit_but(index)) else {
             return self.let_go(index..index + 1, patience);
         };
         let pair = Pair::new(&self.bids, &self.policy, other, index);
-        let (indexes, standing) = (pair.indexes(), pair.tally(index));
+        let indexes = pair.indexes();
+        let standing = pair.tally(index);
 
         self.contests = self.contests.saturating_add(standing.has_rivals.into());
         let keeps_earlier = (standing.has_rivals && self.contests >= MAX_CONTESTS)
@@ -43,23 +39,28 @@ impl<P: Protocol> OpenAttempt<P> {
             return refused;
         }
 
+        self.tally = Some(standing.tally);
+        if self.line.is_some() {
+            // Among rivals, a line would get too few turns with its head alone.
+            self.line
+                .take_if(|_| standing.has_rivals && !standing.is_one_too_many);
+            return Progress::Waiting;
+        }
         // A waiter takes nothing of its client's own limit, so that would not stop the client from
         // filling this queue. Only as many of its requests may be in it as that limit could let start.
-        let is_too_many = standing.is_one_too_many
-            && (in_line.is_some() || self.bids[other].demand.key.is_some());
-        self.tally = Some(standing.tally);
-        match in_line {
-            // Among rivals, a line would get too few turns with its head alone.
-            Some(_) => _ = self.line.take_if(|_| standing.has_rivals && !is_too_many),
-            None if has_moved_back.is_some() || (is_too_many && self.gate(other).may_wait()) => {
-                return self.line_up(indexes, patience);
-            }
-            None if is_too_many => {
-                return self.refuse(other, Rejection::by_capacity(Reason::QueueFull, true));
-            }
-            None => {}
+        let is_a_flood = standing.is_one_too_many && self.bids[other].demand.key.is_some();
+        if moved_back_from.is_some() || (is_a_flood && self.gate(other).may_wait()) {
+            self.line_up(indexes, patience)
+        } else if is_a_flood {
+            self.refuse(other, Rejection::by_capacity(Reason::QueueFull, true))
+        } else {
+            Progress::Waiting
         }
-        Progress::Waiting
+    }
+
+    fn other_limit_of_line(&self, queued: usize) -> Option<usize> {
+        let indexes = self.line.as_ref()?.indexes;
+        indexes.into_iter().find(|&index| index != queued)
     }
 
     /// Whether an earlier bid holds some of the limit that the bid at `index` waits for. Giving that back
