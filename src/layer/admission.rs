@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use pin_project_lite::pin_project;
-
 use tower_service::Service;
 
 use super::attempt::Refusal;

@@ -38,7 +38,7 @@ pub(super) enum Stage {
     },
     /// The store has no room now, and has yet to be asked to queue the request.
     Short,
-    /// The request waits for room, and must hold nothing of its other limits meanwhile.
+    /// The request waits for room. It gives back its other grants, unless rivals keep taking them.
     Queued(Wait),
     Granted,
     /// Only shadow mode lets the request pass.

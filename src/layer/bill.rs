@@ -1,7 +1,6 @@
 //! What one rate limit has charged one request.
 
 use std::sync::Arc;
-
 use std::time::Duration;
 
 use http::Response;

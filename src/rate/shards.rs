@@ -15,7 +15,6 @@ use super::shard::{KeyShard, SHARDS, Shard, shard_of, shards_for};
 use super::state::access::Access;
 use super::state::key::KeyState;
 use super::state::meters::Meters;
-
 use super::state::table::Table;
 use crate::clock::Clock;
 use crate::key::Fingerprint;

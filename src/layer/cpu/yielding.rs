@@ -14,9 +14,7 @@
 //! For the same reason, only one request of a task yields at a time.
 
 use std::cell::{Cell, RefCell};
-
 use std::num::NonZeroU8;
-
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Waker};

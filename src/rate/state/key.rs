@@ -9,7 +9,6 @@ use super::pace::{PaceFinder, ProviderAnswer};
 use super::refunds::Change;
 use super::shortage::Shortage;
 use super::wait_queue::WaitQueue;
-
 use crate::limit::grant::{ChargedAt, Kinds, Receipt};
 use crate::limit::interface::Refund;
 use crate::limit::usage::Levels;

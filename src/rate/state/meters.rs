@@ -5,7 +5,6 @@ use smallvec::SmallVec;
 use super::bucket::Bucket;
 use super::meter::Meter;
 use super::pace::{Pace, Spacing};
-
 use crate::limit::grant::Kinds;
 use crate::limit::interface::Refund;
 use crate::limit::usage::Levels;

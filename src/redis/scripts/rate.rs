@@ -13,7 +13,6 @@ use crate::limit::grant::Kinds;
 use crate::limit::labels::Kind;
 use crate::quota::value::{Part, Quota, Span, WindowRule};
 use crate::redis::clock::StoreClock;
-
 use crate::redis::rate::ops::{
     Locks, RateAnswer, RateOp, RateVerb, StoreCharge, StoreReceipt, Used,
 };
