@@ -18,9 +18,7 @@ async fn run() -> Result<(), shop::Error> {
         ("quota", "10/min"),
         ("timeout", "50ms"),
     ])?;
-    let store = RedisStore::new(&url)?
-        .replicas(3)
-        .timeout(humantime::parse_duration(&timeout)?);
+    let store = RedisStore::new(&url)?.timeout(humantime::parse_duration(&timeout)?);
     let rate = RedisRateLimiter::new(&store, "api", quota.parse()?)?;
     let db = RedisBulkhead::new(&store, "db", 3)?;
 

@@ -188,10 +188,9 @@ pub use self::rate::{limiter::RateLimiter, reservation::Reservation, scope::Rate
 pub use self::redis::memory::MemoryRedis;
 #[cfg(feature = "redis")]
 pub use self::redis::{
-    backend::StoreStatus,
+    backend::{OnFailure, StoreStatus},
     bulkhead::limiter::{RedisBulkhead, RedisBulkheadScope},
     rate::limiter::{RedisRateLimiter, RedisRateScope},
-    replica::OnFailure,
     store::RedisStore,
 };
 pub use self::rejection::{Reason, Rejection};

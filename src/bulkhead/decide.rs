@@ -11,7 +11,7 @@ use crate::limit::admit::wait;
 use crate::limit::common::Common;
 use crate::limit::decision::{Decision, Demand, Reclaim, Reply, Terms, Unit};
 use crate::limit::guard::{Guard, Ticket};
-use crate::limit::interface::{Limit, RateLimit};
+use crate::limit::interface::{Limit, RateLimit, Sending};
 use crate::limit::queue::Signal;
 use crate::limit::snapshot::Snapshot;
 use crate::rejection::{Reason, Rejection};
@@ -76,6 +76,10 @@ impl Limit for Arc<BulkheadCore> {
 
     fn set_max_keys(&self, max: usize) {
         self.with(|state| state.slots.max_keys = max);
+    }
+
+    fn send_what_is_owed(&self) -> Option<Sending> {
+        None
     }
 
     fn as_rate(&self) -> Option<&dyn RateLimit> {
@@ -146,21 +150,5 @@ impl BulkheadCore {
                 wait(self, move || waiter.wait(deadline, handover))
             }
         }
-    }
-
-    /// Counts work that a shared store has admitted, even above the limit.
-    #[cfg(feature = "redis")]
-    pub(crate) fn force(self: &Arc<Self>, demand: &Demand) -> Guard {
-        let claim = self.claim(demand);
-        self.with(|state| {
-            state.slots.force(&claim);
-            self.lend(state, claim)
-        })
-    }
-
-    /// Adds this process's retry hint to a refusal that a shared store has made.
-    #[cfg(feature = "redis")]
-    pub(crate) fn hinted(&self, demand: &Demand, reason: Reason) -> Rejection {
-        self.with(|state| self.refusal(state, &self.claim(demand), reason))
     }
 }

@@ -1,5 +1,7 @@
 //! How much work may run at once.
 
+#[cfg(feature = "redis")]
+pub(crate) mod candidate;
 pub(crate) mod core;
 pub(crate) mod decide;
 pub(crate) mod limiter;

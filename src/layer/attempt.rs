@@ -1,12 +1,13 @@
 //! One request's attempt to be admitted by all of its limits, or else by none.
 //!
-//! The limits are asked in the policy's order, until one makes the request queue. If any limit refuses,
+//! The limits are asked in the policy's order, until one makes the request wait. If any limit refuses,
 //! every grant goes back.
 
 use super::bid::{Bid, Patience, Stage, TimeLeft};
 use super::policy::Policy;
 use super::protocol::Protocol;
 use super::rule::Gate;
+use crate::limit::interface::Limit;
 use crate::rejection::Rejection;
 
 pub(super) enum Progress {
@@ -23,7 +24,7 @@ pub struct Refusal {
     pub(super) rejection: Rejection,
 }
 
-/// Asks every limit that can be asked now. Stores are asked together, to share one round trip.
+/// Asks every limit that can be asked now.
 #[inline(always)]
 pub(super) fn ask<P: Protocol>(
     bids: &mut [Bid],
@@ -54,27 +55,55 @@ fn ask_some<P: Protocol>(
     is_asked: impl Fn(&Gate) -> bool,
 ) -> Progress {
     let is_joined = bids.len() > 1;
-    let mut progress = Progress::Admitted;
-    for (index, bid) in bids.iter_mut().enumerate() {
+    let mut place = 0;
+    while let Some(bid) = bids.get(place) {
+        let gate = &policy.rules[bid.rule].gate;
+        let index = match is_joined && gate.is_shared_rate() && is_asked(gate) {
+            true => next_in_a_store(bids, policy).unwrap_or(place),
+            false => place,
+        };
+        place += usize::from(index == place);
+        let bid = &mut bids[index];
         let gate = &policy.rules[bid.rule].gate;
         if let Stage::Unasked | Stage::Short = bid.stage
             && is_asked(gate)
+            && let Err(rejection) = bid.ask(gate, patience, is_joined)
         {
-            // A request that the store is about to refuse must not hold slots meanwhile.
-            if matches!(progress, Progress::Waiting) && !gate.is_shared() {
-                break;
-            }
-            if let Err(rejection) = bid.ask(gate, patience, is_joined) {
-                return refuse(bids, policy, index, rejection);
-            }
+            return refuse(bids, policy, index, rejection);
         }
-        match bid.stage {
-            Stage::Asking { .. } => progress = Progress::Waiting,
-            Stage::Queued(_) => return Progress::Waiting,
-            _ => {}
+        if let Stage::Asking { .. } | Stage::Queued(_) = bid.stage {
+            return Progress::Waiting;
         }
     }
-    progress
+    Progress::Admitted
+}
+
+/// The shared rate limit to ask next: the client's own before everyone's, and then the one with the least
+/// room. A request that it grants fits the others too, so a flood takes no tokens that it must give back.
+#[cold]
+fn next_in_a_store<P: Protocol>(bids: &[Bid], policy: &Policy<P>) -> Option<usize> {
+    let rank = |(index, bid): (usize, &Bid)| {
+        let (gate, demand) = (&policy.rules[bid.rule].gate, &bid.demand);
+        let is_new = match bid.stage {
+            _ if !gate.is_shared_rate() => return None,
+            Stage::Granted | Stage::Waived(_) | Stage::Shadowed(_) => return None,
+            Stage::Unasked => true,
+            Stage::Asking { .. } | Stage::Short | Stage::Queued(_) => false,
+        };
+        let last_heard = gate
+            .levels(demand)
+            .iter()
+            .map(|level| level.available)
+            .min();
+        let room = last_heard.unwrap_or_else(|| gate.limit.common().limit_for(demand));
+        Some((
+            is_new,
+            demand.key.is_none(),
+            room / demand.cost.max(1),
+            index,
+        ))
+    };
+    Some(bids.iter().enumerate().filter_map(rank).min()?.3)
 }
 
 /// Ends an attempt that the limit of the bid at `index` has refused.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::bulkhead::limiter::Bulkhead;
 use crate::limit::common::Common;
 use crate::limit::decision::{Decision, Demand, Reply, Terms};
-use crate::limit::interface::{Limit, RateLimit};
+use crate::limit::interface::{Limit, RateLimit, Sending};
 use crate::limit::snapshot::Snapshot;
 use crate::rate::limiter::RateLimiter;
 #[cfg(feature = "redis")]
@@ -62,6 +62,10 @@ impl Limit for AnyLimiter {
 
     fn set_max_keys(&self, max: usize) {
         with_limit!(self, |limit| Limit::set_max_keys(limit, max));
+    }
+
+    fn send_what_is_owed(&self) -> Option<Sending> {
+        with_limit!(self, |limit| limit.send_what_is_owed())
     }
 
     fn as_rate(&self) -> Option<&dyn RateLimit> {

@@ -143,6 +143,11 @@ impl Gate {
         self.settings.has(Setting::Shared)
     }
 
+    #[inline]
+    pub(super) fn is_shared_rate(&self) -> bool {
+        self.is_shared() && !self.holds_slots
+    }
+
     fn is_keyed(&self) -> bool {
         self.settings.has(Setting::Key) || self.settings.has(Setting::KeyByAddress)
     }
@@ -192,13 +197,15 @@ impl Gate {
     /// Where it comes among the rules of one layer.
     ///
     /// Tokens come before slots, local tokens before shared ones, and one client's limit before everyone's,
-    /// so that a flood is refused where that is cheapest. The rest gives any two limits one line in all layers.
+    /// so that a flood is refused where that is cheapest. The rest gives any two limits one line in all layers,
+    /// and two shared limits one order in all replicas.
     pub(crate) fn order(&self) -> impl Ord + use<> {
-        let is_shared_rate = self.is_shared() && !self.holds_slots;
+        let shared_name = self.observer().name().filter(|_| self.is_shared());
         (
             self.holds_slots,
-            is_shared_rate,
+            self.is_shared_rate(),
             !self.is_keyed(),
+            shared_name.map(str::to_owned),
             self.limit.common().serial,
         )
     }

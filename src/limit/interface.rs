@@ -1,6 +1,7 @@
 //! What a limiter must implement. No method has a default, so none can be forgotten.
 
 use std::fmt;
+use std::pin::Pin;
 use std::time::Duration;
 
 use super::common::Common;
@@ -28,8 +29,13 @@ pub(crate) trait Limit: fmt::Debug + Send + Sync {
 
     fn set_max_keys(&self, max: usize);
 
+    /// Starts to send a shared limit's store what it is owed.
+    fn send_what_is_owed(&self) -> Option<Sending>;
+
     fn as_rate(&self) -> Option<&dyn RateLimit>;
 }
+
+pub(crate) type Sending = Pin<Box<dyn Future<Output = Result<(), Rejection>> + Send + Sync>>;
 
 /// What only a limit that grants tokens can do.
 pub(crate) trait RateLimit {

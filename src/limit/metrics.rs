@@ -58,6 +58,17 @@ fn count(key: &Key, amount: u64) {
     metrics::with_recorder(|recorder| recorder.register_counter(key, &METADATA)).increment(amount);
 }
 
+/// Redis says only how many keys it has evicted, and not whose they were.
+#[cfg(feature = "redis")]
+pub(crate) fn evicted(host: &str, keys: u64) {
+    const NAME: &str = "weir_store_evictions_total";
+    metrics::describe_counter!(NAME, "Keys that a Redis server has evicted");
+    count(
+        &Key::from_parts(NAME, vec![Label::new("host", host.to_owned())]),
+        keys,
+    );
+}
+
 impl Metrics {
     pub(super) fn new(kind: Kind, name: &Arc<str>, limit: u64) -> Self {
         let labels = || {

@@ -127,19 +127,18 @@ impl Limits {
     }
 
     /// Keeps the shared limits in `store`, and not where the file's `[redis]` table says. Call it before you
-    /// make layers, to test a file against a [`MemoryRedis`](crate::MemoryRedis).
+    /// make layers, to give the store certificates or [credentials](crate::RedisStore::credentials), or to test a
+    /// file against the store of a `MemoryRedis`.
     ///
     /// ```
-    /// use tower_weir::{Limits, MemoryRedis, RedisRateLimiter};
+    /// use tower_weir::{Limits, RedisStore};
     ///
-    /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
-    /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
     /// let file = "redis.url = 'redis://cache'\nrate.api = { quota = '9/s', shared = true }";
-    /// let limits = Limits::new(file.parse()?).with_store(MemoryRedis::new().store());
-    /// limits.limiter::<RedisRateLimiter>("api")?.try_acquire(9).await?;
-    /// # Ok(()) }
+    /// let store = RedisStore::from(redis::Client::open("redis://127.0.0.1")?);
+    /// let limits = Limits::new(file.parse()?).with_store(store);
+    /// # Ok::<(), Box<dyn std::error::Error>>(())
     /// ```
-    #[cfg(feature = "test-util")]
+    #[cfg(feature = "redis")]
     #[must_use]
     pub fn with_store(self, store: crate::RedisStore) -> Self {
         let _replaced = self.registry().store.0.replace(store);

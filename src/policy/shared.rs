@@ -9,9 +9,9 @@ use crate::bulkhead::limiter::Size;
 use crate::error::ConfigError;
 use crate::layer::limiter::AnyLimiter;
 use crate::limit::decision::Plan;
+use crate::redis::backend::OnFailure;
 use crate::redis::bulkhead::limiter::RedisBulkhead;
 use crate::redis::rate::limiter::RedisRateLimiter;
-use crate::redis::replica::OnFailure;
 use crate::redis::store::RedisStore;
 
 /// It is opened when the first shared limit is made.

@@ -21,7 +21,7 @@ use crate::limit::class::Priority;
 use crate::limit::common::Common;
 use crate::limit::decision::{Decision, Demand, Reply, Terms};
 use crate::limit::grant::{ChargedAt, Grant, Kinds, Receipt};
-use crate::limit::interface::{Adjustment, Limit, RateLimit, Refund};
+use crate::limit::interface::{Adjustment, Limit, RateLimit, Refund, Sending};
 use crate::limit::queue::{Newcomer, QueuePlace, Rank, Signal};
 use crate::limit::snapshot::Snapshot;
 use crate::limit::usage::Levels;
@@ -164,6 +164,10 @@ impl Limit for Arc<RateCore> {
 
     fn set_max_keys(&self, max: usize) {
         RateCore::set_max_keys(self, max);
+    }
+
+    fn send_what_is_owed(&self) -> Option<Sending> {
+        None
     }
 
     fn as_rate(&self) -> Option<&dyn RateLimit> {

@@ -1,19 +1,18 @@
 //! What stands behind a store: Redis, or its stand-in for tests.
 
-use std::mem::take;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use parking_lot::Mutex;
+use redis::StreamingCredentialsProvider;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
-use tokio_util::task::TaskTracker;
-use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::bulkhead::ops::LeaseOp;
+use super::fleet::Fleet;
 use super::link::Store;
 use super::rate::ops::{RateAnswer, RateOp};
-use super::replica::OnFailure;
+use super::unfinished::Unfinished;
+use crate::limit::labels::Kind;
 
 pub(crate) trait Backend: Send + Sync {
     fn rates(
@@ -28,23 +27,56 @@ pub(crate) trait Backend: Send + Sync {
         name: &str,
     ) -> Box<dyn Store<LeaseOp, u64>>;
 
-    fn status(self: Arc<Self>, settings: &StoreSettings) -> watch::Receiver<StoreStatus>;
+    /// Counts this replica among those that share a limit, and keeps `fleet` up to date while it lasts.
+    fn enlist(&self, settings: &StoreSettings, kind: Kind, name: &str, fleet: Weak<Fleet>);
 
-    fn runtime(self: Arc<Self>) -> Handle;
+    /// Brings every [`Fleet`] up to date as soon as it can.
+    fn call_roll(&self);
+
+    fn set_credentials(&self, provider: Arc<dyn StreamingCredentialsProvider>);
+
+    /// Starts to connect, and returns the runtime of its tasks.
+    fn start(self: Arc<Self>, settings: &StoreSettings) -> Handle;
+
+    fn status(&self) -> watch::Receiver<StoreStatus>;
 
     fn unfinished(&self) -> &Unfinished;
+
+    /// Sends what it can, and then ends its tasks.
+    fn close(&self);
 
     fn hosts(&self) -> &str;
 }
 
 #[derive(Clone)]
 pub(crate) struct StoreSettings {
-    pub(crate) timeout: Duration,
+    /// `None` follows the round trip.
+    pub(crate) timeout: Option<Duration>,
     pub(crate) on_failure: OnFailure,
     pub(crate) replicas: u32,
     /// Escaped.
     pub(crate) prefix: String,
     pub(crate) lease: Duration,
+}
+
+/// What a shared limit does while Redis does not answer.
+///
+/// ```
+/// use tower_weir::{OnFailure, RedisStore};
+///
+/// let strict = RedisStore::new("redis://127.0.0.1")?.on_failure(OnFailure::Refuse);
+/// # Ok::<(), tower_weir::ConfigError>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum OnFailure {
+    /// Each replica grants its [share](crate::guide::redis#what-local-grants) of what it knows to be left.
+    #[default]
+    Local,
+    /// Everything is admitted.
+    Allow,
+    /// Everything is refused with a 503.
+    Refuse,
 }
 
 /// Says whether a [`RedisStore`](crate::RedisStore) is deciding requests.
@@ -68,6 +100,9 @@ pub enum StoreStatus {
     Connecting,
     /// Redis decides.
     Up,
+    /// Redis decides, but it has evicted keys in the last minute. A client whose key is evicted has its
+    /// whole quota again.
+    Evicting,
     /// Redis is being skipped, and each limit does what its [`OnFailure`] says.
     #[non_exhaustive]
     Down {
@@ -76,39 +111,4 @@ pub enum StoreStatus {
         /// Only some nodes of a cluster are away. Redis still decides for the keys on the others.
         partial: bool,
     },
-}
-
-/// A limit that may hold something which its store should have before the process exits.
-pub(crate) trait Flush: Send + Sync {
-    fn send_everything(&self);
-}
-
-/// The operations that have been sent and not answered. Each flush starts a new tracker, so that it
-/// does not wait for what is sent after it.
-#[derive(Default)]
-pub(crate) struct Unfinished {
-    current: Mutex<TaskTracker>,
-    earlier: Mutex<Vec<TaskTracker>>,
-}
-
-impl Unfinished {
-    pub(crate) fn token(&self) -> TaskTrackerToken {
-        self.current.lock().token()
-    }
-
-    /// Ends when every token that has been taken so far is dropped.
-    pub(super) async fn wait(&self) {
-        for tracker in self.close() {
-            tracker.wait().await;
-        }
-    }
-
-    fn close(&self) -> Vec<TaskTracker> {
-        let mut earlier = self.earlier.lock();
-        let last = take(&mut *self.current.lock());
-        last.close();
-        earlier.push(last);
-        earlier.retain(|tracker| !tracker.is_empty());
-        earlier.clone()
-    }
 }

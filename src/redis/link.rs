@@ -3,6 +3,7 @@
 use tokio::runtime::Handle;
 use tokio::sync::{oneshot, watch};
 
+use super::unfinished::Unfinished;
 use crate::key::Key;
 use crate::rejection::{Reason, Rejection};
 use crate::time::StoreTime;
@@ -20,6 +21,8 @@ pub(crate) trait Store<Op, Answer>: Send + Sync {
 
     /// The store's own runtime, which runs whatever becomes of the callers' runtimes.
     fn runtime(&self) -> &Handle;
+
+    fn unfinished(&self) -> &Unfinished;
 
     /// The time on the clock of the store, as far as this replica knows it.
     fn now(&self) -> StoreTime;

@@ -3,20 +3,25 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::mem::take;
-use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
+use redis::StreamingCredentialsProvider;
 use tokio::runtime::Handle;
 use tokio::sync::watch;
 
-use super::backend::{Backend, StoreSettings, StoreStatus, Unfinished};
+use super::backend::{Backend, StoreSettings, StoreStatus};
 use super::bulkhead::ops::LeaseOp;
+use super::fleet::Fleet;
 use super::link::{Delivery, Store};
 use super::rate::ops::{RateAnswer, RateOp};
 use super::scripts::memory::{LeasePool, run_rate_op};
 use super::store::RedisStore;
+use super::unfinished::Unfinished;
 use crate::clock::Clock;
 use crate::key::Key;
+use crate::limit::labels::Kind;
 use crate::rate::state::key::KeyState;
 use crate::rate::state::meters::Meters;
 use crate::time::{StoreTime, Time};
@@ -24,7 +29,7 @@ use crate::time::{StoreTime, Time};
 /// A stand-in for a Redis server, for tests of shared limits in paused time.
 ///
 /// Each [`store`](Self::store) is one replica's connection. The server answers at once, and keeps its
-/// data while it is down.
+/// data while it is down. Replicas know of each other at once.
 ///
 /// ```
 /// use tower_weir::{MemoryRedis, Quota, RedisRateLimiter};
@@ -32,7 +37,8 @@ use crate::time::{StoreTime, Time};
 /// # #[tokio::main(flavor = "current_thread", start_paused = true)]
 /// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
 /// let redis = MemoryRedis::new();
-/// let rate = RedisRateLimiter::new(&redis.store().replicas(2), "api", Quota::per_hour(10))?;
+/// let replica = || RedisRateLimiter::new(&redis.store(), "api", Quota::per_hour(10));
+/// let (rate, _other) = (replica()?, replica()?);
 /// rate.try_acquire(2).await?;
 ///
 /// redis.set_down(true);
@@ -59,7 +65,9 @@ type Owed = Box<dyn FnOnce(&mut Data, Time) + Send>;
 struct Data {
     rates: HashMap<StoredAs, KeyState>,
     pools: HashMap<StoredAs, LeasePool>,
-    /// What replicas owe from an outage, in order.
+    /// The replicas of each limit.
+    fleets: HashMap<String, Vec<Weak<Fleet>>>,
+    /// What replicas have sent during an outage, in order.
     held_back: Vec<Owed>,
     operations: u64,
     last_serial: u64,
@@ -93,6 +101,7 @@ impl MemoryRedis {
     /// Begins or ends an outage for all replicas.
     pub fn set_down(&self, is_down: bool) {
         let server = &self.0;
+        server.call_roll();
         let mut data = server.data.lock();
         if is_down {
             let cause = "the in-memory Redis is down".into();
@@ -107,11 +116,38 @@ impl MemoryRedis {
         }
         server.status.send_replace(StoreStatus::Up);
         server.connections.send_modify(|count| *count += 1);
+        drop(data);
+        server.call_roll();
     }
 
     /// How many operations the server has run.
     pub fn operations(&self) -> u64 {
         self.0.data.lock().operations
+    }
+}
+
+impl Server {
+    fn is_up(&self) -> bool {
+        *self.status.borrow() == StoreStatus::Up
+    }
+
+    /// It runs when something has changed. A timer would make a test that skips a month run for long.
+    fn call_roll(&self) {
+        for members in self
+            .data
+            .lock()
+            .fleets
+            .values_mut()
+            .filter(|_| self.is_up())
+        {
+            members.retain(|member| member.strong_count() > 0);
+            let fleets = || members.iter().filter_map(Weak::upgrade);
+            let pause = fleets().map(|fleet| fleet.paused_until().0).max();
+            for fleet in fleets() {
+                fleet.size.store(members.len() as u32, Relaxed);
+                fleet.pause(StoreTime(pause.unwrap_or(0)));
+            }
+        }
     }
 }
 
@@ -181,13 +217,33 @@ impl Backend for Client {
         )
     }
 
-    fn status(self: Arc<Self>, _: &StoreSettings) -> watch::Receiver<StoreStatus> {
+    fn enlist(&self, settings: &StoreSettings, kind: Kind, name: &str, fleet: Weak<Fleet>) {
+        let limit = format!("{}{{{}:{name}", settings.prefix, kind.label());
+        self.server
+            .data
+            .lock()
+            .fleets
+            .entry(limit)
+            .or_default()
+            .push(fleet);
+        self.call_roll();
+    }
+
+    fn call_roll(&self) {
+        self.server.call_roll();
+    }
+
+    fn set_credentials(&self, _: Arc<dyn StreamingCredentialsProvider>) {}
+
+    fn start(self: Arc<Self>, _: &StoreSettings) -> Handle {
+        self.server.runtime.clone()
+    }
+
+    fn status(&self) -> watch::Receiver<StoreStatus> {
         self.server.status.subscribe()
     }
 
-    fn runtime(self: Arc<Self>) -> Handle {
-        self.server.runtime.clone()
-    }
+    fn close(&self) {}
 
     fn unfinished(&self) -> &Unfinished {
         &self.unfinished
@@ -204,7 +260,7 @@ where
     F: Fn(&mut Data, StoredAs, Op, Time) -> Answer + Copy + Send + Sync + 'static,
 {
     fn is_up(&self, _: Option<Key>) -> bool {
-        *self.client.server.status.borrow() == StoreStatus::Up
+        self.client.server.is_up()
     }
 
     fn send(&self, key: Option<Key>, op: Op, delivery: Delivery<Answer>) {
@@ -238,6 +294,10 @@ where
 
     fn runtime(&self) -> &Handle {
         &self.client.server.runtime
+    }
+
+    fn unfinished(&self) -> &Unfinished {
+        &self.client.unfinished
     }
 
     fn now(&self) -> StoreTime {

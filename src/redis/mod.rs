@@ -3,6 +3,7 @@
 pub(crate) mod backend;
 pub(crate) mod bulkhead;
 pub(crate) mod clock;
+pub(crate) mod fleet;
 pub(crate) mod link;
 #[cfg(feature = "test-util")]
 pub(crate) mod memory;
@@ -12,3 +13,4 @@ pub(crate) mod replica;
 pub(crate) mod scripts;
 pub(crate) mod store;
 pub(crate) mod transport;
+pub(crate) mod unfinished;

@@ -20,7 +20,7 @@ use crate::limit::class::Priority;
 use crate::limit::common::Common;
 use crate::limit::decision::{Reclaim, Terms};
 use crate::limit::labels::Gauge;
-use crate::limit::queue::{Newcomer, QueueLimit, QueuePlace, Rank};
+use crate::limit::queue::{Bound, Newcomer, QueueLimit, QueuePlace, Rank};
 
 /// [`Terms`] that a future can own.
 pub(super) struct OwnedTerms {
@@ -44,6 +44,27 @@ impl OwnedTerms {
             bound,
         }
     }
+
+    pub(super) fn bound(&self) -> Bound<'_> {
+        self.bound.as_ref().map(|(limit, max)| (limit, *max))
+    }
+}
+
+/// Reports a request as queued while it lasts.
+pub(super) struct Queued<'a>(&'a Common, Instant);
+
+impl<'a> Queued<'a> {
+    pub(super) fn new(common: &'a Common) -> Self {
+        common.observer.add(Gauge::Queued, 1.0);
+        Self(common, Instant::now())
+    }
+}
+
+impl Drop for Queued<'_> {
+    fn drop(&mut self) {
+        self.0.observer.add(Gauge::Queued, -1.0);
+        self.0.observer.waited(self.1.elapsed());
+    }
 }
 
 /// `T` is what the waiters for one key share.
@@ -64,11 +85,10 @@ pub(super) struct Queue<T> {
 /// One waiter's membership of a queue. The last one to be dropped removes the queue.
 pub(super) struct Member<'a, T> {
     queues: &'a Queues<T>,
-    common: &'a Common,
     key: Option<Key>,
     pub(super) queue: Arc<Queue<T>>,
-    joined: Instant,
     place: QueuePlace,
+    _queued: Queued<'a>,
 }
 
 impl<T: Default> Queues<T> {
@@ -98,8 +118,7 @@ impl<T: Default> Queues<T> {
             key: fingerprint,
             tenant: None,
         };
-        let bound = terms.bound.as_ref().map(|(limit, max)| (limit, *max));
-        let (place, displaced) = QueuePlace::take(bound, rank, Newcomer::Id(0))?;
+        let (place, displaced) = QueuePlace::take(terms.bound(), rank, Newcomer::Id(0))?;
         if let Some(displaced) = displaced {
             displaced.signal.wake();
         }
@@ -113,14 +132,12 @@ impl<T: Default> Queues<T> {
         queue.len.fetch_add(1, Relaxed);
         self.waiters.fetch_add(1, Relaxed);
         drop(by_key);
-        common.observer.add(Gauge::Queued, 1.0);
         Some(Member {
             queues: self,
-            common,
             key,
             queue,
-            joined: Instant::now(),
             place,
+            _queued: Queued::new(common),
         })
     }
 }
@@ -147,8 +164,5 @@ impl<T> Drop for Member<'_, T> {
             by_key.remove(&self.key);
         }
         self.queues.waiters.fetch_sub(1, Relaxed);
-        drop(by_key);
-        self.common.observer.add(Gauge::Queued, -1.0);
-        self.common.observer.waited(self.joined.elapsed());
     }
 }

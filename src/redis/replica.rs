@@ -1,5 +1,6 @@
 //! What a shared limit keeps in this process, and what it does when the store is away.
 
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -8,7 +9,10 @@ use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::backend::OnFailure;
+use super::fleet::Fleet;
 use super::link::store_down;
+use super::store::RedisStore;
 use crate::error::{ConfigError, check_name};
 use crate::limit::common::Common;
 use crate::limit::decision::Terms;
@@ -16,52 +20,46 @@ use crate::limit::grant::Grant;
 use crate::limit::labels::Kind;
 use crate::rejection::Rejection;
 
-/// What a shared limit does while Redis does not answer.
-///
-/// ```
-/// use tower_weir::{OnFailure, RedisStore};
-///
-/// let strict = RedisStore::new("redis://127.0.0.1")?.on_failure(OnFailure::Refuse);
-/// # Ok::<(), tower_weir::ConfigError>(())
-/// ```
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum OnFailure {
-    /// Each replica grants its [share](crate::RedisStore::replicas) of what it knows to be left.
-    #[default]
-    Local,
-    /// Everything is admitted.
-    Allow,
-    /// Everything is refused with a 503.
-    Refuse,
-}
-
 /// What both kinds of shared limit keep in this process.
 pub(crate) struct Replica {
     pub(crate) common: Common,
-    /// How many replicas there are.
-    pub(super) fleet_size: u32,
+    pub(super) fleet: Arc<Fleet>,
+    /// The store's thread runs while any limit has this.
+    pub(super) store: RedisStore,
     on_failure: Mutex<OnFailure>,
     pub(super) admitted: AtomicU64,
 }
 
 impl Replica {
-    pub(crate) fn new(
+    pub(super) fn new(
+        store: &RedisStore,
         kind: Kind,
         name: &str,
         limit: u64,
-        fleet_size: u32,
-        on_failure: OnFailure,
     ) -> Result<Self, ConfigError> {
         check_name(name)?;
         let common = Common::new(kind, limit);
         common.observer.set_name(name);
+        let fleet = Arc::default();
+        store
+            .backend()
+            .enlist(&store.settings, kind, name, Arc::downgrade(&fleet));
         Ok(Self {
             common,
-            fleet_size,
-            on_failure: Mutex::new(on_failure),
+            fleet,
+            store: store.clone(),
+            on_failure: Mutex::new(store.settings.on_failure),
             admitted: AtomicU64::new(0),
         })
+    }
+
+    /// How many replicas share the limit.
+    pub(super) fn fleet_size(&self) -> u64 {
+        self.fleet
+            .size
+            .load(Relaxed)
+            .max(self.store.settings.replicas)
+            .into()
     }
 
     pub(crate) fn set_on_failure(&self, choice: OnFailure) {

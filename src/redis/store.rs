@@ -6,18 +6,17 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use redis::sentinel::SentinelClient;
-use redis::{ConnectionInfo, IntoConnectionInfo};
+use redis::{ConnectionInfo, IntoConnectionInfo, StreamingCredentialsProvider};
 use tokio::sync::watch;
 
-use super::backend::{Backend, Flush, StoreSettings, StoreStatus};
+use super::backend::{Backend, OnFailure, StoreSettings, StoreStatus};
 use super::link::store_down;
-use super::replica::{OnFailure, Replica};
 use super::transport::channel::escape;
 use super::transport::connector::Connector;
 use super::transport::sentinel::Sentinels;
 use super::transport::target::Target;
+use super::unfinished::FLUSH_PATIENCE;
 use crate::error::ConfigError;
-use crate::limit::labels::Kind;
 use crate::rejection::Rejection;
 
 /// A Redis or Valkey deployment that limits can be kept in. Clones share its connections,
@@ -26,16 +25,15 @@ use crate::rejection::Rejection;
 /// Making one never waits for Redis, so a server can start while it is down. See the
 /// [guide](crate::guide::redis) for what is promised during an outage.
 ///
+/// Dropping the last clone and the last limit ends the thread. If something is still owed and Redis is up,
+/// that drop blocks for up to half a second to send it.
+///
 /// ```
 /// use std::time::Duration;
 /// use tower_weir::{OnFailure, RedisStore};
 ///
-/// let store = RedisStore::new("redis://127.0.0.1:6379")?
-///     .timeout(Duration::from_millis(20))
-///     .on_failure(OnFailure::Local)
-///     .replicas(12)
-///     .prefix("shop")
-///     .lease(Duration::from_secs(5));
+/// let store = RedisStore::new("redis://127.0.0.1:6379")?;
+/// let strict = store.on_failure(OnFailure::Refuse).timeout(Duration::from_millis(20));
 ///
 /// let cluster = RedisStore::cluster(["redis://127.0.0.1:7000", "redis://127.0.0.1:7001"])?;
 /// let watched = RedisStore::sentinel(["redis://127.0.0.1:26379"], "mymaster")?;
@@ -47,16 +45,34 @@ use crate::rejection::Rejection;
 #[derive(Clone)]
 #[must_use]
 pub struct RedisStore {
-    pub(super) backend: Arc<dyn Backend>,
+    shared: Arc<Shared>,
     pub(super) settings: StoreSettings,
-    limits: Arc<Mutex<Vec<Weak<dyn Flush>>>>,
+}
+
+/// No task of the backend keeps this for long, so it is dropped with the user's last handle.
+struct Shared {
+    backend: Arc<dyn Backend>,
+    limits: Mutex<Vec<Weak<dyn Flush>>>,
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        self.backend.close();
+    }
+}
+
+/// A limit that may hold tokens or slots which its store should have back before the process exits.
+pub(super) trait Flush: Send + Sync {
+    fn give_everything_back(&self);
 }
 
 /// The `redis` crate's messages never hold the URL, and so never its password.
 fn unusable(error: redis::RedisError) -> ConfigError {
-    ConfigError(format!(
-        r#"{error}; a Redis URL looks like "redis://:password@host:6379""#
-    ))
+    let hint = match error.to_string().contains("feature is not enabled") {
+        true => "enable tower-weir's `redis-tls` feature",
+        false => r#"a Redis URL looks like "redis://:password@host:6379""#,
+    };
+    ConfigError(format!("{error}; {hint}"))
 }
 
 /// There is at least one.
@@ -85,8 +101,8 @@ fn server(info: ConnectionInfo) -> (Target, String) {
 }
 
 impl RedisStore {
-    /// Uses one server, or the one endpoint of a sharded service. For `rediss://`, enable a TLS
-    /// feature of the `redis` crate.
+    /// Uses one server, or the one endpoint of a sharded service. `rediss://` needs the `redis-tls`
+    /// feature.
     ///
     /// # Errors
     ///
@@ -116,7 +132,7 @@ impl RedisStore {
     /// Uses the primary that these sentinels know as `name`.
     ///
     /// The primary gets the user, password and database number of the first URL. The sentinels may
-    /// have that password too, or none. For other set-ups, convert a `SentinelClient`.
+    /// have that user and password too, or only the password, or neither. For other set-ups, convert a `SentinelClient`.
     ///
     /// # Errors
     ///
@@ -139,20 +155,39 @@ impl RedisStore {
 
     pub(super) fn over(backend: Arc<impl Backend + 'static>) -> Self {
         let settings = StoreSettings {
-            timeout: Duration::from_millis(50),
+            timeout: None,
             on_failure: OnFailure::Local,
             replicas: 1,
             prefix: "weir".into(),
             lease: Duration::from_secs(10),
         };
-        Self {
-            backend,
-            settings,
-            limits: Arc::default(),
-        }
+        let limits = Mutex::default();
+        let shared = Arc::new(Shared { backend, limits });
+        Self { shared, settings }
     }
 
-    /// Sets how long Redis may be silent before it counts as down. The default is 50 ms.
+    pub(super) fn backend(&self) -> Arc<dyn Backend> {
+        self.shared.backend.clone()
+    }
+
+    /// Logs in with tokens that expire, such as those of Entra or of ElastiCache's IAM, in place of the
+    /// URL's password. Every connection of this store and its clones uses the provider's newest token.
+    ///
+    /// ```
+    /// use redis::StreamingCredentialsProvider;
+    /// use tower_weir::{ConfigError, RedisStore};
+    ///
+    /// fn open(tokens: impl StreamingCredentialsProvider + 'static) -> Result<RedisStore, ConfigError> {
+    ///     Ok(RedisStore::new("redis://cache.internal")?.credentials(tokens))
+    /// }
+    /// ```
+    pub fn credentials(self, provider: impl StreamingCredentialsProvider + 'static) -> Self {
+        self.backend().set_credentials(Arc::new(provider));
+        self
+    }
+
+    /// Sets how long Redis may be silent before it counts as down. By default that is four of the round
+    /// trips that the store measures, but at least 50 ms and at most 2 s.
     ///
     /// # Panics
     ///
@@ -163,7 +198,7 @@ impl RedisStore {
             Self::TIMEOUTS.contains(&timeout),
             "a Redis `timeout` is above zero and at most a minute"
         );
-        self.settings.timeout = timeout;
+        self.settings.timeout = Some(timeout);
         self
     }
 
@@ -173,8 +208,8 @@ impl RedisStore {
         self
     }
 
-    /// Says how many replicas there are, so that under [`OnFailure::Local`] each takes only its share
-    /// of a limit. The default is 1, which lets every replica use all that is left.
+    /// Sets the least number of replicas to assume under [`OnFailure::Local`]. Replicas count themselves,
+    /// so this matters only to one that has never reached Redis, and beside replicas of version 0.1.
     pub fn replicas(mut self, replicas: u32) -> Self {
         self.settings.replicas = replicas.max(1);
         self
@@ -204,7 +239,8 @@ impl RedisStore {
 
     /// Follows whether Redis is deciding.
     pub fn status(&self) -> watch::Receiver<StoreStatus> {
-        self.backend.clone().status(&self.settings)
+        self.backend().start(&self.settings);
+        self.backend().status()
     }
 
     /// Sends everything that this process still owes Redis. Await it just before the process exits.
@@ -224,50 +260,32 @@ impl RedisStore {
     ///
     /// # Errors
     ///
-    /// If Redis has not taken it all within two seconds, or within twice the timeout if that is longer.
+    /// It returns `Ok` only if Redis has everything. The reason is `StoreDown` if Redis has taken nothing for
+    /// two seconds, or for twice the timeout if that is longer. It is `TooManyKeys` if a limit has ever owed
+    /// more than its [journal](crate::guide::redis#when-redis-is-back) holds.
     pub async fn flush(&self) -> Result<(), Rejection> {
-        let store = self.clone();
-        let flushing = async move {
-            // An answer in the first round can lead to a refund, which the second round waits for.
-            for _ in 0..2 {
-                let limits: Vec<_> = store
-                    .limits
-                    .lock()
-                    .iter()
-                    .filter_map(Weak::upgrade)
-                    .collect();
-                for limit in limits {
-                    limit.send_everything();
-                }
-                store.backend.unfinished().wait().await;
-            }
-        };
-        let bound = (2 * self.settings.timeout).max(Duration::from_secs(2));
-        let task = self
-            .backend
-            .clone()
-            .runtime()
-            .spawn(async move { tokio::time::timeout(bound, flushing).await });
-        task.await.ok().and_then(Result::ok).ok_or_else(store_down)
+        let limits: Vec<_> = self.shared.limits.lock().clone();
+        for limit in limits.iter().filter_map(Weak::upgrade) {
+            limit.give_everything_back();
+        }
+        self.send_what_is_owed().await
     }
 
-    pub(super) fn replica(
-        &self,
-        kind: Kind,
-        name: &str,
-        limit: u64,
-    ) -> Result<Replica, ConfigError> {
-        Replica::new(
-            kind,
-            name,
-            limit,
-            self.settings.replicas,
-            self.settings.on_failure,
-        )
+    /// It starts at once, and needs no timers from the caller's runtime.
+    pub(super) fn send_what_is_owed(&self) -> impl Future<Output = Result<(), Rejection>> + use<> {
+        let patience = FLUSH_PATIENCE.max(2 * self.settings.timeout.unwrap_or_default());
+        let backend = self.backend();
+        let runtime = self.backend().start(&self.settings);
+        let task = runtime.spawn(async move { backend.unfinished().wait(patience).await });
+        let store = self.clone();
+        async move {
+            let _running = store;
+            task.await.unwrap_or_else(|_| Err(store_down()))
+        }
     }
 
     pub(super) fn include_in_flush(&self, limit: Weak<impl Flush + 'static>) {
-        let mut limits = self.limits.lock();
+        let mut limits = self.shared.limits.lock();
         limits.retain(|limit| limit.strong_count() > 0);
         limits.push(limit);
     }
@@ -301,7 +319,7 @@ impl From<SentinelClient> for RedisStore {
 impl fmt::Debug for RedisStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("RedisStore")
-            .field("hosts", &self.backend.hosts())
+            .field("hosts", &self.shared.backend.hosts())
             .field("timeout", &self.settings.timeout)
             .field("on_failure", &self.settings.on_failure)
             .finish_non_exhaustive()

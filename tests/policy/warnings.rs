@@ -159,15 +159,7 @@ fn a_limit_that_will_not_do_what_it_seems_to_gets_a_warning() {
         #[cfg(feature = "redis")]
         (format!("{monthly}\n{redis}"), Some("line 1: rate.a.shared")),
         #[cfg(feature = "redis")]
-        (
-            format!("{monthly}\nshared = true\n{redis}\nreplicas = 1"),
-            None,
-        ),
-        #[cfg(feature = "redis")]
-        (
-            format!("{monthly}\nshared = true\n{redis}"),
-            Some("line 6: redis.replicas"),
-        ),
+        (format!("{monthly}\nshared = true\n{redis}"), None),
         (
             "bulkhead.a = { match = 'all', limit = 8, tenant = 'host' }".into(),
             None,

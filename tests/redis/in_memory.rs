@@ -10,12 +10,12 @@ use tower_weir::{
 use crate::support::bodies::{endpoint, upload};
 use crate::support::*;
 
-fn rate(store: &RedisStore, quota: &str) -> RedisRateLimiter {
+pub fn rate(store: &RedisStore, quota: &str) -> RedisRateLimiter {
     let quota: Quota = quota.parse().unwrap();
     RedisRateLimiter::new(store, "api", quota).unwrap()
 }
 
-async fn admitted(rate: &RedisRateLimiter, tries: u64) -> u64 {
+pub async fn admitted(rate: &RedisRateLimiter, tries: u64) -> u64 {
     let mut admitted = 0;
     for _ in 0..tries {
         admitted += u64::from(rate.try_acquire(1).await.is_ok());

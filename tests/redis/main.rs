@@ -11,12 +11,21 @@ mod fleet;
 mod histories;
 #[cfg(feature = "test-util")]
 mod in_memory;
+mod joined;
+#[cfg(feature = "test-util")]
+mod journal;
 mod outages;
+mod owed;
 mod prefetch;
 mod proxy;
 mod rate;
+mod reach;
+mod replicas;
 mod server;
 mod settlements;
+mod sharding_proxy;
 #[path = "../support/mod.rs"]
 mod support;
+#[cfg(feature = "test-util")]
+mod tenants;
 mod windows;

@@ -105,19 +105,28 @@ impl Server {
         info.is_ok_and(|info| info.contains(text))
     }
 
-    /// The keys that hold state, without the short-lived records of calls.
+    /// The keys that hold clients' state.
     pub fn keys(&self) -> Vec<String> {
         let all: Vec<String> = self.run("KEYS *");
         all.into_iter()
-            .filter(|key| !key.contains(":v1:call:"))
+            .filter(|key| {
+                ![":call:", ":probe:", ":replicas:"]
+                    .iter()
+                    .any(|kind| key.contains(kind))
+            })
             .collect()
     }
 
+    /// The calls that carry limits' operations.
     pub fn script_calls(&self) -> u64 {
+        self.calls_of("evalsha")
+    }
+
+    pub fn calls_of(&self, command: &str) -> u64 {
         let info: String = self.run("INFO commandstats");
         let calls = info
             .lines()
-            .filter(|line| line.starts_with("cmdstat_evalsha:"));
+            .filter(|line| line.starts_with(&format!("cmdstat_{command}:")));
         calls
             .map(|line| {
                 line.split(['=', ','])

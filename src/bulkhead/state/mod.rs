@@ -3,6 +3,8 @@
 pub(crate) mod adaptive;
 pub(crate) mod claim;
 pub(crate) mod fair_queue;
+#[cfg(feature = "redis")]
+mod gated;
 pub(crate) mod pool;
 pub(crate) mod retry_hint;
 pub(crate) mod shares;

@@ -136,15 +136,32 @@ impl Pool {
         candidates.max_by_key(|&id| waiters[id].claim.priority)
     }
 
-    /// Whether a newcomer fits, and passes no waiter that it should follow.
-    pub(super) fn has_room_for(&self, claim: &Claim, waiters: &Waiters, cap: Cap) -> bool {
+    /// The same for a store's slots, of which a heavy tenant may get more than this replica's share.
+    pub(super) fn front(&self, waiters: &Waiters, cap: Cap) -> Option<usize> {
+        self.next(waiters, cap)
+            .or_else(|| self.first(true, waiters))
+    }
+
+    /// How many slots `claim` must leave free for the light tenants, if it is beyond its share.
+    #[cfg(feature = "redis")]
+    pub(super) fn margin_for(&self, claim: &Claim, cap: Cap) -> f64 {
+        let capacity = self.capacity(claim, cap);
+        let shares = self.shares.as_ref();
+        let shares = shares.filter(|_| !self.is_within_share(claim, claim.cost, cap));
+        shares.map_or(0.0, |shares| capacity - shares.heavy_limit(capacity))
+    }
+
+    /// Whether a newcomer passes no waiter that it should follow.
+    pub(super) fn is_first(&self, claim: &Claim, waiters: &Waiters, cap: Cap) -> bool {
         let is_lower = |id: usize| waiters[id].claim.priority < claim.priority;
-        let is_first = || {
-            let heavy = || self.first(true, waiters);
-            self.next(waiters, cap).is_none_or(is_lower)
-                && (!self.standing(claim).is_heavy || heavy().is_none_or(is_lower))
-        };
-        self.fits(claim, claim.cost, cap) && (self.queued == 0 || is_first())
+        let heavy = || self.first(true, waiters);
+        self.queued == 0
+            || (self.next(waiters, cap).is_none_or(is_lower)
+                && (!self.standing(claim).is_heavy || heavy().is_none_or(is_lower)))
+    }
+
+    pub(super) fn has_room_for(&self, claim: &Claim, waiters: &Waiters, cap: Cap) -> bool {
+        self.fits(claim, claim.cost, cap) && self.is_first(claim, waiters, cap)
     }
 
     /// The longest waiter of the same tenant and class as `claim`.

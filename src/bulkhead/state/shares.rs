@@ -236,7 +236,7 @@ impl Shares {
     }
 
     /// How many slots the heavy tenants may hold together.
-    fn heavy_limit(&self, capacity: f64) -> f64 {
+    pub(super) fn heavy_limit(&self, capacity: f64) -> f64 {
         if self.light.weight == 0 {
             return capacity;
         }

@@ -13,17 +13,19 @@ use crate::time::{Nanos, Time};
 
 pub(crate) struct Slots {
     pub(crate) max_keys: usize,
-    cap: Cap,
-    pools: Pools,
+    /// A store grants the slots, so waiters are woken but never served.
+    pub(crate) is_gated: bool,
+    pub(super) cap: Cap,
+    pub(super) pools: Pools,
     held_by_keys: u128,
-    waiters: Waiters,
+    pub(super) waiters: Waiters,
     queued: usize,
     /// No waiter costs more, which spares most changes of the limit a look at each of them.
     costliest: u64,
 }
 
 #[derive(Default)]
-struct Pools {
+pub(super) struct Pools {
     own: Pool,
     /// Only keys with work in flight or waiting.
     keys: HashMap<Fingerprint, Pool>,
@@ -32,7 +34,7 @@ struct Pools {
 }
 
 impl Pools {
-    fn get(&self, key: Option<Fingerprint>) -> Option<&Pool> {
+    pub(super) fn get(&self, key: Option<Fingerprint>) -> Option<&Pool> {
         key.map_or(Some(&self.own), |key| self.keys.get(&key))
     }
 
@@ -50,7 +52,7 @@ impl Pools {
     }
 
     /// The same, for a claim that may be the first in its pool to name a tenant.
-    fn open_for(&mut self, claim: &Claim) -> &mut Pool {
+    pub(super) fn open_for(&mut self, claim: &Claim) -> &mut Pool {
         let now = self.now;
         let pool = self.open(claim.key);
         if let Some(now) = now.filter(|_| claim.tenant.is_some() && !pool.has_tenants()) {
@@ -64,6 +66,7 @@ impl Slots {
     pub(crate) fn new(cap: Cap, max_keys: usize) -> Self {
         Self {
             max_keys,
+            is_gated: false,
             cap,
             pools: Pools::default(),
             held_by_keys: 0,
@@ -132,7 +135,7 @@ impl Slots {
     }
 
     /// Refuses a claim that could not fit even into an empty pool, or can have no pool.
-    fn check(&self, claim: &Claim) -> Result<(), Reason> {
+    pub(super) fn check(&self, claim: &Claim) -> Result<(), Reason> {
         self.cap.check(claim)?;
         match self.keys() >= self.max_keys && self.pools.get(claim.key).is_none() {
             true => Err(Reason::TooManyKeys),
@@ -151,12 +154,6 @@ impl Slots {
         }
         self.record(claim, 0, claim.cost);
         Ok(())
-    }
-
-    /// Takes slots whether or not they are free, for work that something else has admitted.
-    #[cfg(feature = "redis")]
-    pub(crate) fn force(&mut self, claim: &Claim) {
-        self.record(claim, 0, claim.cost);
     }
 
     /// Changes the cost of running work, which goes ahead of any waiter.
@@ -195,7 +192,7 @@ impl Slots {
         self.serve(claim.key, wakeups);
     }
 
-    fn record(&mut self, claim: &Claim, from: u64, to: u64) {
+    pub(super) fn record(&mut self, claim: &Claim, from: u64, to: u64) {
         if from == to {
             return;
         }
@@ -292,8 +289,14 @@ impl Slots {
     }
 
     /// Grants waiters in turn until one does not fit. Nobody passes it, so it cannot starve.
-    fn serve(&mut self, key: Option<Fingerprint>, wakeups: &mut Wakeups) {
+    pub(super) fn serve(&mut self, key: Option<Fingerprint>, wakeups: &mut Wakeups) {
         while let Some(pool) = self.pools.get_mut(key) {
+            if self.is_gated
+                && let Some(id) = pool.front(&self.waiters, self.cap)
+                && let Fit::Pending(place) = &self.waiters[id].verdict
+            {
+                return wakeups.push(place.signal.clone());
+            }
             let fits = |&id: &usize| {
                 let claim = &self.waiters[id].claim;
                 pool.fits(claim, claim.cost, self.cap)

@@ -94,14 +94,10 @@ const CONFLICTS: &[(Setting, &[Setting], &str)] = &[
     (Adaptive, &[Shared], "each replica finds its limit alone"),
     (
         Shared,
-        &[Priority, Tenant, TenantWeight, Reserved],
-        "replicas do not share a queue",
+        &[Reserved],
+        "Redis does not know the class of a slot",
     ),
-    (
-        Shared,
-        &[ObeyRetryAfter, AdaptToRefusals],
-        "replicas do not share a pause or a pace",
-    ),
+    (Shared, &[AdaptToRefusals], "replicas do not share a pace"),
     (
         Shared,
         &[CostByBody],

@@ -163,11 +163,11 @@ pub(crate) struct Redis {
     pub(crate) cluster: bool,
     /// The URLs are sentinels, and this is their name for the primary.
     pub(crate) sentinel: Option<String>,
-    /// How long Redis may be silent before it counts as down. The default is "50ms".
+    /// How long Redis may be silent before it counts as down. By default it follows the round trip.
     pub(crate) timeout: Option<Text<Duration>>,
     /// What limits do while Redis is down: "local", "allow" or "refuse".
     pub(crate) on_failure: Option<Text<Fallback>>,
-    /// How many replicas share the limits. Each takes only its share during an outage.
+    /// The least number of replicas to assume during an outage. They also count themselves.
     #[serde(default, deserialize_with = "optional")]
     pub(crate) replicas: Option<u32>,
     /// The start of every Redis key. The default is "weir".

@@ -38,16 +38,6 @@ pub(super) fn of(file: &File) -> Vec<Fault> {
         of_plans(kind, section, &mut warn);
         of_section(file, section, &mut warn);
     }
-    if let Some(redis) = &file.redis
-        && redis.replicas.is_none()
-        && redis.on_failure.is_none()
-        && file
-            .sections()
-            .any(|(.., section)| section.shared && section.on_failure.is_none())
-    {
-        let cause = "this is not set, so during an outage each replica grants all that is left";
-        warnings.push(Fault::at(&["redis"], "replicas", cause));
-    }
     warnings
 }
 

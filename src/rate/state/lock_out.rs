@@ -9,6 +9,16 @@ use crate::limit::grant::ChargedAt;
 use crate::limit::interface::Keep;
 use crate::time::Time;
 
+impl Meters {
+    /// Takes the `tokens` that a request has kept since `at`, and returns whether another `attempt` would not fit.
+    pub(crate) fn is_used_up_by(&mut self, now: Time, at: Time, tokens: u64, attempt: u64) -> bool {
+        let at = at.min(now);
+        self.take_late(now, at, tokens);
+        // The windows have forgotten the past, so `at` only keeps a bucket's refill out of it.
+        self.available(at) < attempt
+    }
+}
+
 impl KeyState {
     pub(crate) fn locked_until(&self, now: Time) -> Option<Time> {
         Some(self.extras.as_ref()?.locked_until).filter(|&end| end > now)
@@ -27,16 +37,14 @@ impl KeyState {
             return;
         }
         let now = access.now;
-        let at = charge.local.min(now);
         let quota = self.meters.quota();
         let extras = self.extras.get_or_insert_default();
         let kept = extras.kept.get_or_insert_with(|| Meters::full(&quota));
         if !kept.follows(&quota) {
             kept.set_quota(now, &quota);
         }
-        kept.take_late(now, at, keep.tokens);
-        // The windows have forgotten the past, so `at` only keeps a bucket's refill out of it.
-        if kept.available(at) < attempt && extras.locked_until <= now {
+        if kept.is_used_up_by(now, charge.local, keep.tokens, attempt) && extras.locked_until <= now
+        {
             extras.locked_until = now.after(keep.lock);
             let shortage = Shortage::LockedUntil(extras.locked_until);
             self.refuse_waiters(access, shortage);

@@ -40,7 +40,7 @@ impl Meter {
         }
     }
 
-    pub(super) fn take(&mut self, at: Time, cost: u64) {
+    pub(crate) fn take(&mut self, at: Time, cost: u64) {
         match self {
             Self::Bucket(bucket) => bucket.take(at, cost),
             Self::Window(window) => window.take(at, cost),

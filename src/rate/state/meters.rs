@@ -15,7 +15,7 @@ use crate::time::{Nanos, Time};
 #[derive(Clone)]
 pub(crate) struct Meters {
     /// Those of the present quota, then the parked ones, then the dormant ones. See [`super::plans`].
-    pub(super) all: SmallVec<[Meter; 1]>,
+    pub(crate) all: SmallVec<[Meter; 1]>,
     pub(super) present: u8,
     pub(super) parked: u8,
     /// The quota came with a request, so a change of the default quota leaves it alone.
@@ -357,13 +357,13 @@ impl Meters {
         }
     }
 
-    pub(super) fn paused_until(&self) -> Time {
+    pub(crate) fn paused_until(&self) -> Time {
         self.paused_until
     }
 
     /// Grants nothing before `until`. The fastest bucket then holds just one token, so that callers
     /// resume at the steady rate and not all at once.
-    pub(super) fn pause(&mut self, until: Time) {
+    pub(crate) fn pause(&mut self, until: Time) {
         self.paused_until = self.paused_until.max(until);
         if let Some(bucket) = self.fastest_bucket() {
             bucket.mark = bucket.mark.max(bucket.mark_with_one_left_at(until));

@@ -17,7 +17,7 @@ use crate::time::{Nanos, Time};
 
 impl Meter {
     /// Whether a new `part` should take this meter over before any other.
-    fn has_period_of(&self, part: Part) -> bool {
+    pub(crate) fn has_period_of(&self, part: Part) -> bool {
         match (self, part) {
             (Self::Bucket(bucket), Part::Bucket(rate)) => bucket.rate.period == rate.period,
             (Self::Window(window), Part::Window(rule)) => window.has_span_of(rule),
@@ -26,12 +26,24 @@ impl Meter {
     }
 
     /// The same balance or use under `part`, if both are buckets or both are windows.
-    fn converted(&self, now: Time, part: Part) -> Option<Self> {
+    pub(crate) fn converted(&self, now: Time, part: Part) -> Option<Self> {
         match (self, part) {
             (Self::Bucket(old), Part::Bucket(rate)) => Some(Self::Bucket(old.converted(now, rate))),
             (Self::Window(old), Part::Window(rule)) => Some(Self::Window(old.converted(now, rule))),
             _ => None,
         }
+    }
+
+    /// What it is to be charged if each part of `quota` is charged its `tokens`. That is the charge of the
+    /// part with its period, or else the largest of its kind.
+    #[cfg(feature = "redis")]
+    pub(crate) fn charge_under(&self, quota: &Quota, tokens: [f64; Quota::MAX_PARTS]) -> f64 {
+        let charges = quota.parts().iter().zip(tokens);
+        let of_its_kind = charges.filter(|&(&part, _)| self.is_of(Meter::new(part).kind()));
+        let rank = |&(&part, tokens): &(&Part, f64)| (self.has_period_of(part), tokens.to_bits());
+        of_its_kind
+            .max_by_key(rank)
+            .map_or(0.0, |(_, tokens)| tokens)
     }
 }
 
@@ -115,7 +127,7 @@ impl Meters {
     }
 
     /// Parks the parts of `quota` that are of these kinds, where the key has no meter of the kind left.
-    pub(super) fn park_missing(&mut self, quota: &Quota, kinds: Kinds) {
+    pub(crate) fn park_missing(&mut self, quota: &Quota, kinds: Kinds) {
         let known = self
             .all
             .iter()

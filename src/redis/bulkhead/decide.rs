@@ -5,21 +5,24 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::TryFutureExt;
+use tokio::time::Instant;
 
 use super::lease::Lease;
 use super::ops::LeaseVerb;
-use super::shared::{MAX_LIMIT, SharedBulkhead};
+use super::shared::SharedBulkhead;
+use crate::bulkhead::candidate::Candidate;
 use crate::clock::Deadline;
 use crate::key::Key;
 use crate::limit::admit::wait;
 use crate::limit::common::Common;
-use crate::limit::decision::{Decision, Demand, Plan, Reply, Terms};
+use crate::limit::decision::{Decision, Demand, Reply, Terms};
 use crate::limit::guard::Guard;
-use crate::limit::interface::{Limit, RateLimit};
+use crate::limit::interface::{Limit, RateLimit, Sending};
 use crate::limit::snapshot::Snapshot;
+use crate::redis::backend::OnFailure;
 use crate::redis::link::{Failure, store_down};
-use crate::redis::queue::OwnedTerms;
-use crate::redis::replica::{OnFailure, attended};
+use crate::redis::queue::{OwnedTerms, Queued};
+use crate::redis::replica::attended;
 use crate::rejection::{Reason, Rejection};
 
 /// Nothing tells this replica when another one frees a slot, so its first waiter asks again at
@@ -29,42 +32,55 @@ const SLOWEST_POLL: Duration = Duration::from_millis(20);
 
 impl SharedBulkhead {
     /// Asks once: the store if it is up, and this replica's share otherwise. `None` means full.
+    ///
+    /// `margin` is what the request must leave free in this replica. The others are taken to need as much.
     async fn ask(
         &self,
         applicant: &mut Applicant,
-        verb: LeaseVerb,
+        margin: f64,
+        is_queued: bool,
     ) -> Result<Option<Guard>, Reason> {
-        let demand = &applicant.demand;
-        let limit = self.limit_for(&applicant.demand);
-        if demand.cost > limit {
+        let Applicant {
+            demand,
+            lease,
+            candidate,
+            since,
+            has_failed,
+        } = applicant;
+        let (whole, replicas) = (self.limit_for(demand), self.replica.fleet_size());
+        if demand.cost > whole {
             return Err(Reason::TooCostly);
         }
-        let share_of = |plan: u64| plan.min(MAX_LIMIT).div_ceil(self.replica.fleet_size.into());
-        let plan = demand.slots().map(share_of).map(Plan::Slots);
-        let in_share = Demand { plan, ..*demand };
-        let failure = match applicant.lease.ask(verb, limit).await {
-            Ok(true) => return Ok(Some(self.share.core.force(&in_share))),
+        let limit = whole.saturating_sub((margin * replicas as f64).ceil() as u64);
+        if !is_queued && self.is_known_to_be_full(demand, limit) {
+            return Ok(None);
+        }
+        // A place among the fleet's waiters would keep the margin from those whom it is for.
+        let verb = if is_queued && limit == whole {
+            LeaseVerb::Wait
+        } else {
+            LeaseVerb::Try
+        };
+        let failure = match lease.ask(verb, limit).await {
+            Ok(true) => return Ok(Some(candidate.take(since.elapsed()))),
             Ok(false) => {
                 self.remember_refusal(demand, limit);
                 return Ok(None);
             }
             Err(failure) => failure,
         };
-        if !std::mem::replace(&mut applicant.has_failed, true) {
+        if !std::mem::replace(has_failed, true) {
             self.replica.common.observer.store_failed();
         }
-        let mut reply = Reply::default();
         match (failure, self.replica.on_failure()) {
             (Failure::Backlog, _) | (_, OnFailure::Refuse) => Err(Reason::StoreDown),
-            (_, OnFailure::Allow) => Ok(Some(self.share.core.force(&in_share))),
-            _ => match self.share.core.decide(&in_share, &Terms::now(), &mut reply) {
-                Decision::Admit => Ok(Some(reply.grant.slots)),
+            (_, OnFailure::Allow) => Ok(Some(candidate.take(since.elapsed()))),
+            _ => match candidate.take_within(whole.div_ceil(replicas), since.elapsed()) {
+                Ok(slots) => Ok(Some(slots)),
+                Err(Reason::Full) => Ok(None),
                 // It fits the whole limit, so it may pass once the store is back.
-                Decision::Refuse(refusal) if refusal.reason == Reason::TooCostly => {
-                    Err(Reason::StoreDown)
-                }
-                Decision::Refuse(refusal) if refusal.reason != Reason::Full => Err(refusal.reason),
-                _ => Ok(None),
+                Err(Reason::TooCostly) => Err(Reason::StoreDown),
+                Err(reason) => Err(reason),
             },
         }
     }
@@ -88,10 +104,8 @@ impl SharedBulkhead {
         if applicant.demand.cost > self.limit_for(&applicant.demand) {
             return Err(Reason::TooCostly);
         }
-        while self.queues.get(key).is_none() {
-            if !self.is_known_to_be_full(&applicant.demand)
-                && let Some(slots) = self.ask(applicant, LeaseVerb::Try).await?
-            {
+        while let Some(margin) = applicant.candidate.turn() {
+            if let Some(slots) = self.ask(applicant, margin, false).await? {
                 return Ok(slots);
             }
             if !self.reclaim_one(key, terms).await {
@@ -101,30 +115,30 @@ impl SharedBulkhead {
         if !terms.may_wait {
             return Err(Reason::Full);
         }
-        let member = self
-            .queues
-            .join(&self.replica.common, key, terms, 1)
-            .ok_or(Reason::QueueFull)?;
-        let waiting = async {
-            let _front = member.queue.front.acquire().await;
-            let mut pause = FIRST_POLL;
-            loop {
-                if let Some(slots) = self.ask(applicant, LeaseVerb::Wait).await? {
-                    return Ok(slots);
-                }
-                if self.reclaim_one(key, terms).await {
-                    continue;
-                }
+        applicant.candidate.join(terms.bound())?;
+        let _queued = Queued::new(&self.replica.common);
+        let waited = terms.deadline.limit(self.wait(applicant, terms)).await;
+        waited.unwrap_or(Err(Reason::TimedOut))
+    }
+
+    /// Only the first waiter asks the store. A more deserving one can take its place at any time.
+    async fn wait(&self, applicant: &mut Applicant, terms: &OwnedTerms) -> Result<Guard, Reason> {
+        let mut pause = FIRST_POLL;
+        loop {
+            if applicant.candidate.turn().is_none() {
+                applicant.lease.stop_waiting();
+            }
+            let margin = applicant.candidate.next_turn().await?;
+            if let Some(slots) = self.ask(applicant, margin, true).await? {
+                return Ok(slots);
+            }
+            if !self.reclaim_one(applicant.demand.key, terms).await {
                 Deadline::after(pause)
-                    .limit(member.queue.shared.notified())
+                    .limit(applicant.candidate.release())
                     .await;
                 pause = (pause * 3 / 2).min(SLOWEST_POLL);
             }
-        };
-        let waited = member.unless_displaced(terms.deadline.limit(waiting)).await;
-        waited
-            .ok_or(Reason::QueueFull)?
-            .unwrap_or(Err(Reason::TimedOut))
+        }
     }
 }
 
@@ -135,7 +149,10 @@ fn key_of(demand: &Demand) -> Option<Key> {
 
 struct Applicant {
     demand: Demand,
+    /// It comes before `candidate`, so that its release is sent before the next waiter asks.
     lease: Lease,
+    candidate: Candidate,
+    since: Instant,
     /// Whether it has been counted as a failure of the store.
     has_failed: bool,
 }
@@ -147,25 +164,24 @@ impl Limit for Arc<SharedBulkhead> {
 
     fn decide(&self, demand: &Demand, terms: &Terms<'_>, _: &mut Reply) -> Decision {
         let key = key_of(demand);
-        let demand = Demand {
-            cost: demand.cost,
-            key,
-            plan: demand.plan,
-            ..Demand::one()
-        };
+        let demand = Demand { key, ..*demand };
+        let max_wait = terms.max_wait;
         let limit = self.clone();
         let owned_terms = OwnedTerms::new(terms);
         let deciding = attended(self.store.runtime(), terms, async move {
             let lease = Lease::new(&limit, key, demand.cost);
+            let share = limit.limit_for(&demand) / limit.replica.fleet_size();
             let mut applicant = Applicant {
                 demand,
                 lease,
+                candidate: Candidate::new(&limit.local, &demand, share, max_wait),
+                since: Instant::now(),
                 has_failed: false,
             };
             match limit.acquire(&mut applicant, &owned_terms).await {
                 Ok(slots) => Ok(applicant.lease.grant(slots)),
                 Err(Reason::StoreDown) => Err(store_down()),
-                Err(reason) => Err(limit.share.core.hinted(&demand, reason)),
+                Err(reason) => Err(applicant.candidate.refusal(reason)),
             }
         });
         let limit = self.clone();
@@ -186,16 +202,19 @@ impl Limit for Arc<SharedBulkhead> {
     }
 
     fn queued_for(&self, demand: &Demand) -> usize {
-        self.queues.len_of(key_of(demand))
+        self.local.queued_for(&Demand {
+            key: key_of(demand),
+            ..*demand
+        })
     }
 
     fn snapshot(&self) -> Snapshot {
-        let share = self.share.snapshot();
+        let local = self.local.snapshot();
         Snapshot {
             limit: self.limit(),
-            queued: self.queues.len() + self.common().lines.waiting(),
-            in_flight: share.in_flight,
-            keys: share.keys,
+            queued: local.queued + self.common().lines.waiting(),
+            in_flight: local.in_flight,
+            keys: local.keys,
             ..self
                 .common()
                 .observer
@@ -204,7 +223,11 @@ impl Limit for Arc<SharedBulkhead> {
     }
 
     fn set_max_keys(&self, max: usize) {
-        self.share.set_max_keys(max);
+        self.local.set_max_keys(max);
+    }
+
+    fn send_what_is_owed(&self) -> Option<Sending> {
+        Some(Box::pin(self.replica.store.send_what_is_owed()))
     }
 
     fn as_rate(&self) -> Option<&dyn RateLimit> {

@@ -11,8 +11,8 @@ use crate::key::Key;
 use crate::limit::guard::{Event, Guard, Issuer, Resize, Ticket};
 use crate::limit::labels::{Enforcement, Gauge};
 use crate::limit::stalls::Lister;
-use crate::redis::backend::Flush;
 use crate::redis::link::{Delivery, Failure};
+use crate::redis::store::Flush;
 use crate::rejection::{Reason, Rejection};
 
 /// Routine renewals go out in groups of this size, so that requests get a turn between them.
@@ -61,6 +61,13 @@ impl Lease {
         let granted = shared.store.call(key, op, |answer, _| answer == 1).await?;
         self.record.is_sent = was_sent || granted || verb == LeaseVerb::Wait;
         Ok(granted)
+    }
+
+    /// Gives up its place among the fleet's waiters, if it has one.
+    pub(super) fn stop_waiting(&mut self) {
+        if std::mem::take(&mut self.record.is_sent) {
+            self.limit.release(self.serial, self.record);
+        }
     }
 
     pub(super) fn grant(mut self, slots: Guard) -> Self {
@@ -124,25 +131,27 @@ impl Drop for Lease {
             None => Some(self.record),
         };
         if let Some(record) = record.filter(|record| record.is_sent) {
-            limit.store.send(
-                record.key,
-                record.op(LeaseVerb::Release, self.serial),
-                Delivery::Owed,
-            );
+            limit.release(self.serial, record);
         }
-        if self.slots.take().is_some() {
+        if let Some(slots) = self.slots.take() {
+            limit.forget_refusal(self.record.key);
+            drop(slots);
             limit
                 .replica
                 .common
                 .observer
                 .add(Gauge::InFlight, -(self.record.cost as f64));
-            limit.on_release(self.record.key);
             limit.replica.common.on_release();
         }
     }
 }
 
 impl SharedBulkhead {
+    fn release(&self, serial: u64, record: LeaseRecord) {
+        let op = record.op(LeaseVerb::Release, serial);
+        self.store.send(record.key, op, Delivery::Owed);
+    }
+
     /// Renewals are sent under the lock, so that none can come after its lease's release.
     fn send_renewal(&self, serial: u64, record: &mut LeaseRecord) {
         if self.store.is_up(record.key) {
@@ -187,7 +196,7 @@ impl SharedBulkhead {
 }
 
 impl Flush for SharedBulkhead {
-    fn send_everything(&self) {
+    fn give_everything_back(&self) {
         for (serial, record) in self
             .running
             .lock()
@@ -195,11 +204,7 @@ impl Flush for SharedBulkhead {
             .drain()
             .filter(|(_, record)| record.is_sent)
         {
-            self.store.send(
-                record.key,
-                record.op(LeaseVerb::Release, serial),
-                Delivery::Owed,
-            );
+            self.release(serial, record);
         }
     }
 }

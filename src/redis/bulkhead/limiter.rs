@@ -13,7 +13,8 @@ use crate::limit::decision::{Demand, Plan};
 use crate::limit::interface::Limit;
 use crate::limit::labels::Kind;
 use crate::limit::snapshot::Snapshot;
-use crate::redis::replica::OnFailure;
+use crate::redis::backend::OnFailure;
+use crate::redis::replica::Replica;
 use crate::redis::store::RedisStore;
 use crate::rejection::Rejection;
 
@@ -26,8 +27,8 @@ use crate::rejection::Rejection;
 /// use std::time::Duration;
 /// use tower_weir::{BulkheadLayer, RedisBulkhead, RedisStore};
 ///
-/// // Twelve replicas share a database's 20 connections.
-/// let store = RedisStore::new("redis://127.0.0.1:6379")?.replicas(12);
+/// // All replicas share a database's 20 connections.
+/// let store = RedisStore::new("redis://127.0.0.1:6379")?;
 /// let db = RedisBulkhead::new(&store, "db", 20)?;
 /// let layer = BulkheadLayer::from(db).wait(Duration::from_millis(100));
 /// # Ok::<(), tower_weir::ConfigError>(())
@@ -43,8 +44,8 @@ impl RedisBulkhead {
     /// If the name is not 1 to 64 printable ASCII characters, or the limit is above `u32::MAX`.
     pub fn new(store: &RedisStore, name: &str, limit: u64) -> Result<Self, ConfigError> {
         Self::check(limit)?;
-        let replica = store.replica(Kind::Bulkhead, name, limit)?;
-        let link = store.backend.clone().leases(&store.settings, name);
+        let replica = Replica::new(store, Kind::Bulkhead, name, limit)?;
+        let link = store.backend().leases(&store.settings, name);
         let bulkhead = SharedBulkhead::new(replica, link, limit, store.settings.lease);
         store.include_in_flush(Arc::downgrade(&bulkhead));
         Ok(Self(bulkhead))

@@ -8,15 +8,14 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::{Notify, watch};
+use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::ops::{LeaseOp, LeaseVerb, Running};
-use crate::bulkhead::limiter::Bulkhead;
+use crate::bulkhead::core::BulkheadCore;
 use crate::key::{Fingerprint, Key};
 use crate::limit::decision::Demand;
 use crate::redis::link::{Store, store_down};
-use crate::redis::queue::Queues;
 use crate::redis::replica::Replica;
 use crate::rejection::Rejection;
 
@@ -35,10 +34,8 @@ pub(crate) struct SharedBulkhead {
     pub(super) serials: AtomicU64,
     pub(super) running: Mutex<Running>,
     limit: AtomicU64,
-    /// It decides during an outage. It counts every lease, so it knows what is already running.
-    pub(super) share: Bulkhead,
-    /// The waiters for a key are told when this replica frees one of its slots.
-    pub(super) queues: Queues<Notify>,
+    /// It orders this replica's waiters. It counts every lease, so in an outage it knows what is running.
+    pub(super) local: Arc<BulkheadCore>,
     refusals: Mutex<HashMap<Option<Key>, RecentRefusal>>,
 }
 
@@ -56,7 +53,7 @@ impl SharedBulkhead {
         lease_time: Duration,
     ) -> Arc<Self> {
         Arc::new(Self {
-            share: Bulkhead::new(limit.div_ceil(replica.fleet_size.into())),
+            local: BulkheadCore::gated(),
             replica,
             connections: store.connections(),
             store,
@@ -64,7 +61,6 @@ impl SharedBulkhead {
             serials: AtomicU64::new(0),
             running: Mutex::default(),
             limit: limit.into(),
-            queues: Queues::default(),
             refusals: Mutex::default(),
         })
     }
@@ -75,8 +71,6 @@ impl SharedBulkhead {
 
     pub(crate) fn set_limit(&self, limit: u64) {
         if self.limit.swap(limit, Relaxed) != limit {
-            self.share
-                .set_limit(limit.div_ceil(self.replica.fleet_size.into()));
             self.replica.common.observer.configured(limit, limit);
         }
     }
@@ -99,11 +93,8 @@ impl SharedBulkhead {
         key.map(|key| self.replica.common.fingerprints.of(key))
     }
 
-    pub(super) fn on_release(&self, key: Option<Key>) {
+    pub(super) fn forget_refusal(&self, key: Option<Key>) {
         self.refusals.lock().remove(&key);
-        if let Some(queue) = self.queues.get(key) {
-            queue.shared.notify_one();
-        }
     }
 
     pub(super) fn limit_for(&self, demand: &Demand) -> u64 {
@@ -112,14 +103,14 @@ impl SharedBulkhead {
             .map_or_else(|| self.limit(), |plan| plan.min(MAX_LIMIT))
     }
 
-    pub(super) fn is_known_to_be_full(&self, demand: &Demand) -> bool {
+    pub(super) fn is_known_to_be_full(&self, demand: &Demand, limit: u64) -> bool {
         self.refusals
             .lock()
             .get(&demand.key)
             .is_some_and(|refusal| {
                 refusal.holds_until > Instant::now()
                     && refusal.cost <= demand.cost
-                    && refusal.limit >= self.limit_for(demand)
+                    && refusal.limit >= limit
             })
     }
 

@@ -24,6 +24,8 @@ pub(super) struct Backlog {
     spare: Vec<SharedTokens>,
     /// Tells the waiters that have a booking to look for an earlier one among those.
     pub(super) given_back: Arc<Notify>,
+    /// When a waiter last asked the store about a pause.
+    pub(super) looked_at: Time,
     /// During an outage, the waiters at the front go one at a time.
     pub(super) outage_turn: Arc<Semaphore>,
 }
@@ -37,6 +39,7 @@ impl Default for Backlog {
             due: None,
             spare: Vec::new(),
             given_back: Arc::default(),
+            looked_at: Time::EPOCH,
             outage_turn,
         }
     }

@@ -19,7 +19,7 @@ use crate::limit::admit::wait;
 use crate::limit::common::Common;
 use crate::limit::decision::{Decision, Demand, Reply, Terms};
 use crate::limit::grant::{ChargedAt, Grant, Kinds, Receipt};
-use crate::limit::interface::{Adjustment, Limit, RateLimit, Refund};
+use crate::limit::interface::{Adjustment, Limit, RateLimit, Refund, Sending};
 use crate::limit::snapshot::Snapshot;
 use crate::limit::usage::Levels;
 use crate::quota::value::Quota;
@@ -27,6 +27,7 @@ use crate::rate::state::shortage::Shortage;
 use crate::redis::queue::OwnedTerms;
 use crate::redis::replica::attended;
 use crate::redis::scripts::rate_units;
+use crate::redis::store::Flush;
 use crate::rejection::Rejection;
 use crate::time::{Nanos, Time};
 
@@ -61,12 +62,12 @@ impl SharedRate {
         cost: u64,
         now: Time,
     ) -> Local {
-        let horizon = self.usable_horizon();
+        let horizon = self.usable_horizon(key);
         let mut errand = None;
-        let local = self.known.get(&self.replica.common, key, |known| {
+        let local = self.with_known(key, |known| {
             let mut due = None;
             if horizon > Nanos::ZERO {
-                let draw = known.take_from_stock(now, quota, cost, horizon);
+                let draw = known.take_from_stock(&self.journal, now, quota, cost, horizon);
                 errand = draw.errand;
                 if let (Some(Errand::Start(_)), Some(stock)) = (&errand, &mut known.stock) {
                     // This is under the key's lock, which `set_quota` takes after its change.
@@ -91,7 +92,7 @@ impl SharedRate {
     }
 
     fn conclude(&self, taken: Taken) -> Result<SharedTokens, Rejection> {
-        taken?.map_err(|shortage| shortage.rejection(self.clock.now()))
+        taken?.map_err(|shortage| shortage.rejection(self.now()))
     }
 
     #[inline]
@@ -109,7 +110,7 @@ impl SharedRate {
     ) -> Decision {
         let (key, quota) = self.resolve(demand);
         let cost = demand.cost;
-        let now = self.clock.now();
+        let now = self.now();
         let local = match quota.max_cost() {
             _ if quota.is_unlimited() => Local::FromStock,
             most if cost > most => Local::Short(Shortage::TooCostly),
@@ -129,7 +130,7 @@ impl SharedRate {
             return Decision::Refuse(Shortage::TooLate(Some(now)).rejection(now));
         }
         if terms.max_wait.is_zero()
-            && !self.store.is_up(key)
+            && !self.store().is_up(key)
             && let Step::Decided(taken) = self.fall_back(key, &quota, cost, Duration::ZERO, now)
         {
             return match self.conclude(taken) {
@@ -140,7 +141,7 @@ impl SharedRate {
         let deciding =
             self.clone()
                 .take_under_current_quota(*demand, OwnedTerms::new(terms), known_due);
-        let deciding = attended(self.store.runtime(), terms, deciding);
+        let deciding = attended(self.store().runtime(), terms, deciding);
         let limit = self.clone();
         let deliver = move |tokens: Option<SharedTokens>| match tokens {
             Some(tokens) => limit.replica.granted(tokens.spend().into()),
@@ -163,7 +164,7 @@ impl SharedRate {
             if quota.is_unlimited() {
                 return Ok(None);
             } else if demand.cost > quota.max_cost() {
-                return Err(Shortage::TooCostly.rejection(self.clock.now()));
+                return Err(Shortage::TooCostly.rejection(self.now()));
             }
             let waiting = pin!(self.wait(key, &quota, demand.cost, &terms, known_due.take()));
             if demand.plan.is_some() || !terms.may_wait {
@@ -190,7 +191,7 @@ impl Limit for Arc<SharedRate> {
     /// Only the store knows more, and asking it would take a round trip.
     fn check(&self, demand: &Demand, _: Duration) -> Result<(), Rejection> {
         if demand.cost > self.resolve(demand).1.max_cost() {
-            return Err(Shortage::TooCostly.rejection(self.clock.now()));
+            return Err(Shortage::TooCostly.rejection(self.now()));
         }
         Ok(())
     }
@@ -213,6 +214,11 @@ impl Limit for Arc<SharedRate> {
 
     fn set_max_keys(&self, max: usize) {
         self.known.set_max_keys(max);
+    }
+
+    fn send_what_is_owed(&self) -> Option<Sending> {
+        self.give_everything_back();
+        Some(Box::pin(self.replica.store.send_what_is_owed()))
     }
 
     fn as_rate(&self) -> Option<&dyn RateLimit> {
@@ -248,30 +254,32 @@ impl RateLimit for Arc<SharedRate> {
         rate_units::max_charge(&self.resolve(demand).1)
     }
 
-    /// Layers rule out the other adjustments for a shared limit.
     fn adjust(&self, demand: &Demand, at: Option<ChargedAt>, adjustment: Adjustment) {
-        let (key, quota) = self.resolve(demand);
-        if let (Adjustment::Keep(keep), Some(at)) = (adjustment, at)
-            && !quota.is_unlimited()
-            && self.may_be_locked()
-        {
-            self.keep((key, &quota), at, demand.cost, keep);
+        let target = self.target(demand);
+        match (adjustment, at) {
+            _ if target.quota.is_unlimited() => {}
+            (Adjustment::Keep(keep), Some(at)) if self.may_be_locked() => {
+                self.keep(&target, at, demand.cost, keep)
+            }
+            (Adjustment::Pause(length), _) => self.pause(target.key, &target.quota, length),
+            // Layers rule out learning a pace.
+            _ => {}
         }
     }
 
     fn levels(&self, demand: &Demand) -> Levels {
-        let ((key, quota), now) = (self.resolve(demand), self.clock.now());
-        let levels = self.known.get(self.common(), key, |known| {
+        let ((key, quota), now) = (self.resolve(demand), self.now());
+        let levels = self.with_known(key, |known| {
             // During an outage the fleet's balance is not known, so there is nothing true to report.
             let meters = known.meters.as_ref().filter(|_| known.allowance.is_none());
             let mut levels = meters
                 .filter(|meters| meters.follows(&quota))?
                 .levels(now, demand.cost);
-            if known.locked_until > now {
-                let locked_for = now.until(known.locked_until);
+            let closed_for = now.until(known.locked_until.max(known.paused_until));
+            if !closed_for.is_zero() {
                 levels
                     .iter_mut()
-                    .for_each(|level| level.hold_back(locked_for));
+                    .for_each(|level| level.hold_back(closed_for));
             }
             Some(levels)
         });

@@ -11,6 +11,7 @@ use super::stock::{DemandRate, Stock};
 use crate::key::Key;
 use crate::limit::common::{Common, DEFAULT_MAX_KEYS};
 use crate::limit::labels::Gauge;
+use crate::quota::value::Quota;
 use crate::rate::state::meters::Meters;
 use crate::sync::Mutex;
 use crate::time::{Nanos, Time};
@@ -31,6 +32,7 @@ pub(super) struct Known {
     pub(super) meters: Option<Meters>,
     pub(super) heard_at: Time,
     pub(super) locked_until: Time,
+    pub(super) paused_until: Time,
     pub(super) refusal: LastRefusal,
     /// When this replica last sent a correction. The answer to an earlier question knows nothing of that.
     pub(super) corrected_at: Time,
@@ -48,10 +50,10 @@ pub(super) struct LastRefusal {
 }
 
 impl Known {
-    pub(super) fn owes_the_store(&self) -> bool {
-        self.allowance
-            .as_ref()
-            .is_some_and(|allowance| allowance.owes_the_store())
+    /// The quota that the key was last on, as far as this replica knows.
+    pub(super) fn last_quota(&self) -> Option<Quota> {
+        let alone = self.allowance.as_ref().map(|allowance| allowance.quota);
+        alone.or_else(|| Some(self.meters.as_ref()?.quota()))
     }
 
     /// How much would be lost by forgetting the key. At 0, nothing would be.
@@ -61,10 +63,21 @@ impl Known {
             .or(self.meters.as_ref())
             .map_or(0.0, |meters| meters.spent(now));
         let is_recent = now < self.heard_at + Nanos::SECOND;
-        match self.stock {
-            Some(_) => f64::INFINITY,
-            None if self.owes_the_store() || self.locked_until > now => 2.0 + spent,
-            None => spent.min(1.0) + if is_recent { f64::EPSILON } else { 0.0 },
+        let locked_alone = self
+            .allowance
+            .as_ref()
+            .map(|allowance| allowance.locked_until);
+        if self
+            .locked_until
+            .max(self.paused_until)
+            .max(locked_alone.unwrap_or_default())
+            > now
+        {
+            3.0 + spent
+        } else if self.stock.is_some() {
+            2.0
+        } else {
+            spent.min(1.0) + if is_recent { f64::EPSILON } else { 0.0 }
         }
     }
 }
@@ -154,10 +167,7 @@ fn make_room(table: &mut HashTable<(u64, Known)>, max: usize, now: Time) {
         let Some(last) = excess.checked_sub(1) else {
             return;
         };
-        let highest = worths
-            .select_nth_unstable_by(last, f64::total_cmp)
-            .1
-            .min(f64::MAX);
+        let highest = *worths.select_nth_unstable_by(last, f64::total_cmp).1;
         table.retain(|entry| {
             let goes = excess > 0 && entry.1.worth(now) <= highest;
             excess -= usize::from(goes);

@@ -9,12 +9,13 @@ use crate::error::ConfigError;
 use crate::key::Key;
 use crate::limit::admit::acquire;
 use crate::limit::decision::Demand;
-use crate::limit::interface::{Limit, settle_directly};
+use crate::limit::interface::{Adjustment, Limit, RateLimit, settle_directly};
 use crate::limit::labels::Kind;
 use crate::limit::snapshot::Snapshot;
 use crate::limit::usage::Usage;
 use crate::quota::value::{Part, Quota};
-use crate::redis::replica::OnFailure;
+use crate::redis::backend::OnFailure;
+use crate::redis::replica::Replica;
 use crate::redis::scripts::rate_units;
 use crate::redis::store::RedisStore;
 use crate::rejection::Rejection;
@@ -49,8 +50,8 @@ impl RedisRateLimiter {
     /// [range](crate::guide::redis_reference#range-and-precision) that Redis can count.
     pub fn new(store: &RedisStore, name: &str, quota: Quota) -> Result<Self, ConfigError> {
         Self::check(&quota, Duration::ZERO)?;
-        let replica = store.replica(Kind::Rate, name, quota.max_cost())?;
-        let link = store.backend.clone().rates(&store.settings, name);
+        let replica = Replica::new(store, Kind::Rate, name, quota.max_cost())?;
+        let link = store.backend().rates(&store.settings, name);
         let limit = SharedRate::new(replica, link, quota);
         store.include_in_flush(Arc::downgrade(&limit));
         Ok(Self(limit))
@@ -136,6 +137,20 @@ impl RedisRateLimiter {
     /// If Redis does not answer.
     pub async fn usage(&self) -> Result<Vec<Usage>, Rejection> {
         self.scope(None).usage().await
+    }
+
+    /// [`RateLimiter::pause`](crate::RateLimiter::pause), for every key on every replica. It is sent in the
+    /// background. The other replicas follow at once for requests without a key, and within a second for the rest.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    ///
+    /// fn on_quota_exceeded(provider: &tower_weir::RedisRateLimiter) {
+    ///     provider.pause(Duration::from_secs(30));
+    /// }
+    /// ```
+    pub fn pause(&self, length: Duration) {
+        self.0.pause_all(length);
     }
 
     /// The same methods, for one key.
@@ -276,8 +291,15 @@ impl RedisRateScope<'_> {
             .collect())
     }
 
-    /// Gives this key its whole quota again, and ends any lock-out. Every replica follows within a
-    /// second.
+    /// [`RedisRateLimiter::pause`] for this key alone. Every replica follows at once.
+    pub fn pause(self, length: Duration) {
+        self.limiter
+            .0
+            .adjust(&self.demand(0), None, Adjustment::Pause(length));
+    }
+
+    /// Gives this key its whole quota again, and ends its own pause or lock-out. Every replica follows
+    /// within a second.
     ///
     /// # Errors
     ///

@@ -2,11 +2,14 @@
 
 pub(crate) mod backlog;
 pub(crate) mod corrections;
+pub(crate) mod debt;
 pub(crate) mod decide;
+pub(crate) mod journal;
 pub(crate) mod known;
 pub(crate) mod limiter;
 pub(crate) mod ops;
 pub(crate) mod outage;
+pub(crate) mod pause;
 pub(crate) mod prefetch;
 pub(crate) mod recovery;
 pub(crate) mod shared;

@@ -21,6 +21,16 @@ pub(crate) struct RateOp {
     pub(crate) locks: Locks,
 }
 
+impl RateOp {
+    pub(super) fn new(quota: &Quota, verb: RateVerb) -> Self {
+        Self {
+            quota: *quota,
+            verb,
+            locks: Locks::Unexpected,
+        }
+    }
+}
+
 /// What a limit knows about lock-outs, in the order of `windows.lua`.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Locks {
@@ -45,7 +55,12 @@ pub(crate) struct StoreCharge {
 #[derive(Clone, PartialEq)]
 pub(crate) enum RateVerb {
     /// Takes tokens that are due within `max_wait`.
-    Take { cost: u64, max_wait: Duration },
+    Take {
+        cost: u64,
+        max_wait: Duration,
+        /// A bucket holds a pause as debt, so the store need not look for one unless this asks it to.
+        looks_for_pause: bool,
+    },
     /// A further charge is made as `charge` says, and a refund goes to `charge`. Without one, the
     /// correction goes to the meters of the operation's quota, or if that is only the default, to
     /// whichever the key has.
@@ -63,7 +78,7 @@ pub(crate) enum RateVerb {
         /// taken to be later bookings, which depend on these tokens staying spent.
         arrival: Arrival,
     },
-    /// Charges each part of the quota this many tokens. A negative number is a refund.
+    /// Charges each part of the quota this many tokens.
     Charge([f64; Quota::MAX_PARTS]),
     /// A request has ended and keeps its charge, which may lock the key out.
     Keep {
@@ -71,6 +86,8 @@ pub(crate) enum RateVerb {
         attempt: u64,
         keep: Keep,
     },
+    /// Grants nothing before this time.
+    Pause(StoreTime),
     /// If `as_plan` is false, `available` is that of whichever plan the key is on.
     Peek { as_plan: bool },
     /// If `is_plan` is false, the key may be on any plan.
@@ -90,6 +107,8 @@ pub(crate) struct RateAnswer {
     /// The time until the tokens are due, whether or not they were granted.
     pub(crate) wait: Duration,
     pub(crate) locked_for: Duration,
+    /// It is 0 if the store did not look for a pause.
+    pub(crate) paused_for: Duration,
     /// Only a peek sets it.
     pub(crate) available: u64,
     pub(crate) receipt: StoreReceipt,

@@ -2,10 +2,10 @@
 //!
 //! An outage must never be a second allowance. So the replica goes on from its share of the balance
 //! that it last heard of, at its share of the rate. For a key that it knows nothing about, it assumes
-//! that little is left. Afterwards it charges the store for what it granted.
+//! that little is left. What it grants goes into the journal, and comes off any later allowance of that key.
 
-use crate::limit::grant::{ChargedAt, Kinds};
-use crate::limit::interface::Refund;
+use super::debt::Debt;
+use crate::limit::interface::Keep;
 use crate::quota::value::{Part, Quota, Rate, WindowRule};
 use crate::rate::state::bucket::Bucket;
 use crate::rate::state::meter::Meter;
@@ -18,106 +18,57 @@ pub(super) struct Allowance {
     pub(super) quota: Quota,
     /// This replica's share.
     pub(super) meters: Meters,
-    /// The same without the grants that the store has yet to be charged for. `None` if there are none.
-    /// The difference is what to charge. It shrinks as a bucket refills, just as it would have there.
-    without_grants: Option<Meters>,
-    /// The tokens in those grants, after settling.
-    granted: u64,
-    /// The end of a lock-out that this replica has imposed by itself. The store knows nothing of it.
+    /// What the replica knows of the key has changed, so the share must be worked out again.
+    pub(super) is_stale: bool,
+    /// The share again, charged only by requests that have ended and kept their charge.
+    kept: Option<Meters>,
+    /// The end of a lock-out that this replica has imposed by itself.
     pub(super) locked_until: Time,
 }
 
 impl Allowance {
-    pub(super) fn new(quota: &Quota, known: Option<&Meters>, replicas: u32, now: Time) -> Self {
-        let known = known.map(|known| {
-            let mut known = known.clone();
-            known.set_quota(now, quota);
-            known
-        });
-        let mut known = known.iter().flat_map(Meters::iter);
-        let share = |&part: &Part| share_of(part, known.next(), replicas.into(), now);
+    /// What was heard under another plan counts only for a part of the same kind and period, because
+    /// it says nothing about the others.
+    pub(super) fn new(quota: &Quota, known: Option<&Meters>, replicas: u64, now: Time) -> Self {
+        let share = |&part: &Part| {
+            let meter =
+                known.and_then(|known| known.iter().find(|meter| meter.has_period_of(part)));
+            let meter = meter.and_then(|meter| meter.converted(now, part));
+            share_of(part, meter.as_ref(), replicas, now)
+        };
         Self {
             quota: *quota,
             meters: quota.parts().iter().map(share).collect(),
-            without_grants: None,
-            granted: 0,
+            is_stale: false,
+            kept: None,
             locked_until: Time::EPOCH,
         }
     }
 
-    /// Moves to another plan, and keeps the balance.
-    pub(super) fn set_quota(&mut self, quota: &Quota, replicas: u32, now: Time) {
-        let share = Self::new(quota, None, replicas, now).meters.quota();
-        for meters in [&mut self.meters]
-            .into_iter()
-            .chain(&mut self.without_grants)
-        {
-            meters.set_quota(now, &share);
+    /// Takes off what the key has been granted under any plan.
+    pub(super) fn deduct(&mut self, debt: &Debt, now: Time) {
+        for meter in self.meters.present_mut() {
+            let tokens = meter.charge_under(&debt.quota, debt.tokens(now));
+            meter.take(now, tokens.ceil() as u64);
         }
-        self.quota = *quota;
     }
 
-    pub(super) fn take(&mut self, at: Time, cost: u64) {
-        self.granted = self.granted.saturating_add(cost);
-        self.charge().take(at, cost);
-    }
-
-    /// Takes back as much of a refund as it has granted itself, and returns the rest. The store
-    /// granted that, and a share may have no room for it.
-    pub(super) fn put_back(
-        &mut self,
-        now: Time,
-        at: Option<Time>,
-        charged: u64,
-        refund: u64,
-    ) -> u64 {
-        let charged = charged.min(self.granted);
-        let own = refund.min(self.granted);
-        if own > 0 {
-            self.granted -= own;
-            let at = at.map(|at| ChargedAt::new(at, 0, Kinds::ALL));
-            self.charge().refund(
-                now,
-                Kinds::ALL,
-                &Refund {
-                    at,
-                    charged,
-                    tokens: own,
-                },
-            );
+    /// Takes over the lock-out of the key's last allowance.
+    pub(super) fn succeed(&mut self, old: Self, now: Time) {
+        self.locked_until = old.locked_until;
+        self.kept = old.kept;
+        if let Some(kept) = &mut self.kept {
+            kept.set_quota(now, &self.meters.quota());
         }
-        refund - own
     }
 
-    /// The meters, for a change that the store must be told about.
-    fn charge(&mut self) -> &mut Meters {
-        self.without_grants
-            .get_or_insert_with(|| self.meters.clone());
-        &mut self.meters
-    }
-
-    pub(super) fn owes_the_store(&self) -> bool {
-        self.without_grants.is_some()
-    }
-
-    /// Returns how many tokens of each part the store must be charged, and forgets them.
-    pub(super) fn take_debt(&mut self, now: Time) -> Option<[f64; Quota::MAX_PARTS]> {
-        let before = self.without_grants.take()?;
-        let mut debt = [0.0; Quota::MAX_PARTS];
-        self.granted = 0;
-        for ((debt, with), without) in debt.iter_mut().zip(self.meters.iter()).zip(before.iter()) {
-            *debt = match (with, without) {
-                // Subtracting before dividing keeps whole tokens whole. The store rounds a charge up.
-                (Meter::Bucket(with), Meter::Bucket(without)) => {
-                    let after = with.owed(now);
-                    let before = without.owed(now);
-                    let tokens = after.abs_diff(before) as f64 / with.rate.period.as_f64();
-                    if after < before { -tokens } else { tokens }
-                }
-                _ => used(with, now) - used(without, now),
-            };
+    pub(super) fn keep(&mut self, now: Time, at: Time, attempt: u64, keep: Keep) {
+        let kept = self
+            .kept
+            .get_or_insert_with(|| Meters::full(&self.meters.quota()));
+        if kept.is_used_up_by(now, at, keep.tokens, attempt) && self.locked_until <= now {
+            self.locked_until = now.after(keep.lock);
         }
-        debt.iter().any(|&tokens| tokens != 0.0).then_some(debt)
     }
 }
 

@@ -11,8 +11,8 @@ use std::time::Duration;
 
 use tokio::sync::Notify;
 
+use super::journal::Journal;
 use super::known::Known;
-use super::ops::RateVerb;
 use super::shared::SharedRate;
 use super::stock::{DemandRate, Draw, Errand, Stock, Supply, largest_batch};
 use super::tokens::SharedTokens;
@@ -29,6 +29,7 @@ const LONGEST_BOOKING: Duration = Duration::from_secs(10);
 impl Known {
     pub(super) fn take_from_stock(
         &mut self,
+        journal: &Arc<Journal>,
         now: Time,
         quota: &Quota,
         cost: u64,
@@ -43,7 +44,7 @@ impl Known {
             Some(stock) => stock.take(now, cost, self.heard_at),
             None => Draw {
                 supply: Supply::AskTheStore,
-                errand: self.start_stock(now, quota, cost, horizon),
+                errand: self.start_stock(journal, now, quota, cost, horizon),
             },
         }
     }
@@ -53,6 +54,7 @@ impl Known {
     #[cold]
     fn start_stock(
         &mut self,
+        journal: &Arc<Journal>,
         now: Time,
         quota: &Quota,
         cost: u64,
@@ -61,11 +63,14 @@ impl Known {
         let smallest = cost.saturating_mul(SMALLEST_BATCH);
         let was_refused = now < self.refusal.holds_until + Nanos::SECOND;
         let is_wanted = was_refused || self.demand.expected(horizon) >= smallest;
-        if self.stock.is_some() || !is_wanted || largest_batch(quota, horizon) < smallest {
+        let is_possible = self.stock.is_none() && self.paused_until <= now;
+        if !is_possible || !is_wanted || largest_batch(quota, horizon) < smallest {
             return None;
         }
         let running_low = Arc::new(Notify::new());
         self.stock = Some(Box::new(Stock {
+            journal: journal.clone(),
+            key: self.key,
             quota: *quota,
             is_default: false,
             tokens: 0,
@@ -82,13 +87,6 @@ impl Known {
         let stock = self.stock.as_mut().filter(|stock| stock.quota == *quota);
         stock.map(|stock| stock.tokens += tokens).is_some()
     }
-
-    /// Ends the stock, and returns what must go back to the store.
-    pub(super) fn close_stock(&mut self) -> Option<(Quota, u64)> {
-        self.stock
-            .take()
-            .map(|stock| (stock.quota, stock.tokens + stock.booked.0))
-    }
 }
 
 impl SharedRate {
@@ -96,10 +94,10 @@ impl SharedRate {
     /// the charge is dated to when the tokens were bought.
     #[inline]
     pub(super) fn take_surplus(&self, demand: &Demand) -> Option<Time> {
-        if demand.plan.is_some() || self.usable_horizon() == Nanos::ZERO {
+        if demand.plan.is_some() || self.usable_horizon(demand.key) == Nanos::ZERO {
             return None;
         }
-        self.known.get(&self.replica.common, demand.key, |known| {
+        self.with_known(demand.key, |known| {
             let stock = known.stock.as_mut().filter(|stock| stock.is_default)?;
             stock.take_surplus(demand.cost).then(|| {
                 known.demand.add(demand.cost);
@@ -108,21 +106,22 @@ impl SharedRate {
         })?
     }
 
-    /// It is 0 under a lock-out, which only the store can know of.
+    /// It is 0 under a lock-out, which only the store can know of, and while nobody may pass the key's waiters.
     #[inline]
-    pub(super) fn usable_horizon(&self) -> Nanos {
-        if self.may_be_locked() {
-            Nanos::ZERO
-        } else {
-            self.prefetch_horizon()
-        }
+    pub(super) fn usable_horizon(&self, key: Option<Key>) -> Nanos {
+        let horizon = self.prefetch_horizon();
+        let is_usable = horizon > Nanos::ZERO
+            && !self.may_be_locked()
+            && self.queues.get(key).is_none()
+            && self.all_paused_for().is_zero();
+        if is_usable { horizon } else { Nanos::ZERO }
     }
 
     pub(super) fn run_errand(self: &Arc<Self>, key: Option<Key>, errand: Errand) {
         match errand {
             Errand::TopUp(running_low) => running_low.notify_one(),
             Errand::Start(running_low) => {
-                self.store
+                self.store()
                     .runtime()
                     .spawn(keep_stocked(Arc::downgrade(self), key, running_low));
             }
@@ -136,7 +135,7 @@ impl SharedRate {
         running_low: &Arc<Notify>,
         f: impl FnOnce(&mut Stock, &DemandRate) -> T,
     ) -> Option<T> {
-        self.known.get(&self.replica.common, key, |known| {
+        self.with_known(key, |known| {
             let stock = known
                 .stock
                 .as_mut()
@@ -161,7 +160,7 @@ impl SharedRate {
                 .ok()
                 .and_then(Result::ok),
         };
-        let now = self.clock.now();
+        let now = self.now();
         let due = taken.as_ref().map_or(now, SharedTokens::due);
         let expires = self.with_stock(key, running_low, |stock, _| {
             stock.last_wait = due - now;
@@ -175,21 +174,6 @@ impl SharedRate {
         }
         Some(expires)
     }
-
-    pub(super) fn return_stock(&self, key: Option<Key>, (quota, tokens): (Quota, u64)) {
-        if tokens > 0 {
-            self.owe(
-                key,
-                &quota,
-                RateVerb::Settle {
-                    charge: None,
-                    is_plan: true,
-                    charged: tokens,
-                    actual: 0,
-                },
-            );
-        }
-    }
 }
 
 /// It holds the limit weakly while it sleeps, so that it does not keep the limit alive.
@@ -201,7 +185,7 @@ async fn keep_stocked(limit: Weak<SharedRate>, key: Option<Key>, running_low: Ar
         let Some(expires) = shared.top_up(key, &running_low).await else {
             return;
         };
-        let time_left = shared.clock.now().until(expires);
+        let time_left = shared.now().until(expires);
         drop(shared);
         if Deadline::after(time_left)
             .limit(running_low.notified())
@@ -211,12 +195,8 @@ async fn keep_stocked(limit: Weak<SharedRate>, key: Option<Key>, running_low: Ar
             break;
         }
     }
-    if let Some(shared) = limit.upgrade()
-        && shared.with_stock(key, &running_low, |_, _| ()).is_some()
-        && let Some(Some(left)) = shared
-            .known
-            .get(&shared.replica.common, key, Known::close_stock)
-    {
-        shared.return_stock(key, left);
+    if let Some(shared) = limit.upgrade() {
+        let is_this = |stock: &mut Box<Stock>| Arc::ptr_eq(&stock.running_low, &running_low);
+        shared.with_known(key, |known| known.stock.take_if(is_this));
     }
 }

@@ -1,8 +1,8 @@
 //! One replica's state for a shared rate limit.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use crossbeam_utils::atomic::AtomicCell;
@@ -10,28 +10,24 @@ use parking_lot::{Mutex, RwLock};
 use tokio::sync::Notify;
 
 use super::backlog::Backlog;
-use super::known::{KnownKeys, LastRefusal};
+use super::journal::Journal;
+use super::known::{Known, KnownKeys, LastRefusal};
 use super::ops::{Locks, RateAnswer, RateOp, RateVerb};
-use crate::clock::Clock;
 use crate::key::Key;
 use crate::limit::decision::Demand;
-use crate::limit::grant::Kinds;
-use crate::limit::interface::Refund;
 use crate::limit::labels::Gauge;
 use crate::limit::usage::Levels;
 use crate::quota::value::Quota;
 use crate::rate::state::meters::Meters;
-use crate::redis::backend::Flush;
-use crate::redis::link::{Delivery, Store, store_down};
+use crate::redis::link::{Store, store_down};
 use crate::redis::queue::Queues;
 use crate::redis::replica::Replica;
+use crate::redis::store::Flush;
 use crate::rejection::Rejection;
 use crate::time::{Nanos, Time};
 
 pub(crate) struct SharedRate {
-    pub(crate) replica: Replica,
-    pub(super) store: Box<dyn Store<RateOp, RateAnswer>>,
-    pub(super) clock: Clock,
+    pub(super) journal: Arc<Journal>,
     pub(super) quota: RwLock<Quota>,
     pub(super) quota_changed: Notify,
     pub(super) known: KnownKeys,
@@ -41,8 +37,8 @@ pub(crate) struct SharedRate {
     locks: AtomicCell<Locks>,
     /// The serial of the store's latest answer, which a guess at its clock must not fall behind.
     pub(super) last_serial: AtomicU64,
-    /// Whether a task is waiting to charge the store for an outage.
-    pub(super) is_recovering: AtomicBool,
+    /// It comes last, so that the stocks have gone back before it lets go of the store.
+    pub(crate) replica: Replica,
 }
 
 impl SharedRate {
@@ -53,8 +49,7 @@ impl SharedRate {
     ) -> Arc<Self> {
         Arc::new(Self {
             replica,
-            store,
-            clock: Clock::for_rates(),
+            journal: Journal::new(store),
             quota: RwLock::new(quota),
             quota_changed: Notify::new(),
             known: KnownKeys::new(),
@@ -62,8 +57,37 @@ impl SharedRate {
             prefetch_horizon: AtomicU64::new(0),
             locks: AtomicCell::new(Locks::Unexpected),
             last_serial: AtomicU64::new(0),
-            is_recovering: AtomicBool::new(false),
         })
+    }
+
+    #[inline]
+    pub(super) fn store(&self) -> &(dyn Store<RateOp, RateAnswer> + 'static) {
+        &*self.journal.store
+    }
+
+    #[inline]
+    pub(super) fn now(&self) -> Time {
+        self.journal.clock.now()
+    }
+
+    /// Runs `f` under a lock, if the key is known.
+    #[inline]
+    pub(super) fn with_known<T>(
+        &self,
+        key: Option<Key>,
+        f: impl FnOnce(&mut Known) -> T,
+    ) -> Option<T> {
+        self.known.get(&self.replica.common, key, f)
+    }
+
+    /// Runs `f` under a lock, on a blank entry if the key is new.
+    pub(super) fn update_known<T>(
+        &self,
+        key: Option<Key>,
+        now: Time,
+        f: impl FnOnce(&mut Known) -> T,
+    ) -> T {
+        self.known.update(&self.replica.common, (key, now), f)
     }
 
     pub(crate) fn quota(&self) -> Quota {
@@ -115,36 +139,13 @@ impl SharedRate {
 
     pub(super) fn op(&self, quota: &Quota, verb: RateVerb) -> RateOp {
         RateOp {
-            quota: *quota,
-            verb,
             locks: self.locks.load(),
+            ..RateOp::new(quota, verb)
         }
     }
 
     pub(super) fn owe(&self, key: Option<Key>, quota: &Quota, verb: RateVerb) {
-        self.store.send(key, self.op(quota, verb), Delivery::Owed);
-    }
-
-    /// Applies a settlement that is on its way to the store to what this replica knows.
-    pub(super) fn note_settlement(&self, key: Option<Key>, charged: u64, actual: u64) {
-        let now = self.clock.now();
-        self.known.get(&self.replica.common, key, |known| {
-            known.refusal = LastRefusal::default();
-            known.corrected_at = now;
-            match (&mut known.meters, charged.checked_sub(actual)) {
-                (Some(meters), Some(tokens)) => meters.refund(
-                    now,
-                    Kinds::ALL,
-                    &Refund {
-                        at: None,
-                        charged,
-                        tokens,
-                    },
-                ),
-                (Some(meters), None) => meters.take(now, actual - charged),
-                (None, _) => {}
-            }
-        });
+        self.journal.owe(key, self.op(quota, verb));
     }
 
     /// What the key has available, and the levels of its quota. It charges nothing.
@@ -156,7 +157,7 @@ impl SharedRate {
         if quota.is_unlimited() {
             return Ok((u64::MAX, Levels::new()));
         }
-        self.pay_debt(key);
+        self.journal.pay(key);
         let op = self.op(
             &quota,
             RateVerb::Peek {
@@ -164,23 +165,24 @@ impl SharedRate {
             },
         );
         let answer = self
-            .store
+            .store()
             .call(key, op, |answer, _| answer)
             .await
             .map_err(|_| store_down())?;
-        let now = self.clock.now();
+        let now = self.now();
         let mut levels = answer.meters(&quota, now).levels(now, 0);
-        if !answer.locked_for.is_zero() {
+        let closed_for = answer.locked_for.max(answer.paused_for);
+        if !closed_for.is_zero() {
             levels
                 .iter_mut()
-                .for_each(|level| level.hold_back(answer.locked_for));
+                .for_each(|level| level.hold_back(closed_for));
         }
         Ok((answer.available, levels))
     }
 
     pub(crate) async fn reset_key(&self, demand: &Demand) -> Result<(), Rejection> {
         let (key, quota) = self.resolve(demand);
-        self.pay_debt(key);
+        self.journal.pay(key);
         let op = self.op(
             &quota,
             RateVerb::Reset {
@@ -188,13 +190,14 @@ impl SharedRate {
             },
         );
         let reset = self
-            .store
+            .store()
             .call(key, op, |answer, _| answer.receipt.charge.serial);
         let serial = reset.await.map_err(|_| store_down())?;
         self.last_serial.fetch_max(serial, Relaxed);
-        self.known.get(&self.replica.common, key, |known| {
+        self.with_known(key, |known| {
             known.refusal = LastRefusal::default();
             known.locked_until = Time::EPOCH;
+            known.paused_until = Time::EPOCH;
             known.meters = Some(Meters::full(&quota));
             known.allowance = None;
         });
@@ -203,26 +206,13 @@ impl SharedRate {
 }
 
 impl Flush for SharedRate {
-    fn send_everything(&self) {
-        let now = self.clock.now();
-        let mut stocks = Vec::new();
-        let mut debts = Vec::new();
-        self.known.for_each(|known| {
-            stocks.extend(known.close_stock().map(|stock| (known.key, stock)));
-            debts.extend(self.take_debt(known, now).map(|debt| (known.key, debt)));
-        });
-        for (key, stock) in stocks {
-            self.return_stock(key, stock);
-        }
-        for (key, op) in debts {
-            self.store.send(key, op, Delivery::Owed);
-        }
+    fn give_everything_back(&self) {
+        self.known.for_each(|known| known.stock = None);
     }
 }
 
 impl Drop for SharedRate {
     fn drop(&mut self) {
-        self.send_everything();
         self.replica
             .common
             .observer

@@ -4,6 +4,9 @@ use std::sync::Arc;
 
 use tokio::sync::Notify;
 
+use super::journal::Journal;
+use super::ops::{RateOp, RateVerb};
+use crate::key::Key;
 use crate::quota::value::{Part, Quota};
 use crate::time::{Nanos, Time};
 
@@ -45,7 +48,10 @@ impl DemandRate {
     }
 }
 
+/// Dropping it gives its tokens back, and ends the task that tops it up.
 pub(super) struct Stock {
+    pub(super) journal: Arc<Journal>,
+    pub(super) key: Option<Key>,
     pub(super) quota: Quota,
     /// Whether `quota` is the limit's default, so that a request need not read and compare the two.
     pub(super) is_default: bool,
@@ -57,6 +63,22 @@ pub(super) struct Stock {
     /// The stock is topped up when it falls to this. `None` while an order is under way.
     pub(super) low_water: Option<u64>,
     pub(super) running_low: Arc<Notify>,
+}
+
+impl Drop for Stock {
+    fn drop(&mut self) {
+        let charged = self.tokens + self.booked.0;
+        if charged > 0 {
+            let refund = RateVerb::Settle {
+                charge: None,
+                is_plan: true,
+                charged,
+                actual: 0,
+            };
+            self.journal.owe(self.key, RateOp::new(&self.quota, refund));
+        }
+        self.running_low.notify_one();
+    }
 }
 
 /// What the stock did for a request.

@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::known::LastRefusal;
-use super::ops::{RateAnswer, RateVerb, StoreReceipt};
+use super::ops::{RateAnswer, RateOp, RateVerb, StoreReceipt};
 use super::shared::SharedRate;
 use crate::key::Key;
 use crate::limit::grant::{ChargedAt, Kinds, Receipt};
@@ -100,65 +100,94 @@ impl SharedRate {
         cost: u64,
         max_wait: Duration,
     ) -> impl Future<Output = Result<Result<SharedTokens, Shortage>, Failure>> + use<> {
-        self.pay_debt(key);
-        let limit = self.clone();
-        let quota = *quota;
-        let asked = self.clock.now();
-        let op = self.op(&quota, RateVerb::Take { cost, max_wait });
-        self.store.call(key, op, move |answer, arrival| {
+        let asked = self.now();
+        let all_paused_for = self.all_paused_for();
+        if !all_paused_for.is_zero() && self.store().is_up(key) {
+            self.pause(key, quota, all_paused_for);
+        }
+        self.journal.pay(key);
+        // Another quota would stretch or shrink a pause that a bucket holds.
+        let looks_for_pause = self.with_known(key, |known| {
+            let is_new_quota = known.meters.as_ref().is_some_and(|old| !old.follows(quota));
+            is_new_quota || known.paused_until > asked
+        });
+        let looks_for_pause = looks_for_pause == Some(true);
+        let op = self.op(
+            quota,
+            RateVerb::Take {
+                cost,
+                max_wait,
+                looks_for_pause,
+            },
+        );
+        // A call can stay in doubt for a whole outage, and must not keep the limit and its store alive.
+        let (limit, journal, quota) = (Arc::downgrade(self), self.journal.clone(), *quota);
+        self.store().call(key, op, move |answer, arrival| {
             // A late answer does not know what the outage granted, so its balance is not remembered.
-            if arrival == Arrival::Late {
-                if answer.granted {
-                    let receipt = answer.receipt;
-                    limit.owe(
-                        key,
+            if let Some(limit) = limit.upgrade().filter(|_| arrival == Arrival::InTime) {
+                return limit.receive(key, &quota, cost, &answer, asked);
+            }
+            if answer.granted {
+                let receipt = answer.receipt;
+                journal.owe(
+                    key,
+                    RateOp::new(
                         &quota,
                         RateVerb::Undo {
                             cost,
                             receipt,
                             arrival,
                         },
-                    );
-                }
-                return Err(Shortage::TooLate(None));
+                    ),
+                );
             }
-            // This may run on the store's thread, whose clock is behind if the caller's is paused.
-            let now = limit.clock.now().max(asked);
-            let due = now.after(answer.wait);
-            // Counting from before the question errs towards asking again early, and wastes no token.
-            let holds_until = asked.after(answer.wait).min(asked + REFUSAL_HOLDS);
-            let refusal = (!answer.granted).then_some(LastRefusal {
-                holds_until,
-                cost,
-                due,
-            });
-            limit.remember(key, &quota, &answer, (asked, now), refusal);
-            limit
-                .last_serial
-                .fetch_max(answer.receipt.charge.serial, Relaxed);
-            if answer.granted {
-                let StoreReceipt { charge, until_full } = answer.receipt;
-
-                let at = ChargedAt {
-                    in_store: Some(charge.at),
-                    ..ChargedAt::new(due, charge.serial, charge.kinds)
-                };
-                Ok(limit.tokens(
-                    key,
-                    &quota,
-                    Receipt {
-                        cost,
-                        at,
-                        until_full,
-                        ..Receipt::default()
-                    },
-                ))
-            } else if answer.locked_for.is_zero() {
-                Err(Shortage::TooLate(Some(due)))
-            } else {
-                Err(Shortage::LockedUntil(due))
-            }
+            Err(Shortage::TooLate(None))
         })
+    }
+
+    fn receive(
+        self: Arc<Self>,
+        key: Option<Key>,
+        quota: &Quota,
+        cost: u64,
+        answer: &RateAnswer,
+        asked: Time,
+    ) -> Result<SharedTokens, Shortage> {
+        // This may run on the store's thread, whose clock is behind if the caller's is paused.
+        let now = self.now().max(asked);
+        let due = now.after(answer.wait);
+        // Counting from before the question errs towards asking again early, and wastes no token.
+        let holds_until = asked.after(answer.wait).min(asked + REFUSAL_HOLDS);
+        let refusal = (!answer.granted).then_some(LastRefusal {
+            holds_until,
+            cost,
+            due,
+        });
+        self.remember(key, quota, answer, (asked, now), refusal);
+        let StoreReceipt { charge, until_full } = answer.receipt;
+        self.last_serial.fetch_max(charge.serial, Relaxed);
+        if answer.granted {
+            let at = ChargedAt {
+                in_store: Some(charge.at),
+                ..ChargedAt::new(due, charge.serial, charge.kinds)
+            };
+            let receipt = Receipt {
+                cost,
+                at,
+                until_full,
+                ..Receipt::default()
+            };
+            Ok(SharedTokens {
+                limit: Some(self),
+                key,
+                quota: *quota,
+                receipt,
+            })
+        } else if answer.locked_for.is_zero() {
+            Err(Shortage::TooLate(Some(due)))
+        } else {
+            Err(Shortage::LockedUntil(due))
+        }
     }
 
     fn remember(
@@ -170,20 +199,19 @@ impl SharedRate {
         refusal: Option<LastRefusal>,
     ) {
         let meters = answer.meters(quota, now);
-        self.known
-            .update(&self.replica.common, (key, now), |known| {
-                if refusal.is_some() || known.meters.as_ref().is_some_and(|old| !old.follows(quota))
-                {
-                    known.refusal = refusal
-                        .filter(|_| asked > known.corrected_at)
-                        .unwrap_or_default();
-                }
-                known.meters = Some(meters);
-                known.heard_at = now;
-                known.locked_until = now.after(answer.locked_for);
-                known
-                    .allowance
-                    .take_if(|allowance| !allowance.owes_the_store());
-            });
+        self.update_known(key, now, |known| {
+            if refusal.is_some() || known.meters.as_ref().is_some_and(|old| !old.follows(quota)) {
+                known.refusal = refusal
+                    .filter(|_| asked > known.corrected_at)
+                    .unwrap_or_default();
+            }
+            known.meters = Some(meters);
+            known.heard_at = now;
+            known.locked_until = now.after(answer.locked_for);
+            if asked > known.corrected_at || !answer.paused_for.is_zero() {
+                known.paused_until = now.after(answer.paused_for);
+            }
+            known.allowance = None;
+        });
     }
 }

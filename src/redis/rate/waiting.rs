@@ -35,7 +35,7 @@ impl SharedRate {
         terms: &OwnedTerms,
         mut known_due: Option<Time>,
     ) -> Taken {
-        let deadline = self.clock.now().after(terms.deadline.time_left());
+        let deadline = self.now().after(terms.deadline.time_left());
         // A request that will not wait has no place in the queue to respect.
         if known_due.is_none() && (!terms.may_wait || self.queues.get(key).is_none()) {
             let step = match self.take(key, quota, cost, Duration::ZERO).await {
@@ -51,8 +51,8 @@ impl SharedRate {
         }
         let one_turn = interval(quota.parts().iter()) * cost as f64;
         let after_one_turn = || {
-            let due = self.clock.now() + Nanos(one_turn as u64);
-            if self.store.is_up(key) {
+            let due = self.now() + Nanos(one_turn as u64);
+            if self.store().is_up(key) {
                 due
             } else {
                 self.retry_time(key, quota, cost, due)
@@ -69,6 +69,8 @@ impl SharedRate {
             shared: backlog,
             ..
         } = &*member.queue;
+        // The waiters book for themselves, and tokens in a stock would be ahead of them.
+        self.with_known(key, |known| known.stock = None);
         let waiting = async {
             let earliest = backlog.lock().join(quota, cost, known_due);
             let unbooked = scopeguard::guard((), |()| {
@@ -80,17 +82,24 @@ impl SharedRate {
             let Some(_front) = terms.deadline.limit(front.acquire()).await else {
                 return Ok(Err(Shortage::TooLate(Some(after_one_turn()))));
             };
-            let booking = match self.book(key, quota, cost, terms, backlog).await? {
-                Ok(booking) => booking,
-                Err(shortage) => return Ok(Err(shortage)),
-            };
-            let mut booking = scopeguard::guard(booking, |booking| {
-                tidy(backlog, |all| all.keep_spare(booking))
-            });
-            backlog.lock().trade_in(&mut booking, self.clock.now());
-            drop(unbooked);
-            self.sleep_until_due(&mut booking, backlog).await;
-            Ok(Ok(scopeguard::ScopeGuard::into_inner(booking)))
+            let mut unbooked = Some(unbooked);
+            loop {
+                let booking = match self.book(key, quota, cost, terms, backlog).await? {
+                    Ok(booking) => booking,
+                    Err(shortage) => return Ok(Err(shortage)),
+                };
+                let mut booking = scopeguard::guard(booking, |booking| {
+                    tidy(backlog, |all| all.keep_spare(booking))
+                });
+                backlog.lock().trade_in(&mut booking, self.now());
+                drop(unbooked.take());
+                self.sleep_until_due(key, &mut booking, backlog).await;
+                let booking = scopeguard::ScopeGuard::into_inner(booking);
+                // A booking that falls into a pause goes back, and the waiter keeps its place.
+                if !self.is_paused(key) {
+                    return Ok(Ok(booking));
+                }
+            }
         };
         let displaced = || Ok(Err(Shortage::QueueFull(after_one_turn())));
         member
@@ -105,22 +114,49 @@ impl SharedRate {
     }
 
     async fn sleep_until(&self, time: Time) {
-        let wait = self.clock.now().until(time);
+        let wait = self.now().until(time);
         if !wait.is_zero() {
             Deadline::after(wait).timer().await;
         }
     }
 
     /// Meanwhile it takes over any earlier tokens that another request gives back.
-    async fn sleep_until_due(&self, booking: &mut SharedTokens, backlog: &Mutex<Backlog>) {
+    /// Shortly before the end, it asks whether another replica has paused the key.
+    async fn sleep_until_due(
+        self: &Arc<Self>,
+        key: Option<Key>,
+        booking: &mut SharedTokens,
+        backlog: &Mutex<Backlog>,
+    ) {
+        if self.sleep_until_before(booking, BOOK_AHEAD, backlog).await {
+            let now = self.now();
+            let is_stale = backlog.lock().looked_at + BOOK_AHEAD <= now;
+            if is_stale {
+                backlog.lock().looked_at = now;
+                let looking = self.look_for_pause(key, &booking.quota);
+                Deadline::after(now.until(booking.due()))
+                    .limit(looking)
+                    .await;
+            }
+        }
+        self.sleep_until_before(booking, Nanos::ZERO, backlog).await;
+    }
+
+    /// Sleeps until `margin` before the booking is due, and returns whether it had to.
+    async fn sleep_until_before(
+        &self,
+        booking: &mut SharedTokens,
+        margin: Nanos,
+        backlog: &Mutex<Backlog>,
+    ) -> bool {
         let given_back = backlog.lock().given_back.clone();
         loop {
             let notified = given_back.notified();
-            let now = self.clock.now();
+            let now = self.now();
             tidy(backlog, |all| all.trade_in(booking, now));
-            let wait = now.until(booking.due());
+            let wait = now.until(booking.due() - margin);
             if wait.is_zero() || Deadline::after(wait).limit(notified).await.is_none() {
-                return;
+                return !wait.is_zero();
             }
         }
     }
@@ -149,7 +185,7 @@ impl SharedRate {
     ) -> Taken {
         let mut turn = None;
         loop {
-            let now = self.clock.now();
+            let now = self.now();
             let time_left = terms.deadline.time_left();
             let deadline = now.after(time_left);
             let adopted = backlog.lock().adopt(quota, cost, (now, deadline));
@@ -159,9 +195,7 @@ impl SharedRate {
             }
             match self.take(key, quota, cost, time_left).await {
                 Ok(taken) => {
-                    if let Some(booking) =
-                        taken.as_ref().ok().filter(|b| b.due() > self.clock.now())
-                    {
+                    if let Some(booking) = taken.as_ref().ok().filter(|b| b.due() > self.now()) {
                         backlog.lock().due = Some((booking.due(), 0));
                     }
                     return Ok(taken);
@@ -170,7 +204,7 @@ impl SharedRate {
                 Err(Failure::Outage) if turn.is_none() => {
                     let outage_turn = backlog.lock().outage_turn.clone();
                     turn = terms.deadline.limit(outage_turn.acquire_owned()).await;
-                    if turn.is_some() && self.store.is_up(key) {
+                    if turn.is_some() && self.store().is_up(key) {
                         continue;
                     }
                 }
@@ -181,7 +215,7 @@ impl SharedRate {
             let soon = terms.deadline.time_left().min(BOOK_AHEAD.into());
             match self.fall_back(key, quota, cost, soon, deadline) {
                 Step::Decided(taken) => return taken,
-                Step::DueAt(_) => self.sleep_until(self.clock.now() + BOOK_AHEAD / 2).await,
+                Step::DueAt(_) => self.sleep_until(self.now() + BOOK_AHEAD / 2).await,
             }
         }
     }

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::rate_units::MOST;
+use super::script::micros;
 use crate::limit::grant::Kinds;
 use crate::quota::value::{Part, Quota};
 use crate::redis::link::Arrival;
@@ -20,6 +21,7 @@ pub(super) enum Opcode {
     Peek,
     Reset,
     UndoLate,
+    Pause,
 }
 
 /// An operation as the script takes it.
@@ -68,7 +70,7 @@ impl Instruction {
         };
         let for_all = |value| [value; Quota::MAX_PARTS];
         match *verb {
-            RateVerb::Take { cost, max_wait } => Self {
+            RateVerb::Take { cost, max_wait, .. } => Self {
                 opcode: Opcode::Take,
                 cost: cost as f64,
                 argument: length(max_wait),
@@ -121,14 +123,11 @@ impl Instruction {
                     arguments,
                 )
             }
+            RateVerb::Pause(until) => with(Opcode::Pause, 0.0, micros(until), for_all(0.0)),
             RateVerb::Peek { as_plan } => with(Opcode::Peek, 0.0, as_plan.into(), for_all(0.0)),
             RateVerb::Reset { .. } => with(Opcode::Reset, 0.0, 0.0, for_all(0.0)),
         }
     }
-}
-
-pub(super) fn micros(time: StoreTime) -> f64 {
-    (time.0 / 1000) as f64
 }
 
 fn length(duration: Duration) -> f64 {
@@ -145,7 +144,9 @@ fn in_script_order(quota: &Quota, values: [f64; Quota::MAX_PARTS]) -> [f64; Quot
 #[test]
 fn the_opcodes_are_those_of_the_script() {
     use Opcode::*;
-    let all = [Take, Settle, Undo, Charge, Keep, Peek, Reset, UndoLate];
+    let all = [
+        Take, Settle, Undo, Charge, Keep, Peek, Reset, UndoLate, Pause,
+    ];
     let names = all
         .map(|opcode| format!("{opcode:?}").to_uppercase())
         .join(", ");

@@ -38,7 +38,8 @@ pub(crate) fn run_rate_op(
         admitted: &mut 0,
     };
     state.serve(access);
-    if matches!(op.verb, RateVerb::Take { .. }) || state.is_unused(now) {
+    let is_on_a_quota = !op.quota.is_unlimited();
+    if matches!(op.verb, RateVerb::Take { .. }) || (is_on_a_quota && state.is_unused(now)) {
         state.follow(access, Some(&op.quota), &op.quota);
     }
     if op.locks == Locks::Ignored {
@@ -48,6 +49,7 @@ pub(crate) fn run_rate_op(
         granted: false,
         wait: Duration::ZERO,
         locked_for: Duration::ZERO,
+        paused_for: Duration::ZERO,
         available: 0,
         receipt: StoreReceipt {
             charge: StoreCharge {
@@ -61,7 +63,7 @@ pub(crate) fn run_rate_op(
     };
     let mut asked_for = 0;
     match op.verb {
-        RateVerb::Take { cost, max_wait } => {
+        RateVerb::Take { cost, max_wait, .. } => {
             asked_for = cost;
             let due = state.meters.due(now, cost).unwrap_or(Time::END);
             let locked_until = state.locked_until(now);
@@ -116,11 +118,12 @@ pub(crate) fn run_rate_op(
                 .put_back(now, charge.kinds, &Refund::whole(charge, cost), forfeit);
         }
         RateVerb::Charge(tokens) => {
-            let meters = state.meters.present_mut().iter_mut();
-            for (meter, tokens) in meters.zip(tokens) {
-                charge(meter, tokens, now);
+            state.meters.park_missing(&op.quota, Kinds::ALL);
+            for meter in &mut state.meters.all {
+                charge(meter, meter.charge_under(&op.quota, tokens), now);
             }
         }
+        RateVerb::Pause(until) => state.pause(access, Time(until.0)),
         RateVerb::Keep {
             charge,
             attempt,
@@ -132,6 +135,7 @@ pub(crate) fn run_rate_op(
         RateVerb::Reset { .. } => state.reset(access),
     }
     answer.locked_for = now.until(state.locked_until(now).unwrap_or(now));
+    answer.paused_for = now.until(state.meters.paused_until());
     answer.used = state
         .preview(access, Some(&op.quota))
         .iter()
@@ -145,21 +149,9 @@ pub(crate) fn run_rate_op(
 fn charge(meter: &mut Meter, tokens: f64, now: Time) {
     match meter {
         Meter::Bucket(bucket) => {
-            let units = (tokens * bucket.rate.period.as_f64()).ceil() as i128;
-            *bucket = Bucket::owing(
-                bucket.rate,
-                now,
-                bucket.owed(now).saturating_add_signed(units),
-            );
+            let units = (tokens * bucket.rate.period.as_f64()).ceil() as u128;
+            *bucket = Bucket::owing(bucket.rate, now, bucket.owed(now).saturating_add(units));
         }
-        Meter::Window(window) if tokens < 0.0 => window.put_back(
-            now,
-            &Refund {
-                at: None,
-                charged: 0,
-                tokens: -tokens as u64,
-            },
-        ),
         Meter::Window(window) => window.take(now, tokens as u64),
         Meter::Pace(_) => {}
     }

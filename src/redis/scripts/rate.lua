@@ -1,17 +1,17 @@
 -- Rate limits. The last key remembers this call. ARGV[1] is little-endian doubles. It starts with the
 -- call's serial number, how many milliseconds to remember it for, and a flag to repeat in the answer.
 -- Then come the operations. Each is:
---   the number of its key, the number of the key with its windows or 0, repeats, verb, cost, argument,
+--   the number of its key, the number of the key with its windows or 0 (its pause comes next), repeats, verb, cost, argument,
 --   what it knows of lock-outs, n, m, n times (period, unit, rate, burst), m times the seven numbers of a window.
 -- Unless it is a TAKE, four more arguments follow, and then the charge that it is about: the time at
 -- which that was made or 0, and a flag each for whether it has gone to buckets and to windows.
 -- A token is `unit` units, and a microsecond earns `rate` of them.
 -- Nothing is written until every operation has been decided.
 
-local TAKE, SETTLE, UNDO, CHARGE, KEEP, PEEK, RESET, UNDO_LATE = 0, 1, 2, 3, 4, 5, 6, 7
+local TAKE, SETTLE, UNDO, CHARGE, KEEP, PEEK, RESET, UNDO_LATE, PAUSE = 0, 1, 2, 3, 4, 5, 6, 7, 8
 local MOST = 2 ^ 53
 -- Formats, by the number of buckets.
-local ANSWER = { [0] = '<ddddd', '<dddddd', '<ddddddd', '<dddddddd', '<ddddddddd' }
+local ANSWER = { [0] = '<dddddd', '<ddddddd', '<dddddddd', '<ddddddddd', '<dddddddddd' }
 local STORED = { '<dddc0', '<ddddc0', '<dddddc0', '<ddddddc0' }
 
 local ops, values = ARGV[1], call('MGET', unpack(KEYS))
@@ -107,10 +107,32 @@ end
 
 local W
 
+local function paused_for(windows)
+  return max(0, windows.extras.paused_until - now)
+end
+
+local function fastest(balance)
+  local best, index
+  for i, r in ipairs(balance.rates) do
+    if not best or r.rate / r.unit > best.rate / best.unit then best, index = r, i end
+  end
+  return best, index
+end
+
+-- Leaves the fastest bucket one token at the end of a pause. So callers resume at the steady rate, and an
+-- operation that does not read the pause still obeys it.
+local function hold_back(balance, windows)
+  local r, i = fastest(balance)
+  if r and paused_for(windows) > 0 then
+    balance[i] = min(MOST, max(balance[i], paused_for(windows) * r.rate + (r.burst - 1) * r.unit))
+    balance.changed = true
+  end
+end
+
 local function answer(balance, windows, times, granted, wait, cost)
-  local n, report, locked_for = #balance.rates, '', 0
-  if windows then report, locked_for = W.report(windows, cost), W.locked_for(windows) end
-  return pack(ANSWER[n], times, 3 + n + #report / 8, granted, wait, locked_for, unpack(balance)) .. report
+  local n, report, locked_for, pause = #balance.rates, '', 0, 0
+  if windows then report, locked_for, pause = W.report(windows, cost), W.locked_for(windows), paused_for(windows) end
+  return pack(ANSWER[n], times, 4 + n + #report / 8, granted, wait, locked_for, pause, unpack(balance)) .. report
 end
 
 -- Decides as many of `repeats` equal requests as get the same answer. Returns it, and how many.
@@ -128,7 +150,7 @@ local function take(balance, windows, cost, max_wait, repeats)
   local locked_for = 0
   if windows then
     wait, times = W.check(windows, cost, wait, times)
-    locked_for = W.locked_for(windows)
+    wait, locked_for = max(wait, paused_for(windows)), W.locked_for(windows)
   end
   if wait > max_wait or locked_for > 0 then
     return answer(balance, windows, repeats, 0, min(MOST, max(wait, locked_for)), cost), repeats
@@ -189,12 +211,15 @@ local function adjust(verb, stored, windows, quota, cost, argument, more)
     local is_on_windows_alone = more[6] == 0 and more[7] == 1
     W.reset(windows, is_on_windows_alone and 0 or until_full(stored))
     add(stored, function() return -MOST end)
-    stored.keep = 0
+    stored.keep, windows.extras.paused_until = 0, 0
+  elseif verb == PAUSE then
+    windows.extras.paused_until = max(windows.extras.paused_until, argument)
   elseif verb == PEEK then
-    local shown, least = argument == 1 and as_planned() or stored, MOST
+    local shown, least = argument == 1 and as_planned() or stored, paused_for(windows) > 0 and 0 or MOST
     for i, r in ipairs(shown.rates) do least = min(least, max(0, r.burst - ceil(shown[i] / r.unit))) end
     return answer(as_planned(), W.preview(windows), 1, 0, W.available(windows, least), 0)
   end
+  hold_back(stored, windows)
   return answer(as_planned(), W.preview(windows), 1, 0, 0, 0)
 end
 
@@ -206,18 +231,25 @@ while at <= #ops do
   if w > 0 then
     W = W or load_windows()
     extras[w] = extras[w] or W.read(values[w])
+    extras[w].paused_until = extras[w].paused_until or tonumber(values[w + 1] or 0) or 0
     windows = { extras = extras[w], rules = W.rules(ops, at, m), locks = locks }
     at = at + 56 * m
   end
   local balance = balances[k] or read(values[k], quota)
   if n > 0 and balance.quota ~= quota and (verb == TAKE or is_idle(balance)) then
+    -- Another rate would stretch the debt that stands for a pause.
+    local r, i = fastest(balance)
+    if r and windows and paused_for(windows) > 0 then balance[i] = min(balance[i], r.burst * r.unit) end
     balance = converted(balance, quota)
   end
   balances[k] = balance
   if verb == TAKE then
     -- The buckets of an earlier plan are left as they are.
     if n == 0 then balance = read(nil, quota) end
-    if windows then W.follow(windows) end
+    if windows then
+      W.follow(windows)
+      hold_back(balance, windows)
+    end
     while repeats > 0 do
       local taken, times = take(balance, windows, cost, argument, repeats)
       answers[#answers + 1], repeats = taken, repeats - times
@@ -238,7 +270,7 @@ call('SET', KEYS[#KEYS], record, 'PX', memory)
 local function store(key, value, micros)
   if micros > 0 then
     -- Expiry counts from a clock in whole milliseconds, which can be almost one behind.
-    call('SET', key, value, 'PX', format('%d', min(micros, MOST) / 1000 + 2))
+    call('SET', key, value, 'PX', format('%d', floor(min(micros, MOST) / 1000) + 2))
   else
     call('DEL', key)
   end
@@ -253,5 +285,8 @@ for k, balance in pairs(balances) do
 end
 for w, value in pairs(extras) do
   if value.changed then store(KEYS[w], W.write(value)) end
+  if value.paused_until ~= (tonumber(values[w + 1] or 0) or 0) then
+    store(KEYS[w + 1], format('%.0f', value.paused_until), value.paused_until - now)
+  end
 end
 return record

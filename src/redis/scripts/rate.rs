@@ -6,9 +6,9 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 
-use super::instruction::{Instruction, More, micros};
+use super::instruction::{Instruction, More};
 use super::rate_units::{MOST, Units};
-use super::script::{CallHeader, MAX_DOUBT, Run, Script, numbers, push};
+use super::script::{CallHeader, MAX_DOUBT, Run, Script, micros, numbers, push};
 use crate::limit::grant::Kinds;
 use crate::limit::labels::Kind;
 use crate::quota::value::{Part, Quota, Span, WindowRule};
@@ -24,7 +24,7 @@ const SHORT_MEMORY: Duration = Duration::from_secs(10);
 
 pub(crate) struct RateScript {
     clock: Arc<StoreClock>,
-    windows_prefix: String,
+    prefix: String,
     /// The quota of the last operation, which is nearly always that of the next.
     last: Mutex<(Quota, SmallVec<[Units; Quota::MAX_PARTS]>)>,
 }
@@ -40,7 +40,7 @@ impl RateScript {
     pub(crate) fn new(clock: Arc<StoreClock>, prefix: &str) -> Self {
         Self {
             clock,
-            windows_prefix: format!("{prefix}:v1:windows:"),
+            prefix: prefix.into(),
             last: Mutex::new((Quota::UNLIMITED, SmallVec::new())),
         }
     }
@@ -112,7 +112,7 @@ impl RateScript {
         answer: &[f64],
         later: usize,
     ) -> Option<RateAnswer> {
-        let (&[granted, wait, locked_for], rest) = answer.split_first_chunk()?;
+        let (&[granted, wait, locked_for, paused_for], rest) = answer.split_first_chunk()?;
         let granted = granted == 1.0;
         let units = self.units(&op.quota);
         let (owed, windows) = rest.split_at_checked(units.len())?;
@@ -162,6 +162,7 @@ impl RateScript {
             granted,
             wait,
             locked_for,
+            paused_for: time(paused_for),
             available,
             receipt,
             used,
@@ -175,7 +176,7 @@ impl Script for RateScript {
 
     const KIND: Kind = Kind::Rate;
     const SOURCE: &'static str = concat!(include_str!("windows.lua"), include_str!("rate.lua"));
-    const COMMANDS: &'static [&'static str] = &["MGET"];
+    const COMMANDS: &'static [&'static str] = &[];
 
     fn encode(
         &self,
@@ -193,7 +194,7 @@ impl Script for RateScript {
                 call.is_stripped.into(),
             ],
         );
-        // The index of each key's second key, which holds its windows and its lock-out. 0 is none.
+        // The index of each key's second key, which holds its windows and its lock-out, or 0. Its pause is next.
         let mut second_keys = vec![0; keys.len()];
         for &Run {
             key,
@@ -202,11 +203,19 @@ impl Script for RateScript {
         } in runs
         {
             // Any other operation may concern the windows of another plan, or a reset.
-            let is_take = matches!(verb, RateVerb::Take { .. });
+            let is_take = matches!(
+                verb,
+                RateVerb::Take {
+                    looks_for_pause: false,
+                    ..
+                }
+            );
             let needs_second = !is_take || *locks == Locks::Expected || Kinds::of(quota).windows;
             if needs_second && second_keys[key] == 0 {
-                keys.push(format!("{}{{{}}}", self.windows_prefix, keys[key]));
-                second_keys[key] = keys.len();
+                second_keys[key] = keys.len() + 1;
+                for kind in ["windows", "pause"] {
+                    keys.push(format!("{}:v1:{kind}:{{{}}}", self.prefix, keys[key]));
+                }
             }
             let Instruction {
                 opcode,

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::limit::labels::Kind;
+use crate::time::StoreTime;
 
 /// How long the store remembers a call that carries something owed, and so how long it is kept here.
 pub(crate) const MAX_DOUBT: Duration = Duration::from_secs(600);
@@ -14,7 +15,7 @@ pub(crate) trait Script: Send + Sync + 'static {
 
     const KIND: Kind;
     const SOURCE: &'static str;
-    /// What it needs besides `TIME`, `SET` and `DEL`.
+    /// What it needs besides `TIME`, `SET`, `MGET` and `DEL`.
     const COMMANDS: &'static [&'static str];
 
     /// Appends the keys of the call, and returns its one argument.
@@ -53,13 +54,17 @@ pub(crate) struct Run<'a, Op> {
 }
 
 /// Scripts compute in doubles, so that is what they are sent and what they return.
-pub(super) fn push(bytes: &mut Vec<u8>, numbers: impl IntoIterator<Item = f64>) {
+pub(crate) fn push(bytes: &mut Vec<u8>, numbers: impl IntoIterator<Item = f64>) {
     numbers
         .into_iter()
         .for_each(|number| bytes.extend(number.to_le_bytes()));
 }
 
-pub(super) fn numbers(bytes: &[u8]) -> Vec<f64> {
+pub(crate) fn micros(time: StoreTime) -> f64 {
+    (time.0 / 1000) as f64
+}
+
+pub(crate) fn numbers(bytes: &[u8]) -> Vec<f64> {
     bytes
         .as_chunks()
         .0

@@ -90,7 +90,7 @@ local function load_windows()
       -- Merges the entry whose tokens lose the least by staying until the next one expires.
       local best, least = 1, math.huge
       for i = 1, n, 2 do
-        local loss = entries[i + 1] * (entries[i + 2] - entries[i])
+        local loss = 1.0 * entries[i + 1] * (entries[i + 2] - entries[i])
         if loss < least then best, least = i, loss end
       end
       entries[best + 3] = entries[best + 3] + entries[best + 1]
@@ -309,15 +309,19 @@ local function load_windows()
     view.extras.changed = view.extras.changed or #windows > 0
   end
 
-  -- Charges the window of each rule what `tokens_for` says, or refunds it.
+  -- Charges the window of each rule what `tokens_for` says, and those of other plans the most of that.
   function W.charge_each(view, tokens_for)
+    if #view.rules == 0 then return end
     W.follow(view)
+    local most = 0
     for i, rule in ipairs(view.rules) do
-      local tokens = tokens_for(i)
-      take(view.chosen[i], rule, now, now, ceil(tokens))
-      if tokens < 0 then put_back(view.chosen[i], rule, 0, 0, -tokens, floor(-tokens)) end
-      view.extras.changed = true
+      take(view.chosen[i], rule, now, now, ceil(tokens_for(i)))
+      most = max(most, ceil(tokens_for(i)))
     end
+    for _, window in ipairs(view.extras[WINDOWS]) do
+      if window[ACTIVE] == 0 then take(window, nil, now, now, most) end
+    end
+    view.extras.changed = true
   end
 
   function W.available(view, least)

@@ -1,24 +1,31 @@
 //! One limit's way to Redis: it names the limit's keys, and hands its operations to a `Sender`.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
+use redis::StreamingCredentialsProvider;
 use tokio::runtime::Handle;
 use tokio::sync::{mpsc, watch};
 
-use super::channel::{Channel, MAX_BACKLOG, Queued, escape};
+use super::channel::{Channel, MAX_BACKLOG, Queued, escape_name};
+use super::connection::Credentials;
 use super::connector::Connector;
+use super::roll_call::Member;
 use super::sender::Sender;
 use crate::key::Key;
-use crate::redis::backend::{Backend, StoreSettings, StoreStatus, Unfinished};
+use crate::limit::labels::Kind;
+use crate::redis::backend::{Backend, StoreSettings, StoreStatus};
 use crate::redis::bulkhead::ops::LeaseOp;
+use crate::redis::fleet::Fleet;
 use crate::redis::link::{Delivery, Failure, Store};
 use crate::redis::rate::ops::{RateAnswer, RateOp};
 use crate::redis::scripts::lease::LeaseScript;
 use crate::redis::scripts::rate::RateScript;
 use crate::redis::scripts::script::Script;
+use crate::redis::unfinished::{MAX_OWED, Unfinished};
+use crate::rejection::Reason;
 use crate::time::StoreTime;
 
 struct Batcher<S: Script> {
@@ -29,13 +36,13 @@ struct Batcher<S: Script> {
 impl<S: Script> Batcher<S> {
     fn new(connector: Arc<Connector>, store: &StoreSettings, name: &str, script: S) -> Self {
         let prefix = &store.prefix;
-        connector.prepare(prefix, store.timeout, S::COMMANDS);
+        connector.prepare(store, S::COMMANDS);
         let channel = Arc::new(Channel {
             script,
             hash: redis::Script::new(S::SOURCE).get_hash().into(),
             connector,
             timeout: store.timeout,
-            key_prefix: format!("{prefix}:v1:{}:{}:", S::KIND.label(), escape(name, &[':'])),
+            key_prefix: format!("{prefix}:v1:{}:{}:", S::KIND.label(), escape_name(name)),
             record_prefix: format!("{prefix}:v1:call:{:x}:", fastrand::u64(..)),
             backlog: AtomicUsize::new(0),
         });
@@ -54,13 +61,18 @@ impl<S: Script> Store<S::Op, S::Answer> for Batcher<S> {
     }
 
     fn send(&self, key: Option<Key>, op: S::Op, mut delivery: Delivery<S::Answer>) {
-        if let Delivery::Callback(reply) = &mut delivery
-            && self.channel.backlog.load(Relaxed) >= MAX_BACKLOG
-        {
-            return reply.fail(Failure::Backlog);
+        let backlog = self.channel.backlog.load(Relaxed);
+        match &mut delivery {
+            Delivery::Callback(reply) if backlog >= MAX_BACKLOG => {
+                return reply.fail(Failure::Backlog);
+            }
+            Delivery::Owed if backlog >= MAX_OWED => {
+                return self.unfinished().on_loss(Reason::TooManyKeys);
+            }
+            _ => {}
         }
         self.channel.backlog.fetch_add(1, Relaxed);
-        let _unfinished = self.channel.connector.unfinished.token();
+        let _unfinished = self.unfinished().token();
         _ = self.inbox.send(Queued {
             key,
             op,
@@ -76,6 +88,10 @@ impl<S: Script> Store<S::Op, S::Answer> for Batcher<S> {
 
     fn runtime(&self) -> &Handle {
         self.channel.connector.started()
+    }
+
+    fn unfinished(&self) -> &Unfinished {
+        &self.channel.connector.unfinished
     }
 
     fn now(&self) -> StoreTime {
@@ -106,13 +122,35 @@ impl Backend for Connector {
         ))
     }
 
-    fn status(self: Arc<Self>, settings: &StoreSettings) -> watch::Receiver<StoreStatus> {
-        self.prepare(&settings.prefix, settings.timeout, &[]);
+    fn enlist(&self, settings: &StoreSettings, kind: Kind, name: &str, fleet: Weak<Fleet>) {
+        let (prefix, name) = (&settings.prefix, escape_name(name));
+        self.new_members.lock().push(Member {
+            key: format!("{prefix}:v1:replicas:{}:{name}", kind.label()),
+            fleet,
+            counted_in_round: 0.0,
+        });
+        self.call_roll();
+    }
+
+    fn call_roll(&self) {
+        self.roll_is_due.notify_one();
+    }
+
+    fn set_credentials(&self, provider: Arc<dyn StreamingCredentialsProvider>) {
+        *self.credentials.lock() = Some(Credentials(provider));
+    }
+
+    fn start(self: Arc<Self>, settings: &StoreSettings) -> Handle {
+        self.prepare(settings, &[]);
+        self.started().clone()
+    }
+
+    fn status(&self) -> watch::Receiver<StoreStatus> {
         self.status.subscribe()
     }
 
-    fn runtime(self: Arc<Self>) -> Handle {
-        self.started().clone()
+    fn close(&self) {
+        self.stop_thread();
     }
 
     fn unfinished(&self) -> &Unfinished {

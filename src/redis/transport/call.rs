@@ -14,12 +14,14 @@ const MAX_TRIES: usize = 8;
 
 pub(super) struct ScriptCall<'a> {
     pub(super) source: &'static str,
-    pub(super) hash: &'a str,
+    /// A script without one is sent whole.
+    pub(super) hash: Option<&'a str>,
     pub(super) keys: &'a [String],
     /// The one of `keys` that chooses the node.
     pub(super) routing_key: &'a str,
     pub(super) arguments: &'a [u8],
-    pub(super) timeout: Duration,
+    /// `None` follows the round trip.
+    pub(super) timeout: Option<Duration>,
 }
 
 pub(super) enum CallError {
@@ -27,12 +29,14 @@ pub(super) enum CallError {
     Outage,
     /// The keys are in different slots, so the call did not run.
     CrossSlot,
+    /// The keys' slot is moving to another node, so the call did not run.
+    Migrating,
 }
 
 impl ScriptCall<'_> {
-    fn command(&self, with_source: bool) -> Cmd {
-        let mut command = redis::cmd(if with_source { "EVAL" } else { "EVALSHA" });
-        command.arg(if with_source { self.source } else { self.hash });
+    fn command(&self, hash: Option<&str>) -> Cmd {
+        let mut command = redis::cmd(hash.map_or("EVAL", |_| "EVALSHA"));
+        command.arg(hash.unwrap_or(self.source));
         command
             .arg(self.keys.len())
             .arg(self.keys)
@@ -42,7 +46,7 @@ impl ScriptCall<'_> {
 
     pub(super) async fn run(&self, connector: &Arc<Connector>) -> Result<Vec<u8>, CallError> {
         let mut node = connector.node_for(self.routing_key);
-        let mut with_source = false;
+        let mut hash = self.hash;
         let mut asking = false;
         for tries in 1.. {
             let fail = |node: &Node, used, cause| {
@@ -50,7 +54,9 @@ impl ScriptCall<'_> {
                 connector.on_change();
                 CallError::Outage
             };
-            let connection = match node.unless_silent(self.timeout, node.connection()).await {
+            // Looking up a name, TCP, TLS and a login each take a round trip or two.
+            let patience = self.timeout.unwrap_or_else(|| 2 * node.usual_timeout());
+            let connection = match node.unless_silent(patience, node.connection()).await {
                 Some(Some(connection)) => connection,
                 Some(None) => {
                     // Another seed of a cluster may be up.
@@ -65,25 +71,29 @@ impl ScriptCall<'_> {
                     return Err(fail(
                         &node,
                         None,
-                        format!("no connection within {:?}", self.timeout),
+                        format!("no connection within {patience:.0?}"),
                     ));
                 }
             };
-            let command = self.command(with_source);
+            if connector.is_sharded.load(Relaxed) && self.spans_keys() {
+                return Err(CallError::CrossSlot);
+            }
+            let timeout = self.timeout.unwrap_or_else(|| node.usual_timeout());
+            let command = self.command(hash);
             let query = async {
                 match asking {
                     true => connection.query_asking(&command).await,
                     false => connection.query(&command).await,
                 }
             };
-            let error: RedisError = match node.unless_silent(self.timeout, query).await {
+            let error: RedisError = match node.unless_silent(timeout, query).await {
                 Some(Ok(answer)) => {
                     node.heard();
                     return Ok(answer);
                 }
                 Some(Err(error)) => error,
                 None => {
-                    let cause = format!("no answer within {:?}", self.timeout);
+                    let cause = format!("no answer within {timeout:.0?}");
                     return Err(fail(&node, Some(&connection), cause));
                 }
             };
@@ -92,16 +102,19 @@ impl ScriptCall<'_> {
                 connector.node_at(&node, host, port.parse().ok()?)
             });
             match (error.code(), redirection) {
+                (Some("TRYAGAIN" | "ASK"), _) if tries >= MAX_TRIES => {
+                    return Err(CallError::Migrating);
+                }
                 _ if tries >= MAX_TRIES => {
                     return Err(fail(&node, Some(&connection), error.to_string()));
                 }
                 // Unlike `SCRIPT LOAD`, `EVAL` needs only the key's own node of a cluster.
-                (Some("NOSCRIPT" | "NOPERM"), _) if !with_source => with_source = true,
+                (Some("NOSCRIPT" | "NOPERM"), _) if hash.is_some() => hash = None,
                 (Some("CROSSSLOT"), _) if self.spans_keys() => {
                     connector.is_sharded.store(true, Relaxed);
                     return Err(CallError::CrossSlot);
                 }
-                (Some("TRYAGAIN"), _) => tokio::time::sleep(self.timeout / MAX_TRIES as u32).await,
+                (Some("TRYAGAIN"), _) => tokio::time::sleep(timeout / MAX_TRIES as u32).await,
                 (code, Some(owner)) => {
                     asking = code == Some("ASK");
                     if !asking {

@@ -23,11 +23,17 @@ pub(super) struct Queued<S: Script> {
     pub(super) _unfinished: TaskTrackerToken,
 }
 
+impl<S: Script> Queued<S> {
+    pub(super) fn is_owed(&self) -> bool {
+        matches!(self.delivery, Delivery::Owed)
+    }
+}
+
 pub(super) struct Channel<S> {
     pub(super) script: S,
     pub(super) hash: String,
     pub(super) connector: Arc<Connector>,
-    pub(super) timeout: Duration,
+    pub(super) timeout: Option<Duration>,
     pub(super) key_prefix: String,
     pub(super) record_prefix: String,
     pub(super) backlog: AtomicUsize,
@@ -44,6 +50,11 @@ impl<S> Channel<S> {
     pub(super) fn is_up(&self, key: Option<Key>) -> bool {
         self.connector.is_up(|| self.redis_key(key))
     }
+}
+
+/// What the keys of one limit have in common after their kind.
+pub(super) fn escape_name(name: &str) -> String {
+    escape(name, &[':'])
 }
 
 /// Braces would choose a cluster slot, and colons would blur the parts of a key.

@@ -3,19 +3,17 @@
 //! The `redis` crate's cluster client hides that, so one dead node would look like a dead cluster.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use redis::Value;
 use redis::cluster_routing::Slot;
-use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use super::connection::at_host;
 use super::connector::Connector;
 use super::node::{Health, Node};
-use super::supervisor::supervise;
 use super::target::Target;
 use crate::redis::backend::StoreStatus;
 
@@ -27,18 +25,26 @@ impl Connector {
         host: &str,
         port: u16,
     ) -> Option<Arc<Node>> {
-        let Target::Server(info) = &from.target else {
-            return None;
+        let (info, seed) = match &from.target {
+            Target::Server(info) => (info, info),
+            Target::Node { info, seed } => (&**info, seed),
+            _ => return None,
         };
-        let info = at_host(info, host, port);
+        let info = Box::new(at_host(info, host, port));
         let host = info.addr().to_string();
         let mut routes = self.routes.write();
         if let Some(known) = routes.nodes.iter().find(|node| node.host == host) {
             return Some(known.clone());
         }
-        let node = Node::new(Target::Server(info), host);
+        let node = Node::new(
+            Target::Node {
+                info,
+                seed: seed.clone(),
+            },
+            host,
+        );
         routes.nodes.push(node.clone());
-        tokio::spawn(supervise(node.clone(), Arc::downgrade(self)));
+        tokio::spawn(self.clone().supervise(node.clone()));
         Some(node)
     }
 
@@ -52,10 +58,7 @@ impl Connector {
     /// Asks one of the nodes that are up which node has which slots.
     async fn read_layout(self: &Arc<Self>) {
         let nodes = self.routes.read().nodes.clone();
-        for node in nodes
-            .iter()
-            .filter(|node| matches!(node.target, Target::Server(_)))
-        {
+        for node in &nodes {
             let Health::Up(connection) = node.health.borrow().clone() else {
                 continue;
             };
@@ -123,25 +126,21 @@ impl Connector {
             self.on_connection();
         }
     }
-}
 
-/// Reads a cluster's layout when it is asked to, and again and again while a node is down.
-pub(super) async fn follow_layout(connector: Weak<Connector>, layout_changed: Arc<Notify>) {
-    loop {
-        layout_changed.notified().await;
-        let Some(connector) = connector.upgrade() else {
-            return;
-        };
-        if connector.follows_layout.load(Relaxed) {
-            connector.read_layout().await;
+    /// Reads a cluster's layout when it is asked to, and again and again while a node is down.
+    pub(super) async fn follow_layout(self: Arc<Self>) {
+        loop {
+            self.layout_changed.notified().await;
+            if self.follows_layout.load(Relaxed) {
+                self.read_layout().await;
+            }
+            if matches!(
+                *self.status.borrow(),
+                StoreStatus::Down { partial: true, .. }
+            ) {
+                self.layout_changed.notify_one();
+            }
+            sleep(Duration::from_millis(250)).await;
         }
-        if matches!(
-            *connector.status.borrow(),
-            StoreStatus::Down { partial: true, .. }
-        ) {
-            layout_changed.notify_one();
-        }
-        drop(connector);
-        sleep(Duration::from_millis(250)).await;
     }
 }

@@ -7,42 +7,51 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
-use redis::RedisResult;
+use redis::AsyncConnectionConfig;
 use redis::cluster_routing::Slot;
-use tokio::runtime::Handle;
-use tokio::sync::{Notify, oneshot, watch};
+use tokio::sync::{Notify, watch};
 
-use super::connection::Connection;
+use super::connection::{Credentials, without_timeouts};
 use super::node::{Health, Node};
+use super::roll_call::Member;
 use super::target::Target;
-use crate::redis::backend::{StoreStatus, Unfinished};
+use super::thread::Thread;
+use crate::redis::backend::{StoreSettings, StoreStatus};
 use crate::redis::clock::StoreClock;
-use crate::time::{Nanos, StoreTime};
+use crate::redis::unfinished::Unfinished;
+use crate::time::Nanos;
+
+/// This many keys keep one call to about a millisecond of Redis's time.
+pub(super) const MAX_KEYS: usize = 32;
 
 pub(crate) struct Connector {
     pub(crate) hosts: String,
-    /// It starts on first use, and ends when the sender is dropped.
-    pub(super) thread: OnceLock<(Handle, oneshot::Sender<()>)>,
+    /// It starts on first use.
+    pub(super) thread: OnceLock<Thread>,
+    pub(super) credentials: Mutex<Option<Credentials>>,
     pub(super) routes: RwLock<Routes>,
     /// Wakes the task that asks a cluster for its layout.
-    pub(super) layout_changed: Arc<Notify>,
-    /// Whether the keys of one call must share a cluster slot.
+    pub(super) layout_changed: Notify,
+    /// Whether the keys of one call must share a cluster slot. They must until a probe says otherwise.
     pub(super) is_sharded: AtomicBool,
     /// Whether the servers are nodes of a cluster, and not one endpoint in front of it.
     pub(super) follows_layout: AtomicBool,
     is_any_down: AtomicBool,
     pub(crate) status: watch::Sender<StoreStatus>,
     pub(super) connections: watch::Sender<u64>,
-    /// The longest timeout of any store that uses this, in nanoseconds.
-    patience: AtomicU64,
+    /// The longest timeout that has been set for any store that uses this, in nanoseconds, or 0.
+    longest_timeout: AtomicU64,
     /// For each key prefix in use, the commands that its scripts need.
-    probes: Mutex<HashMap<String, BTreeSet<&'static str>>>,
+    pub(super) probes: Mutex<HashMap<String, BTreeSet<&'static str>>>,
     pub(super) clock: Arc<StoreClock>,
     pub(crate) unfinished: Unfinished,
+    /// The limits that the roll call has yet to take up.
+    pub(super) new_members: Mutex<Vec<Member>>,
+    pub(super) roll_is_due: Notify,
 }
 
 impl Connector {
-    pub(crate) fn new(seeds: Vec<(Target, String)>, is_sharded: bool) -> Arc<Self> {
+    pub(crate) fn new(seeds: Vec<(Target, String)>, is_cluster: bool) -> Arc<Self> {
         let hosts = seeds
             .iter()
             .map(|seed| &*seed.1)
@@ -56,47 +65,65 @@ impl Connector {
             hosts,
             thread: OnceLock::new(),
             routes: RwLock::new(Routes::new(nodes)),
-            layout_changed: Arc::default(),
-            is_sharded: is_sharded.into(),
-            follows_layout: is_sharded.into(),
+            credentials: Mutex::default(),
+            layout_changed: Notify::new(),
+            is_sharded: true.into(),
+            follows_layout: is_cluster.into(),
             is_any_down: false.into(),
             status: watch::Sender::new(StoreStatus::Connecting),
             connections: watch::Sender::new(0),
-            patience: 0.into(),
+            longest_timeout: 0.into(),
             probes: Mutex::default(),
             clock: Arc::new(StoreClock::new()),
             unfinished: Unfinished::default(),
+            new_members: Mutex::default(),
+            roll_is_due: Notify::new(),
         })
     }
 
     /// Notes what a store needs, and starts to connect.
-    pub(crate) fn prepare(
-        self: &Arc<Self>,
-        prefix: &str,
-        patience: Duration,
-        commands: &[&'static str],
-    ) {
-        self.patience.fetch_max(Nanos::from(patience).0, Relaxed);
-        self.probes
-            .lock()
-            .entry(prefix.into())
+    pub(crate) fn prepare(self: &Arc<Self>, settings: &StoreSettings, commands: &[&'static str]) {
+        let timeout = Nanos::from(settings.timeout.unwrap_or_default());
+        self.longest_timeout.fetch_max(timeout.0, Relaxed);
+        let mut probes = self.probes.lock();
+        probes
+            .entry(settings.prefix.clone())
             .or_default()
             .extend(commands);
+        drop(probes);
         self.started();
     }
 
-    fn patience(&self) -> Duration {
-        Duration::from_nanos(self.patience.load(Relaxed))
+    pub(super) fn connection_config(&self) -> AsyncConnectionConfig {
+        match self.credentials.lock().clone() {
+            Some(provider) => without_timeouts().set_credentials_provider(provider),
+            None => without_timeouts(),
+        }
+    }
+
+    pub(super) fn keys_in_a_call(&self) -> usize {
+        if self.is_sharded.load(Relaxed) {
+            1
+        } else {
+            MAX_KEYS
+        }
+    }
+
+    pub(super) fn longest_timeout(&self) -> Option<Duration> {
+        Some(Duration::from_nanos(self.longest_timeout.load(Relaxed)))
+            .filter(|time| !time.is_zero())
     }
 
     /// How long one sentinel or cluster node gets to say where the keys are.
     pub(super) fn lookup_timeout(&self) -> Duration {
-        self.patience().max(Duration::from_secs(1))
+        self.longest_timeout()
+            .unwrap_or_default()
+            .max(Duration::from_secs(1))
     }
 
     /// Connecting takes a few round trips.
     pub(super) fn connect_timeout(&self) -> Duration {
-        (4 * self.patience()).max(Duration::from_secs(5))
+        (4 * self.lookup_timeout()).max(Duration::from_secs(5))
     }
 
     pub(super) fn node_for(&self, key: &str) -> Arc<Node> {
@@ -124,6 +151,7 @@ impl Connector {
     pub(super) fn on_connection(&self) {
         self.on_change();
         self.connections.send_modify(|count| *count += 1);
+        self.roll_is_due.notify_one();
     }
 
     /// Works out the status from the health of the nodes.
@@ -139,6 +167,7 @@ impl Connector {
             }
         }
         let partial = causes.len() < nodes.len();
+        let is_evicting = nodes.iter().any(|node| node.is_evicting());
         let knows_layout = !routes.owners.is_empty();
         self.is_any_down
             .store(routes.nodes.iter().any(|node| node.is_down()), Release);
@@ -148,6 +177,7 @@ impl Connector {
         }
         match causes.is_empty() {
             true if is_connecting => {}
+            true if is_evicting => self.announce(StoreStatus::Evicting),
             true => self.announce(StoreStatus::Up),
             false => self.announce(StoreStatus::Down {
                 cause: causes.join("; "),
@@ -160,7 +190,7 @@ impl Connector {
     fn announce(&self, new: StoreStatus) {
         let kind = |status: &StoreStatus| match status {
             StoreStatus::Down { partial, .. } => Err(*partial),
-            other => Ok(*other == StoreStatus::Up),
+            other => Ok(other.clone()),
         };
         let changed = self
             .status
@@ -171,39 +201,12 @@ impl Connector {
             StoreStatus::Down { cause, partial } => {
                 tracing::error!(target: "tower_weir", cause, partial, "store is down")
             }
+            StoreStatus::Evicting => {
+                tracing::warn!(target: "tower_weir", hosts = self.hosts, "store is evicting keys")
+            }
             _ => tracing::info!(target: "tower_weir", hosts = self.hosts, "store is up"),
         }
         _ = changed;
-    }
-
-    /// Checks that the scripts would run. A server that is demoted, full or forbidden to run some
-    /// command still answers `PING`, and the status would flap.
-    pub(super) async fn probe(
-        &self,
-        connection: &Connection,
-        near: Option<&str>,
-    ) -> RedisResult<()> {
-        // In this order, each command finds the scratch key as it needs it.
-        const ORDER: &str =
-            "TIME SET MGET DEL ZADD ZSCORE ZRANGE ZRANGEBYSCORE ZREVRANGEBYSCORE PEXPIREAT ZREM";
-        let probes = self.probes.lock().clone();
-        for (prefix, needed) in probes {
-            let is_needed =
-                |name: &&str| needed.contains(name) || ["TIME", "SET", "DEL"].contains(name);
-            let mut command = redis::cmd("EVAL");
-            command.arg(include_str!("../scripts/probe.lua")).arg(1);
-            command.arg(format!("{prefix}:v1:probe:{{{}}}", near.unwrap_or("-")));
-            command.arg(ORDER.split(' ').filter(is_needed).collect::<Vec<_>>());
-            match connection.query::<(u64, u64)>(&command).await {
-                Ok((seconds, micros)) => self
-                    .clock
-                    .set(StoreTime((seconds * 1_000_000 + micros) * 1000)),
-                // The node is alive, and the slot is another one's.
-                Err(error) if error.redirect_node().is_some() => self.layout_changed.notify_one(),
-                Err(error) => return Err(error),
-            }
-        }
-        Ok(())
     }
 }
 

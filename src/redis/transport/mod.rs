@@ -7,6 +7,8 @@ mod cluster;
 mod connection;
 pub(crate) mod connector;
 mod node;
+mod probe;
+mod roll_call;
 mod sender;
 pub(crate) mod sentinel;
 mod supervisor;

@@ -8,7 +8,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -16,6 +16,13 @@ use tokio::time::timeout;
 
 use super::connection::Connection;
 use super::target::Target;
+
+/// A timeout that follows the round trip is this many round trips, within the range below.
+const ROUND_TRIPS: u32 = 4;
+const SHORTEST_TIMEOUT: Duration = Duration::from_millis(50);
+const LONGEST_TIMEOUT: Duration = Duration::from_secs(2);
+/// The timeout until a round trip has been measured.
+const FIRST_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(super) struct Node {
     pub(super) target: Target,
@@ -25,6 +32,9 @@ pub(super) struct Node {
     answers: AtomicU64,
     /// The key of the last call that failed. A probe uses its cluster slot.
     pub(super) failed_key: Mutex<Option<String>>,
+    /// The last two. The shorter one counts, so that one stall does not lengthen the timeout.
+    round_trips: Mutex<[Option<Duration>; 2]>,
+    pub(super) last_eviction: Mutex<Option<Instant>>,
 }
 
 #[derive(Clone)]
@@ -43,6 +53,8 @@ impl Node {
             health,
             answers: 0.into(),
             failed_key: Mutex::default(),
+            round_trips: Mutex::default(),
+            last_eviction: Mutex::default(),
         })
     }
 
@@ -65,6 +77,29 @@ impl Node {
 
     pub(super) fn heard(&self) {
         self.answers.fetch_add(1, Relaxed);
+    }
+
+    /// The connection may lead to a server at another distance.
+    pub(super) fn on_new_connection(&self) {
+        self.heard();
+        *self.round_trips.lock() = [None; 2];
+    }
+
+    pub(super) fn on_round_trip(&self, time: Duration) {
+        let mut last = self.round_trips.lock();
+        *last = [last[1], Some(time)];
+    }
+
+    /// How long the server may be silent, unless the user has said.
+    pub(super) fn usual_timeout(&self) -> Duration {
+        let round_trip = self.round_trips.lock().into_iter().flatten().min();
+        let timeout = round_trip.map_or(FIRST_TIMEOUT, |time| time * ROUND_TRIPS);
+        timeout.clamp(SHORTEST_TIMEOUT, LONGEST_TIMEOUT)
+    }
+
+    pub(super) fn is_evicting(&self) -> bool {
+        let last = *self.last_eviction.lock();
+        last.is_some_and(|time| time.elapsed() < Duration::from_secs(60))
     }
 
     /// Runs `future` until the server has been silent for `patience`.

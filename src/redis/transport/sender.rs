@@ -11,6 +11,7 @@
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
 use std::future::poll_fn;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -23,13 +24,15 @@ use tokio::sync::mpsc;
 
 use super::call::{CallError, ScriptCall};
 use super::channel::{Channel, MAX_BACKLOG, Queued};
+use super::connector::MAX_KEYS;
 use crate::key::Key;
+use crate::limit::labels::Kind;
 use crate::redis::link::{Delivery, Failure};
 use crate::redis::scripts::script::{CallHeader, MAX_DOUBT, Run, Script};
+use crate::rejection::Reason;
 
-/// These keep one call to about a millisecond of Redis's time.
+/// This many operations keep one call to about a millisecond of Redis's time.
 const MAX_OPS: usize = 256;
-const MAX_KEYS: usize = 32;
 
 /// The operations of one call, grouped by key.
 struct Call<S: Script> {
@@ -116,13 +119,6 @@ impl<S: Script> Sender<S> {
             arrivals.drain(..).for_each(|op| self.enqueue(op));
             if should_retry {
                 next_retry = tokio::time::Instant::now() + Duration::from_millis(500);
-                // The limit is gone and Redis still is, so nobody is left to finish the work for.
-                if is_closed
-                    && calls.is_empty()
-                    && self.queues.keys().all(|&key| !channel.is_up(key))
-                {
-                    return;
-                }
                 self.ready.extend(self.stalled.drain(..));
                 let is_back = |call: &mut Call<S>| channel.is_up(call.keys[0]);
                 calls.extend(
@@ -245,7 +241,7 @@ impl<S: Script> Channel<S> {
     /// Drops an operation that is not worth sending, and tells its caller why.
     fn unless_hopeless(&self, mut queued: Queued<S>, check_server: bool) -> Option<Queued<S>> {
         let is_down = || check_server && !self.is_up(queued.key);
-        let longest_wait = (4 * self.timeout).max(Duration::from_secs(2));
+        let longest_wait = (4 * self.timeout.unwrap_or_default()).max(Duration::from_secs(2));
         match &mut queued.delivery {
             Delivery::Callback(reply) if !reply.is_wanted() => {}
             Delivery::Callback(reply) if is_down() => reply.fail(Failure::Outage),
@@ -260,13 +256,13 @@ impl<S: Script> Channel<S> {
     }
 
     async fn send(&self, mut call: Call<S>) -> (Call<S>, Ending) {
-        let is_owed = |queued: &Queued<S>| matches!(queued.delivery, Delivery::Owed);
         // After this long the store has forgotten the call, and what is owed might count twice.
         if call
             .in_doubt_since
             .is_some_and(|since| since.elapsed() > MAX_DOUBT)
         {
-            return (call, Ending::Answered);
+            let ending = self.give_up(&call);
+            return (call, ending);
         }
         let mut keys: Vec<_> = call.keys.iter().map(|&key| self.redis_key(key)).collect();
         let routing_key = keys[0].clone();
@@ -274,21 +270,20 @@ impl<S: Script> Channel<S> {
             Some(sequence) => format!("{}{sequence}", self.record_prefix),
             None => format!("{}{{{routing_key}}}", self.record_prefix),
         };
-        let owes = call.ops.iter().any(is_owed);
         let is_stripped = call.in_doubt_since.is_some();
         let header = CallHeader {
             record: &record,
             serial: call.serial,
-            owes,
+            owes: call.ops.iter().any(Queued::is_owed),
             is_stripped,
         };
         let arguments = self.script.encode(
             &header,
-            &call.runs(|op| !is_stripped || is_owed(op)),
+            &call.runs(|op| !is_stripped || op.is_owed()),
             &mut keys,
         );
         let source = S::SOURCE;
-        let hash = &*self.hash;
+        let hash = Some(&*self.hash);
         let timeout = self.timeout;
         let script = ScriptCall {
             source,
@@ -300,21 +295,35 @@ impl<S: Script> Channel<S> {
         };
         let ending = match script.run(&self.connector).await {
             Ok(answer) => {
-                self.deliver(&mut call.ops, &answer);
+                // Answers reach wakers and the recorder of metrics, whose panics must not end the store.
+                _ = catch_unwind(AssertUnwindSafe(|| self.deliver(&mut call.ops, &answer)));
                 Ending::Answered
             }
-            Err(CallError::CrossSlot) => Ending::NotRun,
-            Err(CallError::Outage) => {
+            Err(CallError::CrossSlot) if !is_stripped => Ending::NotRun,
+            // It may have run before the server turned out to be sharded, and cannot be asked about.
+            Err(CallError::CrossSlot) => self.give_up(&call),
+            Err(error) => {
                 for queued in &mut call.ops {
                     if let Delivery::Callback(reply) = &mut queued.delivery {
                         reply.fail(Failure::Outage);
                     }
+                }
+                if matches!(error, CallError::Migrating) && !is_stripped {
+                    return (call, Ending::NotRun);
                 }
                 call.in_doubt_since.get_or_insert_with(Instant::now);
                 Ending::InDoubt
             }
         };
         (call, ending)
+    }
+
+    /// Drops a call that may or may not have run. A lease that is not released runs out by itself.
+    fn give_up(&self, call: &Call<S>) -> Ending {
+        if S::KIND == Kind::Rate && call.ops.iter().any(Queued::is_owed) {
+            self.connector.unfinished.on_loss(Reason::StoreDown);
+        }
+        Ending::Answered
     }
 
     /// A reply that gets no answer is dropped with its call, which tells its caller to fall back.

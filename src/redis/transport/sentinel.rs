@@ -4,10 +4,10 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use redis::{ConnectionInfo, ErrorKind, RedisConnectionInfo, RedisResult};
+use redis::{AsyncConnectionConfig, ConnectionInfo, ErrorKind, RedisConnectionInfo, RedisResult};
 use tokio::time::{sleep, timeout};
 
-use super::connection::{Connection, at_host, open};
+use super::connection::{Connection, at_host, open, without_timeouts};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -38,10 +38,13 @@ impl Sentinels {
     /// absent sentinels do not turn that into an outage.
     pub(super) async fn connect(
         &self,
+        config: &AsyncConnectionConfig,
         patience: Duration,
         was_down: bool,
     ) -> RedisResult<Connection> {
-        let open_at = |(host, port): Address| open(at_host(&self.all[0], &host, port));
+        let open_at = |(host, port): Address| async move {
+            open(&at_host(&self.all[0], &host, port), config).await
+        };
         let last = self.primary.lock().clone().filter(|_| !was_down);
         if let Some(last) = last
             && let Ok(Ok(connection)) = timeout(patience, open_at(last)).await
@@ -85,20 +88,26 @@ impl Sentinels {
     }
 }
 
-/// A sentinel has no databases, and often no password, although the URL has both for the primary.
-async fn ask(sentinel: &ConnectionInfo, name: &str) -> RedisResult<Address> {
-    let settings = sentinel.redis_settings().clone().set_db(0);
-    let connection = match open(sentinel.clone().set_redis_settings(settings)).await {
-        Err(error) if !error.is_io_error() => {
-            open(
-                sentinel
-                    .clone()
-                    .set_redis_settings(RedisConnectionInfo::default()),
-            )
-            .await?
+/// The URL has the primary's user, password and database. A sentinel has no databases, and it may know
+/// only the password, or neither.
+async fn open_sentinel(sentinel: &ConnectionInfo) -> RedisResult<Connection> {
+    let config = without_timeouts();
+    let open_as = async |login| open(&sentinel.clone().set_redis_settings(login), &config).await;
+    let (whole, nobody) = (sentinel.redis_settings(), RedisConnectionInfo::default);
+    let password_alone = whole
+        .password()
+        .map(|password| nobody().set_password(password));
+    let mut opened = open_as(whole.clone().set_db(0)).await;
+    for login in password_alone.into_iter().chain([nobody()]) {
+        if opened.as_ref().is_err_and(|error| !error.is_io_error()) {
+            opened = open_as(login).await;
         }
-        result => result?,
-    };
+    }
+    opened
+}
+
+async fn ask(sentinel: &ConnectionInfo, name: &str) -> RedisResult<Address> {
+    let connection = open_sentinel(sentinel).await?;
     let command = redis::cmd("SENTINEL")
         .arg("GET-MASTER-ADDR-BY-NAME")
         .arg(name)

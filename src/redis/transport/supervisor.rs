@@ -1,10 +1,12 @@
 //! The task that keeps one server connected.
 
+use std::panic::AssertUnwindSafe;
 use std::pin::pin;
-use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
-use futures_util::future::{Either, select};
+use futures_util::future::{Either, FutureExt, join, select};
 use redis::RedisResult;
 use tokio::time::{sleep, timeout};
 
@@ -14,78 +16,90 @@ use super::node::{Health, Node};
 
 const FIRST_RETRY: Duration = Duration::from_millis(50);
 const SLOWEST_RETRY: Duration = Duration::from_millis(500);
-/// Keeps firewalls from dropping an idle connection silently, which would cost a request a timeout.
-const HEARTBEAT: Duration = Duration::from_secs(15);
+const PROBE_INTERVAL: Duration = Duration::from_secs(3);
 
-impl Node {
-    async fn connect(&self, connector: &Connector) -> RedisResult<Connection> {
-        let connection = self
+impl Connector {
+    pub(super) async fn supervise(self: Arc<Self>, node: Arc<Node>) {
+        let mut health = node.health.subscribe();
+        let mut pause = FIRST_RETRY;
+        while self.uses(&node) {
+            let current = health.borrow_and_update().clone();
+            if let Health::Up(connection) = current {
+                let moved = pin!(node.target.until_moved(self.lookup_timeout()));
+                let failed = pin!(self.until_a_probe_fails(&node, &connection));
+                if let Either::Right(_) =
+                    select(pin!(health.changed()), select(moved, failed)).await
+                {
+                    node.replace(Some(&connection), Health::Connecting);
+                }
+                pause = FIRST_RETRY;
+                continue;
+            }
+            if let Health::Down(_) = current {
+                self.on_change();
+                sleep(pause).await;
+                pause = (pause * 2).min(SLOWEST_RETRY);
+            }
+            // A provider of credentials is foreign code, and rustls panics if it has no cryptography.
+            let connecting = AssertUnwindSafe(self.connect(&node)).catch_unwind();
+            let next = match timeout(self.connect_timeout(), connecting).await {
+                Ok(Ok(Ok(connection))) => Health::Up(Arc::new(connection)),
+                Ok(Ok(Err(error))) => Health::Down(error.to_string()),
+                Ok(Err(_)) => Health::Down(PANICKED.into()),
+                Err(_) => Health::Down("no answer when connecting".into()),
+            };
+            let is_up = matches!(next, Health::Up(_));
+            node.health.send_replace(next);
+            if is_up {
+                self.on_connection()
+            } else {
+                self.on_change()
+            }
+        }
+    }
+
+    async fn connect(&self, node: &Node) -> RedisResult<Connection> {
+        let config = self.connection_config();
+        let connecting = node
             .target
-            .connect(connector.lookup_timeout(), self.is_down())
-            .await?;
-        self.heard();
-        let failed_key = self.failed_key.lock().clone();
-        let probed = connector.probe(&connection, failed_key.as_deref()).await;
-        probed.inspect_err(|_| self.target.try_another_way())?;
-        self.heard();
+            .connect(config, self.lookup_timeout(), node.is_down());
+        let connection = connecting.await?;
+        node.on_new_connection();
+        let is_one_server =
+            async { !self.follows_layout.load(Relaxed) && self.is_one_server(&connection).await };
+        let (probed, is_one_server) =
+            join(self.probe(node, &connection, false), is_one_server).await;
+        probed.inspect_err(|_| node.target.try_another_way())?;
+        self.is_sharded.store(!is_one_server, Relaxed);
+        node.heard();
         Ok(connection)
+    }
+
+    /// The probes also keep firewalls from dropping an idle connection silently.
+    async fn until_a_probe_fails(&self, node: &Node, connection: &Connection) {
+        let (mut is_first, mut evicted) = (true, None);
+        loop {
+            // A server that will not tell is asked only once, because it may log each refusal.
+            let probe = self.probe(node, connection, is_first || evicted.is_some());
+            let Ok(Ok(count)) = timeout(self.connect_timeout(), probe).await else {
+                return;
+            };
+            if let Some((before, after)) = evicted.zip(count) {
+                on_evictions(node, u64::saturating_sub(after, before));
+                self.on_change();
+            }
+            (is_first, evicted) = (false, count);
+            sleep(PROBE_INTERVAL).await;
+        }
     }
 }
 
-/// Keeps `node` connected. It holds the connector weakly, so that it ends with the last store.
-pub(super) async fn supervise(node: Arc<Node>, connector: Weak<Connector>) {
-    let mut health = node.health.subscribe();
-    let mut pause = FIRST_RETRY;
-    loop {
-        let Some(connector) = connector
-            .upgrade()
-            .filter(|connector| connector.uses(&node))
-        else {
-            return;
-        };
-        let current = health.borrow_and_update().clone();
-        if let Health::Up(connection) = current {
-            let weak = Arc::downgrade(&connector);
-            let patience = connector.lookup_timeout();
-            drop(connector);
-            let changed = pin!(health.changed());
-            let moved = pin!(node.target.until_moved(patience));
-            let is_usable = match timeout(HEARTBEAT, select(changed, moved)).await {
-                Ok(Either::Left(_)) => true,
-                Ok(Either::Right(_)) => false,
-                Err(_) => {
-                    let Some(connector) = weak.upgrade() else {
-                        return;
-                    };
-                    let probe = connector.probe(&connection, None);
-                    matches!(
-                        timeout(connector.connect_timeout(), probe).await,
-                        Ok(Ok(()))
-                    )
-                }
-            };
-            if !is_usable {
-                node.replace(Some(&connection), Health::Connecting);
-            }
-            pause = FIRST_RETRY;
-            continue;
-        }
-        if let Health::Down(_) = current {
-            connector.on_change();
-            sleep(pause).await;
-            pause = (pause * 2).min(SLOWEST_RETRY);
-        }
-        let next = match timeout(connector.connect_timeout(), node.connect(&connector)).await {
-            Ok(Ok(connection)) => Health::Up(Arc::new(connection)),
-            Ok(Err(error)) => Health::Down(error.to_string()),
-            Err(_) => Health::Down("no answer when connecting".into()),
-        };
-        let is_up = matches!(next, Health::Up(_));
-        node.health.send_replace(next);
-        if is_up {
-            connector.on_connection()
-        } else {
-            connector.on_change()
-        }
+const PANICKED: &str = "connecting panicked; for TLS, enable tower-weir's `redis-tls` feature";
+
+fn on_evictions(node: &Node, count: u64) {
+    if count > 0 {
+        *node.last_eviction.lock() = Some(Instant::now());
     }
+    #[cfg(feature = "metrics")]
+    crate::limit::metrics::evicted(&node.host, count);
 }

@@ -3,13 +3,18 @@
 use std::time::Duration;
 
 use redis::sentinel::SentinelClient;
-use redis::{ConnectionInfo, RedisResult};
+use redis::{AsyncConnectionConfig, ConnectionInfo, RedisResult};
 
-use super::connection::{Connection, open, without_timeouts};
+use super::connection::{Connection, open, open_in_the_name_of};
 use super::sentinel::Sentinels;
 
 pub(crate) enum Target {
     Server(ConnectionInfo),
+    /// A node that a cluster has named, and the server at which the store entered the cluster.
+    Node {
+        info: Box<ConnectionInfo>,
+        seed: ConnectionInfo,
+    },
     Sentinels(Sentinels),
     /// The user's own client finds the primary by itself.
     SentinelClient(tokio::sync::Mutex<SentinelClient>),
@@ -19,19 +24,18 @@ impl Target {
     /// `patience` is how long one sentinel gets before the next is asked.
     pub(super) async fn connect(
         &self,
+        config: AsyncConnectionConfig,
         patience: Duration,
         was_down: bool,
     ) -> RedisResult<Connection> {
         match self {
-            Self::Server(info) => open(info.clone()).await,
-            Self::Sentinels(sentinels) => sentinels.connect(patience, was_down).await,
+            Self::Server(info) => open(info, &config).await,
+            Self::Node { info, seed } => open_in_the_name_of(seed, info, config).await,
+            Self::Sentinels(sentinels) => sentinels.connect(&config, patience, was_down).await,
             Self::SentinelClient(client) => {
                 let mut client = client.lock().await;
-                let config = without_timeouts();
-                client
-                    .get_async_connection_with_config(&config)
-                    .await
-                    .map(Connection)
+                let connection = client.get_async_connection_with_config(&config).await;
+                connection.map(Connection)
             }
         }
     }
