@@ -165,7 +165,7 @@ impl Deadline {
     /// It is never more than the whole length, even on a runtime whose clock is behind.
     pub(crate) fn time_left(&self) -> Duration {
         match self.length {
-            Duration::MAX => Duration::MAX,
+            Duration::MAX | Duration::ZERO => self.length,
             length => length.saturating_sub(self.elapsed()),
         }
     }

@@ -10,22 +10,14 @@ use tokio::sync::watch;
 use super::bulkhead::ops::LeaseOp;
 use super::fleet::Fleet;
 use super::link::Store;
-use super::rate::ops::{RateAnswer, RateOp};
+use super::rate::ops::RateOp;
 use super::unfinished::Unfinished;
 use crate::limit::labels::Kind;
 
 pub(crate) trait Backend: Send + Sync {
-    fn rates(
-        self: Arc<Self>,
-        settings: &StoreSettings,
-        name: &str,
-    ) -> Box<dyn Store<RateOp, RateAnswer>>;
+    fn rates(self: Arc<Self>, settings: &StoreSettings, name: &str) -> Box<dyn Store<RateOp>>;
 
-    fn leases(
-        self: Arc<Self>,
-        settings: &StoreSettings,
-        name: &str,
-    ) -> Box<dyn Store<LeaseOp, u64>>;
+    fn leases(self: Arc<Self>, settings: &StoreSettings, name: &str) -> Box<dyn Store<LeaseOp>>;
 
     /// Counts this replica among those that share a limit, and keeps `fleet` up to date while it lasts.
     fn enlist(&self, settings: &StoreSettings, kind: Kind, name: &str, fleet: Weak<Fleet>);

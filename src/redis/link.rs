@@ -1,5 +1,8 @@
 //! What a shared limit asks of its store.
 
+use std::pin::Pin;
+use std::task::{Context, Poll};
+
 use tokio::runtime::Handle;
 use tokio::sync::{oneshot, watch};
 
@@ -8,13 +11,20 @@ use crate::key::Key;
 use crate::rejection::{Reason, Rejection};
 use crate::time::StoreTime;
 
+pub(crate) trait Operation: Clone + PartialEq + Send + Sync + 'static {
+    type Answer: Send + Sync;
+
+    /// What gives back a grant that has found nobody waiting for it.
+    fn undo(&self, answer: &Self::Answer, arrival: Arrival) -> Option<Self>;
+}
+
 /// One limit's connection to its store. The operations on one key run in the order of sending.
-pub(crate) trait Store<Op, Answer>: Send + Sync {
+pub(crate) trait Store<Op: Operation>: Send + Sync {
     /// Whether it is worth sending anything for this key.
     fn is_up(&self, key: Option<Key>) -> bool;
 
     /// It never blocks. Without a reply it runs no foreign code, so it may be called under a lock.
-    fn send(&self, key: Option<Key>, op: Op, delivery: Delivery<Answer>);
+    fn send(&self, key: Option<Key>, op: Op, delivery: Delivery<Op>);
 
     /// Counts the connections that have been made. After a new one, the store may have lost its data.
     fn connections(&self) -> watch::Receiver<u64>;
@@ -28,22 +38,15 @@ pub(crate) trait Store<Op, Answer>: Send + Sync {
     fn now(&self) -> StoreTime;
 }
 
-pub(crate) enum Delivery<Answer> {
+pub(crate) enum Delivery<Op: Operation> {
     /// The operation must run exactly once, even if that has to wait for the end of an outage.
     Owed,
     /// The operation is dropped if the store is away.
     IfUp,
-    Callback(Box<dyn Callback<Answer>>),
-}
-
-pub(crate) trait Callback<Answer>: Send {
-    /// Whether anyone still waits. If not, an operation that has not been sent is dropped.
-    fn is_wanted(&self) -> bool;
-
-    fn fail(&mut self, failure: Failure);
-
-    /// This can follow [`fail`](Self::fail), if the operation turns out to have run after all.
-    fn answer(self: Box<Self>, answer: Answer);
+    /// It is dropped too if its caller leaves before it is sent.
+    Reply(oneshot::Sender<Result<Op::Answer, Failure>>),
+    /// Its caller has been told of a failure, but it may have run all the same.
+    Failed,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -61,60 +64,75 @@ pub(crate) enum Arrival {
     Late,
 }
 
-struct PendingCall<T, F> {
-    caller: Option<oneshot::Sender<Result<T, Failure>>>,
-    convert: F,
-}
-
-impl<Answer, T: Send, F: FnOnce(Answer, Arrival) -> T + Send> Callback<Answer>
-    for PendingCall<T, F>
-{
-    fn is_wanted(&self) -> bool {
-        self.caller
-            .as_ref()
-            .is_some_and(|caller| !caller.is_closed())
+impl<Op: Operation> Delivery<Op> {
+    pub(super) fn is_wanted(&self) -> bool {
+        match self {
+            Self::Reply(caller) => !caller.is_closed(),
+            other => !matches!(other, Self::Failed),
+        }
     }
 
-    fn fail(&mut self, failure: Failure) {
-        if let Some(caller) = self.caller.take() {
+    /// Tells the caller, if there is one.
+    pub(super) fn fail(&mut self, failure: Failure) {
+        if let Self::Reply(_) = self
+            && let Self::Reply(caller) = std::mem::replace(self, Self::Failed)
+        {
             _ = caller.send(Err(failure));
         }
     }
 
-    fn answer(self: Box<Self>, answer: Answer) {
-        let arrival = if self.caller.is_some() {
-            Arrival::InTime
-        } else {
-            Arrival::Late
-        };
-        let converted = (self.convert)(answer, arrival);
-        if let Some(caller) = self.caller {
-            _ = caller.send(Ok(converted));
+    /// Passes on the answer to `op`. Returns what the store is owed if nobody takes it.
+    pub(super) fn answer(self, op: &Op, answer: Op::Answer) -> Option<Op> {
+        match self {
+            Self::Reply(caller) => op.undo(&caller.send(Ok(answer)).err()?.ok()?, Arrival::InTime),
+            Self::Failed => op.undo(&answer, Arrival::Late),
+            Self::Owed | Self::IfUp => None,
         }
     }
 }
 
-impl<Op, Answer> dyn Store<Op, Answer> {
-    /// Sends an operation now. `convert` runs even if the caller has gone by the time of the answer,
-    /// so a result that gives itself back when it is dropped can never be lost.
-    pub(crate) fn call<T: Send + 'static, F: FnOnce(Answer, Arrival) -> T + Send + 'static>(
-        &self,
-        key: Option<Key>,
-        op: Op,
-        convert: F,
-    ) -> impl Future<Output = Result<T, Failure>> + Send + Sync + use<T, F, Op, Answer> {
+/// The answer to an operation. Dropping it gives back whatever was granted, before or after it arrives.
+pub(crate) struct Asking<'a, Op: Operation> {
+    store: &'a dyn Store<Op>,
+    key: Option<Key>,
+    op: &'a Op,
+    answer: oneshot::Receiver<Result<Op::Answer, Failure>>,
+}
+
+impl<Op: Operation> dyn Store<Op> {
+    /// Sends an operation now.
+    pub(crate) fn ask<'a>(&'a self, key: Option<Key>, op: &'a Op) -> Asking<'a, Op> {
         let (caller, answer) = oneshot::channel();
         if self.is_up(key) {
-            self.send(
-                key,
-                op,
-                Delivery::Callback(Box::new(PendingCall {
-                    caller: Some(caller),
-                    convert,
-                })),
-            );
+            self.send(key, op.clone(), Delivery::Reply(caller));
         }
-        async { answer.await.unwrap_or(Err(Failure::Outage)) }
+        Asking {
+            store: self,
+            key,
+            op,
+            answer,
+        }
+    }
+}
+
+impl<Op: Operation> Future for Asking<'_, Op> {
+    type Output = Result<Op::Answer, Failure>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let answer = Pin::new(&mut self.answer).poll(cx);
+        answer.map(|answer| answer.unwrap_or(Err(Failure::Outage)))
+    }
+}
+
+impl<Op: Operation> Drop for Asking<'_, Op> {
+    /// Once the channel is closed, an answer is either in it already or goes back to its sender.
+    fn drop(&mut self) {
+        self.answer.close();
+        if let Ok(Ok(answer)) = self.answer.try_recv()
+            && let Some(undo) = self.op.undo(&answer, Arrival::InTime)
+        {
+            self.store.send(self.key, undo, Delivery::Owed);
+        }
     }
 }
 

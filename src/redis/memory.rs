@@ -14,8 +14,8 @@ use tokio::sync::watch;
 use super::backend::{Backend, StoreSettings, StoreStatus};
 use super::bulkhead::ops::LeaseOp;
 use super::fleet::Fleet;
-use super::link::{Delivery, Store};
-use super::rate::ops::{RateAnswer, RateOp};
+use super::link::{Delivery, Operation, Store};
+use super::rate::ops::RateOp;
 use super::scripts::memory::{LeasePool, run_rate_op};
 use super::store::RedisStore;
 use super::unfinished::Unfinished;
@@ -182,37 +182,29 @@ impl Client {
 }
 
 impl Backend for Client {
-    fn rates(
-        self: Arc<Self>,
-        settings: &StoreSettings,
-        name: &str,
-    ) -> Box<dyn Store<RateOp, RateAnswer>> {
-        self.link(settings, name, |data: &mut Data, key, op: RateOp, now| {
+    fn rates(self: Arc<Self>, settings: &StoreSettings, name: &str) -> Box<dyn Store<RateOp>> {
+        self.link(settings, name, |data: &mut Data, key, op: &RateOp, now| {
             let new = || KeyState::new(Meters::full(&op.quota), true);
             run_rate_op(
                 data.rates.entry(key).or_insert_with(new),
-                &op,
+                op,
                 now,
                 &mut data.last_serial,
             )
         })
     }
 
-    fn leases(
-        self: Arc<Self>,
-        settings: &StoreSettings,
-        name: &str,
-    ) -> Box<dyn Store<LeaseOp, u64>> {
+    fn leases(self: Arc<Self>, settings: &StoreSettings, name: &str) -> Box<dyn Store<LeaseOp>> {
         let owner = fastrand::u64(..);
         let lease_time = settings.lease;
         self.link(
             settings,
             name,
-            move |data: &mut Data, key, op: LeaseOp, now| {
+            move |data: &mut Data, key, op: &LeaseOp, now| {
                 data.pools
                     .entry(key)
                     .or_default()
-                    .run(owner, &op, now, lease_time)
+                    .run(owner, op, now, lease_time)
             },
         )
     }
@@ -254,37 +246,33 @@ impl Backend for Client {
     }
 }
 
-impl<Op, Answer, F> Store<Op, Answer> for Link<F>
+impl<Op: Operation, F> Store<Op> for Link<F>
 where
-    Op: Send + 'static,
-    F: Fn(&mut Data, StoredAs, Op, Time) -> Answer + Copy + Send + Sync + 'static,
+    F: Fn(&mut Data, StoredAs, &Op, Time) -> Op::Answer + Copy + Send + Sync + 'static,
 {
     fn is_up(&self, _: Option<Key>) -> bool {
         self.client.server.is_up()
     }
 
-    fn send(&self, key: Option<Key>, op: Op, delivery: Delivery<Answer>) {
+    fn send(&self, key: Option<Key>, op: Op, delivery: Delivery<Op>) {
         let server = &self.client.server;
         let stored_as = (self.prefix.clone(), self.name.clone(), key);
         let script = self.run;
         let token = self.client.unfinished.token();
-        let run = move |data: &mut Data, now| {
+        let run = move |data: &mut Data, op: &Op, now| {
             let _token = token;
             data.operations += 1;
             script(data, stored_as, op, now)
         };
         let mut data = server.data.lock();
-        match (self.is_up(key), delivery) {
-            (true, Delivery::Callback(reply)) => {
-                let answer = run(&mut data, server.clock.now());
-                drop(data);
-                reply.answer(answer);
-            }
-            (true, _) => _ = run(&mut data, server.clock.now()),
-            (false, Delivery::Owed) => data
-                .held_back
-                .push(Box::new(|data, now| _ = run(data, now))),
-            (false, _) => {}
+        if self.is_up(key) {
+            let answer = run(&mut data, &op, server.clock.now());
+            drop(data);
+            // A caller cannot have left yet, so nothing has to go back.
+            delivery.answer(&op, answer);
+        } else if let Delivery::Owed = delivery {
+            data.held_back
+                .push(Box::new(move |data, now| _ = run(data, &op, now)));
         }
     }
 

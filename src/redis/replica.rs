@@ -15,7 +15,6 @@ use super::link::store_down;
 use super::store::RedisStore;
 use crate::error::{ConfigError, check_name};
 use crate::limit::common::Common;
-use crate::limit::decision::Terms;
 use crate::limit::grant::Grant;
 use crate::limit::labels::Kind;
 use crate::rejection::Rejection;
@@ -83,14 +82,14 @@ impl Replica {
 /// queue for ever. So such a decision gets a task of its own. `T` must give itself back when dropped.
 pub(super) fn attended<T, F>(
     runtime: &Handle,
-    terms: &Terms<'_>,
+    is_unattended: bool,
     deciding: F,
 ) -> Either<F, impl Future<Output = F::Output> + use<T, F>>
 where
     T: Send + 'static,
     F: Future<Output = Result<T, Rejection>> + Send + 'static,
 {
-    if !terms.is_unattended {
+    if !is_unattended {
         return Either::Left(deciding);
     }
     let task = AbortOnDropHandle::new(runtime.spawn(deciding));

@@ -20,7 +20,7 @@ pub(crate) const MAX_OWED: usize = 262_144;
 /// How long a flush goes on without progress.
 pub(crate) const FLUSH_PATIENCE: Duration = Duration::from_secs(2);
 
-/// Each unanswered operation and each journal with entries holds a token. Each flush starts a new
+/// Each unanswered call, each operation that is owed and each journal with entries holds a token. Each flush starts a new
 /// tracker, so that it does not wait for what is sent after it.
 #[derive(Default)]
 pub(crate) struct Unfinished {

@@ -168,7 +168,7 @@ impl Limit for Arc<SharedBulkhead> {
         let max_wait = terms.max_wait;
         let limit = self.clone();
         let owned_terms = OwnedTerms::new(terms);
-        let deciding = attended(self.store.runtime(), terms, async move {
+        let deciding = attended(self.store.runtime(), terms.is_unattended, async move {
             let lease = Lease::new(&limit, key, demand.cost);
             let share = limit.limit_for(&demand) / limit.replica.fleet_size();
             let mut applicant = Applicant {

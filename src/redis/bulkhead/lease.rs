@@ -58,7 +58,7 @@ impl Lease {
             limit,
             ..self.record.op(verb, self.serial)
         };
-        let granted = shared.store.call(key, op, |answer, _| answer == 1).await?;
+        let granted = shared.store.ask(key, &op).await? == 1;
         self.record.is_sent = was_sent || granted || verb == LeaseVerb::Wait;
         Ok(granted)
     }

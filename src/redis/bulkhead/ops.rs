@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use crate::key::Key;
+use crate::redis::link::{Arrival, Operation};
 
 /// Running an operation twice has the same effect as running it once.
 #[derive(Clone, PartialEq)]
@@ -14,7 +15,16 @@ pub(crate) struct LeaseOp {
     pub(crate) limit: u64,
 }
 
-/// The answer is 1 for a grant, 0 for a refusal, and the cost in flight for a peek.
+impl Operation for LeaseOp {
+    /// It is 1 for a grant, 0 for a refusal, and the cost in flight for a peek.
+    type Answer = u64;
+
+    /// A lease is released by its name, whatever became of its answer.
+    fn undo(&self, _: &u64, _: Arrival) -> Option<Self> {
+        None
+    }
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum LeaseVerb {
     Try,

@@ -28,7 +28,7 @@ pub(crate) const MAX_LIMIT: u64 = u32::MAX as u64;
 
 pub(crate) struct SharedBulkhead {
     pub(crate) replica: Replica,
-    pub(super) store: Box<dyn Store<LeaseOp, u64>>,
+    pub(super) store: Box<dyn Store<LeaseOp>>,
     pub(super) connections: watch::Receiver<u64>,
     pub(super) lease_time: Duration,
     pub(super) serials: AtomicU64,
@@ -48,7 +48,7 @@ struct RecentRefusal {
 impl SharedBulkhead {
     pub(crate) fn new(
         replica: Replica,
-        store: Box<dyn Store<LeaseOp, u64>>,
+        store: Box<dyn Store<LeaseOp>>,
         limit: u64,
         lease_time: Duration,
     ) -> Arc<Self> {
@@ -82,10 +82,7 @@ impl SharedBulkhead {
             cost: 0,
             limit: 0,
         };
-        self.store
-            .call(key, op, |cost, _| cost)
-            .await
-            .map_err(|_| store_down())
+        self.store.ask(key, &op).await.map_err(|_| store_down())
     }
 
     /// What stands for `key` among the watched requests.

@@ -138,16 +138,19 @@ impl SharedRate {
                 Err(rejection) => Decision::Refuse(rejection),
             };
         }
-        let deciding =
-            self.clone()
-                .take_under_current_quota(*demand, OwnedTerms::new(terms), known_due);
-        let deciding = attended(self.store().runtime(), terms, deciding);
-        let limit = self.clone();
-        let deliver = move |tokens: Option<SharedTokens>| match tokens {
-            Some(tokens) => limit.replica.granted(tokens.spend().into()),
-            None => Grant::default(),
-        };
-        wait(self, || deciding.map_ok(deliver))
+        let (limit, demand, is_unattended) = (self.clone(), *demand, terms.is_unattended);
+        let terms = OwnedTerms::new(terms);
+        wait(self, move || {
+            let deciding = limit
+                .clone()
+                .take_under_current_quota(demand, terms, known_due);
+            attended(limit.store().runtime(), is_unattended, deciding).map_ok(move |tokens| {
+                match tokens {
+                    Some(tokens) => limit.replica.granted(tokens.spend().into()),
+                    None => Grant::default(),
+                }
+            })
+        })
     }
 
     /// A waiter on the default quota starts again when that changes, and so is timed afresh.

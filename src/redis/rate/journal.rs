@@ -14,7 +14,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::debt::Debt;
-use super::ops::{RateAnswer, RateOp, RateVerb};
+use super::ops::{RateOp, RateVerb};
 use crate::clock::{Clock, Deadline};
 use crate::key::Key;
 use crate::limit::interface::Refund;
@@ -30,7 +30,7 @@ const KEYS_AT_ONCE: usize = 256;
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
 pub(super) struct Journal {
-    pub(super) store: Box<dyn Store<RateOp, RateAnswer>>,
+    pub(super) store: Box<dyn Store<RateOp>>,
     pub(super) clock: Clock,
     entries: Mutex<Entries>,
     /// Whether a task is paying. It changes only under the lock, and is true while there is an entry.
@@ -52,7 +52,7 @@ struct Entry {
 }
 
 impl Journal {
-    pub(super) fn new(store: Box<dyn Store<RateOp, RateAnswer>>) -> Arc<Self> {
+    pub(super) fn new(store: Box<dyn Store<RateOp>>) -> Arc<Self> {
         Arc::new(Self {
             store,
             clock: Clock::for_rates(),
@@ -199,7 +199,7 @@ impl Journal {
         let Some(key) = last_paid else { return false };
         // Its answer comes after those of the payments.
         let peek = RateOp::new(&Quota::UNLIMITED, RateVerb::Peek { as_plan: false });
-        let is_taken = self.store.call(key, peek, |_, _| ()).await.is_ok();
+        let is_taken = self.store.ask(key, &peek).await.is_ok();
         if is_taken {
             self.store.unfinished().on_progress();
         }

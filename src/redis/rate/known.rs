@@ -31,6 +31,8 @@ pub(super) struct Known {
     /// The fleet's meters at the last answer, and when that came.
     pub(super) meters: Option<Meters>,
     pub(super) heard_at: Time,
+    /// The serial of that answer. Callers can take up their answers in any order.
+    pub(super) serial: u64,
     pub(super) locked_until: Time,
     pub(super) paused_until: Time,
     pub(super) refusal: LastRefusal,

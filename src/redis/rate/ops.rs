@@ -11,7 +11,7 @@ use crate::rate::state::bucket::Bucket;
 use crate::rate::state::meter::Meter;
 use crate::rate::state::meters::Meters;
 use crate::rate::state::window::Window;
-use crate::redis::link::Arrival;
+use crate::redis::link::{Arrival, Operation};
 use crate::time::{Nanos, StoreTime, Time};
 
 #[derive(Clone, PartialEq)]
@@ -28,6 +28,23 @@ impl RateOp {
             verb,
             locks: Locks::Unexpected,
         }
+    }
+}
+
+impl Operation for RateOp {
+    type Answer = RateAnswer;
+
+    fn undo(&self, answer: &RateAnswer, arrival: Arrival) -> Option<Self> {
+        let RateVerb::Take { cost, .. } = self.verb else {
+            return None;
+        };
+        let receipt = answer.receipt;
+        let verb = RateVerb::Undo {
+            cost,
+            receipt,
+            arrival,
+        };
+        answer.granted.then_some(Self { verb, ..*self })
     }
 }
 
@@ -102,6 +119,7 @@ pub(crate) struct StoreReceipt {
     pub(crate) until_full: [Nanos; Quota::MAX_PARTS],
 }
 
+#[derive(Clone)]
 pub(crate) struct RateAnswer {
     pub(crate) granted: bool,
     /// The time until the tokens are due, whether or not they were granted.
@@ -112,10 +130,11 @@ pub(crate) struct RateAnswer {
     /// Only a peek sets it.
     pub(crate) available: u64,
     pub(crate) receipt: StoreReceipt,
-    /// For each part of the quota, after the operation.
+    /// For each part of the quota, after the operation and any equal ones that were decided with it.
     pub(crate) used: SmallVec<[Used; 2]>,
 }
 
+#[derive(Clone, Copy)]
 pub(crate) enum Used {
     /// In the units of a [`Bucket`].
     Bucket(u128),

@@ -3,7 +3,6 @@
 //! The store holds a key's pause. A pause for every key travels with the roll call, and each replica turns
 //! it into a pause for each key that it asks about.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::known::LastRefusal;
@@ -11,7 +10,7 @@ use super::ops::RateVerb;
 use super::shared::SharedRate;
 use crate::key::Key;
 use crate::quota::value::Quota;
-use crate::time::{Nanos, Time};
+use crate::time::Nanos;
 
 impl SharedRate {
     pub(super) fn pause(&self, key: Option<Key>, quota: &Quota, length: Duration) {
@@ -54,15 +53,11 @@ impl SharedRate {
     }
 
     /// Asks the store whether another replica has paused the key.
-    pub(super) async fn look_for_pause(self: &Arc<Self>, key: Option<Key>, quota: &Quota) {
+    pub(super) async fn look_for_pause(&self, key: Option<Key>, quota: &Quota) {
         let peek = self.op(quota, RateVerb::Peek { as_plan: true });
         let asked = self.now();
-        if let Ok(length) = self
-            .store()
-            .call(key, peek, |answer, _| answer.paused_for)
-            .await
-        {
-            let until: Time = asked.after(length);
+        if let Ok(answer) = self.store().ask(key, &peek).await {
+            let until = asked.after(answer.paused_for);
             self.update_known(key, asked, |known| {
                 known.paused_until = until.max(known.paused_until)
             });

@@ -12,7 +12,7 @@ use tokio::sync::Notify;
 use super::backlog::Backlog;
 use super::journal::Journal;
 use super::known::{Known, KnownKeys, LastRefusal};
-use super::ops::{Locks, RateAnswer, RateOp, RateVerb};
+use super::ops::{Locks, RateOp, RateVerb};
 use crate::key::Key;
 use crate::limit::decision::Demand;
 use crate::limit::labels::Gauge;
@@ -42,11 +42,7 @@ pub(crate) struct SharedRate {
 }
 
 impl SharedRate {
-    pub(crate) fn new(
-        replica: Replica,
-        store: Box<dyn Store<RateOp, RateAnswer>>,
-        quota: Quota,
-    ) -> Arc<Self> {
+    pub(crate) fn new(replica: Replica, store: Box<dyn Store<RateOp>>, quota: Quota) -> Arc<Self> {
         Arc::new(Self {
             replica,
             journal: Journal::new(store),
@@ -61,7 +57,7 @@ impl SharedRate {
     }
 
     #[inline]
-    pub(super) fn store(&self) -> &(dyn Store<RateOp, RateAnswer> + 'static) {
+    pub(super) fn store(&self) -> &(dyn Store<RateOp> + 'static) {
         &*self.journal.store
     }
 
@@ -164,11 +160,7 @@ impl SharedRate {
                 as_plan: demand.plan.is_some(),
             },
         );
-        let answer = self
-            .store()
-            .call(key, op, |answer, _| answer)
-            .await
-            .map_err(|_| store_down())?;
+        let answer = self.store().ask(key, &op).await.map_err(|_| store_down())?;
         let now = self.now();
         let mut levels = answer.meters(&quota, now).levels(now, 0);
         let closed_for = answer.locked_for.max(answer.paused_for);
@@ -189,10 +181,8 @@ impl SharedRate {
                 is_plan: demand.plan.is_some(),
             },
         );
-        let reset = self
-            .store()
-            .call(key, op, |answer, _| answer.receipt.charge.serial);
-        let serial = reset.await.map_err(|_| store_down())?;
+        let answer = self.store().ask(key, &op).await.map_err(|_| store_down())?;
+        let serial = answer.receipt.charge.serial;
         self.last_serial.fetch_max(serial, Relaxed);
         self.with_known(key, |known| {
             known.refusal = LastRefusal::default();

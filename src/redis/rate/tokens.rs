@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use super::known::LastRefusal;
-use super::ops::{RateAnswer, RateOp, RateVerb, StoreReceipt};
+use super::ops::{RateAnswer, RateVerb, StoreReceipt};
 use super::shared::SharedRate;
 use crate::key::Key;
 use crate::limit::grant::{ChargedAt, Kinds, Receipt};
@@ -93,13 +93,13 @@ impl SharedRate {
     }
 
     /// Asks the store for tokens that are due within `max_wait`.
-    pub(super) fn take(
+    pub(super) async fn take(
         self: &Arc<Self>,
         key: Option<Key>,
         quota: &Quota,
         cost: u64,
         max_wait: Duration,
-    ) -> impl Future<Output = Result<Result<SharedTokens, Shortage>, Failure>> + use<> {
+    ) -> Result<Result<SharedTokens, Shortage>, Failure> {
         let asked = self.now();
         let all_paused_for = self.all_paused_for();
         if !all_paused_for.is_zero() && self.store().is_up(key) {
@@ -120,40 +120,19 @@ impl SharedRate {
                 looks_for_pause,
             },
         );
-        // A call can stay in doubt for a whole outage, and must not keep the limit and its store alive.
-        let (limit, journal, quota) = (Arc::downgrade(self), self.journal.clone(), *quota);
-        self.store().call(key, op, move |answer, arrival| {
-            // A late answer does not know what the outage granted, so its balance is not remembered.
-            if let Some(limit) = limit.upgrade().filter(|_| arrival == Arrival::InTime) {
-                return limit.receive(key, &quota, cost, &answer, asked);
-            }
-            if answer.granted {
-                let receipt = answer.receipt;
-                journal.owe(
-                    key,
-                    RateOp::new(
-                        &quota,
-                        RateVerb::Undo {
-                            cost,
-                            receipt,
-                            arrival,
-                        },
-                    ),
-                );
-            }
-            Err(Shortage::TooLate(None))
-        })
+        let answer = self.store().ask(key, &op).await?;
+        Ok(self.receive(key, quota, cost, &answer, asked))
     }
 
     fn receive(
-        self: Arc<Self>,
+        self: &Arc<Self>,
         key: Option<Key>,
         quota: &Quota,
         cost: u64,
         answer: &RateAnswer,
         asked: Time,
     ) -> Result<SharedTokens, Shortage> {
-        // This may run on the store's thread, whose clock is behind if the caller's is paused.
+        // A top-up runs on the store's thread, whose clock is behind if the caller's is paused.
         let now = self.now().max(asked);
         let due = now.after(answer.wait);
         // Counting from before the question errs towards asking again early, and wastes no token.
@@ -177,12 +156,7 @@ impl SharedRate {
                 until_full,
                 ..Receipt::default()
             };
-            Ok(SharedTokens {
-                limit: Some(self),
-                key,
-                quota: *quota,
-                receipt,
-            })
+            Ok(self.tokens(key, quota, receipt))
         } else if answer.locked_for.is_zero() {
             Err(Shortage::TooLate(Some(due)))
         } else {
@@ -198,14 +172,18 @@ impl SharedRate {
         (asked, now): (Time, Time),
         refusal: Option<LastRefusal>,
     ) {
-        let meters = answer.meters(quota, now);
+        let serial = answer.receipt.charge.serial;
         self.update_known(key, now, |known| {
             if refusal.is_some() || known.meters.as_ref().is_some_and(|old| !old.follows(quota)) {
                 known.refusal = refusal
                     .filter(|_| asked > known.corrected_at)
                     .unwrap_or_default();
             }
-            known.meters = Some(meters);
+            if serial < known.serial && asked <= known.heard_at {
+                return;
+            }
+            known.serial = serial;
+            known.meters = Some(answer.meters(quota, now));
             known.heard_at = now;
             known.locked_until = now.after(answer.locked_for);
             if asked > known.corrected_at || !answer.paused_for.is_zero() {

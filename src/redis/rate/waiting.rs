@@ -49,6 +49,19 @@ impl SharedRate {
                 Step::DueAt(due) => known_due = Some(due),
             }
         }
+        // Most requests never get here, and would otherwise carry this large future around.
+        Box::pin(self.wait_in_queue(key, quota, cost, terms, known_due)).await
+    }
+
+    async fn wait_in_queue(
+        self: &Arc<Self>,
+        key: Option<Key>,
+        quota: &Quota,
+        cost: u64,
+        terms: &OwnedTerms,
+        known_due: Option<Time>,
+    ) -> Taken {
+        let deadline = self.now().after(terms.deadline.time_left());
         let one_turn = interval(quota.parts().iter()) * cost as f64;
         let after_one_turn = || {
             let due = self.now() + Nanos(one_turn as u64);

@@ -24,7 +24,6 @@ impl LeaseScript {
 
 impl Script for LeaseScript {
     type Op = LeaseOp;
-    type Answer = u64;
 
     const KIND: Kind = Kind::Bulkhead;
     const SOURCE: &'static str = include_str!("lease.lua");

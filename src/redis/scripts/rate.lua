@@ -37,18 +37,19 @@ end
 -- A balance holds, for each rate, the units that it is short of full. An absent key is full.
 local function read(stored, quota)
   local n = stored and (#stored - 16) / 40 or 0
-  if n < 1 or n > 4 or n % 1 ~= 0 or rates_of(sub(stored, 17 + 8 * n)).unusable then
-    local rates = rates_of(quota)
+  local stored_quota = n >= 1 and n <= 4 and n % 1 == 0 and sub(stored, 17 + 8 * n)
+  local rates = stored_quota and rates_of(stored_quota)
+  if not rates or rates.unusable then
+    rates = rates_of(quota)
     local balance = { nil, nil, quota = quota, rates = rates, keep = 0, changed = false }
     for i = 1, #rates do balance[i] = 0 end
     return balance
   end
   local written, keep, owed = unpack_at('<ddd', stored)
-  quota = sub(stored, 17 + 8 * n)
   -- After a backward step the refill goes on from the new time, so the step earns nothing.
-  local rates, elapsed = rates_of(quota), now > written and now - written or 0
+  local elapsed = now > written and now - written or 0
   keep = keep > elapsed and keep - elapsed or 0
-  local balance = { 0, nil, quota = quota, rates = rates, keep = keep, changed = now < written }
+  local balance = { 0, nil, quota = stored_quota, rates = rates, keep = keep, changed = now < written }
   for i = 1, n do
     owed = (i == 1 and owed or unpack_at('<d', stored, 9 + 8 * i)) - elapsed * rates[i].rate
     balance[i] = owed > 0 and owed or 0

@@ -104,14 +104,13 @@ impl RateScript {
         }
     }
 
-    /// `later` is how many operations that share this answer came after this one.
+    /// Reads the answer that a run of equal operations share, and returns it for each by how many came after.
     fn read(
         &self,
         op: &RateOp,
         now: StoreTime,
         answer: &[f64],
-        later: usize,
-    ) -> Option<RateAnswer> {
+    ) -> Option<impl Fn(usize) -> RateAnswer + use<>> {
         let (&[granted, wait, locked_for, paused_for], rest) = answer.split_first_chunk()?;
         let granted = granted == 1.0;
         let units = self.units(&op.quota);
@@ -123,7 +122,7 @@ impl RateScript {
             _ => 0.0,
         };
         let time = |micros: f64| Duration::from_micros(micros as u64);
-        let mut receipt = StoreReceipt {
+        let receipt = StoreReceipt {
             charge: StoreCharge {
                 at: now + Nanos(1000) * (wait as u64).min(MOST),
                 serial: now.0,
@@ -132,13 +131,13 @@ impl RateScript {
             until_full: Default::default(),
         };
         let mut used = SmallVec::new();
-        for (part, until_full) in op.quota.parts().iter().zip(&mut receipt.until_full) {
+        // For each bucket, the microseconds until it is full after the whole run, and that one cost adds.
+        let mut refills = [(0.0, 0.0); Quota::MAX_PARTS];
+        for (part, refill) in op.quota.parts().iter().zip(&mut refills) {
             used.push(match part {
                 Part::Bucket(bucket) => {
-                    let (&Units { unit, rate, burst }, owed) = buckets.next()?;
-                    let owed = owed - later as f64 * cost * unit as f64;
-                    *until_full =
-                        Nanos((((owed - cost * unit as f64) / rate - wait) * 1000.0) as u64);
+                    let (&Units { unit, rate, burst }, &owed) = buckets.next()?;
+                    *refill = (owed / rate - wait, cost * unit as f64 / rate);
                     let period = u128::from(bucket.period);
                     let fraction = (owed.fract() * period as f64) as u128;
                     let beyond_most = u128::from(bucket.burst - burst) * period;
@@ -155,24 +154,27 @@ impl RateScript {
                 }
             });
         }
-        let available = wait as u64;
-        let wait = time(wait);
-        let locked_for = time(locked_for);
-        Some(RateAnswer {
+        let shared = RateAnswer {
             granted,
-            wait,
-            locked_for,
+            wait: time(wait),
+            locked_for: time(locked_for),
             paused_for: time(paused_for),
-            available,
+            available: wait as u64,
             receipt,
             used,
+        };
+        Some(move |later| {
+            let mut answer = shared.clone();
+            let without_it =
+                |(all, one): (f64, f64)| Nanos(((all - (later + 1) as f64 * one) * 1000.0) as u64);
+            answer.receipt.until_full = refills.map(without_it);
+            answer
         })
     }
 }
 
 impl Script for RateScript {
     type Op = RateOp;
-    type Answer = RateAnswer;
 
     const KIND: Kind = Kind::Rate;
     const SOURCE: &'static str = concat!(include_str!("windows.lua"), include_str!("rate.lua"));
@@ -253,8 +255,10 @@ impl Script for RateScript {
         while let [times, len, after @ ..] = rest
             && let Some((answer, after)) = after.split_at_checked(*len as usize)
         {
-            for (later, op) in (0..*times as usize).rev().zip(ops.by_ref()) {
-                deliver(self.read(op, now, answer, later));
+            let op = ops.by_ref().take(*times as usize).last();
+            let read = op.and_then(|op| self.read(op, now, answer));
+            for later in (0..*times as usize).rev() {
+                deliver(read.as_ref().map(|answer_for| answer_for(later)));
             }
             rest = after;
         }

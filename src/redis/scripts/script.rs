@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::limit::labels::Kind;
+use crate::redis::link::Operation;
 use crate::time::StoreTime;
 
 /// How long the store remembers a call that carries something owed, and so how long it is kept here.
@@ -10,8 +11,7 @@ pub(crate) const MAX_DOUBT: Duration = Duration::from_secs(600);
 
 /// A Lua script, and the encoding of its operations.
 pub(crate) trait Script: Send + Sync + 'static {
-    type Op: PartialEq + Send + Sync;
-    type Answer;
+    type Op: Operation;
 
     const KIND: Kind;
     const SOURCE: &'static str;
@@ -32,7 +32,7 @@ pub(crate) trait Script: Send + Sync + 'static {
         &self,
         answer: &[u8],
         ops: impl Iterator<Item = &'a Self::Op>,
-        deliver: impl FnMut(Option<Self::Answer>),
+        deliver: impl FnMut(Option<<Self::Op as Operation>::Answer>),
     ) where
         Self::Op: 'a;
 }

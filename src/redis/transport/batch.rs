@@ -3,7 +3,6 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
-use std::time::Instant;
 
 use redis::StreamingCredentialsProvider;
 use tokio::runtime::Handle;
@@ -20,7 +19,7 @@ use crate::redis::backend::{Backend, StoreSettings, StoreStatus};
 use crate::redis::bulkhead::ops::LeaseOp;
 use crate::redis::fleet::Fleet;
 use crate::redis::link::{Delivery, Failure, Store};
-use crate::redis::rate::ops::{RateAnswer, RateOp};
+use crate::redis::rate::ops::RateOp;
 use crate::redis::scripts::lease::LeaseScript;
 use crate::redis::scripts::rate::RateScript;
 use crate::redis::scripts::script::Script;
@@ -55,31 +54,18 @@ impl<S: Script> Batcher<S> {
     }
 }
 
-impl<S: Script> Store<S::Op, S::Answer> for Batcher<S> {
+impl<S: Script> Store<S::Op> for Batcher<S> {
     fn is_up(&self, key: Option<Key>) -> bool {
         self.channel.is_up(key)
     }
 
-    fn send(&self, key: Option<Key>, op: S::Op, mut delivery: Delivery<S::Answer>) {
+    fn send(&self, key: Option<Key>, op: S::Op, mut delivery: Delivery<S::Op>) {
         let backlog = self.channel.backlog.load(Relaxed);
-        match &mut delivery {
-            Delivery::Callback(reply) if backlog >= MAX_BACKLOG => {
-                return reply.fail(Failure::Backlog);
-            }
-            Delivery::Owed if backlog >= MAX_OWED => {
-                return self.unfinished().on_loss(Reason::TooManyKeys);
-            }
-            _ => {}
+        match delivery {
+            Delivery::Reply(_) if backlog >= MAX_BACKLOG => delivery.fail(Failure::Backlog),
+            Delivery::Owed if backlog >= MAX_OWED => self.unfinished().on_loss(Reason::TooManyKeys),
+            _ => _ = self.inbox.send(self.channel.queued(key, op, delivery)),
         }
-        self.channel.backlog.fetch_add(1, Relaxed);
-        let _unfinished = self.unfinished().token();
-        _ = self.inbox.send(Queued {
-            key,
-            op,
-            delivery,
-            sent: Instant::now(),
-            _unfinished,
-        });
     }
 
     fn connections(&self) -> watch::Receiver<u64> {
@@ -100,20 +86,12 @@ impl<S: Script> Store<S::Op, S::Answer> for Batcher<S> {
 }
 
 impl Backend for Connector {
-    fn rates(
-        self: Arc<Self>,
-        settings: &StoreSettings,
-        name: &str,
-    ) -> Box<dyn Store<RateOp, RateAnswer>> {
+    fn rates(self: Arc<Self>, settings: &StoreSettings, name: &str) -> Box<dyn Store<RateOp>> {
         let script = RateScript::new(self.clock.clone(), &settings.prefix);
         Box::new(Batcher::new(self, settings, name, script))
     }
 
-    fn leases(
-        self: Arc<Self>,
-        settings: &StoreSettings,
-        name: &str,
-    ) -> Box<dyn Store<LeaseOp, u64>> {
+    fn leases(self: Arc<Self>, settings: &StoreSettings, name: &str) -> Box<dyn Store<LeaseOp>> {
         Box::new(Batcher::new(
             self,
             settings,

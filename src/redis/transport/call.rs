@@ -16,9 +16,8 @@ pub(super) struct ScriptCall<'a> {
     pub(super) source: &'static str,
     /// A script without one is sent whole.
     pub(super) hash: Option<&'a str>,
+    /// The first chooses the node.
     pub(super) keys: &'a [String],
-    /// The one of `keys` that chooses the node.
-    pub(super) routing_key: &'a str,
     pub(super) arguments: &'a [u8],
     /// `None` follows the round trip.
     pub(super) timeout: Option<Duration>,
@@ -45,12 +44,12 @@ impl ScriptCall<'_> {
     }
 
     pub(super) async fn run(&self, connector: &Arc<Connector>) -> Result<Vec<u8>, CallError> {
-        let mut node = connector.node_for(self.routing_key);
+        let mut node = connector.node_for(&self.keys[0]);
         let mut hash = self.hash;
         let mut asking = false;
         for tries in 1.. {
             let fail = |node: &Node, used, cause| {
-                node.fail(used, self.routing_key, cause);
+                node.fail(used, &self.keys[0], cause);
                 connector.on_change();
                 CallError::Outage
             };
@@ -60,7 +59,7 @@ impl ScriptCall<'_> {
                 Some(Some(connection)) => connection,
                 Some(None) => {
                     // Another seed of a cluster may be up.
-                    let other = connector.node_for(self.routing_key);
+                    let other = connector.node_for(&self.keys[0]);
                     if Arc::ptr_eq(&other, &node) || tries >= MAX_TRIES {
                         break;
                     }
@@ -118,7 +117,7 @@ impl ScriptCall<'_> {
                 (code, Some(owner)) => {
                     asking = code == Some("ASK");
                     if !asking {
-                        connector.on_moved(self.routing_key, owner.clone());
+                        connector.on_moved(&self.keys[0], owner.clone());
                     }
                     node = owner;
                 }
@@ -133,6 +132,6 @@ impl ScriptCall<'_> {
 
     /// Whether the call was put together before the store was known to be sharded.
     fn spans_keys(&self) -> bool {
-        self.keys.iter().any(|key| !key.contains(self.routing_key))
+        self.keys.iter().any(|key| !key.contains(&self.keys[0]))
     }
 }

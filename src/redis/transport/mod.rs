@@ -6,6 +6,7 @@ pub(crate) mod channel;
 mod cluster;
 mod connection;
 pub(crate) mod connector;
+mod delivery;
 mod node;
 mod probe;
 mod roll_call;

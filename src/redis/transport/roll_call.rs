@@ -51,7 +51,6 @@ impl Connector {
             source: include_str!("../scripts/roll_call.lua"),
             hash: None,
             keys: &keys,
-            routing_key: &keys[0],
             arguments: &arguments,
             timeout: self.longest_timeout(),
         };

@@ -11,7 +11,7 @@
 use std::collections::hash_map::Entry;
 use std::collections::{HashMap, VecDeque};
 use std::future::poll_fn;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::mem::take;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -21,36 +21,19 @@ use std::time::{Duration, Instant};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use slab::Slab;
 use tokio::sync::mpsc;
+use tokio::time::{sleep, timeout_at};
 
-use super::call::{CallError, ScriptCall};
 use super::channel::{Channel, MAX_BACKLOG, Queued};
 use super::connector::MAX_KEYS;
+use super::delivery::{Call, Ending};
 use crate::key::Key;
-use crate::limit::labels::Kind;
-use crate::redis::link::{Delivery, Failure};
-use crate::redis::scripts::script::{CallHeader, MAX_DOUBT, Run, Script};
-use crate::rejection::Reason;
+use crate::redis::scripts::script::Script;
 
 /// This many operations keep one call to about a millisecond of Redis's time.
 const MAX_OPS: usize = 256;
-
-/// The operations of one call, grouped by key.
-struct Call<S: Script> {
-    keys: Vec<Option<Key>>,
-    ops: Vec<Queued<S>>,
-    serial: u64,
-    /// Its calls are sent one at a time, so one record remembers them all. On a sharded store each key
-    /// has its own record, in its own slot.
-    sequence: Option<usize>,
-    /// When it failed, if it did.
-    in_doubt_since: Option<Instant>,
-}
-
-enum Ending {
-    Answered,
-    InDoubt,
-    NotRun,
-}
+const RETRY_INTERVAL: Duration = Duration::from_millis(500);
+/// An operation for another key or node waits no longer than this for an answer that does not concern it.
+const LONGEST_GATHERING: Duration = Duration::from_millis(1);
 
 /// The task that turns a limit's operations into calls.
 pub(super) struct Sender<S: Script> {
@@ -62,6 +45,8 @@ pub(super) struct Sender<S: Script> {
     /// The same, for keys whose server is down.
     stalled: Vec<Option<Key>>,
     in_doubt: Vec<Call<S>>,
+    /// Calls whose answers have yet to be passed on.
+    answered: Vec<(Call<S>, Vec<u8>)>,
     last_serial: u64,
     sequences: Slab<()>,
 }
@@ -74,6 +59,7 @@ impl<S: Script> Sender<S> {
             ready: VecDeque::new(),
             stalled: Vec::new(),
             in_doubt: Vec::new(),
+            answered: Vec::new(),
             last_serial: 0,
             sequences: Slab::new(),
         }
@@ -86,23 +72,27 @@ impl<S: Script> Sender<S> {
         let mut is_closed = false;
         let mut arrivals = Vec::new();
         let mut next_retry = tokio::time::Instant::now();
-        while !(is_closed && self.queues.is_empty()) {
-            let has_work_on_hold = !(self.stalled.is_empty() && self.in_doubt.is_empty());
+        let mut gathering = pin!(sleep(Duration::ZERO));
+        let mut is_gathering = false;
+        while !(is_closed && self.queues.is_empty() && self.answered.is_empty()) {
+            let answered = take(&mut self.answered);
+            let has_work_on_hold = self.has_work_on_hold();
             let connections = &mut connections;
-            let retry_at = next_retry;
             let mut retry = pin!(async move {
                 match has_work_on_hold {
-                    true => _ = tokio::time::timeout_at(retry_at, connections.changed()).await,
+                    true => _ = timeout_at(next_retry, connections.changed()).await,
                     false => std::future::pending().await,
                 }
             });
             let should_retry = poll_fn(|cx| {
-                let mut has_news = false;
+                let mut has_news = !answered.is_empty();
                 while let Poll::Ready(Some((call, ending))) = calls.poll_next_unpin(cx) {
                     self.finish(call, ending);
                     has_news = true;
                 }
-                if !is_closed
+                let listens = has_news || !is_gathering || gathering.as_mut().poll(cx).is_ready();
+                if listens
+                    && !is_closed
                     && let Poll::Ready(count) = inbox.poll_recv_many(cx, &mut arrivals, MAX_BACKLOG)
                 {
                     is_closed = count == 0;
@@ -116,31 +106,46 @@ impl<S: Script> Sender<S> {
                 }
             })
             .await;
-            arrivals.drain(..).for_each(|op| self.enqueue(op));
+            let has_arrivals = !arrivals.is_empty();
+            if !answered.is_empty() {
+                // The next calls go out first, so that Redis works on them while the callers are woken.
+                tokio::task::yield_now().await;
+            }
+            for (call, answer) in answered {
+                arrivals.extend(channel.deliver(call, &answer));
+            }
+            let now = Instant::now();
+            arrivals.drain(..).for_each(|op| self.enqueue(op, now));
             if should_retry {
-                next_retry = tokio::time::Instant::now() + Duration::from_millis(500);
+                next_retry = tokio::time::Instant::now() + RETRY_INTERVAL;
                 self.ready.extend(self.stalled.drain(..));
                 let is_back = |call: &mut Call<S>| channel.is_up(call.keys[0]);
-                calls.extend(
-                    self.in_doubt
-                        .extract_if(.., is_back)
-                        .map(|call| channel.send(call)),
-                );
+                let resent = self.in_doubt.extract_if(.., is_back);
+                calls.extend(resent.map(|call| channel.send(call)));
             }
-            while let Some(call) = self.next_call(calls.len()) {
+            let in_flight = calls.len();
+            while let Some(call) = self.next_call(calls.len(), now) {
                 calls.push(channel.send(call));
+            }
+            // What has just arrived must wait for an answer. So will the next, which need not wake this thread.
+            is_gathering = has_arrivals && in_flight > 0 && calls.len() == in_flight;
+            if is_gathering && gathering.is_elapsed() {
+                gathering.as_mut().reset((now + LONGEST_GATHERING).into());
             }
         }
     }
 
-    fn enqueue(&mut self, op: Queued<S>) {
+    fn has_work_on_hold(&self) -> bool {
+        !(self.stalled.is_empty() && self.in_doubt.is_empty())
+    }
+
+    fn enqueue(&mut self, mut op: Queued<S>, now: Instant) {
+        op.since = Some(now);
         // Its key may be held up by a call that is in doubt, and a request must not wait for that.
-        let Some(op) = self
-            .channel
-            .unless_hopeless(op, !self.in_doubt.is_empty() || !self.stalled.is_empty())
-        else {
+        let is_down = self.has_work_on_hold() && !self.channel.is_up(op.key);
+        if !self.channel.is_worth_sending(&mut op, is_down, now) {
             return;
-        };
+        }
         match self.queues.entry(op.key) {
             Entry::Occupied(queue) => queue.into_mut().push_back(op),
             Entry::Vacant(queue) => {
@@ -150,7 +155,7 @@ impl<S: Script> Sender<S> {
         }
     }
 
-    fn next_call(&mut self, in_flight: usize) -> Option<Call<S>> {
+    fn next_call(&mut self, in_flight: usize, now: Instant) -> Option<Call<S>> {
         let is_sharded = self.channel.connector.is_sharded.load(Relaxed);
         // One call for Redis to work on and one on its way keep it busy. More are sent only if they
         // are full, as they are when Redis is far away.
@@ -172,10 +177,13 @@ impl<S: Script> Sender<S> {
             }
             let queue = self.queues.entry(key).or_default();
             let before = ops.len();
+            ops.reserve(queue.len().clamp(self.ready.len().min(max_keys), MAX_OPS));
             while ops.len() < MAX_OPS
-                && let Some(op) = queue.pop_front()
+                && let Some(mut op) = queue.pop_front()
             {
-                ops.extend(self.channel.unless_hopeless(op, false));
+                if self.channel.is_worth_sending(&mut op, false, now) {
+                    ops.push(op);
+                }
             }
             if ops.len() > before {
                 keys.push(key)
@@ -194,15 +202,14 @@ impl<S: Script> Sender<S> {
             serial: self.last_serial,
             sequence,
             in_doubt_since: None,
+            _unfinished: self.channel.connector.unfinished.token(),
         })
     }
 
     fn fail_requests_for(&mut self, key: Option<Key>) {
+        let (is_down, now) = (!self.channel.is_up(key), Instant::now());
         let queue = self.queues.entry(key).or_default();
-        *queue = queue
-            .drain(..)
-            .filter_map(|op| self.channel.unless_hopeless(op, true))
-            .collect();
+        queue.retain_mut(|op| self.channel.is_worth_sending(op, is_down, now));
     }
 
     /// Forgets a key that is in no call, or else lets `queue_again` put it where it belongs.
@@ -213,7 +220,7 @@ impl<S: Script> Sender<S> {
         }
     }
 
-    fn finish(&mut self, call: Call<S>, ending: Ending) {
+    fn finish(&mut self, mut call: Call<S>, ending: Ending) {
         if let Ending::InDoubt = ending {
             call.keys
                 .iter()
@@ -223,140 +230,17 @@ impl<S: Script> Sender<S> {
         if let Some(sequence) = call.sequence {
             self.sequences.remove(sequence);
         }
-        match ending {
-            Ending::NotRun => {
-                for op in call.ops.into_iter().rev() {
-                    self.queues.entry(op.key).or_default().push_front(op);
-                }
+        let keys = take(&mut call.keys);
+        if let Ending::Answered(answer) = ending {
+            self.channel.backlog.fetch_sub(call.ops.len(), Relaxed);
+            self.answered.push((call, answer));
+        } else {
+            for op in call.ops.into_iter().rev() {
+                self.queues.entry(op.key).or_default().push_front(op);
             }
-            _ => _ = self.channel.backlog.fetch_sub(call.ops.len(), Relaxed),
         }
-        for key in call.keys {
+        for key in keys {
             self.release(key, |sender| sender.ready.push_back(key));
         }
-    }
-}
-
-impl<S: Script> Channel<S> {
-    /// Drops an operation that is not worth sending, and tells its caller why.
-    fn unless_hopeless(&self, mut queued: Queued<S>, check_server: bool) -> Option<Queued<S>> {
-        let is_down = || check_server && !self.is_up(queued.key);
-        let longest_wait = (4 * self.timeout.unwrap_or_default()).max(Duration::from_secs(2));
-        match &mut queued.delivery {
-            Delivery::Callback(reply) if !reply.is_wanted() => {}
-            Delivery::Callback(reply) if is_down() => reply.fail(Failure::Outage),
-            Delivery::Callback(reply) if queued.sent.elapsed() > longest_wait => {
-                reply.fail(Failure::Backlog)
-            }
-            Delivery::IfUp if is_down() => {}
-            _ => return Some(queued),
-        }
-        self.backlog.fetch_sub(1, Relaxed);
-        None
-    }
-
-    async fn send(&self, mut call: Call<S>) -> (Call<S>, Ending) {
-        // After this long the store has forgotten the call, and what is owed might count twice.
-        if call
-            .in_doubt_since
-            .is_some_and(|since| since.elapsed() > MAX_DOUBT)
-        {
-            let ending = self.give_up(&call);
-            return (call, ending);
-        }
-        let mut keys: Vec<_> = call.keys.iter().map(|&key| self.redis_key(key)).collect();
-        let routing_key = keys[0].clone();
-        let record = match call.sequence {
-            Some(sequence) => format!("{}{sequence}", self.record_prefix),
-            None => format!("{}{{{routing_key}}}", self.record_prefix),
-        };
-        let is_stripped = call.in_doubt_since.is_some();
-        let header = CallHeader {
-            record: &record,
-            serial: call.serial,
-            owes: call.ops.iter().any(Queued::is_owed),
-            is_stripped,
-        };
-        let arguments = self.script.encode(
-            &header,
-            &call.runs(|op| !is_stripped || op.is_owed()),
-            &mut keys,
-        );
-        let source = S::SOURCE;
-        let hash = Some(&*self.hash);
-        let timeout = self.timeout;
-        let script = ScriptCall {
-            source,
-            hash,
-            keys: &keys,
-            routing_key: &routing_key,
-            arguments: &arguments,
-            timeout,
-        };
-        let ending = match script.run(&self.connector).await {
-            Ok(answer) => {
-                // Answers reach wakers and the recorder of metrics, whose panics must not end the store.
-                _ = catch_unwind(AssertUnwindSafe(|| self.deliver(&mut call.ops, &answer)));
-                Ending::Answered
-            }
-            Err(CallError::CrossSlot) if !is_stripped => Ending::NotRun,
-            // It may have run before the server turned out to be sharded, and cannot be asked about.
-            Err(CallError::CrossSlot) => self.give_up(&call),
-            Err(error) => {
-                for queued in &mut call.ops {
-                    if let Delivery::Callback(reply) = &mut queued.delivery {
-                        reply.fail(Failure::Outage);
-                    }
-                }
-                if matches!(error, CallError::Migrating) && !is_stripped {
-                    return (call, Ending::NotRun);
-                }
-                call.in_doubt_since.get_or_insert_with(Instant::now);
-                Ending::InDoubt
-            }
-        };
-        (call, ending)
-    }
-
-    /// Drops a call that may or may not have run. A lease that is not released runs out by itself.
-    fn give_up(&self, call: &Call<S>) -> Ending {
-        if S::KIND == Kind::Rate && call.ops.iter().any(Queued::is_owed) {
-            self.connector.unfinished.on_loss(Reason::StoreDown);
-        }
-        Ending::Answered
-    }
-
-    /// A reply that gets no answer is dropped with its call, which tells its caller to fall back.
-    fn deliver(&self, ops: &mut [Queued<S>], answer: &[u8]) {
-        let take = |queued: &mut Queued<S>| std::mem::replace(&mut queued.delivery, Delivery::IfUp);
-        let mut deliveries = ops.iter_mut().map(take).collect::<Vec<_>>().into_iter();
-        self.script
-            .decode(answer, ops.iter().map(|queued| &queued.op), |answer| {
-                if let (Some(Delivery::Callback(reply)), Some(answer)) = (deliveries.next(), answer)
-                {
-                    reply.answer(answer);
-                }
-            });
-    }
-}
-
-impl<S: Script> Call<S> {
-    fn runs(&self, is_included: impl Fn(&Queued<S>) -> bool) -> Vec<Run<'_, S::Op>> {
-        let mut runs = Vec::<Run<'_, S::Op>>::new();
-        let mut key = 0;
-        for queued in self.ops.iter().filter(|queued| is_included(queued)) {
-            while self.keys[key] != queued.key {
-                key += 1;
-            }
-            match runs.last_mut() {
-                Some(run) if run.key == key && *run.op == queued.op => run.repeats += 1,
-                _ => runs.push(Run {
-                    key,
-                    op: &queued.op,
-                    repeats: 1,
-                }),
-            }
-        }
-        runs
     }
 }
