@@ -89,7 +89,12 @@ async fn main() {
     println!(
         "| Callers | Keys | Ours | One call each | Ratio (range) | Target |\n|---|---|---|---|---|---|"
     );
-    for (callers, keys, target) in [(64, 1, 2.5), (256, 1, 3.0), (64, 100_000, 1.0), (256, 100_000, 1.0)] {
+    for (callers, keys, target) in [
+        (64, 1, 2.5),
+        (256, 1, 3.0),
+        (64, 100_000, 1.0),
+        (256, 100_000, 1.0),
+    ] {
         let (mut mine, mut theirs) = (Vec::new(), Vec::new());
         for _ in 0..41 {
             mine.push(

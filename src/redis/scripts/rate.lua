@@ -1,8 +1,9 @@
 -- Rate limits. The last key remembers this call. ARGV[1] is little-endian doubles. It starts with the
 -- call's serial number, how many milliseconds to remember it for, and a flag to repeat in the answer.
--- Then come the operations. Each is:
---   the number of its key, the number of the key with its windows or 0 (its pause comes next), repeats, verb, cost, argument,
---   what it knows of lock-outs, n, m, n times (period, unit, rate, burst), m times the seven numbers of a window.
+-- Then come the operations, of which only a TAKE without windows can have several keys. Each is:
+--   the numbers of its last and its first key, the number of the key with its windows or 0 (its pause comes next),
+--   repeats, verb, cost, argument, what it knows of lock-outs, n, m,
+--   n times (period, unit, rate, burst), m times the seven numbers of a window.
 -- Unless it is a TAKE, four more arguments follow, and then the charge that it is about: the time at
 -- which that was made or 0, and a flag each for whether it has gone to buckets and to windows.
 -- A token is `unit` units, and a microsecond earns `rate` of them.
@@ -11,7 +12,7 @@
 local TAKE, SETTLE, UNDO, CHARGE, KEEP, PEEK, RESET, UNDO_LATE, PAUSE = 0, 1, 2, 3, 4, 5, 6, 7, 8
 local MOST = 2 ^ 53
 -- Formats, by the number of buckets.
-local ANSWER = { [0] = '<dddddd', '<ddddddd', '<dddddddd', '<ddddddddd', '<dddddddddd' }
+local ANSWER = { [0] = '<dddd', '<ddddd', '<dddddd', '<ddddddd', '<dddddddd' }
 local STORED = { '<dddc0', '<ddddc0', '<dddddc0', '<ddddddc0' }
 
 local ops, values = ARGV[1], call('MGET', unpack(KEYS))
@@ -131,9 +132,9 @@ local function hold_back(balance, windows)
 end
 
 local function answer(balance, windows, times, granted, wait, cost)
-  local n, report, locked_for, pause = #balance.rates, '', 0, 0
-  if windows then report, locked_for, pause = W.report(windows, cost), W.locked_for(windows), paused_for(windows) end
-  return pack(ANSWER[n], times, 4 + n + #report / 8, granted, wait, locked_for, pause, unpack(balance)) .. report
+  local n = #balance.rates
+  local report = windows and pack('<dd', W.locked_for(windows), paused_for(windows)) .. W.report(windows, cost) or ''
+  return pack(ANSWER[n], times, 2 + n + #report / 8, granted, wait, unpack(balance)) .. report
 end
 
 -- Decides as many of `repeats` equal requests as get the same answer. Returns it, and how many.
@@ -224,42 +225,50 @@ local function adjust(verb, stored, windows, quota, cost, argument, more)
   return answer(as_planned(), W.preview(windows), 1, 0, 0, 0)
 end
 
+local function stored_pause(w)
+  return tonumber(values[w + 1] or 0) or 0
+end
+
 local balances, extras, answers = {}, {}, { pack('<ddd', serial, flag, now) }
 while at <= #ops do
-  local k, w, repeats, verb, cost, argument, locks, n, m, rest = unpack_at('<ddddddddd', ops, at)
+  local last, first, w, repeats, verb, cost, argument, locks, n, m, rest = unpack_at('<dddddddddd', ops, at)
   at = rest + 32 * n
-  local quota, windows = sub(ops, rest, at - 1), nil
+  local quota, windows, more = sub(ops, rest, at - 1), nil, nil
   if w > 0 then
     W = W or load_windows()
     extras[w] = extras[w] or W.read(values[w])
-    extras[w].paused_until = extras[w].paused_until or tonumber(values[w + 1] or 0) or 0
+    extras[w].paused_until = extras[w].paused_until or stored_pause(w)
     windows = { extras = extras[w], rules = W.rules(ops, at, m), locks = locks }
     at = at + 56 * m
   end
-  local balance = balances[k] or read(values[k], quota)
-  if n > 0 and balance.quota ~= quota and (verb == TAKE or is_idle(balance)) then
-    -- Another rate would stretch the debt that stands for a pause.
-    local r, i = fastest(balance)
-    if r and windows and paused_for(windows) > 0 then balance[i] = min(balance[i], r.burst * r.unit) end
-    balance = converted(balance, quota)
-  end
-  balances[k] = balance
-  if verb == TAKE then
-    -- The buckets of an earlier plan are left as they are.
-    if n == 0 then balance = read(nil, quota) end
-    if windows then
-      W.follow(windows)
-      hold_back(balance, windows)
-    end
-    while repeats > 0 do
-      local taken, times = take(balance, windows, cost, argument, repeats)
-      answers[#answers + 1], repeats = taken, repeats - times
-    end
-  else
-    local more = { unpack_at('<ddddddd', ops, at) }
+  if verb ~= TAKE then
+    more = { unpack_at('<ddddddd', ops, at) }
     at = table.remove(more)
-    for _ = 1, repeats do
-      answers[#answers + 1] = adjust(verb, balance, windows, quota, cost, argument, more)
+  end
+  for k = first, last do
+    local balance, left = balances[k] or read(values[k], quota), repeats
+    if n > 0 and balance.quota ~= quota and (verb == TAKE or is_idle(balance)) then
+      -- Another rate would stretch the debt that stands for a pause.
+      local r, i = fastest(balance)
+      if r and windows and paused_for(windows) > 0 then balance[i] = min(balance[i], r.burst * r.unit) end
+      balance = converted(balance, quota)
+    end
+    balances[k] = balance
+    if verb == TAKE then
+      -- The buckets of an earlier plan are left as they are.
+      if n == 0 then balance = read(nil, quota) end
+      if windows then
+        W.follow(windows)
+        hold_back(balance, windows)
+      end
+      while left > 0 do
+        local taken, times = take(balance, windows, cost, argument, left)
+        answers[#answers + 1], left = taken, left - times
+      end
+    else
+      for _ = 1, repeats do
+        answers[#answers + 1] = adjust(verb, balance, windows, quota, cost, argument, more)
+      end
     end
   end
 end
@@ -271,7 +280,7 @@ call('SET', KEYS[#KEYS], record, 'PX', memory)
 local function store(key, value, micros)
   if micros > 0 then
     -- Expiry counts from a clock in whole milliseconds, which can be almost one behind.
-    call('SET', key, value, 'PX', format('%d', floor(min(micros, MOST) / 1000) + 2))
+    call('SET', key, value, 'PX', format('%d', floor((micros < MOST and micros or MOST) / 1000) + 2))
   else
     call('DEL', key)
   end
@@ -279,14 +288,14 @@ end
 
 for k, balance in pairs(balances) do
   if balance.changed then
-    local rates, lifetime = balance.rates, max(balance.keep, until_full(balance))
-    balance[#rates + 1] = balance.quota
-    store(KEYS[k], #rates > 0 and pack(STORED[#rates], now, balance.keep, unpack(balance)), lifetime)
+    local n, keep, lifetime = #balance.rates, balance.keep, until_full(balance)
+    balance[n + 1] = balance.quota
+    store(KEYS[k], n > 0 and pack(STORED[n], now, keep, unpack(balance)), keep > lifetime and keep or lifetime)
   end
 end
 for w, value in pairs(extras) do
   if value.changed then store(KEYS[w], W.write(value)) end
-  if value.paused_until ~= (tonumber(values[w + 1] or 0) or 0) then
+  if value.paused_until ~= stored_pause(w) then
     store(KEYS[w + 1], format('%.0f', value.paused_until), value.paused_until - now)
   end
 end

@@ -111,10 +111,12 @@ impl RateScript {
         now: StoreTime,
         answer: &[f64],
     ) -> Option<impl Fn(usize) -> RateAnswer + use<>> {
-        let (&[granted, wait, locked_for, paused_for], rest) = answer.split_first_chunk()?;
+        let (&[granted, wait], rest) = answer.split_first_chunk()?;
         let granted = granted == 1.0;
         let units = self.units(&op.quota);
-        let (owed, windows) = rest.split_at_checked(units.len())?;
+        let (owed, extras) = rest.split_at_checked(units.len())?;
+        let (&[locked_for, paused_for], windows) =
+            extras.split_first_chunk().unwrap_or((&[0.0; 2], &[]));
         let mut buckets = units.iter().zip(owed);
         let mut windows = windows.as_chunks().0.iter();
         let cost = match op.verb {
@@ -198,27 +200,31 @@ impl Script for RateScript {
         );
         // The index of each key's second key, which holds its windows and its lock-out, or 0. Its pause is next.
         let mut second_keys = vec![0; keys.len()];
-        for &Run {
-            key,
-            op: RateOp { quota, verb, locks },
-            repeats,
-        } in runs
-        {
+        let is_plain = |op: &RateOp| {
             // Any other operation may concern the windows of another plan, or a reset.
             let is_take = matches!(
-                verb,
+                op.verb,
                 RateVerb::Take {
                     looks_for_pause: false,
                     ..
                 }
             );
-            let needs_second = !is_take || *locks == Locks::Expected || Kinds::of(quota).windows;
-            if needs_second && second_keys[key] == 0 {
+            is_take && op.locks != Locks::Expected && !Kinds::of(&op.quota).windows
+        };
+        let goes_on = |a: &Run<'_, RateOp>, b: &Run<'_, RateOp>| {
+            let is_new_key = a.key + 1 == b.key;
+            is_new_key && a.repeats == b.repeats && a.op == b.op && is_plain(a.op)
+        };
+        for alike in runs.chunk_by(goes_on) {
+            let Run { key, op, repeats } = alike[0];
+            let RateOp { quota, verb, locks } = op;
+            if !is_plain(op) && second_keys[key] == 0 {
                 second_keys[key] = keys.len() + 1;
                 for kind in ["windows", "pause"] {
                     keys.push(format!("{}:v1:{kind}:{{{}}}", self.prefix, keys[key]));
                 }
             }
+            let windows = if alike.len() > 1 { 0 } else { second_keys[key] };
             let Instruction {
                 opcode,
                 cost,
@@ -227,7 +233,14 @@ impl Script for RateScript {
             } = Instruction::new(verb, quota);
             push(
                 &mut bytes,
-                [key + 1, second_keys[key], repeats, opcode as usize].map(|number| number as f64),
+                [
+                    key + alike.len(),
+                    key + 1,
+                    windows,
+                    repeats,
+                    opcode as usize,
+                ]
+                .map(|number| number as f64),
             );
             push(&mut bytes, [cost, argument, f64::from(*locks as u8)]);
             self.push_quota(&mut bytes, quota);
