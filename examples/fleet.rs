@@ -42,7 +42,7 @@ async fn run() -> Result<(), shop::Error> {
         "\nEvery replica counts down the same quota:\n  curl -i 'URL/search?ms=50'\n",
     )
     .await?;
-    // Otherwise slots that are still held would stay taken until their leases run out.
+    // This tells whether Redis has the last charges.
     store
         .flush()
         .await

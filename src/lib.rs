@@ -121,6 +121,7 @@
 //! | `tonic` | `add_service` for a limited service, the client address, the watching of uploads, and the reading of refused bodies; turns on `tonic-client` |
 //! | `tonic-client` | an interceptor, and `Status` from a rejection, without tonic's server |
 //! | `redis` | limits that a whole fleet shares |
+//! | `redis-tls` | `rediss://`, through rustls; turns on `redis` |
 //! | `calendar` | quotas for a calendar period, such as a billing month, in any time zone |
 //! | `config` | a limits file that can be reloaded, and one layer that applies it; turns on `serde` |
 //! | `admin` | routes that show and reset a client's usage; turns on `config` |

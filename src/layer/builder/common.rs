@@ -160,7 +160,8 @@ impl<K, M, P: Protocol + 'static, W> LimitLayer<K, M, P, W> {
     /// them out, and under shadow mode.
     ///
     /// The future ends when a bulkhead has no work in flight. A rate limit does not know what is
-    /// running, so its future ends at once.
+    /// running, so its future ends at once. A limit in Redis then also waits until Redis has what it is owed, or
+    /// has taken nothing for two seconds.
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread")] async fn main() {
