@@ -23,7 +23,7 @@ mod reach;
 mod replicas;
 mod server;
 mod settlements;
-mod sharding_proxy;
+mod stand_ins;
 #[path = "../support/mod.rs"]
 mod support;
 #[cfg(feature = "test-util")]

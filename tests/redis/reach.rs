@@ -9,7 +9,7 @@ use tower_weir::{Key, OnFailure, Quota, Reason, RedisRateLimiter, RedisStore};
 use crate::cluster;
 use crate::proxy::{Fault, Proxy};
 use crate::server::*;
-use crate::sharding_proxy::sharding_proxy;
+use crate::stand_ins::sharding_proxy;
 use crate::support::*;
 
 fn api(store: &RedisStore, quota: Quota) -> RedisRateLimiter {
