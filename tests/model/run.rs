@@ -217,14 +217,12 @@ impl<C: Fn(Duration)> Run<'_, C> {
                 "the slots in use of {name}"
             );
         }
-        if let Some(drain) = &mut self.drain {
-            let has_ended = poll_once(drain).is_ready();
-            assert_eq!(
-                has_ended,
-                model.in_flight(|_| true) == 0,
-                "whether the drain has ended"
-            );
-            self.drain.take_if(|_| has_ended);
+        if let Some(drain) = self.drain.take_if(|_| model.in_flight(|_| true) == 0) {
+            // It still has to hear that the store has everything.
+            let ended = tokio::time::timeout(secs(20), drain).await;
+            assert!(ended.is_ok(), "the drain has not ended");
+        } else if let Some(drain) = &mut self.drain {
+            assert!(poll_once(drain).is_pending(), "the drain has ended");
         }
     }
 }

@@ -3,9 +3,9 @@
 use crate::server::*;
 use crate::support::*;
 
-async fn node(first: Option<&Server>) -> Server {
+async fn node(first: Option<&Server>, more_settings: &str) -> Server {
     let settings = format!(
-        "cluster-enabled yes\ncluster-port {}\ncluster-node-timeout 1500",
+        "cluster-enabled yes\ncluster-port {}\ncluster-node-timeout 1500\n{more_settings}",
         free_port()
     );
     let node = Server::with(free_port(), &settings, &[]).await;
@@ -18,9 +18,13 @@ async fn node(first: Option<&Server>) -> Server {
 
 /// Three primaries.
 pub async fn start() -> Vec<Server> {
+    start_with(String::new).await
+}
+
+pub async fn start_with(mut settings: impl FnMut() -> String) -> Vec<Server> {
     let mut nodes = Vec::new();
     for slots in ["0 5460", "5461 10922", "10923 16383"] {
-        let node = node(nodes.first()).await;
+        let node = node(nodes.first(), &settings()).await;
         node.run::<()>(&format!("CLUSTER ADDSLOTSRANGE {slots}"));
         nodes.push(node);
     }
@@ -32,7 +36,7 @@ pub async fn start() -> Vec<Server> {
 pub async fn add_replicas(primaries: &[Server], count: usize) -> Vec<Server> {
     let mut replicas = Vec::new();
     for primary in &primaries[..count] {
-        replicas.push(node(Some(primary)).await);
+        replicas.push(node(Some(primary), "").await);
     }
     for (replica, primary) in replicas.iter().zip(primaries) {
         let id: String = primary.run("CLUSTER MYID");

@@ -1,4 +1,4 @@
-//! Cluster, Sentinel and TLS.
+//! Cluster and Sentinel.
 
 use futures::future::join_all;
 use tokio::time::timeout;
@@ -169,40 +169,6 @@ async fn when_the_primary_dies_the_store_follows_the_sentinels() {
     })
     .await;
     assert!(new.script_calls() > 0);
-}
-
-#[tokio::test]
-async fn tls_works_through_a_client_of_ones_own() {
-    let (certified, files, port) = (
-        rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap(),
-        tempfile::tempdir().unwrap(),
-        free_port(),
-    );
-    let pem = files.path().join("server.pem");
-    std::fs::write(
-        &pem,
-        certified.cert.pem() + &certified.signing_key.serialize_pem(),
-    )
-    .unwrap();
-    let settings = format!(
-        "tls-port {port}\ntls-cert-file {pem:?}\ntls-key-file {pem:?}\ntls-auth-clients no"
-    );
-    let server = Server::with(free_port(), &settings, &[]).await;
-
-    let certificates = redis::TlsCertificates {
-        client_tls: None,
-        root_cert: Some(certified.cert.pem().into()),
-    };
-    let client =
-        redis::Client::build_with_tls(format!("rediss://127.0.0.1:{port}"), certificates).unwrap();
-    let store = RedisStore::from(client).timeout(secs(20));
-    until_up(&store).await;
-    RedisRateLimiter::new(&store, "api", Quota::per_hour(5))
-        .unwrap()
-        .try_acquire(1)
-        .await
-        .unwrap();
-    assert_eq!(server.keys().len(), 1);
 }
 
 #[tokio::test]

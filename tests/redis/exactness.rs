@@ -70,6 +70,13 @@ async fn a_sharded_endpoint_and_a_least_privilege_user_are_served() {
         .lines()
         .find(|line| line.starts_with("user weir "))
         .unwrap();
+    // A user who was set up for version 0.1 may not run `INFO`.
+    for acl in [acl, acl.strip_suffix(" +info").unwrap()] {
+        is_served_without_a_denial(acl).await;
+    }
+}
+
+async fn is_served_without_a_denial(acl: &str) {
     let settings = format!("cluster-enabled yes\ncluster-port {}\n{acl}", free_port());
     let server = Server::with(free_port(), &settings, &[]).await;
     server.run::<()>("CLUSTER ADDSLOTSRANGE 0 16383");

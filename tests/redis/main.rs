@@ -4,6 +4,7 @@
 
 mod bulkhead;
 mod cluster;
+mod credentials;
 mod deployments;
 mod exactness;
 mod faults;
@@ -16,6 +17,7 @@ mod joined;
 mod journal;
 mod outages;
 mod owed;
+mod pauses;
 mod prefetch;
 mod proxy;
 mod rate;
@@ -28,4 +30,5 @@ mod stand_ins;
 mod support;
 #[cfg(feature = "test-util")]
 mod tenants;
+mod tls;
 mod windows;

@@ -4,13 +4,17 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use tokio::time::{sleep, timeout};
-use tower_weir::{Key, OnFailure, Quota, Reason, RedisRateLimiter, RedisStore};
+use tower::Layer;
+use tower_weir::{
+    Key, OnFailure, Quota, RateLayer, Reason, RedisBulkhead, RedisRateLimiter, RedisStore,
+    StoreStatus,
+};
 
-use crate::cluster;
 use crate::proxy::{Fault, Proxy};
 use crate::server::*;
-use crate::stand_ins::sharding_proxy;
+use crate::stand_ins::{lua_5_4, sharding_proxy};
 use crate::support::*;
+use crate::{cluster, pauses, settlements};
 
 fn api(store: &RedisStore, quota: Quota) -> RedisRateLimiter {
     RedisRateLimiter::new(store, "api", quota).unwrap()
@@ -58,7 +62,7 @@ async fn the_timeout_follows_a_server_that_moves_away_unless_it_is_set() {
 }
 
 /// How many requests pass when 60 keys with 5 tokens each ask again and again, in changing company.
-pub async fn admitted_of_300(store: RedisStore) -> usize {
+async fn admitted_of_300(store: RedisStore) -> usize {
     let store = store.timeout(secs(20)).on_failure(OnFailure::Refuse);
     let rate = api(&store, "5/h".parse::<Quota>().unwrap());
     let mut admitted = 0;
@@ -80,9 +84,100 @@ async fn a_sharding_proxy_keeps_the_quota_however_it_treats_keys_of_two_shards()
         Some("-ERR 'EVAL' command keys must in same slot\r\n"),
     ] {
         let shards = [Server::start().await, Server::start().await];
-        let url = sharding_proxy(shards.each_ref().map(|shard| shard.port), complaint).await;
+        let url = sharding_proxy(shards.each_ref().map(|shard| shard.port), complaint);
         assert_eq!(admitted_of_300(RedisStore::new(&url).unwrap()).await, 300);
         assert!(shards.iter().all(|shard| shard.keys().len() > 10));
+    }
+}
+
+#[tokio::test]
+#[ignore = "it needs `nutcracker`"]
+async fn twemproxy_keeps_the_quota() {
+    let (shards, port) = ([Server::start().await, Server::start().await], free_port());
+    let servers = shards
+        .each_ref()
+        .map(|shard| format!("  - 127.0.0.1:{}:1\n", shard.port));
+    let settings = tempfile::NamedTempFile::new().unwrap();
+    let pool =
+        format!("weir:\n listen: 127.0.0.1:{port}\n redis: true\n hash_tag: '{{}}'\n servers:\n");
+    std::fs::write(&settings, pool + &servers.concat()).unwrap();
+    let _proxy = tokio::process::Command::new("nutcracker")
+        .args(["--output=/dev/null", "--stats-addr=127.0.0.1"])
+        .arg(format!("--stats-port={}", free_port()))
+        .arg(format!("--conf-file={}", settings.path().display()))
+        .kill_on_drop(true)
+        .spawn()
+        .unwrap();
+    let store = RedisStore::new(&format!("redis://127.0.0.1:{port}")).unwrap();
+    until_up(&store).await;
+    assert_eq!(admitted_of_300(store).await, 300);
+    assert!(shards.iter().all(|shard| shard.keys().len() > 10));
+}
+
+#[tokio::test]
+#[ignore = "it needs `lua5.4`"]
+async fn the_scripts_run_on_lua_5_4() {
+    let server = Server::start().await;
+    let store = RedisStore::new(&lua_5_4(server.port)).unwrap();
+    let store = store.timeout(secs(20)).on_failure(OnFailure::Refuse);
+    assert_eq!(admitted_of_300(store.clone()).await, 300);
+    settlements::check(&store).await;
+    pauses::check(|| store.clone()).await;
+
+    for quota in ["3/7h", "3 in any 7h"] {
+        let logins = RedisRateLimiter::new(&store, quota, quota.parse().unwrap()).unwrap();
+        let layer = RateLayer::from(logins).count([401]).lock_out(secs(900));
+        let service = layer.layer(echo_status());
+        for _ in 0..3 {
+            assert_eq!(status(&service, get("/401")).await, 401);
+        }
+        let refusal = send(&service, get("/200")).await;
+        assert_eq!(refused_for(&refusal), Some(Reason::LockedOut));
+    }
+
+    let db = RedisBulkhead::new(&store.clone().lease(secs(1)), "db", 3).unwrap();
+    let held = db.try_acquire(2).await.unwrap();
+    let (waiter, ()) = tokio::join!(db.acquire(3, secs(20)), async {
+        sleep(ms(500)).await;
+        drop(held);
+    });
+    assert_eq!((waiter.is_ok(), db.in_flight().await), (true, Ok(3)));
+    store.flush().await.unwrap();
+    assert!(server.run::<Vec<String>>("KEYS *:replicas:*").len() > 1);
+}
+
+#[tokio::test]
+async fn the_status_and_a_metric_say_that_keys_are_evicted() {
+    #[cfg(feature = "metrics")]
+    let metrics = metrics_exporter_prometheus::PrometheusBuilder::new()
+        .install_recorder()
+        .unwrap();
+    let server = Server::with(
+        free_port(),
+        "maxmemory 4mb\nmaxmemory-policy volatile-lru",
+        &[],
+    )
+    .await;
+    let store = server.store();
+    until_up(&store).await;
+    let filler = "x".repeat(100_000);
+    let status = store.status();
+    eventually("it hears of evictions", async || {
+        server.run::<()>(&format!("SET cache:{} {filler} EX 600", fastrand::u64(..)));
+        *status.borrow() == StoreStatus::Evicting
+    })
+    .await;
+    assert_eq!(api(&store, Quota::per_hour(5)).available().await, Ok(5));
+
+    #[cfg(feature = "metrics")]
+    {
+        let (page, host) = (metrics.render(), format!(":{}\"", server.port));
+        let is_ours =
+            |line: &&str| line.starts_with("weir_store_evictions_total") && line.contains(&host);
+        assert!(
+            !page.lines().find(is_ours).unwrap().ends_with(" 0"),
+            "{page}"
+        );
     }
 }
 

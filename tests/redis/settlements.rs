@@ -37,11 +37,14 @@ impl Account for Shared {
     }
 }
 
+pub async fn check(store: &RedisStore) {
+    check_all(|| Shared::new(store)).await;
+}
+
 #[tokio::test]
 async fn a_settlement_corrects_exactly_its_own_charge() {
     let server = Server::start().await;
-    let store = server.store();
-    check_all(|| Shared::new(&store)).await;
+    check(&server.store()).await;
 }
 
 #[tokio::test]

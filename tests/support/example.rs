@@ -38,14 +38,7 @@ impl Example {
             .map(|feature| feature.1)
             .collect::<Vec<_>>()
             .join(",");
-        let mut build = std::process::Command::new(env!("CARGO"));
-        // Build scripts watch these, so passing them on would rebuild dependencies.
-        for (name, _) in std::env::vars().filter(|(name, _)| {
-            name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_")
-        }) {
-            build.env_remove(name);
-        }
-        let built = build
+        let built = cargo()
             .args([
                 "build",
                 "--message-format=json",
@@ -127,4 +120,15 @@ pub fn signal(name: &str, pid: u32) {
         .args(["-c", &format!("kill -{name} {pid}")])
         .status();
     assert!(kill.unwrap().success());
+}
+
+pub fn cargo() -> std::process::Command {
+    let mut cargo = std::process::Command::new(env!("CARGO"));
+    // Build scripts watch these, so passing them on would rebuild dependencies.
+    for (name, _) in std::env::vars()
+        .filter(|(name, _)| name.starts_with("CARGO_PKG_") || name.starts_with("CARGO_MANIFEST_"))
+    {
+        cargo.env_remove(name);
+    }
+    cargo
 }

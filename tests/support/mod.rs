@@ -8,7 +8,7 @@ pub mod pairs;
 pub mod settlements;
 pub mod tenants;
 
-pub use example::{Example, signal};
+pub use example::{Example, cargo, signal};
 
 use std::convert::Infallible;
 use std::net::SocketAddr;

@@ -7,6 +7,8 @@
 mod checker;
 mod deployment;
 mod history;
+#[cfg(all(feature = "config", feature = "test-util"))]
+mod ledger;
 mod trouble;
 mod workload;
 
@@ -21,9 +23,9 @@ use self::workload::{REPLICAS, Replica};
 use crate::proxy::Proxy;
 use crate::support::*;
 
-fn seeds(usual: u64) -> Range<u64> {
+fn seeds(usual: Range<u64>) -> Range<u64> {
     let Ok(text) = std::env::var("WEIR_SEEDS") else {
-        return usual..usual + 1;
+        return usual;
     };
     let (first, end) = text.split_once("..").unwrap_or(("0", &text));
     first.parse().unwrap()..end.parse().unwrap()
@@ -64,7 +66,7 @@ async fn run(kind: Kind, seed: u64) -> Vec<String> {
 
 async fn keeps_the_documented_bounds(kind: Kind, usual_seed: u64) {
     let mut failed = Vec::new();
-    for seed in seeds(usual_seed) {
+    for seed in seeds(usual_seed..usual_seed + 1) {
         let broken = run(kind, seed).await;
         broken
             .iter()
