@@ -100,11 +100,11 @@ pub(crate) struct Level {
 
 pub(crate) type Levels = SmallVec<[Level; 1]>;
 
-impl Level {
-    /// Shows that nothing will be granted for `wait`, whatever the meter holds.
-    pub(crate) fn hold_back(&mut self, wait: Duration) {
-        self.available = 0;
-        self.until_full = self.until_full.map(|time| time.max(wait));
-        self.until_fits = self.until_fits.map(|time| time.max(wait));
+/// Shows that nothing will be granted for `wait`, whatever the meters hold.
+pub(crate) fn hold_back(levels: &mut Levels, wait: Duration) {
+    for level in levels.iter_mut().filter(|_| !wait.is_zero()) {
+        level.available = 0;
+        level.until_full = level.until_full.map(|time| time.max(wait));
+        level.until_fits = level.until_fits.map(|time| time.max(wait));
     }
 }

@@ -88,7 +88,7 @@ pub enum OnFailure {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum StoreStatus {
-    /// The first connection is not made yet. Requests wait for it, up to the timeout.
+    /// The first connection is not made yet. Requests wait for it for up to 2 s, or for a timeout that you set.
     Connecting,
     /// Redis decides.
     Up,

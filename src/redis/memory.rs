@@ -3,7 +3,6 @@
 use std::collections::HashMap;
 use std::fmt;
 use std::mem::take;
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -65,8 +64,8 @@ type Owed = Box<dyn FnOnce(&mut Data, Time) + Send>;
 struct Data {
     rates: HashMap<StoredAs, KeyState>,
     pools: HashMap<StoredAs, LeasePool>,
-    /// The replicas of each limit.
-    fleets: HashMap<String, Vec<Weak<Fleet>>>,
+    /// The replicas of each limit, and the end of its pause for all keys.
+    fleets: HashMap<String, (Vec<Weak<Fleet>>, u64)>,
     /// What replicas have sent during an outage, in order.
     held_back: Vec<Owed>,
     operations: u64,
@@ -133,7 +132,7 @@ impl Server {
 
     /// It runs when something has changed. A timer would make a test that skips a month run for long.
     fn call_roll(&self) {
-        for members in self
+        for (members, pause) in self
             .data
             .lock()
             .fleets
@@ -142,10 +141,11 @@ impl Server {
         {
             members.retain(|member| member.strong_count() > 0);
             let fleets = || members.iter().filter_map(Weak::upgrade);
-            let pause = fleets().map(|fleet| fleet.paused_until().0).max();
+            *pause = fleets()
+                .map(|fleet| fleet.paused_until().0)
+                .fold(*pause, u64::max);
             for fleet in fleets() {
-                fleet.size.store(members.len() as u32, Relaxed);
-                fleet.pause(StoreTime(pause.unwrap_or(0)));
+                fleet.on_roll_call(members.len() as u32, StoreTime(*pause));
             }
         }
     }
@@ -217,6 +217,7 @@ impl Backend for Client {
             .fleets
             .entry(limit)
             .or_default()
+            .0
             .push(fleet);
         self.call_roll();
     }

@@ -39,13 +39,9 @@ impl Replica {
         check_name(name)?;
         let common = Common::new(kind, limit);
         common.observer.set_name(name);
-        let fleet = Arc::default();
-        store
-            .backend()
-            .enlist(&store.settings, kind, name, Arc::downgrade(&fleet));
         Ok(Self {
             common,
-            fleet,
+            fleet: store.enlist(kind, name),
             store: store.clone(),
             on_failure: Mutex::new(store.settings.on_failure),
             admitted: AtomicU64::new(0),
@@ -54,11 +50,7 @@ impl Replica {
 
     /// How many replicas share the limit.
     pub(super) fn fleet_size(&self) -> u64 {
-        self.fleet
-            .size
-            .load(Relaxed)
-            .max(self.store.settings.replicas)
-            .into()
+        self.fleet.size().max(self.store.settings.replicas).into()
     }
 
     pub(crate) fn set_on_failure(&self, choice: OnFailure) {

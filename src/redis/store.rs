@@ -1,6 +1,8 @@
 //! Where shared limits live, and what to do when that place does not answer.
 
+use std::collections::HashMap;
 use std::fmt;
+use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -10,13 +12,16 @@ use redis::{ConnectionInfo, IntoConnectionInfo, StreamingCredentialsProvider};
 use tokio::sync::watch;
 
 use super::backend::{Backend, OnFailure, StoreSettings, StoreStatus};
+use super::fleet::Fleet;
 use super::link::store_down;
+use super::rate::journal::Journal;
 use super::transport::channel::escape;
 use super::transport::connector::Connector;
 use super::transport::sentinel::Sentinels;
 use super::transport::target::Target;
 use super::unfinished::FLUSH_PATIENCE;
 use crate::error::ConfigError;
+use crate::limit::labels::Kind;
 use crate::rejection::Rejection;
 
 /// A Redis or Valkey deployment that limits can be kept in. Clones share its connections,
@@ -53,7 +58,12 @@ pub struct RedisStore {
 struct Shared {
     backend: Arc<dyn Backend>,
     limits: Mutex<Vec<Weak<dyn Flush>>>,
+    journals: Mutex<HashMap<JournalName, Weak<Journal>>>,
+    last_fleet_size: Arc<AtomicU32>,
 }
+
+/// A prefix, a limit's name and its timeout.
+type JournalName = (String, String, Option<Duration>);
 
 impl Drop for Shared {
     fn drop(&mut self) {
@@ -161,13 +171,40 @@ impl RedisStore {
             prefix: "weir".into(),
             lease: Duration::from_secs(10),
         };
-        let limits = Mutex::default();
-        let shared = Arc::new(Shared { backend, limits });
+        let shared = Arc::new(Shared {
+            backend,
+            limits: Mutex::default(),
+            journals: Mutex::default(),
+            last_fleet_size: Arc::default(),
+        });
         Self { shared, settings }
     }
 
     pub(super) fn backend(&self) -> Arc<dyn Backend> {
         self.shared.backend.clone()
+    }
+
+    /// Counts this replica among those that share a limit, for as long as the result is kept.
+    pub(super) fn enlist(&self, kind: Kind, name: &str) -> Arc<Fleet> {
+        let fleet = Fleet::new(self.shared.last_fleet_size.clone());
+        self.backend()
+            .enlist(&self.settings, kind, name, Arc::downgrade(&fleet));
+        fleet
+    }
+
+    /// A limit that is made again takes over what the last one still owes.
+    pub(super) fn journal(&self, name: &str) -> Arc<Journal> {
+        let StoreSettings {
+            prefix, timeout, ..
+        } = self.settings.clone();
+        let mut journals = self.shared.journals.lock();
+        journals.retain(|_, journal| journal.strong_count() > 0);
+        let last = journals.entry((prefix, name.into(), timeout)).or_default();
+        let owing = last.upgrade().filter(|journal| journal.has_entries());
+        let journal =
+            owing.unwrap_or_else(|| Journal::new(self.backend().rates(&self.settings, name)));
+        *last = Arc::downgrade(&journal);
+        journal
     }
 
     /// Logs in with tokens that expire, such as those of Entra or of ElastiCache's IAM, in place of the

@@ -52,6 +52,8 @@ impl Unfinished {
     /// Waits until the store has everything, or has taken nothing for `patience`.
     pub(crate) async fn wait(&self, patience: Duration) -> Result<(), Rejection> {
         let failure = |reason| Rejection::by_capacity(reason, false);
+        // Closing the current tracker first keeps later tokens out of the state.
+        self.open_trackers();
         let mut answered = pin!(async {
             // An answer in the first round can lead to a refund, which the second round waits for.
             for _ in 0..2 {
@@ -61,7 +63,7 @@ impl Unfinished {
             }
         });
         loop {
-            let before = self.progress.load(Relaxed);
+            let before = self.state();
             if timeout(patience, &mut answered).await.is_ok() {
                 return self
                     .first_loss
@@ -69,10 +71,16 @@ impl Unfinished {
                     .copied()
                     .map(failure)
                     .map_or(Ok(()), Err);
-            } else if self.progress.load(Relaxed) == before {
+            } else if self.state() == before {
                 return Err(failure(Reason::StoreDown));
             }
         }
+    }
+
+    /// It changes whenever the store takes something that a flush is waiting for.
+    fn state(&self) -> (u64, usize) {
+        let tokens = self.earlier.lock().iter().map(TaskTracker::len).sum();
+        (self.progress.load(Relaxed), tokens)
     }
 
     /// The trackers of all tokens that have been taken so far and are not yet dropped.

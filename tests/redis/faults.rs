@@ -46,7 +46,8 @@ async fn the_user_chooses_what_happens_during_an_outage() {
         (OnFailure::Refuse, 1, 0),
     ];
     for (choice, replicas, passes) in rows {
-        let store = down.clone().on_failure(choice).replicas(replicas);
+        let store = down.clone().prefix(&format!("{choice:?}{replicas}"));
+        let store = store.on_failure(choice).replicas(replicas);
         let (rate, slots) = (
             RateLayer::from(five_an_hour(&store)),
             BulkheadLayer::from(RedisBulkhead::new(&store, "db", 5).unwrap()),

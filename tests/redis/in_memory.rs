@@ -129,3 +129,57 @@ async fn a_lease_refuses_to_grow_past_its_cost() {
         );
     }
 }
+
+#[cfg(feature = "config")]
+mod with_a_file {
+    use tower_weir::{Limits, LimitsConfig};
+
+    use super::*;
+
+    fn file(limits: &str) -> LimitsConfig {
+        format!("redis.url = 'redis://unused'\n{limits}")
+            .parse()
+            .unwrap()
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn replicas_take_slots_in_one_order_whenever_they_got_their_limits() {
+        let redis = MemoryRedis::new();
+        let [a, b] = ["a", "b"].map(|name| {
+            format!(
+                "bulkhead.{name} = {{ match = 'all', shared = true, limit = 1, wait = '5s' }}\n"
+            )
+        });
+        let fleet = [&a, &b].map(|first| Limits::new(file(first)).with_store(redis.store()));
+        let services = fleet
+            .each_ref()
+            .map(|limits| limits.layer().unwrap().layer(hello()));
+        for limits in &fleet {
+            limits.reload(file(&format!("{a}{b}"))).unwrap();
+        }
+        let slots = ["a", "b"].map(|name| RedisBulkhead::new(&redis.store(), name, 1).unwrap());
+        let held = tokio::try_join!(slots[0].try_acquire(1), slots[1].try_acquire(1)).unwrap();
+        let calls = services.map(|service| tokio::spawn(status(&service, get("/"))));
+        sleep(ms(500)).await;
+        drop(held);
+        assert_eq!(
+            futures::future::try_join_all(calls).await.unwrap(),
+            [200; 2]
+        );
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn good_logins_cost_nothing_in_an_outage_whatever_the_clocks_say() {
+        let redis = MemoryRedis::new();
+        sleep(ms(50)).await;
+        let login = "rate.login = { match = 'all', shared = true, quota = '5 in any 10min', count = [401], lock = '15min' }";
+        let limits = Limits::new(file(login)).with_store(redis.store());
+        let service = limits.layer().unwrap().layer(taking(ms(5)));
+        for is_down in [false, true] {
+            redis.set_down(is_down);
+            for _ in 0..20 {
+                assert_eq!(status(&service, get("/")).await, 200);
+            }
+        }
+    }
+}

@@ -146,3 +146,64 @@ async fn prefetching_keeps_waiters_in_order() {
         assert_eq!(order.recv().await, Some((place, Ok(()))));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_later_outage_does_not_grant_the_same_balance_again() {
+    let redis = MemoryRedis::new();
+    let store = redis.store();
+    let rate = rate(&store, "300 in any 30d");
+    let ada = rate.for_key(Key::new("ada"));
+    ada.try_acquire(1).await.unwrap();
+    let mut granted = 0;
+    for plan in ["300 in any 30d", "300 in any 30d", "10/s", "301 in any 30d"] {
+        redis.set_down(true);
+        ada.settle(1, 0);
+        while ada
+            .with_plan(plan.parse().unwrap())
+            .try_acquire(1)
+            .await
+            .is_ok()
+        {
+            granted += 1;
+        }
+        redis.set_down(false);
+        store.flush().await.unwrap();
+    }
+    assert!((299..=314).contains(&granted), "{granted}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_limit_that_is_made_again_in_an_outage_goes_on_with_its_share() {
+    let redis = MemoryRedis::new();
+    let stores = [(); 6].map(|()| redis.store());
+    let make = || stores.each_ref().map(|store| rate(store, "600/min"));
+    let fleet = make();
+    redis.set_down(true);
+    for rate in fleet {
+        assert_eq!(admitted(&rate, 70).await, 70);
+    }
+    for rate in make() {
+        assert_eq!(admitted(&rate, 600).await, 30);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refund_in_an_outage_goes_to_the_plan_that_was_charged() {
+    let redis = MemoryRedis::new();
+    let store = redis.store();
+    let rate = rate(&store, "1000/day");
+    let layer = RateLayer::from(rate.clone()).key(|_| Some(Key::new("ada")));
+    let service = layer.count([401]).layer(taking(secs(1)));
+    let on = |plan: &str| {
+        rate.for_key(Key::new("ada"))
+            .with_plan(plan.parse().unwrap())
+    };
+    redis.set_down(true);
+    let call = queued(status(&service, get("/")));
+    on("1000 in any 1h").try_acquire(5).await.unwrap();
+    assert_eq!(call.await, 200);
+    redis.set_down(false);
+    store.flush().await.unwrap();
+    assert_eq!(on("1000 in any 1h").available().await, Ok(995));
+    assert_eq!(on("1000/day").available().await, Ok(1000));
+}

@@ -166,3 +166,46 @@ async fn a_failure_in_an_outage_counts_towards_the_lock_out() {
     let refusal = send(&service, get("/200")).await;
     assert_eq!(refused_for(&refusal), Some(Reason::LockedOut));
 }
+
+#[tokio::test]
+async fn a_lock_out_that_was_served_in_an_outage_does_not_start_again() {
+    let (_server, proxy, store) = behind_a_proxy().await;
+    let layer = RateLayer::from(limiter(&store, "1/s"));
+    let service = layer.count([401]).lock_out(secs(1)).layer(echo_status());
+    proxy.set(Fault::Cut);
+    assert_eq!(status(&service, get("/401")).await, 401);
+    sleep(ms(1500)).await;
+    proxy.set(Fault::None);
+    store.flush().await.unwrap();
+    assert_eq!(status(&service, get("/200")).await, 200);
+}
+
+#[tokio::test]
+async fn flush_goes_on_while_a_slow_redis_takes_charges() {
+    let (_server, proxy, store) = behind_a_proxy().await;
+    let rate = limiter(&store, "10000 in any 1h");
+    proxy.set(Fault::Delay(ms(200)));
+    (0..4000).for_each(|_| rate.settle(0, 1));
+    store.flush().await.unwrap();
+    assert_eq!(rate.available().await, Ok(6000));
+}
+
+#[tokio::test]
+async fn a_charge_counts_once_if_the_next_connection_cannot_rule_out_shards() {
+    for fault in [Fault::LoseOneAnswer, Fault::Hang] {
+        let (server, proxy, store) = behind_a_proxy().await;
+        let rate = limiter(&store, "1000 in any 1h");
+        rate.try_acquire(1).await.unwrap();
+        sleep(ms(200)).await;
+        // Only the keys of the check for shards are left out.
+        server.run::<()>("ACL SETUSER default resetkeys ~*{* ~*:rate:* ~*:call:* ~*:replicas:*");
+        proxy.set(fault);
+        rate.settle(0, 100);
+        if fault == Fault::Hang {
+            until_down(&store).await;
+            proxy.set(Fault::None);
+        }
+        store.flush().await.unwrap();
+        assert_eq!(rate.available().await, Ok(899), "{fault:?}");
+    }
+}

@@ -57,8 +57,12 @@ pub async fn check(store: impl Fn() -> RedisStore) {
         let new = || Pair::new([store(), store()], quota);
         a_provider_pauses_the_key_on_every_replica(new()).await;
         only_a_reset_ends_a_pause_early(new()).await;
+        for plan in ["5000/s", "1/s"] {
+            a_plan_does_not_change_the_length(new(), plan.parse().unwrap()).await;
+        }
         a_pause_for_all_keys_reaches_a_key_that_nobody_has_seen(new()).await;
     }
+    a_pause_for_all_keys_outlasts_its_limiter(store).await;
 }
 
 async fn a_provider_pauses_the_key_on_every_replica(pair: Pair) {
@@ -95,15 +99,38 @@ async fn only_a_reset_ends_a_pause_early(pair: Pair) {
     pair.ada(1).try_acquire(100).await.unwrap();
 }
 
+async fn a_plan_does_not_change_the_length(pair: Pair, plan: Quota) {
+    pair.ada(0).pause(PAUSE);
+    pair.flush().await;
+    assert_paused(pair.ada(1).with_plan(plan)).await;
+    assert_paused(pair.ada(0)).await;
+}
+
 async fn a_pause_for_all_keys_reaches_a_key_that_nobody_has_seen(pair: Pair) {
     pair.rates[0].pause(PAUSE);
     assert_paused(pair.ada(0)).await;
-    let stranger = || pair.rates[1].for_key(fastrand::u64(..).into());
-    eventually("the other hears", async || {
+    until_strangers_are_paused(&pair.rates[1]).await;
+}
+
+async fn until_strangers_are_paused(rate: &RedisRateLimiter) {
+    let stranger = || rate.for_key(fastrand::u64(..).into());
+    eventually("it hears", async || {
         stranger().try_acquire(1).await.is_err()
     })
     .await;
     assert_paused(stranger()).await;
+}
+
+/// As when an operator's tool pauses a limit and exits.
+async fn a_pause_for_all_keys_outlasts_its_limiter(store: impl Fn() -> RedisStore) {
+    let new =
+        |store: &RedisStore| RedisRateLimiter::new(store, "brief", Quota::per_second(9)).unwrap();
+    let tool = store();
+    new(&tool).available().await.unwrap();
+    new(&tool).pause(PAUSE);
+    tool.flush().await.unwrap();
+    drop(tool);
+    until_strangers_are_paused(&new(&store())).await;
 }
 
 /// A waiter has booked its token before the other replica hears from the provider.
@@ -170,4 +197,20 @@ async fn a_pause_holds_through_an_outage_and_one_from_an_outage_is_passed_on() {
     proxy.set(Fault::None);
     pair.flush().await;
     assert_paused(bob(1)).await;
+}
+
+#[cfg(feature = "test-util")]
+#[tokio::test(start_paused = true)]
+async fn a_flood_during_a_pause_for_all_keys_stays_on_its_replica_through_an_outage() {
+    let redis = tower_weir::MemoryRedis::new();
+    let pair = Pair::new([redis.store(), redis.store()], "10/s");
+    pair.rates[0].pause(PAUSE);
+    for is_down in [true, false] {
+        redis.set_down(is_down);
+        for _ in 0..1000 {
+            sleep(ms(1)).await;
+            assert_paused(pair.ada(1)).await;
+        }
+    }
+    assert!(redis.operations() < 10, "{}", redis.operations());
 }

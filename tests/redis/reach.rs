@@ -152,18 +152,15 @@ async fn the_status_and_a_metric_say_that_keys_are_evicted() {
     let metrics = metrics_exporter_prometheus::PrometheusBuilder::new()
         .install_recorder()
         .unwrap();
-    let server = Server::with(
-        free_port(),
-        "maxmemory 4mb\nmaxmemory-policy volatile-lru",
-        &[],
-    )
-    .await;
-    let store = server.store();
-    until_up(&store).await;
-    let filler = "x".repeat(100_000);
-    let status = store.status();
+    // The first node does not own the slot that the store probes.
+    let nodes = cluster::start_with(|| "maxmemory 8mb\nmaxmemory-policy volatile-lru".into()).await;
+    let (server, store) = (&nodes[0], nodes[2].store());
+    assert!(server.run::<u16>("CLUSTER KEYSLOT -") > 5460);
+    assert!(server.run::<u16>("CLUSTER KEYSLOT b") <= 5460);
+    assert_eq!(admitted_of_300(store.clone()).await, 300);
+    let (filler, status) = ("x".repeat(100_000), store.status());
     eventually("it hears of evictions", async || {
-        server.run::<()>(&format!("SET cache:{} {filler} EX 600", fastrand::u64(..)));
+        server.run::<()>(&format!("SET {{b}}{} {filler} EX 600", fastrand::u64(..)));
         *status.borrow() == StoreStatus::Evicting
     })
     .await;

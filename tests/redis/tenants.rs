@@ -98,3 +98,27 @@ async fn the_highest_class_gets_the_next_slot_with_redis_and_without() {
         assert_eq!(ends, [1, 4, 3, 2].map(|second| (200, second)));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn no_slot_stands_idle_while_requests_wait() {
+    for seed in 0..100 {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        let layer = replica(&MemoryRedis::new(), 1)
+            .tenant(tenant)
+            .wait(secs(600));
+        let (mut calls, start, mut work) = (Vec::new(), Instant::now(), Duration::ZERO);
+        for _ in 0..60 {
+            let (time, name) = (
+                ms(rng.u64(50..300)),
+                rng.u8(..8).saturating_sub(3).to_string(),
+            );
+            let req = with_headers("/", &[("tenant", &name)]);
+            calls.push(tokio::spawn(status(&layer.layer(taking(time)), req)));
+            work += time;
+            sleep(ms(rng.u64(..40))).await;
+        }
+        futures::future::try_join_all(calls).await.unwrap();
+        let idle = start.elapsed() - work;
+        assert!(idle < ms(100), "seed {seed}: {idle:?}");
+    }
+}

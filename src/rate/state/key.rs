@@ -11,7 +11,7 @@ use super::shortage::Shortage;
 use super::wait_queue::WaitQueue;
 use crate::limit::grant::{ChargedAt, Kinds, Receipt};
 use crate::limit::interface::Refund;
-use crate::limit::usage::Levels;
+use crate::limit::usage::{Levels, hold_back};
 use crate::quota::value::Quota;
 use crate::time::{Nanos, Time};
 
@@ -357,9 +357,7 @@ impl KeyState {
             None => self.behind_waiters(access).levels(now, cost),
         };
         if let Some(end) = self.locked_until(now) {
-            levels
-                .iter_mut()
-                .for_each(|level| level.hold_back(now.until(end)));
+            hold_back(&mut levels, now.until(end));
         }
         levels
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use futures_util::TryFutureExt;
+use futures_util::future::{FutureExt, TryFutureExt};
 use tokio::time::Instant;
 
 use super::lease::Lease;
@@ -125,10 +125,14 @@ impl SharedBulkhead {
     async fn wait(&self, applicant: &mut Applicant, terms: &OwnedTerms) -> Result<Guard, Reason> {
         let mut pause = FIRST_POLL;
         loop {
-            if applicant.candidate.turn().is_none() {
-                applicant.lease.stop_waiting();
-            }
-            let margin = applicant.candidate.next_turn().await?;
+            let margin = match applicant.candidate.next_turn().now_or_never() {
+                Some(turn) => turn?,
+                None => {
+                    // Its place in the store would hold up the waiter that is now first.
+                    applicant.lease.stop_waiting();
+                    applicant.candidate.next_turn().await?
+                }
+            };
             if let Some(slots) = self.ask(applicant, margin, true).await? {
                 return Ok(slots);
             }

@@ -70,9 +70,20 @@ impl SharedRate {
 
     pub(super) fn refund_one(&self, target: &Target, refund: &Refund) {
         let is_from_store = refund.at.is_some_and(|at| at.in_store.is_some());
-        let quota = target.is_plan.then_some(&target.quota);
-        let own = (!is_from_store).then(|| self.journal.put_back(target.key, quota, refund));
-        let Some(own) = own.flatten().filter(|own| own.tokens > 0) else {
+        // A charge that names no plan was made under the default, unless that has changed since.
+        let quotas = [Some(&target.quota), None];
+        let quotas = match (target.is_plan, refund.at) {
+            _ if is_from_store => &[],
+            (true, _) => &quotas[..1],
+            (false, Some(_)) => &quotas[..],
+            (false, None) => &quotas[1..],
+        };
+        let put_back = |&quota| Some((quota, self.journal.put_back(target.key, quota, refund)?));
+        let Some((quota, own)) = quotas
+            .iter()
+            .find_map(put_back)
+            .filter(|(_, own)| own.tokens > 0)
+        else {
             return self.settle(
                 target,
                 refund.at,
@@ -82,8 +93,9 @@ impl SharedRate {
         };
         let now = self.now();
         self.with_known(target.key, |known| {
-            let allowance = known.allowance.as_mut();
-            allowance.map(|allowance| allowance.meters.refund(now, Kinds::ALL, &own))
+            let allowance = known.allowance.as_mut()?;
+            allowance.meters.refund(now, Kinds::ALL, &own);
+            allowance.granted.put_back(now, quota, &own)
         });
         if own.tokens < refund.tokens {
             self.settle(target, refund.at, refund.tokens - own.tokens, 0);

@@ -1,4 +1,4 @@
-//! The tokens that one key has been granted under one quota without the store.
+//! The tokens that one key has been granted without the store.
 
 use super::ops::{RateOp, RateVerb};
 use crate::limit::grant::{ChargedAt, Kinds};
@@ -9,8 +9,44 @@ use crate::rate::state::meters::Meters;
 use crate::rate::state::window::Window;
 use crate::time::Time;
 
+/// One for each quota, the last to be used at the end.
+#[derive(Clone, Default)]
+pub(super) struct Debts(Vec<Debt>);
+
+impl Debts {
+    pub(super) fn as_slice(&self) -> &[Debt] {
+        &self.0
+    }
+
+    pub(super) fn has_one_under(&self, quota: &Quota) -> bool {
+        self.0.iter().any(|debt| debt.quota == *quota)
+    }
+
+    /// The debt that a grant under `quota` goes to. A new one starts from `share`.
+    pub(super) fn under(&mut self, quota: &Quota, share: &Meters) -> &mut Debt {
+        let index = self.0.iter().position(|debt| debt.quota == *quota);
+        let debt = index.map_or_else(|| Debt::new(quota, share), |index| self.0.remove(index));
+        let last = self.0.len();
+        self.0.reserve_exact(1);
+        self.0.push(debt);
+        &mut self.0[last]
+    }
+
+    /// Takes a refund off the debt under `quota`, or without one off the last. Returns how much it took.
+    pub(super) fn put_back(
+        &mut self,
+        now: Time,
+        quota: Option<&Quota>,
+        refund: &Refund,
+    ) -> Option<Refund> {
+        let is_meant = |debt: &&mut Debt| quota.is_none_or(|quota| debt.quota == *quota);
+        Some(self.0.iter_mut().rfind(is_meant)?.put_back(now, refund))
+    }
+}
+
 /// It is the difference between two sets of meters, so it shrinks just as the charges would have in the
 /// store: when a bucket would have overflowed, or a window has moved on.
+#[derive(Clone)]
 pub(super) struct Debt {
     pub(super) quota: Quota,
     with_grants: Meters,
@@ -23,7 +59,7 @@ pub(super) struct Debt {
 
 impl Debt {
     /// `share` is what the replica may grant of `quota`, before the first of these grants.
-    pub(super) fn new(quota: &Quota, share: &Meters) -> Self {
+    fn new(quota: &Quota, share: &Meters) -> Self {
         let start = |meter: &Meter| match meter {
             Meter::Window(window) => Meter::Window(Window::new(window.rule)),
             bucket => bucket.clone(),
@@ -45,7 +81,7 @@ impl Debt {
     }
 
     /// Takes back as much of a refund as it has granted, and returns that part.
-    pub(super) fn put_back(&mut self, now: Time, refund: &Refund) -> Refund {
+    fn put_back(&mut self, now: Time, refund: &Refund) -> Refund {
         let own = Refund {
             at: refund
                 .at

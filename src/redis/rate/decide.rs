@@ -21,7 +21,7 @@ use crate::limit::decision::{Decision, Demand, Reply, Terms};
 use crate::limit::grant::{ChargedAt, Grant, Kinds, Receipt};
 use crate::limit::interface::{Adjustment, Limit, RateLimit, Refund, Sending};
 use crate::limit::snapshot::Snapshot;
-use crate::limit::usage::Levels;
+use crate::limit::usage::{Levels, hold_back};
 use crate::quota::value::Quota;
 use crate::rate::state::shortage::Shortage;
 use crate::redis::queue::OwnedTerms;
@@ -279,11 +279,7 @@ impl RateLimit for Arc<SharedRate> {
                 .filter(|meters| meters.follows(&quota))?
                 .levels(now, demand.cost);
             let closed_for = now.until(known.locked_until.max(known.paused_until));
-            if !closed_for.is_zero() {
-                levels
-                    .iter_mut()
-                    .for_each(|level| level.hold_back(closed_for));
-            }
+            hold_back(&mut levels, closed_for);
             Some(levels)
         });
         levels.flatten().unwrap_or_default()

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use super::debt::Debt;
+use super::debt::{Debt, Debts};
 use super::ops::{RateOp, RateVerb};
 use crate::clock::{Clock, Deadline};
 use crate::key::Key;
@@ -29,7 +29,7 @@ use crate::time::Time;
 const KEYS_AT_ONCE: usize = 256;
 const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 
-pub(super) struct Journal {
+pub(crate) struct Journal {
     pub(super) store: Box<dyn Store<RateOp>>,
     pub(super) clock: Clock,
     entries: Mutex<Entries>,
@@ -46,13 +46,13 @@ struct Entries {
 
 #[derive(Default)]
 struct Entry {
-    /// One for each quota, the last to be used at the end.
-    debts: Vec<Debt>,
-    corrections: Vec<RateOp>,
+    debts: Debts,
+    /// Each with the time at which it was made.
+    corrections: Vec<(Time, RateOp)>,
 }
 
 impl Journal {
-    pub(super) fn new(store: Box<dyn Store<RateOp>>) -> Arc<Self> {
+    pub(crate) fn new(store: Box<dyn Store<RateOp>>) -> Arc<Self> {
         Arc::new(Self {
             store,
             clock: Clock::for_rates(),
@@ -67,7 +67,7 @@ impl Journal {
             self.pay(key);
             self.store.send(key, op, Delivery::Owed);
         } else if let Some(entry) = self.make_room(&mut self.entries.lock(), key) {
-            entry.corrections.push(op);
+            entry.corrections.push((self.clock.now(), op));
         }
     }
 
@@ -80,19 +80,15 @@ impl Journal {
     ) {
         let entries = &mut *self.entries.lock();
         if let Some(Entry { debts, .. }) = entries.by_key.get_mut(&key)
-            && let Some(index) = debts.iter().position(|debt| debt.quota == *quota)
+            && debts.has_one_under(quota)
         {
-            change(&mut debts[index]);
-            debts[index..].rotate_left(1);
+            change(debts.under(quota, share));
         } else if let Some(entry) = self.make_room(entries, key) {
-            let mut debt = Debt::new(quota, share);
-            change(&mut debt);
-            entry.debts.reserve_exact(1);
-            entry.debts.push(debt);
+            change(entry.debts.under(quota, share));
         }
     }
 
-    /// Takes a refund off the key's debt under `quota`, or without one off its last. Returns how much it took.
+    /// See [`Debts::put_back`].
     pub(super) fn put_back(
         &self,
         key: Option<Key>,
@@ -100,15 +96,18 @@ impl Journal {
         refund: &Refund,
     ) -> Option<Refund> {
         let mut entries = self.entries.lock();
-        let mut debts = entries.by_key.get_mut(&key)?.debts.iter_mut();
-        let debt = debts.rfind(|debt| quota.is_none_or(|quota| debt.quota == *quota))?;
-        Some(debt.put_back(self.clock.now(), refund))
+        let debts = &mut entries.by_key.get_mut(&key)?.debts;
+        debts.put_back(self.clock.now(), quota, refund)
     }
 
-    pub(super) fn for_each_debt(&self, key: Option<Key>, f: impl FnMut(&Debt)) {
-        if let Some(entry) = self.entries.lock().by_key.get(&key) {
-            entry.debts.iter().for_each(f);
-        }
+    pub(super) fn debts(&self, key: Option<Key>) -> Debts {
+        let entries = self.entries.lock();
+        let entry = entries.by_key.get(&key);
+        entry.map(|entry| entry.debts.clone()).unwrap_or_default()
+    }
+
+    pub(crate) fn has_entries(&self) -> bool {
+        self.is_paying.load(Acquire)
     }
 
     /// Counts one more debt or correction, and returns the entry that it goes into.
@@ -121,7 +120,7 @@ impl Journal {
             self.store.unfinished().on_loss(Reason::TooManyKeys);
             return None;
         }
-        if !self.is_paying.load(Acquire) {
+        if !self.has_entries() {
             self.is_paying.store(true, Release);
             let (journal, unfinished) = (self.clone(), self.store.unfinished().token());
             self.store.runtime().spawn(async move {
@@ -136,7 +135,7 @@ impl Journal {
     /// Sends the key's entry if its server is up, ahead of the operation that follows.
     #[inline]
     pub(super) fn pay(&self, key: Option<Key>) {
-        if self.is_paying.load(Acquire) && self.store.is_up(key) {
+        if self.has_entries() && self.store.is_up(key) {
             self.close_entry(key, |_| true);
         }
     }
@@ -146,9 +145,13 @@ impl Journal {
         if entries.by_key.get(&key).is_some_and(is_due)
             && let Some(Entry { debts, corrections }) = entries.by_key.remove(&key)
         {
+            let debts = debts.as_slice();
             entries.len -= debts.len() + corrections.len();
             let now = self.clock.now();
             let payments = debts.iter().filter_map(|debt| debt.payment(now));
+            let corrections = corrections
+                .into_iter()
+                .map(|(made, op)| op.delayed(made.until(now)));
             for op in payments.chain(corrections) {
                 self.store.send(key, op, Delivery::Owed);
             }
@@ -209,6 +212,11 @@ impl Journal {
 
 impl Entry {
     fn is_void(&self, now: Time) -> bool {
-        self.corrections.is_empty() && self.debts.iter().all(|debt| debt.payment(now).is_none())
+        self.corrections.is_empty()
+            && self
+                .debts
+                .as_slice()
+                .iter()
+                .all(|debt| debt.payment(now).is_none())
     }
 }

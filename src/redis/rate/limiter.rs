@@ -51,8 +51,7 @@ impl RedisRateLimiter {
     pub fn new(store: &RedisStore, name: &str, quota: Quota) -> Result<Self, ConfigError> {
         Self::check(&quota, Duration::ZERO)?;
         let replica = Replica::new(store, Kind::Rate, name, quota.max_cost())?;
-        let link = store.backend().rates(&store.settings, name);
-        let limit = SharedRate::new(replica, link, quota);
+        let limit = SharedRate::new(replica, store.journal(name), quota);
         store.include_in_flush(Arc::downgrade(&limit));
         Ok(Self(limit))
     }

@@ -29,6 +29,14 @@ impl RateOp {
             locks: Locks::Unexpected,
         }
     }
+
+    /// The same operation, to be sent this much later. A lock-out still ends when it would have.
+    pub(super) fn delayed(mut self, delay: Duration) -> Self {
+        if let RateVerb::Keep { keep, .. } = &mut self.verb {
+            keep.lock = keep.lock.saturating_sub(delay);
+        }
+        self
+    }
 }
 
 impl Operation for RateOp {
@@ -122,6 +130,8 @@ pub(crate) struct StoreReceipt {
 #[derive(Clone)]
 pub(crate) struct RateAnswer {
     pub(crate) granted: bool,
+    /// The key is on another quota, so the store decides only if it may look for a pause.
+    pub(crate) is_undecided: bool,
     /// The time until the tokens are due, whether or not they were granted.
     pub(crate) wait: Duration,
     pub(crate) locked_for: Duration,

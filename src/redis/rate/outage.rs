@@ -2,9 +2,9 @@
 //!
 //! An outage must never be a second allowance. So the replica goes on from its share of the balance
 //! that it last heard of, at its share of the rate. For a key that it knows nothing about, it assumes
-//! that little is left. What it grants goes into the journal, and comes off any later allowance of that key.
+//! that little is left. What it grants comes off any later allowance of that key, until the store has answered for it.
 
-use super::debt::Debt;
+use super::debt::Debts;
 use crate::limit::interface::Keep;
 use crate::quota::value::{Part, Quota, Rate, WindowRule};
 use crate::rate::state::bucket::Bucket;
@@ -18,6 +18,8 @@ pub(super) struct Allowance {
     pub(super) quota: Quota,
     /// This replica's share.
     pub(super) meters: Meters,
+    /// What it has granted since the last answer. The journal forgets that as soon as it has paid.
+    pub(super) granted: Debts,
     /// What the replica knows of the key has changed, so the share must be worked out again.
     pub(super) is_stale: bool,
     /// The share again, charged only by requests that have ended and kept their charge.
@@ -29,27 +31,33 @@ pub(super) struct Allowance {
 impl Allowance {
     /// What was heard under another plan counts only for a part of the same kind and period, because
     /// it says nothing about the others.
-    pub(super) fn new(quota: &Quota, known: Option<&Meters>, replicas: u64, now: Time) -> Self {
+    pub(super) fn new(
+        quota: &Quota,
+        known: Option<&Meters>,
+        granted: Debts,
+        replicas: u64,
+        now: Time,
+    ) -> Self {
         let share = |&part: &Part| {
             let meter =
                 known.and_then(|known| known.iter().find(|meter| meter.has_period_of(part)));
             let meter = meter.and_then(|meter| meter.converted(now, part));
             share_of(part, meter.as_ref(), replicas, now)
         };
+        let mut meters: Meters = quota.parts().iter().map(share).collect();
+        for debt in granted.as_slice() {
+            for meter in meters.present_mut() {
+                let tokens = meter.charge_under(&debt.quota, debt.tokens(now));
+                meter.take(now, tokens.ceil() as u64);
+            }
+        }
         Self {
             quota: *quota,
-            meters: quota.parts().iter().map(share).collect(),
+            meters,
+            granted,
             is_stale: false,
             kept: None,
             locked_until: Time::EPOCH,
-        }
-    }
-
-    /// Takes off what the key has been granted under any plan.
-    pub(super) fn deduct(&mut self, debt: &Debt, now: Time) {
-        for meter in self.meters.present_mut() {
-            let tokens = meter.charge_under(&debt.quota, debt.tokens(now));
-            meter.take(now, tokens.ceil() as u64);
         }
     }
 

@@ -8,9 +8,11 @@ use std::time::Duration;
 use super::known::LastRefusal;
 use super::ops::RateVerb;
 use super::shared::SharedRate;
+use crate::clock::Deadline;
 use crate::key::Key;
+use crate::limit::grant::Kinds;
 use crate::quota::value::Quota;
-use crate::time::Nanos;
+use crate::time::{Nanos, Time};
 
 impl SharedRate {
     pub(super) fn pause(&self, key: Option<Key>, quota: &Quota, length: Duration) {
@@ -33,11 +35,41 @@ impl SharedRate {
     }
 
     pub(super) fn pause_all(&self, length: Duration) {
-        self.replica
-            .fleet
-            .pause(self.store().now() + Nanos::from(length));
+        let (fleet, until) = (
+            self.replica.fleet.clone(),
+            self.store().now() + Nanos::from(length),
+        );
+        fleet.pause(until);
+        // This keeps the limit on the roll, and a flush waiting, until the store has the pause.
+        let unfinished = self.store().unfinished().token();
+        self.store().runtime().spawn(async move {
+            Deadline::after(length).limit(fleet.announced(until)).await;
+            drop(unfinished);
+        });
         self.replica.store.backend().call_roll();
         self.pause(None, &self.quota(), length);
+    }
+
+    pub(super) fn follow_pause_for_all(&self, key: Option<Key>, quota: &Quota) {
+        // Each estimate of the store's time gives the same pause a slightly different end.
+        const SLACK: Duration = Duration::from_millis(20);
+        let left = self.all_paused_for();
+        if !left.is_zero() && self.store().is_up(key) {
+            let until = self.with_known(key, |known| known.paused_until);
+            if until.unwrap_or_default().after(SLACK) < self.now().after(left) {
+                self.pause(key, quota, left);
+            }
+        }
+    }
+
+    /// Whether the key's bucket might not show a pause as it is. It holds one as debt, which another rate
+    /// would stretch or shrink, and under a default of windows alone the key may have no bucket.
+    pub(super) fn needs_pause_key(&self, key: Option<Key>, quota: &Quota, now: Time) -> bool {
+        let has_doubts = self.with_known(key, |known| {
+            let is_new_quota = known.meters.as_ref().is_some_and(|old| !old.follows(quota));
+            is_new_quota || known.paused_until > now
+        });
+        has_doubts == Some(true) || !Kinds::of(&self.quota.read()).buckets
     }
 
     /// What is left of a pause for every key.

@@ -146,6 +146,8 @@ impl SharedRate {
 
     /// Orders a batch. Returns when whatever is left goes back, or `None` if the stock has been closed.
     async fn top_up(self: &Arc<Self>, key: Option<Key>, running_low: &Arc<Notify>) -> Option<Time> {
+        // A flush closes the stock, and must then wait for this order to go back.
+        let _unfinished = self.store().unfinished().token();
         let horizon = self.prefetch_horizon();
         let (quota, (batch, low_water), held) =
             self.with_stock(key, running_low, |stock, demand| {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::debt::Debt;
 use super::known::Known;
 use super::outage::Allowance;
 use super::shared::SharedRate;
@@ -40,14 +41,16 @@ impl SharedRate {
         quota: &Quota,
         now: Time,
     ) -> &'a mut Allowance {
-        let old = known
+        let mut old = known
             .allowance
             .take_if(|old| old.is_stale || old.quota != *quota);
         let allowance = known.allowance.get_or_insert_with(|| {
             let replicas = self.replica.fleet_size();
-            let mut new = Allowance::new(quota, known.meters.as_ref(), replicas, now);
-            self.journal
-                .for_each_debt(known.key, |debt| new.deduct(debt, now));
+            let granted = match &mut old {
+                Some(old) => std::mem::take(&mut old.granted),
+                None => self.journal.debts(known.key),
+            };
+            let mut new = Allowance::new(quota, known.meters.as_ref(), granted, replicas, now);
             if let Some(old) = old {
                 new.succeed(*old, now);
             }
@@ -66,12 +69,16 @@ impl SharedRate {
         tokens: u64,
     ) {
         let key = known.key;
-        let share = &mut self.allowance(known, quota, now).meters;
-        self.journal.borrow(key, (quota, share), |debt| {
+        let Allowance {
+            meters, granted, ..
+        } = self.allowance(known, quota, now);
+        let add = |debt: &mut Debt| {
             debt.add(now, due, tokens);
             debt.is_lifted |= self.replica.on_failure() == OnFailure::Allow;
-        });
-        share.take(due, tokens);
+        };
+        self.journal.borrow(key, (quota, meters), add);
+        add(granted.under(quota, meters));
+        meters.take(due, tokens);
     }
 
     /// Decides without the store, and books at most `ahead`.
@@ -121,8 +128,8 @@ impl SharedRate {
         }
         let all_paused_until = now.after(self.all_paused_for());
         Some(self.update_known(key, now, |known| {
-            known.paused_until = known.paused_until.max(all_paused_until);
-            let (locked_until, paused_until) = (known.locked_until, known.paused_until);
+            let locked_until = known.locked_until;
+            let paused_until = known.paused_until.max(all_paused_until);
             let allowance = self.allowance(known, quota, now);
             let locked_until = locked_until.max(allowance.locked_until);
             let is_paused = paused_until > now;
@@ -153,6 +160,7 @@ impl SharedRate {
                 .max(known.locked_until)
                 .max(known.paused_until)
         });
-        due.min(last_heard.unwrap_or_default().max(now + RETRY_WITHIN))
+        let soon = now.after(self.all_paused_for()).max(now + RETRY_WITHIN);
+        due.min(last_heard.unwrap_or_default().max(soon))
     }
 }

@@ -16,7 +16,7 @@ use super::ops::{Locks, RateOp, RateVerb};
 use crate::key::Key;
 use crate::limit::decision::Demand;
 use crate::limit::labels::Gauge;
-use crate::limit::usage::Levels;
+use crate::limit::usage::{Levels, hold_back};
 use crate::quota::value::Quota;
 use crate::rate::state::meters::Meters;
 use crate::redis::link::{Store, store_down};
@@ -42,10 +42,10 @@ pub(crate) struct SharedRate {
 }
 
 impl SharedRate {
-    pub(crate) fn new(replica: Replica, store: Box<dyn Store<RateOp>>, quota: Quota) -> Arc<Self> {
+    pub(crate) fn new(replica: Replica, journal: Arc<Journal>, quota: Quota) -> Arc<Self> {
         Arc::new(Self {
             replica,
-            journal: Journal::new(store),
+            journal,
             quota: RwLock::new(quota),
             quota_changed: Notify::new(),
             known: KnownKeys::new(),
@@ -163,12 +163,7 @@ impl SharedRate {
         let answer = self.store().ask(key, &op).await.map_err(|_| store_down())?;
         let now = self.now();
         let mut levels = answer.meters(&quota, now).levels(now, 0);
-        let closed_for = answer.locked_for.max(answer.paused_for);
-        if !closed_for.is_zero() {
-            levels
-                .iter_mut()
-                .for_each(|level| level.hold_back(closed_for));
-        }
+        hold_back(&mut levels, answer.locked_for.max(answer.paused_for));
         Ok((answer.available, levels))
     }
 

@@ -101,26 +101,20 @@ impl SharedRate {
         max_wait: Duration,
     ) -> Result<Result<SharedTokens, Shortage>, Failure> {
         let asked = self.now();
-        let all_paused_for = self.all_paused_for();
-        if !all_paused_for.is_zero() && self.store().is_up(key) {
-            self.pause(key, quota, all_paused_for);
-        }
+        self.follow_pause_for_all(key, quota);
         self.journal.pay(key);
-        // Another quota would stretch or shrink a pause that a bucket holds.
-        let looks_for_pause = self.with_known(key, |known| {
-            let is_new_quota = known.meters.as_ref().is_some_and(|old| !old.follows(quota));
-            is_new_quota || known.paused_until > asked
-        });
-        let looks_for_pause = looks_for_pause == Some(true);
-        let op = self.op(
-            quota,
-            RateVerb::Take {
+        let ask = |looks_for_pause| {
+            let take = RateVerb::Take {
                 cost,
                 max_wait,
                 looks_for_pause,
-            },
-        );
-        let answer = self.store().ask(key, &op).await?;
+            };
+            async move { self.store().ask(key, &self.op(quota, take)).await }
+        };
+        let mut answer = ask(self.needs_pause_key(key, quota, asked)).await?;
+        if answer.is_undecided {
+            answer = ask(true).await?;
+        }
         Ok(self.receive(key, quota, cost, &answer, asked))
     }
 

@@ -47,6 +47,7 @@ pub(crate) fn run_rate_op(
     }
     let mut answer = RateAnswer {
         granted: false,
+        is_undecided: false,
         wait: Duration::ZERO,
         locked_for: Duration::ZERO,
         paused_for: Duration::ZERO,

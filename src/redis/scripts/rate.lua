@@ -10,7 +10,7 @@
 -- Nothing is written until every operation has been decided.
 
 local TAKE, SETTLE, UNDO, CHARGE, KEEP, PEEK, RESET, UNDO_LATE, PAUSE = 0, 1, 2, 3, 4, 5, 6, 7, 8
-local MOST = 2 ^ 53
+local MOST, UNDECIDED = 2 ^ 53, 2
 -- Formats, by the number of buckets.
 local ANSWER = { [0] = '<dddd', '<ddddd', '<dddddd', '<ddddddd', '<dddddddd' }
 local STORED = { '<dddc0', '<ddddc0', '<dddddc0', '<ddddddc0' }
@@ -250,8 +250,12 @@ while at <= #ops do
     if n > 0 and balance.quota ~= quota and (verb == TAKE or is_idle(balance)) then
       -- Another rate would stretch the debt that stands for a pause.
       local r, i = fastest(balance)
-      if r and windows and paused_for(windows) > 0 then balance[i] = min(balance[i], r.burst * r.unit) end
-      balance = converted(balance, quota)
+      if not windows and not is_idle(balance) and balance[i] > (r.burst - 1) * r.unit then
+        answers[#answers + 1], left = answer(read(nil, quota), nil, repeats, UNDECIDED, 0), 0
+      else
+        if r and windows and paused_for(windows) > 0 then balance[i] = min(balance[i], r.burst * r.unit) end
+        balance = converted(balance, quota)
+      end
     end
     balances[k] = balance
     if verb == TAKE then

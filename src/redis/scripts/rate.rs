@@ -112,7 +112,7 @@ impl RateScript {
         answer: &[f64],
     ) -> Option<impl Fn(usize) -> RateAnswer + use<>> {
         let (&[granted, wait], rest) = answer.split_first_chunk()?;
-        let granted = granted == 1.0;
+        let (granted, is_undecided) = (granted == 1.0, granted == 2.0);
         let units = self.units(&op.quota);
         let (owed, extras) = rest.split_at_checked(units.len())?;
         let (&[locked_for, paused_for], windows) =
@@ -158,6 +158,7 @@ impl RateScript {
         }
         let shared = RateAnswer {
             granted,
+            is_undecided,
             wait: time(wait),
             locked_for: time(locked_for),
             paused_for: time(paused_for),

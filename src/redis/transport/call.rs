@@ -21,6 +21,8 @@ pub(super) struct ScriptCall<'a> {
     pub(super) arguments: &'a [u8],
     /// `None` follows the round trip.
     pub(super) timeout: Option<Duration>,
+    /// It has been sent before, so it must go out as it is for the script to recognise it.
+    pub(super) may_have_run: bool,
 }
 
 pub(super) enum CallError {
@@ -47,6 +49,7 @@ impl ScriptCall<'_> {
         let mut node = connector.node_for(&self.keys[0]);
         let mut hash = self.hash;
         let mut asking = false;
+        let mut may_have_run = self.may_have_run;
         for tries in 1.. {
             let fail = |node: &Node, used, cause| {
                 node.fail(used, &self.keys[0], cause);
@@ -74,7 +77,7 @@ impl ScriptCall<'_> {
                     ));
                 }
             };
-            if connector.is_sharded.load(Relaxed) && self.spans_keys() {
+            if !may_have_run && connector.is_sharded.load(Relaxed) && self.spans_keys() {
                 return Err(CallError::CrossSlot);
             }
             let timeout = self.timeout.unwrap_or_else(|| node.usual_timeout());
@@ -122,6 +125,7 @@ impl ScriptCall<'_> {
                     node = owner;
                 }
                 (None, _) if error.is_io_error() || error.is_unrecoverable_error() => {
+                    may_have_run = true;
                     node.replace(Some(&connection), Health::Connecting);
                 }
                 _ => return Err(fail(&node, Some(&connection), error.to_string())),

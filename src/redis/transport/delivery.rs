@@ -67,6 +67,7 @@ impl<S: Script> Channel<S> {
             keys: &keys,
             arguments: &arguments,
             timeout: self.timeout,
+            may_have_run: is_stripped,
         };
         match script.run(&self.connector).await {
             Ok(answer) => Ending::Answered(answer),

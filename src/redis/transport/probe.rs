@@ -29,23 +29,29 @@ impl Connector {
         let mut evicted = None;
         for (prefix, needed) in probes {
             let is_needed = |name: &&str| !name.starts_with(['Z', 'P']) || needed.contains(name);
-            let mut command = redis::cmd("EVAL");
-            command.arg(include_str!("../scripts/probe.lua")).arg(1);
-            command.arg(format!("{prefix}:v1:probe:{{{near}}}"));
-            command.arg(u8::from(asks_for_evictions));
-            command.arg(ORDER.split(' ').filter(is_needed).collect::<Vec<_>>());
-            let start = Instant::now();
-            match connection.query::<(u64, u64, i64)>(&command).await {
-                Ok((seconds, micros, count)) => {
-                    let now = StoreTime((seconds * 1_000_000 + micros) * 1000);
-                    self.clock.set(now);
-                    evicted = count.try_into().ok();
+            let commands: Vec<_> = ORDER.split(' ').filter(is_needed).collect();
+            let run = async |keys: &[String], commands: &[&str]| {
+                let mut script = redis::cmd("EVAL");
+                script.arg(include_str!("../scripts/probe.lua"));
+                script.arg(keys.len()).arg(keys);
+                script.arg(u8::from(asks_for_evictions)).arg(commands);
+                let start = Instant::now();
+                let answer = connection.query::<(u64, u64, i64)>(&script).await?;
+                node.on_round_trip(start.elapsed());
+                RedisResult::Ok(answer)
+            };
+            let scratch = format!("{prefix}:v1:probe:{{{near}}}");
+            let (seconds, micros, count) = match run(&[scratch], &commands).await {
+                // The slot is another node's, and this one runs a script without keys.
+                Err(error) if error.redirect_node().is_some() => {
+                    self.layout_changed.notify_one();
+                    run(&[], &[]).await?
                 }
-                // The node is alive, and the slot is another one's.
-                Err(error) if error.redirect_node().is_some() => self.layout_changed.notify_one(),
-                Err(error) => return Err(error),
-            }
-            node.on_round_trip(start.elapsed());
+                answer => answer?,
+            };
+            self.clock
+                .set(StoreTime((seconds * 1_000_000 + micros) * 1000));
+            evicted = count.try_into().ok();
         }
         Ok(evicted)
     }

@@ -1,6 +1,5 @@
 //! Tells Redis once a second which limits this replica has, and hears how many others have them.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
@@ -43,7 +42,7 @@ impl Connector {
         let mut arguments = Vec::new();
         for member in &*members {
             let fleet = fleet_of(member);
-            let size = fleet.size.load(Relaxed).into();
+            let size = fleet.counted().into();
             let pause = micros(fleet.paused_until());
             push(&mut arguments, [member.counted_in_round, size, pause]);
         }
@@ -53,13 +52,13 @@ impl Connector {
             keys: &keys,
             arguments: &arguments,
             timeout: self.longest_timeout(),
+            may_have_run: false,
         };
         let answer = numbers(&call.run(self).await.unwrap_or_default());
         for (member, &[round, size, pause]) in members.iter_mut().zip(answer.as_chunks().0) {
-            let fleet = fleet_of(member);
             member.counted_in_round = round;
-            fleet.size.store(size as u32, Relaxed);
-            fleet.pause(StoreTime((pause as u64).saturating_mul(1000)));
+            let paused_until = StoreTime((pause as u64).saturating_mul(1000));
+            fleet_of(member).on_roll_call(size as u32, paused_until);
         }
     }
 }
