@@ -16,9 +16,12 @@ async fn run() -> Result<(), shop::Error> {
         ("listen", "127.0.0.1:3000"),
         ("redis", "redis://127.0.0.1:6379"),
         ("quota", "10/min"),
-        ("timeout", "50ms"),
+        ("timeout", ""),
     ])?;
-    let store = RedisStore::new(&url)?.timeout(humantime::parse_duration(&timeout)?);
+    let mut store = RedisStore::new(&url)?;
+    if !timeout.is_empty() {
+        store = store.timeout(humantime::parse_duration(&timeout)?);
+    }
     let rate = RedisRateLimiter::new(&store, "api", quota.parse()?)?;
     let db = RedisBulkhead::new(&store, "db", 3)?;
 

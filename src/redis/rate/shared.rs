@@ -6,13 +6,13 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use crossbeam_utils::atomic::AtomicCell;
-use parking_lot::{Mutex, RwLock};
+use parking_lot::RwLock;
 use tokio::sync::Notify;
 
-use super::backlog::Backlog;
 use super::journal::Journal;
 use super::known::{Known, KnownKeys, LastRefusal};
 use super::ops::{Locks, RateOp, RateVerb};
+use super::queue::Queues;
 use crate::key::Key;
 use crate::limit::decision::Demand;
 use crate::limit::labels::Gauge;
@@ -20,7 +20,6 @@ use crate::limit::usage::{Levels, hold_back};
 use crate::quota::value::Quota;
 use crate::rate::state::meters::Meters;
 use crate::redis::link::{Store, store_down};
-use crate::redis::queue::Queues;
 use crate::redis::replica::Replica;
 use crate::redis::store::Flush;
 use crate::rejection::Rejection;
@@ -31,7 +30,7 @@ pub(crate) struct SharedRate {
     pub(super) quota: RwLock<Quota>,
     pub(super) quota_changed: Notify,
     pub(super) known: KnownKeys,
-    pub(super) queues: Queues<Mutex<Backlog>>,
+    pub(super) queues: Queues,
     /// In nanoseconds. 0 turns prefetching off.
     pub(super) prefetch_horizon: AtomicU64,
     locks: AtomicCell<Locks>,

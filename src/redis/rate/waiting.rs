@@ -11,6 +11,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::backlog::{BOOK_AHEAD, Backlog, interval, tidy};
+use super::queue::Queue;
 use super::recovery::{Step, Taken};
 use super::shared::SharedRate;
 use super::tokens::SharedTokens;
@@ -20,7 +21,7 @@ use crate::limit::grant::Receipt;
 use crate::quota::value::Quota;
 use crate::rate::state::shortage::Shortage;
 use crate::redis::link::{Failure, store_down};
-use crate::redis::queue::{OwnedTerms, Queue};
+use crate::redis::queue::OwnedTerms;
 use crate::rejection::Rejection;
 use crate::time::{Nanos, Time};
 
@@ -77,11 +78,7 @@ impl SharedRate {
                 known_due.unwrap_or_else(after_one_turn),
             )));
         };
-        let Queue {
-            front,
-            shared: backlog,
-            ..
-        } = &*member.queue;
+        let Queue { front, backlog, .. } = &*member.queue;
         // The waiters book for themselves, and tokens in a stock would be ahead of them.
         self.with_known(key, |known| known.stock = None);
         let waiting = async {
@@ -179,7 +176,7 @@ impl SharedRate {
     pub(super) fn pass_on(self: &Arc<Self>, key: Option<Key>, quota: &Quota, receipt: &Receipt) {
         let tokens = self.tokens(key, quota, *receipt);
         if let Some(queue) = self.queues.get(key) {
-            let mut backlog = queue.shared.lock();
+            let mut backlog = queue.backlog.lock();
             backlog.keep_spare(tokens);
             let given_back = backlog.given_back.clone();
             drop(backlog);

@@ -10,8 +10,7 @@ use tokio::sync::{mpsc, watch};
 
 use super::channel::{Channel, MAX_BACKLOG, Queued, escape_name};
 use super::connection::Credentials;
-use super::connector::Connector;
-use super::roll_call::Member;
+use super::connector::{Connector, Member};
 use super::sender::Sender;
 use crate::key::Key;
 use crate::limit::labels::Kind;

@@ -3,22 +3,23 @@
 use std::collections::{BTreeSet, HashMap};
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use parking_lot::{Mutex, RwLock};
 use redis::AsyncConnectionConfig;
 use redis::cluster_routing::Slot;
+use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
 
 use super::connection::{Credentials, without_timeouts};
 use super::node::{Health, Node};
-use super::roll_call::Member;
 use super::target::Target;
 use super::thread::Thread;
 use crate::redis::backend::{StoreSettings, StoreStatus};
 use crate::redis::clock::StoreClock;
-use crate::redis::unfinished::Unfinished;
+use crate::redis::fleet::Fleet;
+use crate::redis::unfinished::{FLUSH_PATIENCE, Unfinished};
 use crate::time::Nanos;
 
 /// This many keys keep one call to about a millisecond of Redis's time.
@@ -27,7 +28,7 @@ pub(super) const MAX_KEYS: usize = 32;
 pub(crate) struct Connector {
     pub(crate) hosts: String,
     /// It starts on first use.
-    pub(super) thread: OnceLock<Thread>,
+    thread: OnceLock<Thread>,
     pub(super) credentials: Mutex<Option<Credentials>>,
     pub(super) routes: RwLock<Routes>,
     /// Wakes the task that asks a cluster for its layout.
@@ -48,6 +49,13 @@ pub(crate) struct Connector {
     /// The limits that the roll call has yet to take up.
     pub(super) new_members: Mutex<Vec<Member>>,
     pub(super) roll_is_due: Notify,
+}
+
+/// A limit on the roll.
+pub(super) struct Member {
+    pub(super) key: String,
+    pub(super) fleet: Weak<Fleet>,
+    pub(super) counted_in_round: f64,
 }
 
 impl Connector {
@@ -92,6 +100,31 @@ impl Connector {
             .extend(commands);
         drop(probes);
         self.started();
+    }
+
+    pub(crate) fn started(self: &Arc<Self>) -> &Handle {
+        let start = || {
+            let connector = self.clone();
+            let thread =
+                Thread::start(async move { _ = connector.unfinished.wait(FLUSH_PATIENCE).await });
+            for node in &self.routes.read().nodes {
+                thread.runtime.spawn(self.clone().supervise(node.clone()));
+            }
+            thread.runtime.spawn(self.clone().follow_layout());
+            thread.runtime.spawn(self.clone().keep_calling_roll());
+            thread
+        };
+        &self.thread.get_or_init(start).runtime
+    }
+
+    pub(super) fn stop_thread(&self) {
+        let is_down = matches!(
+            *self.status.borrow(),
+            StoreStatus::Down { partial: false, .. }
+        );
+        if let Some(thread) = self.thread.get() {
+            thread.stop(!is_down && !self.unfinished.is_empty());
+        }
     }
 
     pub(super) fn connection_config(&self) -> AsyncConnectionConfig {

@@ -1,14 +1,13 @@
 //! Tells Redis once a second which limits this replica has, and hears how many others have them.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::future::join_all;
 use tokio::time::{sleep, timeout};
 
 use super::call::ScriptCall;
-use super::connector::Connector;
-use crate::redis::fleet::Fleet;
+use super::connector::{Connector, Member};
 use crate::redis::scripts::script::{micros, numbers, push};
 use crate::time::StoreTime;
 
@@ -16,12 +15,6 @@ use crate::time::StoreTime;
 const INTERVAL: Duration = Duration::from_secs(1);
 /// A new limit or a pause is announced at once, but no more often than this.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(50);
-
-pub(super) struct Member {
-    pub(super) key: String,
-    pub(super) fleet: Weak<Fleet>,
-    pub(super) counted_in_round: f64,
-}
 
 impl Connector {
     pub(super) async fn keep_calling_roll(self: Arc<Self>) {

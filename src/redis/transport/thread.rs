@@ -11,51 +11,39 @@ use parking_lot::Mutex;
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::Notify;
 
-use super::connector::Connector;
-use crate::redis::backend::StoreStatus;
-use crate::redis::unfinished::FLUSH_PATIENCE;
-
 /// How long dropping a store may block. Otherwise a process that then exits would send nothing.
 const LONGEST_DROP: Duration = Duration::from_millis(500);
 
 pub(super) struct Thread {
-    runtime: Handle,
+    pub(super) runtime: Handle,
     id: ThreadId,
     stop: Arc<Notify>,
-    /// Its sender is dropped once the thread has sent what it could.
+    /// Its sender is dropped once the last task has ended.
     stopped: Mutex<mpsc::Receiver<()>>,
 }
 
-impl Connector {
-    pub(crate) fn started(self: &Arc<Self>) -> &Handle {
-        &self.thread.get_or_init(|| self.start_thread()).runtime
-    }
-
-    fn start_thread(self: &Arc<Self>) -> Thread {
+impl Thread {
+    /// `last_task` runs when the thread is told to stop.
+    pub(super) fn start(last_task: impl Future<Output = ()> + Send + 'static) -> Self {
         let runtime = Builder::new_current_thread().enable_all().build();
         let runtime = runtime.expect("the system has resources for one more runtime");
-        for node in &self.routes.read().nodes {
-            runtime.spawn(self.clone().supervise(node.clone()));
-        }
-        runtime.spawn(self.clone().follow_layout());
-        runtime.spawn(self.clone().keep_calling_roll());
         let handle = runtime.handle().clone();
         let stop = Arc::new(Notify::new());
         let (running, stopped) = mpsc::channel();
-        let (connector, told_to_stop) = (self.clone(), stop.clone());
+        let told_to_stop = stop.clone();
         // Dropping the runtime ends every task, whatever it waits for.
         let run = move || {
             runtime.block_on(async move {
                 let _running = running;
                 told_to_stop.notified().await;
-                _ = connector.unfinished.wait(FLUSH_PATIENCE).await;
+                last_task.await;
             })
         };
         let thread = thread::Builder::new()
             .name("tower-weir-redis".into())
             .spawn(with_callers_subscriber(run))
             .expect("the system has resources for one more thread");
-        Thread {
+        Self {
             runtime: handle,
             id: thread.thread().id(),
             stop,
@@ -63,18 +51,10 @@ impl Connector {
         }
     }
 
-    pub(super) fn stop_thread(&self) {
-        let Some(thread) = self.thread.get() else {
-            return;
-        };
-        let is_down = matches!(
-            *self.status.borrow(),
-            StoreStatus::Down { partial: false, .. }
-        );
-        let is_worth_waiting = !is_down && !self.unfinished.is_empty();
-        thread.stop.notify_one();
-        if is_worth_waiting && thread::current().id() != thread.id {
-            _ = thread.stopped.lock().recv_timeout(LONGEST_DROP);
+    pub(super) fn stop(&self, is_worth_waiting: bool) {
+        self.stop.notify_one();
+        if is_worth_waiting && thread::current().id() != self.id {
+            _ = self.stopped.lock().recv_timeout(LONGEST_DROP);
         }
     }
 }
