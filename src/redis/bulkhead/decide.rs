@@ -21,8 +21,8 @@ use crate::limit::interface::{Limit, RateLimit, Sending};
 use crate::limit::snapshot::Snapshot;
 use crate::redis::backend::OnFailure;
 use crate::redis::link::{Failure, store_down};
-use crate::redis::queue::{OwnedTerms, Queued};
 use crate::redis::replica::attended;
+use crate::redis::waiter::{OwnedTerms, Queued};
 use crate::rejection::{Reason, Rejection};
 
 /// Nothing tells this replica when another one frees a slot, so its first waiter asks again at

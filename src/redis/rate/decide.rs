@@ -24,10 +24,10 @@ use crate::limit::snapshot::Snapshot;
 use crate::limit::usage::{Levels, hold_back};
 use crate::quota::value::Quota;
 use crate::rate::state::shortage::Shortage;
-use crate::redis::queue::OwnedTerms;
 use crate::redis::replica::attended;
 use crate::redis::scripts::rate_units;
 use crate::redis::store::Flush;
+use crate::redis::waiter::OwnedTerms;
 use crate::rejection::Rejection;
 use crate::time::{Nanos, Time};
 

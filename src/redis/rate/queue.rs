@@ -18,7 +18,7 @@ use crate::key::Key;
 use crate::limit::class::Priority;
 use crate::limit::common::Common;
 use crate::limit::queue::{Newcomer, QueuePlace, Rank};
-use crate::redis::queue::{OwnedTerms, Queued};
+use crate::redis::waiter::{OwnedTerms, Queued};
 
 #[derive(Default)]
 pub(super) struct Queues {

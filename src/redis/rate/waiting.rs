@@ -21,7 +21,7 @@ use crate::limit::grant::Receipt;
 use crate::quota::value::Quota;
 use crate::rate::state::shortage::Shortage;
 use crate::redis::link::{Failure, store_down};
-use crate::redis::queue::OwnedTerms;
+use crate::redis::waiter::OwnedTerms;
 use crate::rejection::Rejection;
 use crate::time::{Nanos, Time};
 
