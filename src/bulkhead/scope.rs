@@ -107,8 +107,10 @@ impl<'a> BulkheadScope<'a> {
             ..self.demand
         };
         async move {
-            let guard = acquire(&core, &demand, max_wait).await?;
-            Ok(permit(&core, &demand, guard))
+            acquire(&core, demand, max_wait, |guard| {
+                permit(&core, &demand, std::mem::take(guard))
+            })
+            .await
         }
     }
 

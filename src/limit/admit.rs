@@ -24,10 +24,10 @@ pub(crate) fn admit(
         Ok(false) => return Decision::Admit,
         Err(reason) => return Decision::Refuse(Rejection::by_capacity(reason, false)),
     }
-    let decision = limit.decide(demand, terms, reply);
+    let mut decision = limit.decide(demand, terms, reply);
     if common.revokes(&reply.grant) {
         reply.grant = Grant::default();
-        return Decision::Refuse(draining());
+        decision = Decision::Refuse(draining());
     }
     decision
 }
@@ -96,20 +96,33 @@ pub(crate) fn try_acquire(limit: &impl Limit, demand: &Demand) -> Result<Guard, 
     }
 }
 
-/// Decides and counts for a caller that uses a limiter without a layer.
-pub(crate) async fn acquire(
+/// Decides and counts for a caller that uses a limiter without a layer. `finish` makes its result.
+///
+/// Copies cost a prefetched decision a third of its time. So callers return this future as it is, the reply
+/// stays on the stack, and this is no `async fn`, which would store the demand twice.
+#[inline(always)]
+#[expect(clippy::manual_async_fn)]
+pub(crate) fn acquire<T>(
     limit: &impl Limit,
-    demand: &Demand,
+    demand: Demand,
     max_wait: Duration,
-) -> Result<Guard, Rejection> {
-    let common = limit.common();
-    let refused = |rejection| common.observer.refused(rejection);
-    let mut reply = Reply::default();
-    match admit(limit, demand, &common.direct_terms(max_wait), &mut reply) {
-        Decision::Admit => {}
-        Decision::Refuse(rejection) => return Err(refused(rejection)),
-        Decision::Wait(pending) => reply.grant = pending.await.map_err(refused)?,
+    finish: impl FnOnce(&mut Guard) -> T,
+) -> impl Future<Output = Result<T, Rejection>> {
+    async move {
+        let common = limit.common();
+        let refused = |rejection| common.observer.refused(rejection);
+        let start = |grant: &mut Grant| {
+            grant.start(&common.observer, Outcome::Success);
+            finish(&mut grant.slots)
+        };
+        let pending = {
+            let mut reply = Reply::default();
+            match admit(limit, &demand, &common.direct_terms(max_wait), &mut reply) {
+                Decision::Admit => return Ok(start(&mut reply.grant)),
+                Decision::Refuse(rejection) => return Err(refused(rejection)),
+                Decision::Wait(pending) => pending,
+            }
+        };
+        Ok(start(&mut pending.await.map_err(refused)?))
     }
-    reply.grant.start(&common.observer, Outcome::Success);
-    Ok(reply.grant.slots)
 }

@@ -60,6 +60,7 @@ impl Common {
     }
 
     /// The terms of a caller that uses no layer.
+    #[inline]
     pub(super) fn direct_terms(&self, max_wait: Duration) -> Terms<'_> {
         let capacity = self.max_queue.load(Relaxed);
         let queue = (capacity < usize::MAX).then_some((&self.queue, capacity));

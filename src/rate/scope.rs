@@ -95,7 +95,7 @@ impl<'a> RateScope<'a> {
     ) -> impl Future<Output = Result<(), Rejection>> + Send + Sync + use<> {
         let core = self.core.clone();
         let demand = self.demand(cost);
-        async move { acquire(&core, &demand, max_wait).await.map(drop) }
+        async move { acquire(&core, demand, max_wait, |_| ()).await }
     }
 
     /// [`acquire_in_chunks`](crate::RateLimiter::acquire_in_chunks) for this key.
@@ -113,8 +113,8 @@ impl<'a> RateScope<'a> {
             let mut left = cost;
             while left > 0 {
                 demand.cost = left.min(largest());
-                match acquire(&core, &demand, max_wait).await {
-                    Ok(_) => left -= demand.cost,
+                match acquire(&core, demand, max_wait, |_| ()).await {
+                    Ok(()) => left -= demand.cost,
                     Err(refusal)
                         if refusal.reason == Reason::TooCostly && largest() < demand.cost => {}
                     Err(refusal) => return Err(refusal),

@@ -177,8 +177,11 @@ impl RedisBulkheadScope<'_> {
             plan: self.plan.map(Plan::Slots),
             ..Demand::one()
         };
-        let guard = acquire(&self.bulkhead.0, &demand, max_wait).await?;
-        Ok(Permit { guard, cost })
+        acquire(&self.bulkhead.0, demand, max_wait, |guard| Permit {
+            guard: std::mem::take(guard),
+            cost,
+        })
+        .await
     }
 
     /// [`RedisBulkhead::in_flight`] for this key.

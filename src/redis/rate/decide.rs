@@ -126,7 +126,7 @@ impl SharedRate {
             Local::Short(shortage) => return Decision::Refuse(shortage.rejection(now)),
             Local::Unknown => None,
         };
-        if terms.is_first_try && self.queues.get(key).is_some() {
+        if terms.is_first_try && self.queues.has_waiters(key) {
             return Decision::Refuse(Shortage::TooLate(Some(now)).rejection(now));
         }
         if terms.max_wait.is_zero()
@@ -186,7 +186,10 @@ impl Limit for Arc<SharedRate> {
 
     fn decide(&self, demand: &Demand, terms: &Terms<'_>, reply: &mut Reply) -> Decision {
         match self.take_surplus(demand) {
-            Some(at) => self.admit(local_receipt(at, Kinds::BUCKETS, demand.cost), reply),
+            Some(at) => {
+                reply.grant.tokens = Some(local_receipt(at, Kinds::BUCKETS, demand.cost));
+                Decision::Admit
+            }
             None => self.decide_in_full(demand, terms, reply),
         }
     }
@@ -211,7 +214,7 @@ impl Limit for Arc<SharedRate> {
             ..self
                 .common()
                 .observer
-                .snapshot(self.replica.admitted.load(Relaxed))
+                .snapshot(self.replica.admitted.load(Relaxed) + self.known.admitted())
         }
     }
 

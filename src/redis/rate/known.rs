@@ -23,7 +23,20 @@ pub(super) struct KnownKeys {
     max_keys: AtomicUsize,
 }
 
-type KnownShard = CachePadded<Mutex<HashTable<(u64, Known)>>>;
+type KnownShard = CachePadded<Mutex<Shard>>;
+
+#[derive(Default)]
+struct Shard {
+    table: HashTable<(u64, Known)>,
+    admitted: u64,
+}
+
+impl Shard {
+    #[inline]
+    fn find(&mut self, hash: u64, key: Option<Key>) -> Option<&mut Known> {
+        Some(&mut self.table.find_mut(hash, |entry| entry.1.key == key)?.1)
+    }
+}
 
 #[derive(Default)]
 pub(super) struct Known {
@@ -98,7 +111,14 @@ impl KnownKeys {
     }
 
     pub(super) fn len(&self) -> usize {
-        self.shards.iter().map(|shard| shard.lock().len()).sum()
+        self.shards
+            .iter()
+            .map(|shard| shard.lock().table.len())
+            .sum()
+    }
+
+    pub(super) fn admitted(&self) -> u64 {
+        self.shards.iter().map(|shard| shard.lock().admitted).sum()
     }
 
     #[inline]
@@ -116,10 +136,22 @@ impl KnownKeys {
         f: impl FnOnce(&mut Known) -> T,
     ) -> Option<T> {
         let (hash, shard) = self.shard(common, key);
-        shard
-            .lock()
-            .find_mut(hash, |entry| entry.1.key == key)
-            .map(|entry| f(&mut entry.1))
+        shard.lock().find(hash, key).map(f)
+    }
+
+    /// The same for an `f` that may admit a request. Counting that under the lock saves an atomic write.
+    #[inline]
+    pub(super) fn admit<T>(
+        &self,
+        common: &Common,
+        key: Option<Key>,
+        f: impl FnOnce(&mut Known) -> Option<T>,
+    ) -> Option<T> {
+        let (hash, shard) = self.shard(common, key);
+        let mut shard = shard.lock();
+        let result = shard.find(hash, key).and_then(f)?;
+        shard.admitted += 1;
+        Some(result)
     }
 
     /// Runs `f` under a lock, on a blank entry if the key is new.
@@ -130,16 +162,13 @@ impl KnownKeys {
         f: impl FnOnce(&mut Known) -> T,
     ) -> T {
         let (hash, shard) = self.shard(common, key);
-        let mut table = shard.lock();
-        if let Some(entry) = table.find_mut(hash, |entry| entry.1.key == key) {
-            return f(&mut entry.1);
+        let mut shard = shard.lock();
+        if let Some(known) = shard.find(hash, key) {
+            return f(known);
         }
+        let table = &mut shard.table;
         let before = table.len();
-        make_room(
-            &mut table,
-            self.max_keys.load(Relaxed).div_ceil(SHARDS),
-            now,
-        );
+        make_room(table, self.max_keys.load(Relaxed).div_ceil(SHARDS), now);
         let known = Known {
             key,
             ..Known::default()
@@ -149,14 +178,18 @@ impl KnownKeys {
             .get_mut()
             .1);
         let growth = table.len() as f64 - before as f64;
-        drop(table);
+        drop(shard);
         common.observer.add(Gauge::Keys, growth);
         result
     }
 
     pub(super) fn for_each(&self, mut f: impl FnMut(&mut Known)) {
         for shard in &self.shards {
-            shard.lock().iter_mut().for_each(|entry| f(&mut entry.1));
+            shard
+                .lock()
+                .table
+                .iter_mut()
+                .for_each(|entry| f(&mut entry.1));
         }
     }
 }

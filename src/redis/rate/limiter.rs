@@ -105,14 +105,23 @@ impl RedisRateLimiter {
     }
 
     /// [`RateLimiter::try_acquire`](crate::RateLimiter::try_acquire), in at most one round trip.
-    pub async fn try_acquire(&self, cost: u64) -> Result<(), Rejection> {
-        self.scope(None).try_acquire(cost).await
+    #[inline]
+    pub fn try_acquire(
+        &self,
+        cost: u64,
+    ) -> impl Future<Output = Result<(), Rejection>> + Send + Sync {
+        self.scope(None).try_acquire(cost)
     }
 
     /// [`RateLimiter::acquire`](crate::RateLimiter::acquire). Waiters keep their order within a replica, and replicas take
     /// turns.
-    pub async fn acquire(&self, cost: u64, max_wait: Duration) -> Result<(), Rejection> {
-        self.scope(None).acquire(cost, max_wait).await
+    #[inline]
+    pub fn acquire(
+        &self,
+        cost: u64,
+        max_wait: Duration,
+    ) -> impl Future<Output = Result<(), Rejection>> + Send + Sync {
+        self.scope(None).acquire(cost, max_wait)
     }
 
     /// [`RateLimiter::settle`](crate::RateLimiter::settle). It is sent in the background, in order with later calls.
@@ -242,7 +251,8 @@ pub struct RedisRateScope<'a> {
     plan: Option<Quota>,
 }
 
-impl RedisRateScope<'_> {
+impl<'a> RedisRateScope<'a> {
+    #[inline]
     fn demand(&self, cost: u64) -> Demand {
         Demand::for_rate(cost, self.key, self.plan.as_ref())
     }
@@ -256,15 +266,22 @@ impl RedisRateScope<'_> {
     }
 
     /// [`RedisRateLimiter::try_acquire`] for this key.
-    pub async fn try_acquire(self, cost: u64) -> Result<(), Rejection> {
-        self.acquire(cost, Duration::ZERO).await
+    #[inline]
+    pub fn try_acquire(
+        self,
+        cost: u64,
+    ) -> impl Future<Output = Result<(), Rejection>> + Send + Sync + use<'a> {
+        self.acquire(cost, Duration::ZERO)
     }
 
     /// [`RedisRateLimiter::acquire`] for this key.
-    pub async fn acquire(self, cost: u64, max_wait: Duration) -> Result<(), Rejection> {
-        acquire(&self.limiter.0, &self.demand(cost), max_wait)
-            .await
-            .map(drop)
+    #[inline]
+    pub fn acquire(
+        self,
+        cost: u64,
+        max_wait: Duration,
+    ) -> impl Future<Output = Result<(), Rejection>> + Send + Sync + use<'a> {
+        acquire(&self.limiter.0, self.demand(cost), max_wait, |_| ())
     }
 
     /// [`RedisRateLimiter::settle`] for this key.

@@ -97,13 +97,13 @@ impl SharedRate {
         if demand.plan.is_some() || self.usable_horizon(demand.key) == Nanos::ZERO {
             return None;
         }
-        self.with_known(demand.key, |known| {
+        self.known.admit(&self.replica.common, demand.key, |known| {
             let stock = known.stock.as_mut().filter(|stock| stock.is_default)?;
             stock.take_surplus(demand.cost).then(|| {
                 known.demand.add(demand.cost);
                 known.heard_at
             })
-        })?
+        })
     }
 
     /// It is 0 under a lock-out, which only the store can know of, and while nobody may pass the key's waiters.
@@ -112,7 +112,7 @@ impl SharedRate {
         let horizon = self.prefetch_horizon();
         let is_usable = horizon > Nanos::ZERO
             && !self.may_be_locked()
-            && self.queues.get(key).is_none()
+            && !self.queues.has_waiters(key)
             && self.all_paused_for().is_zero();
         if is_usable { horizon } else { Nanos::ZERO }
     }

@@ -52,6 +52,11 @@ impl Queues {
         self.get(key).map_or(0, |queue| queue.len.load(Relaxed))
     }
 
+    #[inline]
+    pub(super) fn has_waiters(&self, key: Option<Key>) -> bool {
+        self.len() > 0 && self.get(key).is_some()
+    }
+
     pub(super) fn get(&self, key: Option<Key>) -> Option<Arc<Queue>> {
         (self.len() > 0).then(|| self.by_key.lock().get(&key).cloned())?
     }
