@@ -49,11 +49,13 @@ impl Fleet {
         self.announced.send_replace(paused_until.0);
     }
 
-    /// Ends when the store has this pause, which it keeps in whole microseconds.
+    /// Ends when the store has this pause, whose end it rounds.
     pub(super) async fn announced(&self, until: StoreTime) {
-        let mut announced = self.announced.subscribe();
-        _ = announced
-            .wait_for(|&end| end >= (until - Nanos(1000)).0)
+        let least = (until - Nanos::from_millis(1)).0;
+        _ = self
+            .announced
+            .subscribe()
+            .wait_for(|&end| end >= least)
             .await;
     }
 

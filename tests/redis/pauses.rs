@@ -155,6 +155,11 @@ async fn pauses_hold_for_the_fleet() {
         .map(new)
         .map(a_booked_waiter_sits_out_the_pause);
     futures::future::join_all(cases).await;
+
+    let pair = new("10/s");
+    pair.rates[0].pause(FOREVER);
+    pair.flush().await;
+    pair.rates[1].try_acquire(1).await.unwrap_err();
 }
 
 #[cfg(feature = "test-util")]
@@ -166,6 +171,12 @@ async fn pauses_hold_in_memory_and_calls_resume_at_the_steady_rate() {
     for quota in ["1/2s", "1 in any 2s"] {
         a_booked_waiter_sits_out_the_pause(new(quota)).await;
     }
+
+    let pair = new("10/s");
+    pair.ada(0).pause(PAUSE);
+    pair.rates[0].pause(PAUSE + ms(10));
+    sleep(PAUSE + ms(5)).await;
+    pair.ada(0).try_acquire(1).await.unwrap_err();
 
     let (pair, start) = (new("10/s"), Instant::now());
     pair.ada(0).pause(PAUSE);

@@ -212,11 +212,7 @@ impl Journal {
 
 impl Entry {
     fn is_void(&self, now: Time) -> bool {
-        self.corrections.is_empty()
-            && self
-                .debts
-                .as_slice()
-                .iter()
-                .all(|debt| debt.payment(now).is_none())
+        let debts = self.debts.as_slice();
+        self.corrections.is_empty() && debts.iter().all(|debt| debt.payment(now).is_none())
     }
 }

@@ -104,7 +104,7 @@ impl RedisRateLimiter {
         Ok(self)
     }
 
-    /// [`RateLimiter::try_acquire`](crate::RateLimiter::try_acquire), in at most one round trip.
+    /// [`RateLimiter::try_acquire`](crate::RateLimiter::try_acquire), with a round trip unless this replica knows the answer.
     #[inline]
     pub fn try_acquire(
         &self,

@@ -11,7 +11,7 @@ pub(crate) mod ops;
 pub(crate) mod outage;
 pub(crate) mod pause;
 pub(crate) mod prefetch;
-mod queue;
+pub(crate) mod queue;
 pub(crate) mod recovery;
 pub(crate) mod shared;
 pub(crate) mod stock;

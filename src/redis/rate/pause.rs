@@ -35,10 +35,8 @@ impl SharedRate {
     }
 
     pub(super) fn pause_all(&self, length: Duration) {
-        let (fleet, until) = (
-            self.replica.fleet.clone(),
-            self.store().now() + Nanos::from(length),
-        );
+        let fleet = self.replica.fleet.clone();
+        let until = self.store().now() + Nanos::from(length);
         fleet.pause(until);
         // This keeps the limit on the roll, and a flush waiting, until the store has the pause.
         let unfinished = self.store().unfinished().token();
@@ -56,7 +54,8 @@ impl SharedRate {
         let left = self.all_paused_for();
         if !left.is_zero() && self.store().is_up(key) {
             let until = self.with_known(key, |known| known.paused_until);
-            if until.unwrap_or_default().after(SLACK) < self.now().after(left) {
+            let paused_for = self.now().until(until.unwrap_or_default());
+            if paused_for.is_zero() || left.saturating_sub(paused_for) > SLACK {
                 self.pause(key, quota, left);
             }
         }

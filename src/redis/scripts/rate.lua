@@ -248,7 +248,7 @@ while at <= #ops do
   for k = first, last do
     local balance, left = balances[k] or read(values[k], quota), repeats
     if n > 0 and balance.quota ~= quota and (verb == TAKE or is_idle(balance)) then
-      -- Another rate would stretch the debt that stands for a pause.
+      -- Another rate would stretch the debt that stands for a pause, so the caller must send the pause's key.
       local r, i = fastest(balance)
       if not windows and not is_idle(balance) and balance[i] > (r.burst - 1) * r.unit then
         answers[#answers + 1], left = answer(read(nil, quota), nil, repeats, UNDECIDED, 0), 0
