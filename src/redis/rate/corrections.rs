@@ -70,20 +70,9 @@ impl SharedRate {
 
     pub(super) fn refund_one(&self, target: &Target, refund: &Refund) {
         let is_from_store = refund.at.is_some_and(|at| at.in_store.is_some());
-        // A charge that names no plan was made under the default, unless that has changed since.
-        let quotas = [Some(&target.quota), None];
-        let quotas = match (target.is_plan, refund.at) {
-            _ if is_from_store => &[],
-            (true, _) => &quotas[..1],
-            (false, Some(_)) => &quotas[..],
-            (false, None) => &quotas[1..],
-        };
-        let put_back = |&quota| Some((quota, self.journal.put_back(target.key, quota, refund)?));
-        let Some((quota, own)) = quotas
-            .iter()
-            .find_map(put_back)
-            .filter(|(_, own)| own.tokens > 0)
-        else {
+        let quota = (&target.quota, target.is_plan);
+        let own = (!is_from_store).then(|| self.journal.put_back(target.key, quota, refund));
+        let Some(own) = own.flatten().filter(|own| own.tokens > 0) else {
             return self.settle(
                 target,
                 refund.at,

@@ -32,15 +32,22 @@ impl Debts {
         &mut self.0[last]
     }
 
-    /// Takes a refund off the debt under `quota`, or without one off the last. Returns how much it took.
+    /// Takes a refund off the debt that its charge went to. Returns how much it took.
     pub(super) fn put_back(
         &mut self,
         now: Time,
-        quota: Option<&Quota>,
+        (quota, is_plan): (&Quota, bool),
         refund: &Refund,
     ) -> Option<Refund> {
-        let is_meant = |debt: &&mut Debt| quota.is_none_or(|quota| debt.quota == *quota);
-        Some(self.0.iter_mut().rfind(is_meant)?.put_back(now, refund))
+        let under_quota = self.0.iter().position(|debt| debt.quota == *quota);
+        let last = self.0.len().checked_sub(1);
+        let index = match (is_plan, refund.at) {
+            (true, _) => under_quota,
+            // A request without a plan was charged under the default, unless that has changed since.
+            (false, Some(_)) => under_quota.or(last),
+            (false, None) => last,
+        };
+        Some(self.0[index?].put_back(now, refund))
     }
 }
 

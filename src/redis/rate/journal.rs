@@ -92,7 +92,7 @@ impl Journal {
     pub(super) fn put_back(
         &self,
         key: Option<Key>,
-        quota: Option<&Quota>,
+        quota: (&Quota, bool),
         refund: &Refund,
     ) -> Option<Refund> {
         let mut entries = self.entries.lock();

@@ -53,8 +53,7 @@ impl SharedRate {
         const SLACK: Duration = Duration::from_millis(20);
         let left = self.all_paused_for();
         if !left.is_zero() && self.store().is_up(key) {
-            let until = self.with_known(key, |known| known.paused_until);
-            let paused_for = self.now().until(until.unwrap_or_default());
+            let paused_for = self.key_paused_for(key);
             if paused_for.is_zero() || left.saturating_sub(paused_for) > SLACK {
                 self.pause(key, quota, left);
             }
@@ -71,6 +70,12 @@ impl SharedRate {
         has_doubts == Some(true) || !Kinds::of(&self.quota.read()).buckets
     }
 
+    /// What is left of the key's own pause, as far as this replica knows.
+    fn key_paused_for(&self, key: Option<Key>) -> Duration {
+        let until = self.with_known(key, |known| known.paused_until);
+        self.now().until(until.unwrap_or_default())
+    }
+
     /// What is left of a pause for every key.
     #[inline]
     pub(super) fn all_paused_for(&self) -> Duration {
@@ -79,8 +84,7 @@ impl SharedRate {
 
     /// Whether this replica knows of a pause for the key.
     pub(super) fn is_paused(&self, key: Option<Key>) -> bool {
-        let until = self.with_known(key, |known| known.paused_until);
-        until.unwrap_or_default() > self.now() || !self.all_paused_for().is_zero()
+        !self.key_paused_for(key).is_zero() || !self.all_paused_for().is_zero()
     }
 
     /// Asks the store whether another replica has paused the key.

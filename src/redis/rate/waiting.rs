@@ -38,7 +38,7 @@ impl SharedRate {
     ) -> Taken {
         let deadline = self.now().after(terms.deadline.time_left());
         // A request that will not wait has no place in the queue to respect.
-        if known_due.is_none() && (!terms.may_wait || self.queues.get(key).is_none()) {
+        if known_due.is_none() && (!terms.may_wait || !self.queues.has_waiters(key)) {
             let step = match self.take(key, quota, cost, Duration::ZERO).await {
                 Ok(Err(Shortage::TooLate(Some(due)))) if due <= deadline => Step::DueAt(due),
                 Ok(taken) => return Ok(taken),
