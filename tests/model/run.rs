@@ -217,12 +217,15 @@ impl<C: Fn(Duration)> Run<'_, C> {
                 "the slots in use of {name}"
             );
         }
-        if let Some(drain) = self.drain.take_if(|_| model.in_flight(|_| true) == 0) {
-            // It still has to hear that the store has everything.
-            let ended = tokio::time::timeout(secs(20), drain).await;
-            assert!(ended.is_ok(), "the drain has not ended");
-        } else if let Some(drain) = &mut self.drain {
-            assert!(poll_once(drain).is_pending(), "the drain has ended");
+        if let Some(drain) = &mut self.drain {
+            let is_idle = model.in_flight(|_| true) == 0;
+            // With a store, it still has to hear that the store has everything.
+            let has_ended = match is_idle && model.is_shared {
+                true => tokio::time::timeout(secs(20), drain).await.is_ok(),
+                false => poll_once(drain).is_ready(),
+            };
+            assert_eq!(has_ended, is_idle, "whether the drain has ended");
+            self.drain.take_if(|_| has_ended);
         }
     }
 }
