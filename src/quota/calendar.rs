@@ -5,7 +5,7 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::ops::Range;
 
-use jiff::civil::Date;
+use jiff::civil::DateTime;
 use jiff::tz::{TimeZone, TimeZoneDatabase};
 use jiff::{Timestamp, ToSpan};
 use parking_lot::Mutex;
@@ -17,6 +17,8 @@ use crate::time::{Nanos, Time};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) struct Calendar {
     unit: Unit,
+    /// How many units make a period. It divides the next unit, and is 1 from a day upwards.
+    count: u8,
     /// The day on which a month starts. It is 1 for every other unit.
     first_day: u8,
     zone: &'static Zone,
@@ -24,6 +26,7 @@ pub(crate) struct Calendar {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 enum Unit {
+    Second,
     Minute,
     Hour,
     Day,
@@ -33,14 +36,37 @@ enum Unit {
 }
 
 /// Each unit with its usual length in seconds and its spellings, of which the first is written.
-const UNITS: [(Unit, u64, &[&str]); 6] = [
-    (Unit::Minute, 60, &["minute", "minutes", "min"]),
-    (Unit::Hour, 3600, &["hour", "hours", "hr", "h"]),
+const UNITS: [(Unit, u64, &[&str]); 7] = [
+    (Unit::Second, 1, &["second", "seconds", "sec", "secs", "s"]),
+    (Unit::Minute, 60, &["minute", "minutes", "min", "mins", "m"]),
+    (Unit::Hour, 3600, &["hour", "hours", "hr", "hrs", "h"]),
     (Unit::Day, 86_400, &["day", "days", "d"]),
     (Unit::Week, 7 * 86_400, &["week", "weeks", "w"]),
     (Unit::Month, 30 * 86_400, &["month", "months", "mo"]),
     (Unit::Year, 365 * 86_400, &["year", "years", "yr", "y"]),
 ];
+
+impl Unit {
+    fn seconds(self) -> u64 {
+        UNITS[self as usize].1
+    }
+
+    /// Periods start with the next unit, so they must divide it. Sixty minutes become an hour.
+    fn times(self, count: &str) -> Result<(Self, u8), String> {
+        let next = match self {
+            Self::Second | Self::Minute | Self::Hour => UNITS[self as usize + 1].0,
+            _ => self,
+        };
+        let in_next = (next.seconds() / self.seconds()) as u8;
+        match if count.is_empty() { Ok(1) } else { count.parse() } {
+            Ok(count) if count == in_next => Ok((next, 1)),
+            Ok(count) if in_next.is_multiple_of(count) => Ok((self, count)),
+            _ => Err("a calendar period is one unit, or seconds that divide a minute, minutes that divide an hour \
+                or hours that divide a day"
+                .into()),
+        }
+    }
+}
 
 #[derive(Debug)]
 struct Zone(TimeZone);
@@ -97,7 +123,10 @@ impl Hash for Zone {
 impl Calendar {
     /// Reads what follows the word "calendar", in lower case: `month from day 17 in europe/berlin`.
     pub(crate) fn parse(text: &str) -> Result<Self, String> {
-        let words: Vec<_> = text
+        let text = text.trim_start_matches([' ', ',']);
+        let after_count = text.trim_start_matches(|c: char| c.is_ascii_digit());
+        let count = &text[..text.len() - after_count.len()];
+        let words: Vec<_> = after_count
             .split([' ', ','])
             .filter(|word| !word.is_empty())
             .collect();
@@ -107,10 +136,11 @@ impl Calendar {
             .find(|unit| unit.2.contains(name))
             .ok_or_else(|| {
                 format!(
-                    "{} is not minute, hour, day, week, month or year",
+                    "{} is not second, minute, hour, day, week, month or year",
                     excerpt(name)
                 )
             })?;
+        let (unit, count) = unit.times(count)?;
         let mut first_day = None;
         let mut zone = None;
         loop {
@@ -141,6 +171,7 @@ impl Calendar {
         }
         Ok(Self {
             unit,
+            count,
             first_day: first_day.unwrap_or(1),
             zone: zone.unwrap_or(&UTC),
         })
@@ -159,17 +190,17 @@ impl Calendar {
         };
     }
 
-    /// It identifies the unit, whatever the zone and the first day are.
+    /// It identifies the period, whatever the zone and the first day are.
     pub(crate) fn usual_length(self) -> Nanos {
-        Nanos::SECOND * UNITS[self.unit as usize].1
+        Nanos::SECOND * self.unit.seconds() * self.count.into()
     }
 
     /// The period that contains `time`.
     pub(crate) fn period_at(self, time: Time) -> Range<Time> {
         let second = (time.0 / Nanos::SECOND.0) as i64;
-        let seconds = match self.unit {
-            Unit::Minute | Unit::Hour => self.part_of_a_day(second),
-            _ => self.whole_days(second),
+        let seconds = match self.usual_length() / Nanos::SECOND.0 {
+            Nanos(length @ ..=3600) => self.within_an_hour(second, length as i64),
+            _ => self.by_the_clock(second),
         };
         // jiff reaches the year 9999, and a `u64` of nanoseconds ends in 2554.
         let Range { start, end } = seconds.expect("the time is in jiff's range");
@@ -178,9 +209,8 @@ impl Calendar {
     }
 
     /// A change of offset ends the period too, so an hour that the clock repeats counts afresh.
-    fn part_of_a_day(self, second: i64) -> Result<Range<i64>, jiff::Error> {
+    fn within_an_hour(self, second: i64, length: i64) -> Result<Range<i64>, jiff::Error> {
         let zone = &self.zone.0;
-        let length = UNITS[self.unit as usize].1 as i64;
         let now = Timestamp::from_second(second)?;
         let offset = zone.to_offset(now);
         let mut start = second - (second + i64::from(offset.seconds())).rem_euclid(length);
@@ -198,13 +228,16 @@ impl Calendar {
         Ok(start..end)
     }
 
-    fn whole_days(self, second: i64) -> Result<Range<i64>, jiff::Error> {
-        let today = self
-            .zone
-            .0
-            .to_datetime(Timestamp::from_second(second)?)
-            .date();
-        let start = |periods_ahead| self.first_second_of(self.first_date(today, periods_ahead)?);
+    /// A change of offset makes such a period longer or shorter.
+    fn by_the_clock(self, second: i64) -> Result<Range<i64>, jiff::Error> {
+        let zone = &self.zone.0;
+        let now = zone.to_datetime(Timestamp::from_second(second)?);
+        // Where midnight is skipped, the day starts when the clock jumps. Where it is repeated, the day
+        // starts at the first one.
+        let start = |periods_ahead| {
+            let start = zone.to_timestamp(self.start_near(now, periods_ahead)?);
+            start.map(|start| start.as_second())
+        };
         // The period around today's date is usually right. It is the one before if the billing day
         // is still to come, and the one after if the clock has been set back across midnight.
         let this = start(0)?;
@@ -218,8 +251,14 @@ impl Calendar {
         })
     }
 
-    fn first_date(self, today: Date, periods_ahead: i64) -> Result<Date, jiff::Error> {
+    fn start_near(self, now: DateTime, periods_ahead: i64) -> Result<DateTime, jiff::Error> {
+        let today = now.start_of_day();
         match self.unit {
+            Unit::Hour => {
+                let hours = i64::from(self.count);
+                let periods = i64::from(now.hour()) / hours + periods_ahead;
+                today.checked_add((periods * hours).hours())
+            }
             Unit::Year => today.first_of_year().checked_add(periods_ahead.years()),
             Unit::Month => {
                 let month = today.first_of_month().checked_add(periods_ahead.months())?;
@@ -235,17 +274,15 @@ impl Calendar {
             _ => today.checked_add(periods_ahead.days()),
         }
     }
-
-    /// Where midnight is skipped, the day starts when the clock jumps. Where it is repeated, the day
-    /// starts at the first one.
-    fn first_second_of(self, date: Date) -> Result<i64, jiff::Error> {
-        Ok(self.zone.0.to_timestamp(date.at(0, 0, 0, 0))?.as_second())
-    }
 }
 
 impl fmt::Display for Calendar {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "calendar {}", UNITS[self.unit as usize].2[0])?;
+        let name = UNITS[self.unit as usize].2[0];
+        match self.count {
+            1 => write!(f, "calendar {name}")?,
+            count => write!(f, "calendar {count} {name}s")?,
+        }
         if self.first_day != 1 {
             write!(f, " from day {}", self.first_day)?;
         }

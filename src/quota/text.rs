@@ -5,12 +5,14 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use super::calendar::Calendar;
+use super::count::Count;
 use super::duration::parse_duration;
-use super::value::{Part, Quota, Span, WindowRule};
+use super::value::{MAX_PERIOD, Part, Quota, Span, WindowRule};
 use crate::error::{ConfigError, excerpt};
 use crate::time::Nanos;
 
 const MAX_LEN: usize = 512;
+const PUNCTUATION: [char; 3] = [' ', ',', ';'];
 
 impl FromStr for Quota {
     type Err = ConfigError;
@@ -26,86 +28,138 @@ fn parse(text: &str) -> Result<Quota, String> {
     if text.len() > MAX_LEN {
         return Err(format!("the text is longer than {MAX_LEN} bytes"));
     }
-    // Lower-casing would silently pick minutes, where other tools read months.
-    if text
-        .split(|c: char| !c.is_alphabetic())
-        .any(|word| word == "M")
-    {
-        return Err(r#""M" is ambiguous: write "min" or "month", and counts in digits"#.into());
-    }
-    let text = text
-        .split_whitespace()
-        .collect::<Vec<_>>()
-        .join(" ")
-        .to_lowercase();
+    let words: Vec<_> = text.split_whitespace().map(lower_case).collect();
+    let text = words.join(" ");
     if text == "unlimited" {
         return Ok(Quota::UNLIMITED);
     }
-    text.split(" and ").try_fold(Quota::UNLIMITED, |all, one| {
-        all.checked_and(parse_one(one)?)
+    let mut quotas = text.split(" and ").flat_map(split_list);
+    quotas.try_fold(Quota::UNLIMITED, |all, one| {
+        all.checked_and(parse_one(one.trim_matches(PUNCTUATION))?)
             .ok_or_else(|| "at most four quotas can be joined".into())
     })
 }
 
-fn parse_one(text: &str) -> Result<Quota, String> {
-    let (rate, burst) = match text.split_once("burst") {
-        Some((rate, burst)) => (rate.trim_end_matches([' ', ',', ';']), Some(burst)),
-        None => (text, None),
+/// An `M` by itself stays, because as a period it is a month to some tools and a minute to others.
+fn lower_case(word: &str) -> String {
+    let is_no_letter = |c: char| !c.is_alphabetic();
+    let lower = |letters: &str| match letters.trim_end_matches(is_no_letter) {
+        "M" => letters.into(),
+        _ => letters.to_lowercase(),
     };
-    let quota = parse_without_burst(rate)?;
-    match (burst, quota.parts()) {
-        (None, _) => Ok(quota),
-        (Some(_), [Part::Window(_)]) => {
-            Err(r#"a window has no burst; join it to a bucket with "and""#.into())
-        }
-        (Some(burst), _) => Ok(quota.burst(parse_number(
-            "burst",
-            burst.trim_start_matches([' ', '=', ':']),
-        )?)),
+    word.split_inclusive(is_no_letter).map(lower).collect()
+}
+
+/// Splits at each semicolon or comma that a count follows, unless it stands between digits, as in `1,000`.
+fn split_list(text: &str) -> impl Iterator<Item = &str> {
+    let is_digit = |c: char| c.is_ascii_digit();
+    let ends_quota = move |&(at, mark): &(usize, &str)| {
+        let (before, after) = (&text[..at], &text[at + 1..]);
+        let is_in_number = mark == "," && before.ends_with(is_digit) && after.starts_with(is_digit);
+        after.trim_start().starts_with(is_digit) && !is_in_number
+    };
+    let ends = text.match_indices([';', ',']).filter(ends_quota);
+    let ends = ends.map(|(at, _)| at).chain([text.len()]);
+    ends.scan(0, |start, end| {
+        Some(&text[std::mem::replace(start, end)..end])
+    })
+}
+
+fn parse_one(text: &str) -> Result<Quota, String> {
+    let Some((rate, burst)) = text.split_once("burst") else {
+        return parse_without_burst(text);
+    };
+    let quota = parse_without_burst(rate.trim_end_matches(PUNCTUATION))?;
+    if let [Part::Window(_)] = quota.parts() {
+        return Err(r#"a window has no burst; join it to a bucket with "and""#.into());
     }
+    let burst = Count::parse("burst", burst.trim_start_matches([' ', '=', ':']))?;
+    Ok(quota.burst(burst.whole().ok_or("the burst is not a whole number")?))
 }
 
 fn parse_without_burst(text: &str) -> Result<Quota, String> {
-    // The first of these in the text ends the count. A later one can be part of a time zone's name.
-    let (at, between) = [" in any ", "/", " per ", " every ", " an ", " a "]
-        .into_iter()
-        .filter_map(|between| Some((text.find(between)?, between)))
-        .min()
-        .ok_or_else(|| format!("{} has no period", excerpt(text)))?;
-    let count = text[..at].trim();
-    let period = text[at + between.len()..].trim();
-    let count = ["requests", "request", "reqs", "req", "r"]
-        .iter()
-        .find_map(|noun| count.strip_suffix(noun))
-        .unwrap_or(count);
-    let count = parse_number("count", count)?;
-    match (between == " in any ", period.strip_prefix("calendar")) {
-        (_, Some(calendar)) => {
-            let span = Span::Calendar(Calendar::parse(calendar)?);
-            Ok(Quota::of(Part::Window(WindowRule { count, span })))
-        }
-        (true, None) => Ok(Quota::sliding(count, parse_period(period)?)),
-        (false, None) => Ok(Quota::new(count, parse_period(period)?)),
+    let (count, between, period) =
+        split_period(text).ok_or_else(|| format!("{} has no period", excerpt(text)))?;
+    if split_shorthand(count).is_some() {
+        return Err(format!("{} has two periods", excerpt(text)));
+    }
+    let count = Count::parse("count", count)?;
+    let mut articles = ["any ", "an ", "a ", "one "].into_iter();
+    let period = articles
+        .find_map(|article| period.strip_prefix(article))
+        .unwrap_or(period);
+    if period
+        .split(|c: char| !c.is_alphabetic())
+        .any(|word| word == "M")
+    {
+        return Err(format!(
+            r#"the period {} is ambiguous: write "min" or "month" for the "M""#,
+            excerpt(period)
+        ));
+    }
+    // Ruby writes `5.minutes`.
+    let period = &match period.split_once('.') {
+        Some((amount, unit)) if unit.starts_with(char::is_alphabetic) => format!("{amount} {unit}"),
+        _ => period.into(),
+    };
+    let in_window = || {
+        count
+            .whole()
+            .ok_or("a window's count must be a whole number")
+    };
+    if let Some(calendar) = period.strip_prefix("calendar") {
+        let count = in_window()?;
+        let span = Span::Calendar(Calendar::parse(calendar)?);
+        Ok(Quota::of(Part::Window(WindowRule { count, span })))
+    } else if between.ends_with("in ") {
+        Ok(Quota::sliding(in_window()?, parse_period(period)?))
+    } else {
+        bucket(&count, parse_period(period)?)
     }
 }
 
-/// Separators are taken only between groups of three, so that "1,5" is not read as 15.
-pub(crate) fn parse_number(what: &str, text: &str) -> Result<u64, String> {
-    let text = text.trim();
-    let groups: Vec<_> = text.split([',', '_', ' ']).collect();
-    let digits = groups.concat();
-    if groups[0].is_empty()
-        || groups[1..].iter().any(|group| group.len() != 3)
-        || !digits.bytes().all(|byte| byte.is_ascii_digit())
-    {
-        return Err(format!(
-            "the {what} {} is not a whole number",
-            excerpt(text)
-        ));
+/// Returns the count, what stands between, and the period.
+fn split_period(text: &str) -> Option<(&str, &str, &str)> {
+    const BETWEEN: [&str; 8] = [
+        " in ", " within ", "/", " per ", " every ", " each ", " an ", " a ",
+    ];
+    // The first of these in the text ends the count. A later one can be part of a time zone's name.
+    let found = BETWEEN
+        .into_iter()
+        .filter_map(|between| Some((text.find(between)?, between)));
+    match found.min() {
+        Some((at, between)) => Some((&text[..at], between, text[at + between.len()..].trim())),
+        None => split_shorthand(text).map(|(count, period)| (count, "/", period)),
     }
-    digits
-        .parse()
-        .map_err(|_| format!("the {what} {} is too large", excerpt(text)))
+}
+
+/// Splits `100 rps` or `500 calls daily` into the count and the period.
+fn split_shorthand(text: &str) -> Option<(&str, &str)> {
+    let text = text.trim_end();
+    let count = text.trim_end_matches(char::is_alphabetic);
+    let period = match &text[count.len()..] {
+        "rps" | "qps" | "tps" => "s",
+        "rpm" | "qpm" | "tpm" => "min",
+        "rph" | "qph" | "tph" | "hourly" => "h",
+        "rpd" | "qpd" | "tpd" | "daily" => "day",
+        "weekly" => "week",
+        "monthly" => "month",
+        _ => return None,
+    };
+    Some((count, period))
+}
+
+/// A fifth of a token each second is exactly one token in five seconds.
+fn bucket(count: &Count, period: Duration) -> Result<Quota, String> {
+    if let Some(count) = count.whole() {
+        return Ok(Quota::new(count, period));
+    }
+    let period = Nanos::from(period) * count.denominator;
+    if period > MAX_PERIOD {
+        return Err("the fraction is too fine for so long a period".into());
+    }
+    let burst = (count.numerator / count.denominator).max(1);
+    Ok(Quota::new(count.numerator, period.into()).burst(burst))
 }
 
 fn parse_period(text: &str) -> Result<Duration, String> {
@@ -114,7 +168,8 @@ fn parse_period(text: &str) -> Result<Duration, String> {
     } else {
         ""
     };
-    match parse_duration(&format!("{one}{text}")) {
+    let in_full = if text.ends_with("mo") { "nth" } else { "" };
+    match parse_duration(&format!("{one}{text}{in_full}")) {
         Some(Duration::ZERO) => Err("the period is zero".into()),
         Some(period) => Ok(period),
         None if text.contains(" in ") || text.contains(" from day") => Err(

@@ -8,7 +8,7 @@ use crate::error::ConfigError;
 use crate::time::Nanos;
 
 /// Keeps `burst × period` under 2^126, which the bucket's arithmetic relies on.
-const MAX_PERIOD: Nanos = Nanos::from_millis(100 * 365 * 86_400_000);
+pub(super) const MAX_PERIOD: Nanos = Nanos::from_millis(100 * 365 * 86_400_000);
 
 const ZERO_PERIOD: &str = "a quota's period cannot be zero; use `Quota::UNLIMITED` for no limit";
 
@@ -38,10 +38,13 @@ const ZERO_PERIOD: &str = "a quota's period cannot be zero; use `Quota::UNLIMITE
 ///
 /// # Text
 ///
-/// A bucket can also be written `5/10s`, `1,000 per hour` or `100/s, burst 10`. A calendar window
-/// needs the `calendar` feature. Its unit is `minute`, `hour`, `day`, `week`, `month` or `year`, and
-/// it can name a billing day and a time zone: `4999 per calendar month from day 17 in Europe/Berlin`.
-/// The word `and` joins up to four quotas.
+/// A bucket can also be written `5/10s`, `0.2/s`, `10k requests per hour` or `500 RPM`, and a sliding
+/// window `5 in 10 minutes`. The word `and`, or a semicolon, joins up to four quotas. Text that can mean
+/// two things, such as `1.000/day`, is an error. The [guide](crate::guide::quotas#spellings) lists the forms.
+///
+/// A calendar window needs the `calendar` feature. Its period is a `second`, `minute`, `hour`, `day`, `week`,
+/// `month` or `year`, or a part such as `5 minutes`. It can name a billing day and a time zone:
+/// `4999 per calendar month from day 17 in Europe/Berlin`.
 ///
 /// Case and spacing do not matter, and the text can be up to 512 bytes long. `Display` writes text
 /// that parses to the same quota. With the `serde` feature, a quota is serialized as that text.

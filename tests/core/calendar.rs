@@ -47,6 +47,29 @@ async fn an_hour_follows_a_zone_that_is_off_the_hour() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_period_can_be_a_part_of_the_next_unit() {
+    // Both are at 01:00 in Berlin, on the nights when its clocks go forward and back.
+    let (spring, autumn) = (1_806_192_000, 1_824_937_200);
+    let rows = [
+        ("second", END_OF_JANUARY, 1),
+        ("10 seconds", END_OF_JANUARY + 3, 7),
+        ("5min", END_OF_JANUARY - 239, 299),
+        ("20 minutes in Asia/Kathmandu", END_OF_JANUARY, 16 * 60),
+        ("6 hours", END_OF_JANUARY + 60, 6 * 3600),
+        ("6 hours in Europe/Berlin", spring, 4 * 3600),
+        ("6 hours in Europe/Berlin", autumn, 6 * 3600),
+    ];
+    for (period, now, left) in rows {
+        let rate = starting_at(&format!("3 per calendar {period}"), now);
+        rate.try_acquire(3).unwrap();
+        advance(secs(left) - ms(1)).await;
+        assert_eq!(rate.available(), 0, "{period}");
+        advance(ms(1)).await;
+        assert_eq!(rate.available(), 3, "{period}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_refund_returns_only_to_the_period_that_was_charged() {
     let rate = starting_at("100 per calendar month", END_OF_JANUARY);
     let service = RateLayer::from(rate.clone())
@@ -91,7 +114,19 @@ fn the_text_round_trips_and_mistakes_are_named() {
             .to_string(),
         "9 per calendar day"
     );
+    for (period, clean) in [
+        ("5m", "5 minutes"),
+        ("5.minutes", "5 minutes"),
+        ("24 h", "day"),
+    ] {
+        let quota: Quota = format!("9/calendar {period}").parse().unwrap();
+        assert_eq!(quota.to_string(), format!("9 per calendar {clean}"));
+    }
     let rows = [
+        ("1 per calendar 7 minutes", "divide an hour"),
+        ("1 per calendar 0 seconds", "divide a minute"),
+        ("1 per calendar 2 days", "one unit"),
+        ("0.5 per calendar day", "whole number"),
         ("1 per calendar day in Mars/Olympus", "time zone"),
         ("1 per calendar week from day 3", "only a calendar month"),
         ("1 per calendar month from day 32", "1 to 31"),

@@ -95,6 +95,30 @@ async fn a_calendar_period_ends_when_the_local_one_does() {
     assert!(shared.abs_diff(local) < secs(5), "{shared:?} {local:?}");
 }
 
+#[cfg(feature = "calendar")]
+#[tokio::test]
+async fn a_fixed_window_of_seconds_or_minutes_ends_on_its_boundary() {
+    let until_boundary = |length: u64| {
+        let now = std::time::UNIX_EPOCH.elapsed().unwrap();
+        secs((now.as_secs() / length + 1) * length) - now
+    };
+    for (period, length) in [("5 minutes", 300), ("10 seconds", 10)] {
+        let server = Server::start().await;
+        while until_boundary(length) < secs(3) {
+            sleep(ms(100)).await;
+        }
+        let [a, b] = [(); 2].map(|()| replica(&server, &format!("3 per calendar {period}")));
+        a.try_acquire(2).await.unwrap();
+        b.try_acquire(1).await.unwrap();
+        let wait = a.try_acquire(1).await.unwrap_err().retry_after().unwrap();
+        assert!(wait.abs_diff(until_boundary(length)) < secs(1), "{wait:?}");
+        if length == 10 {
+            sleep(wait + ms(50)).await;
+            b.try_acquire(3).await.unwrap();
+        }
+    }
+}
+
 #[tokio::test]
 async fn a_lock_out_holds_on_every_replica_until_a_reset() {
     for quota in ["3 in any 10min", "3/10min"] {

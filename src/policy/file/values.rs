@@ -13,8 +13,8 @@ use crate::http::counted::Counted;
 use crate::http::pattern::check_prefix;
 use crate::limit::decision::Plan;
 use crate::policy::matching::source::Source;
+use crate::quota::count::parse_number;
 use crate::quota::duration::parse_duration;
-use crate::quota::text::parse_number;
 use crate::quota::value::Quota;
 
 impl FromText for Quota {
