@@ -76,6 +76,9 @@ pub fn run() {
     let lines = request("/", &[("user-agent", "curl"); 99]);
     let hops = request("/", &[("x-forwarded-for", &"10.0.0.1,".repeat(6000))]);
     let login = request("/login", &[]);
+    let agent = "Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36 (KHTML, like Gecko) Chrome/126.0 Safari/537.36";
+    let browser = request("/", &[("user-agent", agent), ("host", "a.b.example.com")]);
+    let parameters = request(&format!("/?{}", "a=1&".repeat(15_000)), &[]);
 
     // A file with its list in place of `..`, and an entry of that list.
     let rows = [
@@ -102,6 +105,9 @@ pub fn run() {
             "'@.0/25',",
             &hops,
         ),
+        ("a browser, words in the user agent", "requests.block.contains.'header:user-agent' = [..]".into(), "'#bot',", &browser),
+        ("the same, wildcard hosts", "requests.block.host = [..]".into(), "'*.#.example.com',", &browser),
+        ("15,000 query parameters, clauses with a `has` each", "requests.block = [..]".into(), "{ has = 'query:p#' },", &parameters),
         ("any request, statuses in `count`", format!("rate.a = {{ match = 'all', count = [..], {PLENTY} }}"), "401,", &login),
     ];
     for (name, file, entry, req) in rows {

@@ -3,6 +3,8 @@
 pub(crate) mod address;
 pub(crate) mod body;
 mod caching;
+#[cfg(feature = "config")]
+pub(crate) mod cookies;
 pub(crate) mod counted;
 #[cfg(feature = "config")]
 pub(crate) mod credentials;

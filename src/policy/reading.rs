@@ -8,12 +8,12 @@ use rustc_hash::FxHashMap;
 use super::matching::key_text::Client;
 use super::matching::param::Param;
 use super::matching::set::MatchSet;
-use super::matching::source::{AppValue, Facts};
+use super::matching::source::{AppValue, Facts, rooted};
 use super::overrides::Overrides;
 use super::top_keys::MAX_TEXT;
 use crate::http::address::{ClientAddress, NoAddress};
-use crate::http::credentials;
 use crate::http::head::Head;
+use crate::http::{cookies, credentials};
 use crate::key::Key;
 use crate::layer::hooks::RequestHook;
 use crate::limit::decision::Plan;
@@ -35,8 +35,11 @@ pub(crate) struct Reading {
 pub(super) enum Value {
     Address,
     Host,
+    Method,
+    Path,
     Header(HeaderName),
     Query(String),
+    Cookie(String),
     Param(Arc<Param>),
     App(AppValue),
 }
@@ -56,7 +59,13 @@ impl Value {
                 let line = facts.req().headers.get(name);
                 line.map(|line| f(&credentials::normalize(name, line.as_bytes())))
             }
-            Self::Query(name) => facts.query(name).map(|value| f(value.as_bytes())),
+            Self::Method => Some(f(&facts.method())),
+            Self::Path => Some(f(&rooted(facts.head.path().cleaned()))),
+            Self::Query(name) => {
+                let pair = facts.query().find(|pair| pair.0 == **name);
+                pair.map(|(_, value)| f(value.as_bytes()))
+            }
+            Self::Cookie(name) => cookies::value(&facts.req().headers, name).map(|value| f(&value)),
             Self::Param(param) => param.with_value(facts.head.path(), f),
             Self::App(value) => facts.with_app(value, f)?,
         })

@@ -19,7 +19,6 @@ use super::overrides::Overrides;
 use super::reading::{Reading, Value};
 use super::top_keys::TopKeys;
 use crate::http::counted::Counted;
-use crate::http::credentials;
 use crate::http::path::Strictness;
 use crate::http::pattern_set::PatternSet;
 use crate::http::response::pushback;
@@ -53,6 +52,9 @@ impl Compiler<'_> {
         Ok(match source.clone() {
             Source::Address => Value::Address,
             Source::Host => Value::Host,
+            Source::Method => Value::Method,
+            Source::Path => Value::Path,
+            Source::Cookie(name) => Value::Cookie(name),
             Source::Header(name) => Value::Header(name),
             Source::Query(name) => Value::Query(name),
             Source::Param(name) => Value::Param(Arc::new(Param::new(&name, paths()))),
@@ -203,11 +205,10 @@ impl Compiler<'_> {
         table: &BTreeMap<String, T>,
         value: impl Fn(&T) -> U,
     ) -> FxHashMap<Vec<u8>, U> {
-        let spell = |name: &str| match &self.section.plan {
-            Some(Text(Source::Header(header))) => {
-                credentials::normalize(header, name.as_bytes()).into()
-            }
-            _ => name.into(),
+        let spell = |name: &str| {
+            let source = self.section.plan.as_ref();
+            let spelt = source.and_then(|source| source.0.spell(name).ok());
+            spelt.unwrap_or_else(|| name.into())
         };
         let entries = table.iter();
         entries

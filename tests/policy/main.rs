@@ -12,6 +12,7 @@ mod matching;
 mod mistakes;
 mod paths;
 mod reload;
+mod shapes;
 mod sizes;
 #[cfg(all(target_os = "linux", feature = "redis"))]
 mod soak;

@@ -20,7 +20,7 @@ fn assert_warnings(rows: &[(&str, &[&str])]) {
 #[test]
 fn a_value_that_looks_like_a_pattern() {
     let block = |field: &str, value: &str| format!("requests.block.{field} = '{value}'");
-    let warning = &["line 1: requests.block", "whole"][..];
+    let warning = &["line 1: requests.block", "whole", "contains = "][..];
     assert_warnings(&[
         (&block("header.user-agent", "*Spider*"), warning),
         (&block("header.user-agent", "~*spider"), warning),
@@ -30,6 +30,12 @@ fn a_value_that_looks_like_a_pattern() {
         (&block("header.content-type", "image/*"), warning),
         (&block("header.accept", "*json*"), warning),
         (&block("app.user", "bot-*"), warning),
+        (
+            &block("contains.'header:user-agent'", "*bot*"),
+            &["as it is written"],
+        ),
+        (&block("contains.'header:user-agent'", "bot"), &[]),
+        (&block("host", "*.example.com"), &[]),
         (&block("header.accept", "*/*"), &[]),
         (&block("header.accept", "text/*, */*;q=0.8"), &[]),
         (&block("header.if-none-match", "*"), &[]),
@@ -71,6 +77,16 @@ fn a_routes_larger_limit_under_a_smaller_one_for_all() {
         (&file("key = 'ip', shadow = true", "25000/12h"), &[]),
         (&file("key = 'ip', count = 401", "25000/12h"), &[]),
         (&file("except.path = '/unseen'", "25000/12h"), &[]),
+        (
+            "rate.guests = { match.lacks = 'cookie:id', quota = '1/s' }
+            rate.users = { match = { has = 'cookie:id', path = '/x' }, quota = '9/s' }",
+            &[],
+        ),
+        (
+            "rate.sites = { match.host = '*.example.com', quota = '1/s' }
+            rate.api = { match.host = 'api.example.com', quota = '9/s' }",
+            &["rate.api.quota", "rate.sites"],
+        ),
         (
             "bulkhead.all = { match = 'all', limit = 8 }
             bulkhead.pay = { match.path = '/pay', limit = 20 }",

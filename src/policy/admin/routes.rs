@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-use http::header::{ALLOW, CACHE_CONTROL, CONTENT_TYPE, HOST};
+use http::header::{ALLOW, CACHE_CONTROL, CONTENT_TYPE, COOKIE, HOST};
 use http::{HeaderName, HeaderValue, Method, Request, Response, StatusCode, Uri};
 use serde_json::{Value, json};
 use tower_service::Service;
@@ -187,12 +187,14 @@ impl Admin {
     }
 
     fn explain_query(&self, query: &Query) -> Result<Explanation, AdminError> {
-        const KNOWN: &str = "`method`, `path`, `address`, `host`, `header:NAME` and `app:NAME`";
+        const KNOWN: &str = "`method`, `path`, `address`, `host`, `header:NAME`, `query:NAME`, `cookie:NAME` and `app:NAME`";
         let ((mut req, ()), mut supposed) = (Request::new(()).into_parts(), Supposition::default());
+        let mut parameters = form_urlencoded::Serializer::new(String::new());
+        let mut path = None;
         for (name, value) in query {
             let bad = |expected| bad_value(name, value, expected);
             let value = value.trim();
-            let mut add_header = |header: HeaderName| {
+            let mut add_header = |header: HeaderName, value: &str| {
                 let value = value.parse().map_err(|_| bad("a header's value"))?;
                 req.headers
                     .try_append(header, value)
@@ -203,10 +205,9 @@ impl Admin {
                 ("method", "") => {
                     req.method = value.to_uppercase().parse().map_err(|_| bad("a method"))?
                 }
-                ("path", "") => {
-                    req.uri =
-                        encode_path(value).ok_or_else(|| bad("a path that starts with `/`"))?
-                }
+                ("path", "") => path = Some(value),
+                ("query", parameter) => _ = parameters.append_pair(parameter, value),
+                ("cookie", cookie) => add_header(COOKIE, &format!("{cookie}={value}"))?,
                 ("address", "") => {
                     let address: std::net::IpAddr = value
                         .trim_matches(['[', ']'])
@@ -214,10 +215,11 @@ impl Admin {
                         .map_err(|_| bad("an address"))?;
                     supposed.address = Some(address.to_canonical());
                 }
-                ("host", "") => add_header(HOST)?,
-                ("header", header) => {
-                    add_header(header.parse().map_err(|_| unknown_parameter(name, KNOWN))?)?
-                }
+                ("host", "") => add_header(HOST, value)?,
+                ("header", header) => add_header(
+                    header.parse().map_err(|_| unknown_parameter(name, KNOWN))?,
+                    value,
+                )?,
                 ("app", app) => {
                     self.0
                         .registry()
@@ -229,9 +231,10 @@ impl Admin {
                 _ => return Err(unknown_parameter(name, KNOWN)),
             }
         }
-        if !query.iter().any(|(name, _)| name == "path") {
-            return Err(AdminError::bad_query("the parameter `path` is missing"));
-        }
+        let path = path.ok_or_else(|| AdminError::bad_query("the parameter `path` is missing"))?;
+        let separator = if path.contains('?') { '&' } else { '?' };
+        req.uri = encode_path(&format!("{path}{separator}{}", parameters.finish()))
+            .ok_or_else(|| bad_value("path", path, "a path that starts with `/`"))?;
         self.explain_with(&req, Some(&supposed))
     }
 }

@@ -325,7 +325,10 @@ fn plans(path: &[&str], kind: Kind, s: &Section) -> Result<(), Fault> {
             _ if field == "overrides" => {
                 s.parts_of_override(name).map_err(|cause| fault(&cause))?;
             }
-            _ => {}
+            _ => {
+                let spelt = s.plan.as_ref().map(|source| source.0.spell(name.trim()));
+                spelt.transpose().map_err(|cause| fault(&cause))?;
+            }
         }
     }
     Ok(())

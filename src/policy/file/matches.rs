@@ -12,8 +12,12 @@ use super::values::Word;
 use crate::error::excerpt;
 use crate::http::ranges::parse_range;
 use crate::http::{credentials, host};
-use crate::policy::matching::clause::{Clause, Field, Values};
+use crate::policy::matching::clause::{Clause, Field, MAX_HOST, Test, Values};
 use crate::policy::matching::route::Route;
+use crate::policy::matching::source::Source;
+use crate::policy::matching::vocabulary::fold_case;
+
+const MAX_WORD: usize = 256;
 
 /// It holds if one of its clauses does.
 pub(crate) type Matches = List<AnyForm<Clause>>;
@@ -34,7 +38,7 @@ pub(crate) struct MatchTable {
     method: Option<List<Text<Method>>>,
     /// Written as axum writes routes: "/login", "/users/{id}" or "/v1/{*rest}".
     path: Option<List<Text<Route>>>,
-    /// Case and the port are ignored.
+    /// Case and the port are ignored. "*.example.com" covers the names at any depth below example.com.
     host: Option<List<Text<HostPattern>>>,
     /// The client's address, or a range such as "10.0.0.0/8".
     address: Option<List<Text<IpNet>>>,
@@ -42,6 +46,12 @@ pub(crate) struct MatchTable {
     header: Option<BTreeMap<String, List<AnyForm<Word>>>>,
     /// Values that the application has registered, by name.
     app: Option<BTreeMap<String, List<AnyForm<Word>>>>,
+    /// Sources such as "header:authorization", of which one must be present.
+    has: Option<List<Text<Source>>>,
+    /// Sources of which none may be present.
+    lacks: Option<List<Text<Source>>>,
+    /// For each source, such as "header:user-agent", words of which its value must contain one, in any case.
+    contains: Option<BTreeMap<String, List<AnyForm<Word>>>>,
 }
 
 impl FromText for Method {
@@ -76,8 +86,15 @@ pub(crate) struct HostPattern(Vec<u8>);
 impl FromText for HostPattern {
     fn from_text(text: &str) -> Result<Self, String> {
         let host = host::normalize(text.as_bytes());
-        if host.is_empty() || !text.is_ascii() || text.contains(['/', '*', ' ', ',', '@']) {
-            let cause = r#"is not one host such as "example.com", in ASCII and with no wildcard"#;
+        let below = text.strip_prefix("*.");
+        let name = below.unwrap_or(text);
+        let is_bad_wildcard = below.is_some() && !(3..=MAX_HOST).contains(&host.len());
+        if host.is_empty()
+            || is_bad_wildcard
+            || !name.is_ascii()
+            || name.contains(['/', '*', ' ', ',', '@'])
+        {
+            let cause = r#"is not one host such as "example.com" or a wildcard such as "*.example.com", in ASCII"#;
             return Err(format!("{} {cause}", excerpt(text)));
         }
         Ok(Self(host.to_vec()))
@@ -96,18 +113,52 @@ fn filled<T, U, C: FromIterator<U>>(
     }
 }
 
+fn may_be_absent(field: &str, list: Option<List<Text<Source>>>) -> Result<Vec<Source>, String> {
+    let sources: Vec<_> = filled(field, list, |source| source.0)?;
+    let is_always_there = |source: &Source| {
+        matches!(
+            source,
+            Source::Address | Source::Method | Source::Path | Source::Param(_)
+        )
+    };
+    if sources.iter().any(is_always_there) {
+        return Err(format!(
+            r#"`{field}` takes "header:NAME", "query:NAME", "cookie:NAME", "app:NAME" or "host""#
+        ));
+    }
+    Ok(sources)
+}
+
+fn containing(source: &str, words: List<AnyForm<Word>>) -> Result<(Field, Values), String> {
+    let source = Source::parse(source)?;
+    let folded = |word: AnyForm<Word>| fold_case(word.0.0.as_bytes()).to_ascii_lowercase();
+    let words: Values = filled("contains", Some(words), folded)?;
+    if matches!(source, Source::Address | Source::Param(_)) {
+        Err("`contains` cannot look into an address or a parameter; use `address` or `path`".into())
+    } else if words
+        .iter()
+        .any(|word| !(1..=MAX_WORD).contains(&word.len()))
+    {
+        Err(format!("a word in `contains` has 1 to {MAX_WORD} bytes"))
+    } else {
+        Ok(((source, Test::Contains), words))
+    }
+}
+
 impl MatchTable {
     fn into_clause(self) -> Result<Clause, String> {
-        if [&self.header, &self.app]
+        if [&self.header, &self.app, &self.contains]
             .iter()
             .any(|table| table.as_ref().is_some_and(BTreeMap::is_empty))
         {
-            return Err("`header` and `app` cannot be empty tables".into());
+            return Err("`header`, `app` and `contains` cannot be empty tables".into());
         }
         let mut clause = Clause {
             paths: filled("path", self.path, |path| path.0)?,
             addresses: filled("address", self.address, |range| range.0)?,
             texts: Vec::new(),
+            has: may_be_absent("has", self.has)?,
+            lacks: may_be_absent("lacks", self.lacks)?,
         };
         let methods = filled("method", self.method, |method| method.0.as_str().into())?;
         let mut hosts: Values = filled("host", self.host, |host| host.0.0)?;
@@ -119,7 +170,9 @@ impl MatchTable {
                     credentials::normalize(&header, word.0.0.as_bytes()).into()
                 };
                 let lines = filled(&name, Some(values), line)?;
-                clause.texts.push((Field::Header(header), lines));
+                clause
+                    .texts
+                    .push(((Source::Header(header), Test::Equals), lines));
             } else if hosts.is_empty() {
                 // HTTP/2 has no such header.
                 let host = |word: AnyForm<Word>| host::normalize(word.0.0.as_bytes()).to_vec();
@@ -129,15 +182,17 @@ impl MatchTable {
             }
         }
         for (name, values) in self.app.into_iter().flatten() {
-            let field = Field::App(name.trim().into());
+            let field = (Source::App(name.trim().into()), Test::Equals);
             let word = |word: AnyForm<Word>| word.0.0.into_bytes();
             clause
                 .texts
                 .push((field, filled(&name, Some(values), word)?));
         }
-        clause
-            .texts
-            .extend([(Field::Method, methods), (Field::Host, hosts)]);
+        for (source, words) in self.contains.into_iter().flatten() {
+            clause.texts.push(containing(&source, words)?);
+        }
+        clause.texts.push(((Source::Method, Test::Equals), methods));
+        clause.texts.push(((Source::Host, Test::Equals), hosts));
         clause.texts.retain(|(_, values)| !values.is_empty());
         if clause == Clause::default() {
             return Err(r#"the match is empty; write "all" to cover every request"#.into());

@@ -194,6 +194,8 @@ pub(super) fn example(field: &str) -> Option<&'static str> {
         "match" | "except" | "block" | "exempt" | "essential" | "optional" => {
             r#"{ path = "/login" }"#
         }
+        "has" | "lacks" => r#""header:authorization""#,
+        "contains" => r#"{ "header:user-agent" = ["bot", "spider"] }"#,
         "path" => r#""/users/{id}""#,
         "count" => r#"[401, "UNAUTHENTICATED"]"#,
         "trusted_proxies" | "address" => r#"["10.0.0.0/8"]"#,

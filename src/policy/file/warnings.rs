@@ -10,12 +10,13 @@ use crate::error::excerpt;
 use crate::http::pattern::{Pattern, Tail, doubt_prefix};
 use crate::limit::decision::Plan;
 use crate::limit::labels::Kind;
-use crate::policy::matching::clause::Field;
+use crate::policy::matching::clause::Test;
+use crate::policy::matching::source::Source;
 use crate::quota::duration::parse_duration;
 use crate::quota::value::{Part, Quota};
 
-const NO_PATTERNS: &str = "looks like a pattern, but only a whole value that is equal to it matches; list the whole \
-    values, or let the application decide through an `app:` value";
+const NO_PATTERNS: &str =
+    "looks like a pattern, but only a whole value that is equal to it matches";
 
 pub(super) fn of(file: &File) -> Vec<Fault> {
     let mut warnings = Vec::new();
@@ -62,18 +63,24 @@ fn of_match(matches: &Option<Matches>, mut warn: impl FnMut(String)) {
     }
     for (field, values) in clauses(matches).flat_map(|clause| &clause.texts) {
         let header = match field {
-            Field::Header(name) => name.as_str(),
+            (Source::Host, Test::Equals) => continue,
+            (Source::Header(name), _) => name.as_str(),
             _ => "",
         };
-        for value in values {
-            let value = String::from_utf8_lossy(value);
-            if !looks_like_pattern(header, &value) {
-                continue;
-            }
-            match header {
-                "authorization" => warn(format!("a credential {NO_PATTERNS}")),
-                _ => warn(format!("{} {NO_PATTERNS}", excerpt(&value))),
-            }
+        let values = values.iter().map(|value| String::from_utf8_lossy(value));
+        for value in values.filter(|value| looks_like_pattern(header, value)) {
+            let shown = match header {
+                "authorization" => "a credential".into(),
+                _ => excerpt(&value),
+            };
+            warn(match field.1 {
+                Test::Contains => format!(
+                    "{shown} looks like a pattern, but `contains` looks for it as it is written"
+                ),
+                _ => format!(
+                    r#"{shown} {NO_PATTERNS}; look for a word as in contains = {{ "header:user-agent" = "spider" }}"#
+                ),
+            });
         }
     }
 }
@@ -118,7 +125,12 @@ fn of_plans(kind: Kind, section: &Section, warn: &mut impl FnMut(&[&str], &str))
             warn(&[field, name], &cause);
         }
         if looks_like_pattern("", name) {
-            warn(&[field, name], &format!("this {NO_PATTERNS}"));
+            warn(
+                &[field, name],
+                &format!(
+                    "this {NO_PATTERNS}; list the whole values, or let the application choose the plan"
+                ),
+            );
         }
     }
 }

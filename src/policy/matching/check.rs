@@ -3,9 +3,10 @@
 use smallvec::SmallVec;
 
 use super::addresses;
-use super::clause::Clause;
-use super::source::{AppValues, Facts};
+use super::clause::{Clause, Test};
+use super::source::{AppValues, Facts, Source};
 use super::texts::{Found, Text, Texts};
+use super::vocabulary::EMPTY;
 use crate::http::address::NoAddress;
 use crate::http::path::Strictness;
 use crate::http::pattern_set::PatternSet;
@@ -18,6 +19,9 @@ pub(super) struct Check {
     ranges: Ranges,
     /// For each field, the texts that it wants, in ascending order. There is at least one.
     pub(super) texts: Vec<Vec<Text>>,
+    /// The numbers of fields.
+    pub(super) has: Vec<usize>,
+    lacks: Vec<usize>,
 }
 
 /// What a request has of all that the clauses of a set name.
@@ -27,6 +31,7 @@ pub(super) struct Findings<'a> {
     /// The numbers of the patterns that cover its path, in ascending order.
     pub(super) patterns: SmallVec<[usize; 8]>,
     pub(super) fields: Found,
+    pub(super) known: &'a Texts,
 }
 
 impl Check {
@@ -40,12 +45,22 @@ impl Check {
         let mut patterns: Vec<_> = paths.map(|path| patterns.insert(&path.pattern)).collect();
         patterns.sort_unstable();
         patterns.dedup();
-        let fields = clause.texts.iter();
-        let texts = fields.map(|(field, values)| texts.insert(field, values, app_values));
+        let mut wanted = Vec::new();
+        for (field, values) in &clause.texts {
+            let field = texts.number_of(field, app_values)?;
+            wanted.push(texts.insert(field, values));
+        }
+        let mut presence_of = |sources: &[Source]| {
+            let field =
+                |source: &Source| texts.number_of(&(source.clone(), Test::IsPresent), app_values);
+            sources.iter().map(field).collect::<Result<_, _>>()
+        };
         Ok(Self {
             patterns,
             ranges: clause.addresses.iter().copied().collect(),
-            texts: texts.collect::<Result<_, _>>()?,
+            texts: wanted,
+            has: presence_of(&clause.has)?,
+            lacks: presence_of(&clause.lacks)?,
         })
     }
 
@@ -54,12 +69,16 @@ impl Check {
         if !self.patterns.is_empty() && !overlap(&self.patterns, &findings.patterns) {
             return Ok(false);
         }
+        // An empty value is present to one server and absent to another, so it counts against the client.
+        let limits = findings.strictness == Strictness::AnyReading;
+        let has = (!self.has.is_empty()).then(|| findings.has_one_of(&self.has, limits));
+        let lacks = findings.has_one_of(&self.lacks, !limits).map(|has| !has);
+        let texts = self.texts.iter().map(|wanted| findings.fit(wanted));
         let mut all_known = Ok(());
-        for wanted in &self.texts {
-            let (field, _) = wanted[0];
-            match findings.fields.readings_of(field) {
-                Ok(readings) if fit(readings, wanted, findings.strictness) => {}
-                Ok(_) => return Ok(false),
+        for holds in texts.chain(has).chain([lacks]) {
+            match holds {
+                Ok(true) => {}
+                Ok(false) => return Ok(false),
                 Err(cause) => all_known = Err(cause),
             }
         }
@@ -73,13 +92,28 @@ impl Check {
     }
 }
 
-fn fit(readings: &[Text], wanted: &[Text], strictness: Strictness) -> bool {
-    match strictness {
-        Strictness::AnyReading => overlap(readings, wanted),
-        Strictness::EveryReading => {
-            let is_wanted = |text| wanted.binary_search(text).is_ok();
-            !readings.is_empty() && readings.iter().all(is_wanted)
+impl Findings<'_> {
+    fn fit(&self, wanted: &[Text]) -> Result<bool, NoAddress> {
+        let (field, _) = wanted[0];
+        let readings = self.fields.readings_of(field)?;
+        if self.strictness == Strictness::AnyReading || self.known.has_parts(field) {
+            return Ok(overlap(readings, wanted));
         }
+        let is_wanted = |text| wanted.binary_search(text).is_ok();
+        Ok(!readings.is_empty() && readings.iter().all(is_wanted))
+    }
+
+    fn has_one_of(&self, fields: &[usize], even_if_empty: bool) -> Result<bool, NoAddress> {
+        let mut if_none_is_present = Ok(false);
+        for &field in fields {
+            match self.fields.readings_of(field) {
+                Ok([]) => {}
+                Ok([(_, EMPTY), ..]) if !even_if_empty => {}
+                Ok(_) => return Ok(true),
+                Err(cause) => if_none_is_present = Err(cause),
+            }
+        }
+        if_none_is_present
     }
 }
 

@@ -13,6 +13,7 @@ use super::addresses::{self, ByRange};
 use super::check::{Check, Findings};
 use super::clause::Clause;
 use super::texts::{Text, Texts};
+use super::vocabulary::{EMPTY, UNNAMED};
 
 /// Its lists hold the positions of clauses.
 #[derive(Default)]
@@ -41,6 +42,8 @@ fn fields(clause: &Clause, check: &Check) -> Vec<Vec<Entry>> {
     for texts in &check.texts {
         fields.push(texts.iter().copied().map(Entry::Text).collect());
     }
+    let is_present = |&field| [(field, EMPTY), (field, UNNAMED)].map(Entry::Text);
+    fields.push(check.has.iter().flat_map(is_present).collect());
     fields.retain(|entries: &Vec<_>| !entries.is_empty());
     fields
 }
@@ -57,13 +60,15 @@ impl Index {
         let mut index = Self::default();
         for (position, fields) in clauses.into_iter().enumerate() {
             let entries = fields.into_iter().min_by_key(crowd).unwrap_or_default();
-            match entries.first() {
-                None => index.without_fields.push(position),
-                Some(Entry::Range(_)) => index.may_need_address.push(position),
-                Some(&Entry::Text((field, _))) if texts.is_from_the_application(field) => {
-                    index.may_need_address.push(position);
-                }
-                Some(_) => {}
+            let may_need_address = |entry: &Entry| match *entry {
+                Entry::Pattern(_) => false,
+                Entry::Range(_) => true,
+                Entry::Text((field, _)) => texts.is_from_the_application(field),
+            };
+            if entries.is_empty() {
+                index.without_fields.push(position);
+            } else if entries.iter().any(may_need_address) {
+                index.may_need_address.push(position);
             }
             for entry in entries {
                 let list = index.list_of(entry);

@@ -7,7 +7,6 @@ use ipnet::IpNet;
 use super::source::Source;
 use crate::http::address::ClientAddress;
 use crate::http::ranges::parse_range;
-use crate::http::{credentials, host};
 use crate::key::Key;
 
 /// One part of a key.
@@ -22,12 +21,10 @@ pub(crate) enum Part {
 
 impl Part {
     pub(crate) fn parse(source: &Source, text: &str) -> Result<Self, String> {
-        Ok(Self::Value(match source {
-            Source::Address => return parse_range(text).map(Self::Range).map_err(|error| error.0),
-            Source::Host => Key::new(host::normalize(text.as_bytes())),
-            Source::Header(name) => Key::new(credentials::normalize(name, text.as_bytes())),
-            _ => Key::new(text),
-        }))
+        match source {
+            Source::Address => parse_range(text).map(Self::Range).map_err(|error| error.0),
+            _ => Ok(Self::Value(Key::new(source.spell(text)?))),
+        }
     }
 
     pub(crate) fn range(&self) -> Option<IpNet> {

@@ -10,3 +10,4 @@ pub(crate) mod route;
 pub(crate) mod set;
 pub(crate) mod source;
 mod texts;
+pub(crate) mod vocabulary;

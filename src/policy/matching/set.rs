@@ -39,6 +39,7 @@ impl MatchSet {
             let check = Check::new(clause, &mut patterns, &mut texts, values);
             checks.push(check.map_err(|cause| (cause, tag))?);
         }
+        texts.prepare();
         let has_paths = clauses.iter().any(|clause| !clause.paths.is_empty());
         Ok(Self {
             strictness,
@@ -81,7 +82,7 @@ impl MatchSet {
     }
 
     #[inline]
-    fn find<'a>(&self, facts: &'a Facts<'a>) -> Findings<'a> {
+    fn find<'a>(&'a self, facts: &'a Facts<'a>) -> Findings<'a> {
         let mut covering = SmallVec::new();
         if let Some(patterns) = &self.patterns {
             patterns.find(facts.head.path(), |id| covering.push(id));
@@ -93,6 +94,7 @@ impl MatchSet {
             strictness: self.strictness,
             patterns: covering,
             fields: self.texts.find(facts, self.strictness),
+            known: &self.texts,
         }
     }
 }

@@ -5,22 +5,27 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use http::HeaderName;
 use http::request::Parts;
+use http::{HeaderName, Method};
+use smallvec::SmallVec;
 
 use crate::error::excerpt;
 use crate::http::address::{ClientAddress, NoAddress, unless_address_failed};
 use crate::http::head::Head;
-use crate::http::host;
+use crate::http::path::{self, Segments};
 use crate::http::text::digits;
+use crate::http::{cookies, credentials, host};
 
 /// Where a value comes from, as the file writes it.
-#[derive(Clone, PartialEq)]
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) enum Source {
     Address,
     Host,
+    Method,
+    Path,
     Header(HeaderName),
     Query(String),
+    Cookie(String),
     Param(String),
     App(String),
 }
@@ -31,21 +36,45 @@ impl Source {
         Ok(match (kind.trim().to_lowercase().as_str(), name.trim()) {
             ("ip", "") => Self::Address,
             ("host", "") => Self::Host,
+            ("method", "") => Self::Method,
+            ("path", "") => Self::Path,
             ("header", name) if name.eq_ignore_ascii_case("host") => Self::Host,
             ("header", name) => Self::Header(
                 name.parse()
                     .map_err(|_| format!("{} is not a header's name", excerpt(name)))?,
             ),
             ("query", name) if !name.is_empty() => Self::Query(name.into()),
+            ("cookie", name) if !name.is_empty() => Self::Cookie(name.into()),
             ("param", name) if !name.is_empty() => Self::Param(name.into()),
             ("app", name) if !name.is_empty() => Self::App(name.into()),
             _ => {
-                let kinds =
-                    r#""ip", "host", "header:NAME", "query:NAME", "param:NAME" or "app:NAME""#;
+                let kinds = r#""ip", "host", "method", "path", "header:NAME", "query:NAME", "cookie:NAME", "param:NAME" or "app:NAME""#;
                 return Err(format!("{} is not {kinds}", excerpt(text)));
             }
         })
     }
+
+    /// A value as an operator writes it, in the one spelling that requests are read into.
+    pub(crate) fn spell(&self, text: &str) -> Result<Vec<u8>, String> {
+        let bytes = text.as_bytes();
+        Ok(match self {
+            Self::Host => host::normalize(bytes).to_vec(),
+            Self::Method if text.eq_ignore_ascii_case("HEAD") => {
+                return Err("HEAD runs the handler of GET, so it counts as GET".into());
+            }
+            Self::Method => bytes.to_ascii_uppercase(),
+            Self::Path => rooted(&path::cleaned(bytes)).to_vec(),
+            Self::Header(name) => credentials::normalize(name, bytes).into(),
+            Self::Cookie(_) => cookies::normalize(bytes).into(),
+            _ => bytes.into(),
+        })
+    }
+}
+
+pub(crate) fn rooted(path: &Segments) -> SmallVec<[u8; 128]> {
+    let mut text = SmallVec::from_slice(b"/");
+    text.extend_from_slice(path.rest(0));
+    text
 }
 
 type ReadText = dyn for<'a> Fn(&'a Parts) -> Option<Cow<'a, str>> + Send + Sync;
@@ -154,9 +183,20 @@ impl<'a> Facts<'a> {
         host::hosts(self.req()).next().map(|host| f(&host))
     }
 
-    pub(crate) fn query(&self, name: &str) -> Option<Cow<'a, str>> {
-        let mut pairs = form_urlencoded::parse(self.req().uri.query()?.as_bytes());
-        pairs.find_map(|(key, value)| (key == name).then_some(value))
+    /// The method that picks the handler: in upper case, and `GET` for `HEAD`.
+    pub(crate) fn method(&self) -> Cow<'a, [u8]> {
+        let sent = self.req().method.as_str();
+        if sent.eq_ignore_ascii_case(Method::HEAD.as_str()) {
+            b"GET".into()
+        } else if sent.bytes().any(|byte| byte.is_ascii_lowercase()) {
+            sent.as_bytes().to_ascii_uppercase().into()
+        } else {
+            sent.as_bytes().into()
+        }
+    }
+
+    pub(crate) fn query(&self) -> form_urlencoded::Parse<'a> {
+        form_urlencoded::parse(self.req().uri.query().unwrap_or("").as_bytes())
     }
 
     /// A number is shown to `f` in decimal, so it is the same value as that text.

@@ -1,0 +1,40 @@
+//! The cookies of a request.
+
+use std::borrow::Cow;
+
+use http::HeaderMap;
+use http::header::COOKIE;
+
+use super::path::decode;
+
+/// Each name with its value. HTTP/2 may send them in several headers.
+pub(crate) fn all(headers: &HeaderMap) -> impl Iterator<Item = (Cow<'_, [u8]>, Cow<'_, [u8]>)> {
+    let lines = headers.get_all(COOKIE).into_iter();
+    let pairs = lines.flat_map(|line| line.as_bytes().split(|&byte| byte == b';'));
+    pairs.filter_map(|pair| {
+        let (name, value) = pair.split_at(pair.iter().position(|&byte| byte == b'=')?);
+        Some((decode(name.trim_ascii()), normalize(&value[1..])))
+    })
+}
+
+/// Servers differ in which of two cookies of one name they read, so a client could pair its real one with a
+/// made-up one. Cookies that disagree therefore have no value.
+pub(crate) fn value<'a>(headers: &'a HeaderMap, name: &str) -> Option<Cow<'a, [u8]>> {
+    let mut named = all(headers).filter(|cookie| cookie.0 == name.as_bytes());
+    let (_, value) = named.next()?;
+    named.all(|other| other.1 == value).then_some(value)
+}
+
+/// Many servers take off quotes and percent-encoding, so those must not make another client.
+pub(crate) fn normalize(value: &[u8]) -> Cow<'_, [u8]> {
+    fn unquote(value: &[u8]) -> &[u8] {
+        match value.trim_ascii() {
+            [b'"', inner @ .., b'"'] => inner,
+            bare => bare,
+        }
+    }
+    match decode(value) {
+        Cow::Borrowed(value) => unquote(value).into(),
+        Cow::Owned(value) => unquote(&value).to_vec().into(),
+    }
+}
