@@ -160,7 +160,7 @@ pub fn with_headers(uri: &str, headers: &[(&str, &str)]) -> Request<Body> {
     let builder = headers
         .iter()
         .fold(Request::get(uri), |builder, &(name, value)| {
-            builder.header(name, value)
+            builder.header(name, value.as_bytes())
         });
     builder.body(Body::empty()).unwrap()
 }
