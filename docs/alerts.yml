@@ -63,3 +63,9 @@ groups:
         expr: sum by (job, limit) (rate(weir_store_failures_total[3m])) > 0
         annotations:
           summary: "Replicas are deciding on {{ $labels.limit }} without Redis"
+
+      - alert: StateNotSaved
+        for: 3m
+        expr: rate(weir_state_failures_total[3m]) > 0
+        annotations:
+          summary: "A restart of {{ $labels.instance }} would lose counts"

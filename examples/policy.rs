@@ -13,7 +13,7 @@ use axum::http::StatusCode;
 use axum::http::request::Parts;
 use lexopt::prelude::*;
 use tokio::net::TcpListener;
-use tower_weir::{Charge, Limits, LimitsConfig};
+use tower_weir::{Charge, Limits, LimitsConfig, StateFile};
 
 type Error = Box<dyn std::error::Error>;
 
@@ -106,6 +106,16 @@ fn warn_about(limits: &Limits) {
         .for_each(|warning| eprintln!("warning: {warning}"));
 }
 
+/// The `tracing` and `metrics` features report these too.
+async fn report_failures(state: StateFile) {
+    loop {
+        tokio::time::sleep(Duration::from_secs(2)).await;
+        if let Err(error) = state.flush().await {
+            eprintln!("error: a restart would lose counts: {error}");
+        }
+    }
+}
+
 async fn run() -> Result<(), Error> {
     let Flags {
         listen,
@@ -113,7 +123,11 @@ async fn run() -> Result<(), Error> {
         config,
         check,
     } = flags()?;
-    let limits = with_values(Limits::new(LimitsConfig::load(&config)?));
+    let mut limits = with_values(Limits::new(LimitsConfig::load(&config)?));
+    if check {
+        // A live server may be using it.
+        limits = limits.without_state_file();
+    }
     let app = Router::new().fallback(work).layer(limits.layer()?);
     warn_about(&limits);
     if check {
@@ -121,6 +135,10 @@ async fn run() -> Result<(), Error> {
         return Ok(());
     }
 
+    let state = limits.state_file()?;
+    if let Some(state) = state.clone() {
+        tokio::spawn(report_failures(state));
+    }
     let (listener, admin) = (bind("listen", &listen).await?, bind("admin", &admin).await?);
     #[cfg(unix)]
     let mut interrupts = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::interrupt())?;
@@ -151,7 +169,7 @@ async fn run() -> Result<(), Error> {
     );
     interrupts.recv().await;
 
-    // Waiters get a 503 at once. Running requests finish, and then Redis gets their last charges.
+    // Waiters get a 503 at once. Running requests finish, and then their last charges are saved.
     let drained = limits.drain();
     _ = stop.send(());
     _ = tokio::time::timeout(Duration::from_secs(30), async {
@@ -162,6 +180,9 @@ async fn run() -> Result<(), Error> {
         && let Err(error) = store.flush().await
     {
         eprintln!("warning: some charges may not have reached Redis: {error}");
+    }
+    if let Some(state) = state {
+        state.flush().await?;
     }
     Ok(())
 }

@@ -104,7 +104,7 @@ impl Clock {
     /// follows the system backwards, which would open a period that has closed.
     #[cold]
     fn catch_up(&self, mut now: Time) -> Time {
-        let system = unix(SystemTime::now());
+        let system = system_time();
         if system > now + Nanos::SECOND * 60 {
             self.origin
                 .fetch_max((system - self.ticks.elapsed()).0, Relaxed);
@@ -133,6 +133,10 @@ fn is_paused() -> bool {
     let real = std::time::Instant::now();
     while real.elapsed().is_zero() {}
     Instant::now().saturating_duration_since(before).is_zero()
+}
+
+pub(crate) fn system_time() -> Time {
+    unix(SystemTime::now())
 }
 
 fn unix(time: SystemTime) -> Time {

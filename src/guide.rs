@@ -22,6 +22,13 @@ pub mod isolation {}
 #[doc = include_str!("../docs/clients.md")]
 pub mod clients {}
 
+#[cfg_attr(feature = "state", doc = include_str!("../docs/state.md"))]
+#[cfg_attr(
+    not(feature = "state"),
+    doc = "Limits that survive a restart. This page needs the `state` feature."
+)]
+pub mod state {}
+
 #[cfg_attr(feature = "redis", doc = include_str!("../docs/redis.md"))]
 #[cfg_attr(
     not(feature = "redis"),

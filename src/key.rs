@@ -99,14 +99,14 @@ impl Key {
         }
     }
 
-    /// The key that requests share in this process if they have this plan and no key of their own.
-    pub(crate) fn of_plan(plan: impl Hash) -> Self {
+    /// The key that requests share in a local limiter if they have this plan and no key of their own.
+    pub(crate) fn of_plan(parts: &[impl Hash]) -> Self {
         let mut hasher = SipHasher13::new();
-        plan.hash(&mut hasher);
+        Hash::hash_slice(parts, &mut hasher);
         Self::pack(KeySource::Plan, &hasher.finish128().as_bytes()[..15])
     }
 
-    /// Like [`of_plan`](Self::of_plan), but slower and the same in every process.
+    /// Like [`of_plan`](Self::of_plan), but slower, and as the names of Redis keys need it.
     #[allow(dead_code, reason = "only a shared store needs it")]
     pub(crate) fn of_plan_text(plan: impl fmt::Display) -> Self {
         Self::pack(KeySource::Plan, plan.to_string().as_bytes())
@@ -213,7 +213,7 @@ pub(crate) type Fingerprint = NonZeroU64;
 ///
 /// This is Dietzfelbinger's multiply-shift scheme. Any two keys that were chosen without the secret
 /// collide with a chance of 2^-64.
-pub(crate) struct Fingerprinter([u128; 3]);
+pub(crate) struct Fingerprinter(pub(crate) [u128; 3]);
 
 impl Fingerprinter {
     pub(crate) fn new() -> Self {

@@ -30,6 +30,7 @@
 //! | [Overload](guide::overload) | size a bulkhead, and decide who is served when it is full |
 //! | [Isolation](guide::isolation) | keep one client from taking the slots of the others |
 //! | [Clients](guide::clients) | stay within somebody else's limit |
+//! | [State](guide::state) | keep one server's limits through a restart |
 //! | [Redis](guide::redis) | share a limit between replicas |
 //! | [Policy](guide::policy) | put all your limits in one file |
 //! | [Operations](guide::operations) | watch limits in production, and roll out new ones |
@@ -123,6 +124,7 @@
 //! | `redis` | limits that a whole fleet shares |
 //! | `redis-tls` | `rediss://`, through rustls; turns on `redis` |
 //! | `calendar` | quotas for a calendar period, such as a billing month, in any time zone |
+//! | `state` | a file in which local rate limits [survive a restart](guide::state); it needs Rust 1.90 |
 //! | `config` | a limits file that can be reloaded, and one layer that applies it; turns on `serde` |
 //! | `admin` | routes that show and reset a client's usage; turns on `config` |
 //! | `metrics` | metrics for named limits, through `metrics` 0.25 |
@@ -156,6 +158,8 @@ mod rate;
 #[cfg(feature = "redis")]
 mod redis;
 mod rejection;
+#[cfg(feature = "state")]
+mod state_file;
 mod sync;
 mod time;
 #[cfg(feature = "tracing")]
@@ -195,3 +199,5 @@ pub use self::redis::{
     store::RedisStore,
 };
 pub use self::rejection::{Reason, Rejection};
+#[cfg(feature = "state")]
+pub use self::state_file::handle::StateFile;

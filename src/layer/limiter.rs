@@ -27,7 +27,7 @@ pub enum AnyLimiter {
 macro_rules! with_limit {
     ($any:expr, |$limit:ident| $body:expr) => {
         match $any {
-            AnyLimiter::Rate(RateLimiter { core: $limit }) => $body,
+            AnyLimiter::Rate(RateLimiter { core: $limit, .. }) => $body,
             AnyLimiter::Bulkhead(Bulkhead { core: $limit }) => $body,
             #[cfg(feature = "redis")]
             AnyLimiter::RedisRate(RedisRateLimiter($limit)) => $body,
@@ -65,7 +65,12 @@ impl Limit for AnyLimiter {
     }
 
     fn send_what_is_owed(&self) -> Option<Sending> {
-        with_limit!(self, |limit| limit.send_what_is_owed())
+        match self {
+            Self::Rate(RateLimiter {
+                saver: Some(saver), ..
+            }) => Some(saver.save()),
+            _ => with_limit!(self, |limit| limit.send_what_is_owed()),
+        }
     }
 
     fn as_rate(&self) -> Option<&dyn RateLimit> {

@@ -119,7 +119,7 @@ impl Demand {
     pub(crate) fn charged_key(&self) -> Option<Key> {
         self.key.or_else(|| match self.plan.as_ref()? {
             Plan::Quota(quota) => Some(Key::of_plan(quota.parts())),
-            Plan::Slots(limit) => Some(Key::of_plan(limit)),
+            Plan::Slots(limit) => Some(Key::of_plan(&[limit])),
         })
     }
 }

@@ -29,7 +29,7 @@ pub(crate) trait Limit: fmt::Debug + Send + Sync {
 
     fn set_max_keys(&self, max: usize);
 
-    /// Starts to send a shared limit's store what it is owed.
+    /// Starts to send a shared limit's store, or a state file, what it is owed.
     fn send_what_is_owed(&self) -> Option<Sending>;
 
     fn as_rate(&self) -> Option<&dyn RateLimit>;

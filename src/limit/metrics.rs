@@ -69,6 +69,13 @@ pub(crate) fn evicted(host: &str, keys: u64) {
     );
 }
 
+#[cfg(feature = "state")]
+pub(crate) fn saved(has_succeeded: bool) {
+    const NAME: &str = "weir_state_failures_total";
+    metrics::describe_counter!(NAME, "Attempts to save the state file that have failed");
+    count(&Key::from_name(NAME), u64::from(!has_succeeded));
+}
+
 impl Metrics {
     pub(super) fn new(kind: Kind, name: &Arc<str>, limit: u64) -> Self {
         let labels = || {

@@ -9,6 +9,7 @@ use super::file::fault::Fault;
 use super::file::schema::{File, Section};
 use super::reading::Reading;
 use super::rules::{Compiler, count_refusals, gate};
+use super::saved::StateSlot;
 use super::top_keys::TopKeys;
 use super::{replan, shared};
 use crate::layer::builder::conflicts::Settings;
@@ -34,6 +35,7 @@ impl RunningLimit {
     pub(super) fn new(
         compiler: &Compiler<'_>,
         store: &mut shared::StoreSlot,
+        state: &mut StateSlot,
     ) -> Result<Self, Fault> {
         let Compiler {
             config,
@@ -43,7 +45,7 @@ impl RunningLimit {
         } = *compiler;
         let limiter = match &config.file.redis {
             Some(redis) if section.shared => store.limiter(redis, name, section)?,
-            _ => AnyLimiter::local(name, section),
+            _ => AnyLimiter::local(config, (name, section), state)?,
         };
         let base = Gate::new(limiter, Settings::default());
         let reading = compiler.reading()?;

@@ -1,6 +1,9 @@
 //! Makes the limiter of a section, and hands it to code that asks for it.
 
+use super::file::config::LimitsConfig;
+use super::file::fault::Fault;
 use super::file::schema::Section;
+use super::saved::StateSlot;
 use crate::bulkhead::limiter::{Bulkhead, Size};
 use crate::layer::limiter::AnyLimiter;
 use crate::rate::limiter::RateLimiter;
@@ -40,14 +43,20 @@ limiter!(RedisRateLimiter, RedisRate, is_rate = true);
 limiter!(RedisBulkhead, RedisBulkhead, is_rate = false);
 
 impl AnyLimiter {
-    pub(super) fn local(name: &str, section: &Section) -> Self {
-        match (section.size(), section.quota()) {
+    pub(super) fn local(
+        config: &LimitsConfig,
+        (name, section): (&str, &Section),
+        state: &mut StateSlot,
+    ) -> Result<Self, Fault> {
+        Ok(match (section.size(), section.quota()) {
             (Some(Size::Fixed(limit)), _) => Self::Bulkhead(Bulkhead::new(limit).named(name)),
             (Some(Size::Adaptive(range)), _) => {
                 Self::Bulkhead(Bulkhead::adaptive(range).named(name))
             }
-            (None, Some(quota)) => Self::Rate(RateLimiter::new(quota).named(name)),
+            (None, Some(quota)) => {
+                Self::Rate(state.limiter(config, (name, section), quota)?.named(name))
+            }
             (None, None) => unreachable!("the file was checked when it was read"),
-        }
+        })
     }
 }

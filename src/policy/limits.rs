@@ -145,12 +145,28 @@ impl Limits {
         self
     }
 
+    /// Leaves the file of the `[state]` table alone, and counts only in memory. Call it before you make layers, in
+    /// a test or in a check that runs beside a live server.
+    ///
+    /// ```
+    /// let file = "state.path = '/var/lib/shop/weir.state'\nrate.api = { match = 'all', quota = '9/s' }";
+    /// let limits = tower_weir::Limits::new(file.parse()?).without_state_file();
+    /// let layer = limits.layer()?;
+    /// # Ok::<(), tower_weir::ConfigError>(())
+    /// ```
+    #[cfg(feature = "state")]
+    #[must_use]
+    pub fn without_state_file(self) -> Self {
+        self.registry().state.is_off = true;
+        self
+    }
+
     /// One layer that applies `[requests]` and every limit that has a `match`. Put it after
     /// authentication. See the [guide](crate::guide::policy).
     ///
     /// # Errors
     ///
-    /// If the file names an `app:` value that is not registered.
+    /// If the file names an `app:` value that is not registered, or its state file cannot be opened.
     pub fn layer(&self) -> Result<PolicyLayer, ConfigError> {
         let _in_order = self.0.reloading.lock();
         let mut registry = self.registry();
@@ -176,7 +192,8 @@ impl Limits {
     ///
     /// # Errors
     ///
-    /// If there is no such limit, it has a `match`, or it names a value that is not registered.
+    /// If there is no such limit, it has a `match`, it names a value that is not registered, or the state file
+    /// cannot be opened.
     pub fn rate(&self, name: &str) -> Result<RateLayer, ConfigError> {
         self.rate_with(name, |layer| layer)
     }
@@ -364,6 +381,31 @@ impl Limits {
     #[cfg(feature = "redis")]
     pub fn store(&self) -> Option<crate::RedisStore> {
         self.registry().store.0.clone()
+    }
+
+    /// The file of the `[state]` table, to flush it or to keep limiters of your own in it. It is `None` without
+    /// that table, or after [`without_state_file`](Self::without_state_file).
+    ///
+    /// ```
+    /// use tower_weir::{Limits, Quota, RateLimiter};
+    ///
+    /// # let limits = Limits::new("".parse()?);
+    /// let emails = match limits.state_file()? {
+    ///     Some(state) => state.limiter("emails", Quota::per_day(500))?,
+    ///     None => RateLimiter::new(Quota::per_day(500)),
+    /// };
+    /// # Ok::<(), tower_weir::ConfigError>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If it is not open yet, and cannot be [opened](crate::StateFile::open).
+    #[cfg(feature = "state")]
+    pub fn state_file(&self) -> Result<Option<crate::StateFile>, ConfigError> {
+        let mut registry = self.registry();
+        let config = registry.config.clone();
+        let file = registry.state.file(&config);
+        Ok(file.map_err(|fault| config.error(&fault))?.cloned())
     }
 
     /// [`LimitLayer::drain`], for every limit that is in use, and any that a later reload adds.

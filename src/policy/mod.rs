@@ -17,6 +17,8 @@ pub(crate) mod registry;
 pub(crate) mod reload;
 mod replan;
 pub(crate) mod rules;
+#[cfg_attr(not(feature = "state"), path = "no_saved.rs")]
+mod saved;
 pub(crate) mod selector;
 #[cfg_attr(not(feature = "redis"), path = "no_shared.rs")]
 pub(crate) mod shared;

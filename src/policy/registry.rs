@@ -10,6 +10,7 @@ use super::file::fault::Fault;
 use super::file::schema::{File, Section};
 use super::matching::source::AppValues;
 use super::rules::Compiler;
+use super::saved::StateSlot;
 use super::selector::{MatchedLimit, Matcher};
 use super::shared;
 use crate::http::head::Head;
@@ -30,6 +31,7 @@ pub(crate) struct Registry {
     pub(crate) values: AppValues,
     pub(super) wording: HttpWording,
     pub(super) store: shared::StoreSlot,
+    pub(super) state: StateSlot,
     /// What the layers from `limits.layer()` follow, once there is one.
     pub(super) live_policy: Option<Arc<LivePolicy<Responses>>>,
     pub(super) matcher: Option<Arc<Matcher>>,
@@ -46,6 +48,7 @@ impl Registry {
             values: AppValues::default(),
             wording: HttpWording::default(),
             store: shared::StoreSlot::default(),
+            state: StateSlot::default(),
             live_policy: None,
             matcher: None,
             retired: Vec::new(),
@@ -70,7 +73,7 @@ impl Registry {
             section,
             values: &self.values,
         };
-        let running = RunningLimit::new(&compiler, &mut self.store)?;
+        let running = RunningLimit::new(&compiler, &mut self.store, &mut self.state)?;
         running.base.limit.common().draining.set(self.is_draining);
         Ok(vacant.insert(running))
     }

@@ -12,6 +12,7 @@ use super::file::config::LimitsConfig;
 use super::file::fault::Fault;
 use super::registry::{LimitId, Registry};
 use super::rules::Compiler;
+use crate::layer::limiter::AnyLimiter;
 use crate::layer::marker::Responses;
 use crate::layer::policy::Policy;
 use crate::limit::interface::Limit;
@@ -32,6 +33,13 @@ impl Reload {
         if registry.store.is_open() && registry.config.file.redis != config.file.redis {
             return Err(Fault::new(&["redis"], change::NOT_LIVE));
         }
+        let mut limits = registry.running.values();
+        let is_counting = limits.any(|running| matches!(*running.base.limit, AnyLimiter::Rate(_)));
+        if (is_counting || registry.state.is_open())
+            && registry.config.file.state != config.file.state
+        {
+            return Err(Fault::new(&["state"], change::NOT_LIVE));
+        }
         let mut kept = BTreeMap::new();
         let mut retired = registry.retired.clone();
         // The registry and this copy hold two references, and any other is that of a request or of code.
@@ -49,6 +57,7 @@ impl Reload {
             values: registry.values.clone(),
             wording: registry.wording.clone(),
             store: registry.store.clone(),
+            state: registry.state.clone(),
             live_policy: registry.live_policy.clone(),
             matcher: None,
             retired,
@@ -75,6 +84,11 @@ impl Reload {
                 && let Some(new) = file.section(*kind, name)
             {
                 running.tune(file, (old, &self.old.running[id].reading), new);
+                if let AnyLimiter::Rate(rate) = &*running.base.limit
+                    && old.key != new.key
+                {
+                    self.old.state.rekey(rate, name, new);
+                }
             }
         }
         if let Some(live) = &self.old.live_policy

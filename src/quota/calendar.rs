@@ -14,7 +14,7 @@ use crate::error::excerpt;
 use crate::time::{Nanos, Time};
 
 /// A way to cut time into periods.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Calendar {
     unit: Unit,
     /// How many units make a period. It divides the next unit, and is 1 from a day upwards.
@@ -114,9 +114,11 @@ impl PartialEq for Zone {
 
 impl Eq for Zone {}
 
-impl Hash for Zone {
+/// A quota's hash has the length, and can never change.
+impl Hash for Calendar {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        self.name().hash(state);
+        state.write(&[self.first_day]);
+        state.write(self.zone.name().as_bytes());
     }
 }
 

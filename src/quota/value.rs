@@ -1,6 +1,7 @@
 //! How often work may start.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::time::Duration;
 
 use super::calendar::Calendar;
@@ -55,7 +56,7 @@ pub struct Quota {
 }
 
 /// One of the quotas that `and` joins.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Part {
     Bucket(Rate),
     Window(WindowRule),
@@ -369,6 +370,27 @@ impl Part {
                 ..
             })
         )
+    }
+}
+
+/// The key of a plan is made from this and is saved in state files, so it can never change.
+impl Hash for Part {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        let is_window = matches!(self, Self::Window(_));
+        let numbers = [
+            is_window.into(),
+            self.count(),
+            self.capacity(),
+            self.usual_period().0,
+        ];
+        state.write(numbers.map(u64::to_le_bytes).as_flattened());
+        if let Self::Window(WindowRule {
+            span: Span::Calendar(calendar),
+            ..
+        }) = self
+        {
+            calendar.hash(state);
+        }
     }
 }
 

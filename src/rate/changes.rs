@@ -16,7 +16,7 @@ use crate::time::Time;
 use {super::shards::OnOtherPlan, crate::key::Key, crate::limit::decision::Demand};
 
 impl RateCore {
-    pub(super) fn set_quota(&self, quota: Quota) {
+    pub(crate) fn set_quota(&self, quota: Quota) {
         self.clock.prepare_for(&quota);
         let mut wakeups = Wakeups::new();
         let mut growth = 0.0;
@@ -52,7 +52,7 @@ impl RateCore {
         }
     }
 
-    pub(super) fn pause_all(&self, length: Duration) {
+    pub(crate) fn pause_all(&self, length: Duration) {
         let now = self.clock.now();
         let mut wakeups = Wakeups::new();
         let until = now.after(length);
@@ -81,6 +81,7 @@ impl RateCore {
         let in_use = shards_for(max);
         self.has_reached_max_keys.store(false, Relaxed);
         self.shards_in_use.store(in_use, Relaxed);
+        self.reshards.fetch_add(1, Relaxed);
         let now = shards
             .iter()
             .map(|shard| shard.now)

@@ -1,6 +1,7 @@
 //! How often work may start.
 
 use std::fmt;
+use std::panic::RefUnwindSafe;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use super::scope::RateScope;
 use super::shards::RateCore;
 use crate::clock::Clock;
 use crate::key::Key;
-use crate::limit::interface::Limit;
+use crate::limit::interface::{Limit, Sending};
 use crate::limit::snapshot::Snapshot;
 use crate::limit::usage::Usage;
 use crate::quota::value::Quota;
@@ -47,6 +48,12 @@ use crate::rejection::Rejection;
 #[derive(Clone)]
 pub struct RateLimiter {
     pub(crate) core: Arc<RateCore>,
+    pub(crate) saver: Option<Arc<dyn Saver>>,
+}
+
+/// A limiter's state file, which stays open for as long as the limiter has it.
+pub(crate) trait Saver: Send + Sync + RefUnwindSafe {
+    fn save(&self) -> Sending;
 }
 
 impl RateLimiter {
@@ -54,6 +61,7 @@ impl RateLimiter {
     pub fn new(quota: Quota) -> Self {
         Self {
             core: Arc::new(RateCore::new(quota, Clock::for_rates())),
+            saver: None,
         }
     }
 
@@ -78,6 +86,7 @@ impl RateLimiter {
     pub fn with_start_time(quota: Quota, start: std::time::SystemTime) -> Self {
         Self {
             core: Arc::new(RateCore::new(quota, Clock::starting_at(start))),
+            saver: None,
         }
     }
 

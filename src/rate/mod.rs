@@ -5,6 +5,8 @@ mod changes;
 pub(crate) mod decide;
 pub(crate) mod limiter;
 pub(crate) mod reservation;
+#[cfg(feature = "state")]
+mod saving;
 pub(crate) mod scope;
 pub(crate) mod shard;
 pub(crate) mod shards;

@@ -14,7 +14,7 @@ use crate::time::Time;
 
 /// With many small tables, cores rarely meet and no table takes long to grow or to search. A table's
 /// size is a power of two, and with this many they are three quarters full at a million keys.
-pub(super) const SHARDS: usize = 320;
+pub(crate) const SHARDS: usize = 320;
 
 /// Eviction compares only the keys of one shard, so each shard must have enough to choose from.
 const KEYS_PER_SHARD: usize = 1000;

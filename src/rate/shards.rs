@@ -28,16 +28,17 @@ use crate::sync::{Mutex, MutexGuard};
 use crate::time::Time;
 
 pub(crate) struct RateCore {
-    pub(super) common: Common,
+    pub(crate) common: Common,
     pub(super) clock: Clock,
     pub(super) queued: AtomicUsize,
     /// It is held for the whole of a change that must reach every shard.
     pub(super) quota: Mutex<Quota>,
     pub(super) atomic: CachePadded<AtomicBucket>,
     keyless: Mutex<Shard<(KeyState, Opening)>>,
-    shards: OnceLock<Box<[KeyShard]>>,
+    pub(super) shards: OnceLock<Box<[KeyShard]>>,
     /// It changes only while every shard is locked, so a shard's lock makes it reliable.
     pub(super) shards_in_use: AtomicUsize,
+    pub(super) reshards: AtomicUsize,
     pub(super) max_keys: AtomicUsize,
     pub(super) has_reached_max_keys: AtomicBool,
     pub(super) has_lock_outs: AtomicBool,
@@ -81,7 +82,7 @@ pub(super) fn wake(wakeups: Wakeups) {
 impl std::panic::RefUnwindSafe for RateCore {}
 
 impl RateCore {
-    pub(super) fn new(quota: Quota, clock: Clock) -> Self {
+    pub(crate) fn new(quota: Quota, clock: Clock) -> Self {
         clock.prepare_for(&quota);
         let keyless = KeyState::new(Meters::full(&quota), false);
         Self {
@@ -93,6 +94,7 @@ impl RateCore {
             keyless: Mutex::new(Shard::new((keyless, Opening::default()))),
             shards: OnceLock::new(),
             shards_in_use: AtomicUsize::new(shards_for(DEFAULT_MAX_KEYS)),
+            reshards: AtomicUsize::new(0),
             max_keys: AtomicUsize::new(DEFAULT_MAX_KEYS),
             has_reached_max_keys: AtomicBool::new(false),
             has_lock_outs: AtomicBool::new(false),
@@ -197,7 +199,10 @@ impl RateCore {
             self.has_reached_max_keys.store(true, Relaxed);
         }
         // Left to chance, shards would drift apart in a flood, and the larger ones double in size.
-        let share = max.div_ceil(self.shards_in_use.load(Relaxed));
+        let shards = self.shards_in_use.load(Relaxed);
+        let share = max.div_ceil(shards);
+        // A state file can bring far too many keys, and then each shard sheds only its own part of them.
+        let over_max = over_max.min(shard_len.saturating_sub(max / shards) + 1);
         over_max.max(usize::from(
             self.has_reached_max_keys.load(Relaxed) && shard_len >= share,
         ))

@@ -179,3 +179,18 @@ tests:
       - alertname: LimitNotShared
         eval_time: 8m
         exp_alerts: []
+
+  - name: a state file that cannot be saved fires until it can
+    interval: 1m1ms
+    input_series:
+      - series: 'weir_state_failures_total{job="api", instance="a"}'
+        values: 0+60x10 600x20
+    alert_rule_test:
+      - alertname: StateNotSaved
+        eval_time: 8m
+        exp_alerts:
+          - exp_labels: { job: api, instance: a }
+            exp_annotations: { summary: "A restart of a would lose counts" }
+      - alertname: StateNotSaved
+        eval_time: 15m
+        exp_alerts: []

@@ -3,18 +3,17 @@
 use crate::support::*;
 
 #[tokio::test]
-async fn it_serves_its_sample_reloads_it_and_drains() {
+async fn it_serves_its_sample_reloads_it_drains_and_restarts() {
     let directory = tempfile::tempdir().unwrap();
     let (path, sample) = (
         directory.path().join("policy.toml"),
         include_str!("../../examples/policy.toml"),
     );
     std::fs::write(&path, sample).unwrap();
-    let mut server = Example::serve(
-        "policy",
-        &["--admin", "127.0.0.1:0", "--config", path.to_str().unwrap()],
-    )
-    .await;
+    let flags = ["--admin", "127.0.0.1:0", "--config", path.to_str().unwrap()];
+    let mut server = Example::serve("policy", &flags).await;
+    let checked = Example::run("policy", &[&flags[..], &["--check"]].concat()).await;
+    assert!(checked.contains("valid"));
     let url = server.url.clone();
     let call = |path: &str, user| {
         status(
@@ -35,6 +34,10 @@ async fn it_serves_its_sample_reloads_it_and_drains() {
     signal("INT", server.child.id().unwrap());
     assert_eq!(running.await.unwrap(), 200);
     assert!(server.child.wait().await.unwrap().success());
+
+    let server = Example::serve("policy", &flags).await;
+    let again = with_headers(&format!("{}/v1/chat", server.url), &[("x-user", "ada")]);
+    assert_eq!(status(&client(), again).await, 429);
 }
 
 #[tokio::test]

@@ -4,7 +4,7 @@ mod admin;
 mod by_name;
 mod clients;
 mod counting;
-#[cfg(all(unix, feature = "redis"))]
+#[cfg(all(unix, feature = "redis", feature = "state"))]
 mod example;
 mod isolation;
 mod limits;
@@ -14,8 +14,10 @@ mod paths;
 mod reload;
 mod shapes;
 mod sizes;
-#[cfg(all(target_os = "linux", feature = "redis"))]
+#[cfg(all(target_os = "linux", feature = "redis", feature = "state"))]
 mod soak;
+#[cfg(feature = "state")]
+mod state;
 mod storm;
 #[path = "../support/mod.rs"]
 mod support;

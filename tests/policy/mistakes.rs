@@ -176,6 +176,7 @@ fn the_example_for_a_reserve_that_is_too_large_is_one_that_loads() {
 }
 
 /// The fuzz target `limits_file` does the same for longer.
+#[cfg(feature = "state")]
 #[test]
 fn no_mutation_of_the_sample_panics() {
     let sample: Vec<char> = include_str!("../../examples/policy.toml")
@@ -184,7 +185,9 @@ fn no_mutation_of_the_sample_panics() {
         .flat_map(|line| line.chars().chain(['\n']))
         .collect();
     let (running, mut rng, mut loaded) = (load(""), fastrand::Rng::with_seed(1), 0);
-    let running = running.app_number("billing_day", |_| None);
+    let running = running
+        .app_number("billing_day", |_| None)
+        .without_state_file();
     let _layer = running.layer().unwrap();
     for _ in 0..600 {
         let mut text = sample.clone();

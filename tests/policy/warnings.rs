@@ -30,6 +30,7 @@ fn a_value_that_looks_like_a_pattern() {
         (&block("header.content-type", "image/*"), warning),
         (&block("header.accept", "*json*"), warning),
         (&block("app.user", "bot-*"), warning),
+        (&block("header.host", "*.example.com"), warning),
         (
             &block("contains.'header:user-agent'", "*bot*"),
             &["as it is written"],
@@ -108,7 +109,7 @@ fn a_bucket_for_a_month() {
             "rate.a = { quota = '1/s', plan = 'host', plans.pro = '9/month' }",
             &["rate.a.plans.pro", "9 per calendar month"],
         ),
-        (&limit("1000 per calendar month"), &[]),
+        (&limit("1000 per calendar month"), &["a restart forgets"]),
         (&limit("1000/30d"), &[]),
         (&limit("1000/day"), &[]),
     ]);
@@ -171,7 +172,19 @@ fn a_limit_that_will_not_do_what_it_seems_to_gets_a_warning() {
         (format!("{essential}\nmatch = 'all'\nwait = '1s'"), None),
         (format!("{essential}\nmatch = 'all'\nreserved = 1"), None),
         (essential.into(), None),
-        (monthly.into(), None),
+        (monthly.into(), Some("line 1: rate.a: a restart forgets")),
+        (
+            "rate.a.quota = '9 per calendar day'".into(),
+            Some("line 1: rate.a: a restart forgets"),
+        ),
+        ("rate.a.quota = '9 per calendar 12 hours'".into(), None),
+        #[cfg(feature = "state")]
+        (format!("state.path = 'x'\n{monthly}"), None),
+        #[cfg(all(feature = "state", feature = "redis"))]
+        (
+            format!("state.path = 'x'\n{monthly}\n{redis}"),
+            Some("line 2: rate.a.shared"),
+        ),
         #[cfg(feature = "redis")]
         (format!("{monthly}\n{redis}"), Some("line 1: rate.a.shared")),
         #[cfg(feature = "redis")]
@@ -184,6 +197,7 @@ fn a_limit_that_will_not_do_what_it_seems_to_gets_a_warning() {
             "rate.a = { match = 'all', quota = '5/h', lock = '1h' }".into(),
             Some("line 1: rate.a.lock"),
         ),
+        #[cfg(feature = "state")]
         (include_str!("../../examples/policy.toml").into(), None),
         (include_str!("../../examples/limits.toml").into(), None),
     ];

@@ -29,6 +29,7 @@ impl Example {
             (cfg!(feature = "metrics"), "metrics"),
             (cfg!(feature = "quanta"), "quanta"),
             (cfg!(feature = "redis"), "redis"),
+            (cfg!(feature = "state"), "state"),
             (cfg!(feature = "tonic"), "tonic"),
             (cfg!(feature = "tracing"), "tracing"),
         ];

@@ -20,6 +20,12 @@ pub(super) fn file(file: &File) -> Result<(), Fault> {
     size(file)?;
     file.requests.address_fields().check(&["requests"])?;
     file.redis.as_ref().map_or(Ok(()), redis)?;
+    if file.state.is_some() && !cfg!(feature = "state") {
+        return Err(Fault::new(
+            &["state"],
+            "this needs tower-weir's `state` feature",
+        ));
+    }
     for (kind, name, section) in file.sections() {
         let path = [kind.label(), name];
         check_name(name).map_err(|error| Fault::new(&path, error))?;

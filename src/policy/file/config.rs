@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Write};
 use std::io::Read;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::Arc;
 
@@ -51,6 +51,8 @@ pub struct LimitsConfig {
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct FileText {
     name: Option<String>,
+    /// What its paths are relative to. It is empty for a text that has no file.
+    pub(crate) directory: PathBuf,
     pub(crate) text: String,
 }
 
@@ -111,8 +113,8 @@ impl FromStr for LimitsConfig {
 
     fn from_str(text: &str) -> Result<Self, ConfigError> {
         FileText {
-            name: None,
             text: text.into(),
+            ..FileText::default()
         }
         .parse()
     }
@@ -139,8 +141,11 @@ impl FileText {
         }
         let text =
             String::from_utf8(bytes).map_err(|_| error(&"a limits file must be in UTF-8"))?;
+        let mut directory = std::path::absolute(path).map_err(|cause| error(&cause))?;
+        directory.pop();
         Ok(Self {
             name: Some(name),
+            directory,
             text,
         })
     }
@@ -244,10 +249,11 @@ fn find(root: &DeTable<'_>, path: impl Iterator<Item = Segment>) -> Option<usize
 fn with_example(fault: &Fault) -> Fault {
     let mut cause = fault.cause.clone();
     // A burst is part of the quota's text, but people give it a line of its own.
-    let field = fault
-        .path
-        .last()
-        .map(|field| if field == "burst" { "quota" } else { field });
+    let field = match &fault.path[..] {
+        [.., field] if field == "burst" => Some("quota"),
+        [table, ..] if table == "state" => Some("state"),
+        path => path.last().map(String::as_str),
+    };
     if let Some((field, value)) = field.and_then(|field| Some((field, example(field)?))) {
         _ = write!(cause, " (example: {field} = {value})");
     }

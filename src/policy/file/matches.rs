@@ -12,7 +12,7 @@ use super::values::Word;
 use crate::error::excerpt;
 use crate::http::ranges::parse_range;
 use crate::http::{credentials, host};
-use crate::policy::matching::clause::{Clause, Field, MAX_HOST, Test, Values};
+use crate::policy::matching::clause::{Clause, Field, MAX_HOST, Test, Values, WILDCARD};
 use crate::policy::matching::route::Route;
 use crate::policy::matching::source::Source;
 use crate::policy::matching::vocabulary::fold_case;
@@ -97,7 +97,10 @@ impl FromText for HostPattern {
             let cause = r#"is not one host such as "example.com" or a wildcard such as "*.example.com", in ASCII"#;
             return Err(format!("{} {cause}", excerpt(text)));
         }
-        Ok(Self(host.to_vec()))
+        Ok(Self(match below {
+            Some(_) => [WILDCARD, &host[1..]].concat(),
+            None => host.to_vec(),
+        }))
     }
 }
 

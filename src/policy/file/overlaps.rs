@@ -98,5 +98,5 @@ fn is_smaller(small: &Section, large: &Section) -> bool {
         && is_plain(large)
         && small.default_plan().is_within(&large.default_plan())
         && !large.default_plan().is_within(&small.default_plan())
-        && (small.has_calendar() || !large.has_calendar())
+        && (small.longest_calendar().is_some() || large.longest_calendar().is_none())
 }

@@ -1,6 +1,7 @@
 //! The fields of the limits file. Their comments become the descriptions in its JSON Schema.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use http::HeaderName;
@@ -19,6 +20,7 @@ use crate::limit::labels::Kind;
 use crate::policy::matching::key_text::{Part, check_count};
 use crate::policy::matching::source::Source;
 use crate::quota::value::Quota;
+use crate::time::Nanos;
 
 /// The limits of a service that uses tower-weir.
 #[derive(Clone, Default, Deserialize)]
@@ -27,6 +29,7 @@ use crate::quota::value::Quota;
 pub(crate) struct File {
     pub(crate) requests: Requests,
     pub(crate) redis: Option<Redis>,
+    pub(crate) state: Option<State>,
     /// Limits on how often requests start, by name.
     pub(super) rate: BTreeMap<String, Section>,
     /// Limits on how many requests run at once, by name.
@@ -176,6 +179,15 @@ pub(crate) struct Redis {
     pub(crate) lease: Option<Text<Duration>>,
 }
 
+/// Where local rate limits are saved, so that they survive a restart.
+#[derive(Clone, PartialEq, Deserialize)]
+#[cfg_attr(test, derive(schemars::JsonSchema))]
+#[serde(deny_unknown_fields, expecting = "a table")]
+pub(crate) struct State {
+    /// The state file, relative to this file. It is created if it is missing.
+    pub(crate) path: Text<PathBuf>,
+}
+
 /// A right value for each field, to show beside a wrong one.
 pub(super) fn example(field: &str) -> Option<&'static str> {
     Some(match field {
@@ -196,6 +208,7 @@ pub(super) fn example(field: &str) -> Option<&'static str> {
         }
         "has" | "lacks" => r#""header:authorization""#,
         "contains" => r#"{ "header:user-agent" = ["bot", "spider"] }"#,
+        "state" => r#"{ path = "weir.state" }"#,
         "path" => r#""/users/{id}""#,
         "count" => r#"[401, "UNAUTHENTICATED"]"#,
         "trusted_proxies" | "address" => r#"["10.0.0.0/8"]"#,
@@ -349,9 +362,11 @@ impl Section {
             }))
     }
 
-    pub(super) fn has_calendar(&self) -> bool {
-        self.quotas()
-            .any(|quota| quota.parts().iter().any(|part| part.is_calendar()))
+    /// The length of its longest calendar period.
+    pub(super) fn longest_calendar(&self) -> Option<Nanos> {
+        let parts = self.quotas().flat_map(|quota| quota.parts().to_vec());
+        let calendars = parts.filter(|part| part.is_calendar());
+        calendars.map(|part| part.usual_period()).max()
     }
 
     fn is_by_address_alone(&self) -> bool {

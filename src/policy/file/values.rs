@@ -1,5 +1,6 @@
 //! Single values, as people type them.
 
+use std::path::PathBuf;
 use std::time::Duration;
 
 use http::HeaderName;
@@ -34,6 +35,16 @@ impl FromText for Duration {
             lower => parse_duration(lower)
                 .ok_or_else(|| format!("{} is not a time with a unit", excerpt(text))),
         }
+    }
+}
+
+impl FromText for PathBuf {
+    fn from_text(text: &str) -> Result<Self, String> {
+        let path = Self::from(text);
+        if path.file_name().is_none() || text.ends_with('/') {
+            return Err(format!("{} is not the name of a file", excerpt(text)));
+        }
+        Ok(path)
     }
 }
 

@@ -14,6 +14,7 @@ use crate::policy::matching::clause::Test;
 use crate::policy::matching::source::Source;
 use crate::quota::duration::parse_duration;
 use crate::quota::value::{Part, Quota};
+use crate::time::Nanos;
 
 const NO_PATTERNS: &str =
     "looks like a pattern, but only a whole value that is equal to it matches";
@@ -63,7 +64,6 @@ fn of_match(matches: &Option<Matches>, mut warn: impl FnMut(String)) {
     }
     for (field, values) in clauses(matches).flat_map(|clause| &clause.texts) {
         let header = match field {
-            (Source::Host, Test::Equals) => continue,
             (Source::Header(name), _) => name.as_str(),
             _ => "",
         };
@@ -162,12 +162,23 @@ fn of_section(file: &File, section: &Section, warn: &mut impl FnMut(&[&str], &st
     if section.fast_clock {
         warn(&["fast_clock"], "this has no effect");
     }
-    // A file without Redis has no way to share a quota, so there the warning could not be heeded.
-    if file.redis.is_some() && !section.shared && section.has_calendar() {
-        warn(
-            &["shared"],
-            "without `shared = true`, a restart forgets this calendar quota, and each replica counts alone",
-        );
+    if let Some(period) = section.longest_calendar().filter(|_| !section.shared) {
+        match (&file.state, &file.redis) {
+            (None, None) if period >= Nanos::SECOND * 86_400 => warn(
+                &[],
+                "a restart forgets this calendar quota, and every client starts its period afresh; \
+                add a [state] table with a `path`, or share the limit in Redis",
+            ),
+            (None, Some(_)) => warn(
+                &["shared"],
+                "without `shared = true` or a [state] table, a restart forgets this calendar quota, and each replica counts alone",
+            ),
+            (Some(_), Some(_)) => warn(
+                &["shared"],
+                "without `shared = true`, each replica counts this calendar quota alone",
+            ),
+            _ => {}
+        }
     }
     // Code can add a wait to a limit that it attaches by name.
     let never_waits = section.matches.is_some() && section.wait.is_none_or(|w| w.0.is_zero());

@@ -33,10 +33,13 @@ pub(crate) enum Test {
 
 pub(crate) type Values = BTreeSet<Vec<u8>>;
 
+/// It stands for the star of `*.example.com`. Hosts are in lower case, so none can pass for a wildcard.
+pub(crate) const WILDCARD: &[u8] = b"ANY";
+
 /// `*.example.com` and `*.com`, for `api.example.com`.
 pub(super) fn wildcards_of(host: &[u8]) -> impl Iterator<Item = Vec<u8>> {
     let dots = (host.len().saturating_sub(MAX_HOST)..host.len()).filter(|&at| host[at] == b'.');
-    dots.map(|at| [b"*", &host[at..]].concat())
+    dots.map(|at| [WILDCARD, &host[at..]].concat())
 }
 
 /// No name in the DNS is longer.

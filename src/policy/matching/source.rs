@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
+use std::fmt;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -68,6 +69,23 @@ impl Source {
             Self::Cookie(_) => cookies::normalize(bytes).into(),
             _ => bytes.into(),
         })
+    }
+}
+
+/// State files hold this text, so it can never change.
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Address => f.write_str("ip"),
+            Self::Host => f.write_str("host"),
+            Self::Method => f.write_str("method"),
+            Self::Path => f.write_str("path"),
+            Self::Header(name) => write!(f, "header:{name}"),
+            Self::Query(name) => write!(f, "query:{name}"),
+            Self::Cookie(name) => write!(f, "cookie:{name}"),
+            Self::Param(name) => write!(f, "param:{name}"),
+            Self::App(name) => write!(f, "app:{name}"),
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use std::borrow::Cow;
 use aho_corasick::{AhoCorasick, AhoCorasickKind};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::clause::{Field, Test, wildcards_of};
+use super::clause::{Field, Test, WILDCARD, wildcards_of};
 use super::source::Source;
 
 /// The number of any value that no clause names.
@@ -49,7 +49,7 @@ impl Vocabulary {
 
     /// Call it once all texts are inserted.
     pub(super) fn prepare(&mut self, field: &Field) {
-        let has_wildcards = || self.numbers.keys().any(|host| host.starts_with(b"*."));
+        let has_wildcards = || self.numbers.keys().any(|host| host.starts_with(WILDCARD));
         self.search = match field {
             (Source::Host, Test::Equals) if has_wildcards() => Search::WithWildcards,
             (_, Test::Equals) => Search::Whole,

@@ -51,6 +51,13 @@ impl KeyState {
         }
     }
 
+    #[cfg(feature = "state")]
+    pub(crate) fn can_be_locked_out(&self) -> bool {
+        self.extras
+            .as_ref()
+            .is_some_and(|extras| extras.kept.is_some())
+    }
+
     pub(crate) fn unlock(&mut self) {
         if let Some(extras) = &mut self.extras {
             extras.kept = None;

@@ -20,7 +20,7 @@ pub(crate) struct Meters {
     pub(super) parked: u8,
     /// The quota came with a request, so a change of the default quota leaves it alone.
     pub(super) on_plan: bool,
-    paused_until: Time,
+    pub(super) paused_until: Time,
 }
 
 impl FromIterator<Meter> for Meters {

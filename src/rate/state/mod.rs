@@ -8,8 +8,11 @@ pub(crate) mod meter;
 pub(crate) mod meters;
 pub(crate) mod pace;
 mod plans;
+#[cfg(feature = "state")]
+pub(crate) mod record;
 pub(crate) mod refunds;
 pub(crate) mod shortage;
+pub(super) mod stored;
 pub(crate) mod table;
 mod traces;
 pub(crate) mod wait_queue;

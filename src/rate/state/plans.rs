@@ -168,6 +168,15 @@ impl KeyState {
         self.convert(access, quota);
     }
 
+    /// Moves to a new default quota, unless the key is on a plan.
+    pub(crate) fn follow_default(&mut self, access: &mut Access<'_>, quota: &Quota) {
+        self.serve(access);
+        if !self.meters.on_plan {
+            self.forget_full_buckets(access.now);
+            self.convert(access, quota);
+        }
+    }
+
     pub(super) fn remembers_buckets(&self, now: Time) -> bool {
         self.extras
             .as_ref()

@@ -4,32 +4,29 @@
 //! grows. When the table is at its cap, the keys that have used the least are forgotten first,
 //! because forgetting them gives away the least.
 
-use std::num::NonZeroU64;
-
 use hashbrown::HashTable;
 
 use super::access::Access;
-use super::bucket::Bucket;
 use super::key::KeyState;
 use super::meters::Meters;
 use super::refunds::Change;
+use super::stored::{LOCKED, Mark, OnDisk, Stored};
 use super::traces::Traces;
 use crate::key::Fingerprint;
 use crate::limit::usage::Levels;
-use crate::quota::value::{Part, Quota};
+use crate::quota::value::Quota;
 use crate::time::{Nanos, Time};
 
 /// One pass over the table frees one key in this many, so that a flood pays for few passes.
 const BATCH: usize = 16;
 
-/// The rank of a locked key starts here, above that of any key in debt.
-const LOCKED: f64 = 1e9;
-
 pub(crate) struct Table {
-    entries: HashTable<StoredKey>,
-    quota: Quota,
+    pub(crate) entries: HashTable<StoredKey>,
+    pub(crate) quota: Quota,
     /// A pause of all keys. Each key is told when it is next used.
-    paused_until: Time,
+    pub(crate) paused_until: Time,
+    /// Keys that have left since the last save, and of which a state file has a copy that may still count.
+    pub(crate) removed: Vec<Fingerprint>,
     newest: Option<Fingerprint>,
     /// After a pass that could free only one key: that key's rank, and how many more times the
     /// newest key may be evicted without a pass, if it ranks no higher.
@@ -42,80 +39,7 @@ pub(crate) struct Table {
 
 pub(crate) struct StoredKey {
     pub(crate) id: Fingerprint,
-    stored: Stored,
-}
-
-/// Most keys have one bucket on the default quota and no waiters, and need only its mark.
-enum Stored {
-    Mark(Mark),
-    Whole(Box<KeyState>),
-}
-
-/// Two halves, the high one inverted, so that `Stored` needs no tag and an entry is 24 bytes.
-#[derive(Clone, Copy)]
-struct Mark(NonZeroU64, u64);
-
-impl Mark {
-    #[inline]
-    fn new(mark: u128) -> Option<Self> {
-        Some(Self(NonZeroU64::new(!((mark >> 64) as u64))?, mark as u64))
-    }
-
-    fn of(state: &KeyState, now: Time) -> Option<Self> {
-        Self::new(state.bare_bucket(now)?.mark)
-    }
-
-    #[inline]
-    fn get(self) -> u128 {
-        u128::from(!self.0.get()) << 64 | u128::from(self.1)
-    }
-
-    #[inline]
-    fn bucket(self, quota: &Quota) -> Bucket {
-        let [Part::Bucket(rate)] = *quota.parts() else {
-            unreachable!("only a bucket has a mark")
-        };
-        Bucket {
-            rate,
-            mark: self.get(),
-        }
-    }
-}
-
-impl Stored {
-    fn new(state: KeyState, now: Time) -> Self {
-        Mark::of(&state, now).map_or_else(|| Self::Whole(Box::new(state)), Self::Mark)
-    }
-
-    fn update<T>(&mut self, quota: &Quota, now: Time, f: impl FnOnce(&mut KeyState) -> T) -> T {
-        match self {
-            Self::Mark(mark) => {
-                let mut state = KeyState::new(Meters::of_bucket(mark.bucket(quota)), false);
-                let result = f(&mut state);
-                *self = Self::new(state, now);
-                result
-            }
-            Self::Whole(state) => {
-                let result = f(state);
-                if let Some(mark) = Mark::of(state, now) {
-                    *self = Self::Mark(mark);
-                }
-                result
-            }
-        }
-    }
-
-    /// The lowest rank is evicted first. A key with waiters must stay, so its rank is infinite.
-    fn rank(&self, quota: &Quota, now: Time) -> f64 {
-        match self {
-            Self::Mark(mark) => mark.bucket(quota).spent(now).min(LOCKED / 2.0),
-            Self::Whole(state) if state.queue.is_some() => f64::INFINITY,
-            Self::Whole(state) => match state.locked_until(now) {
-                Some(end) => LOCKED + (end - now).as_f64(),
-                None => state.meters.spent(now).min(LOCKED / 2.0),
-            },
-        }
-    }
+    pub(crate) stored: Stored,
 }
 
 impl Table {
@@ -124,6 +48,7 @@ impl Table {
             entries: HashTable::new(),
             quota,
             paused_until: Time::EPOCH,
+            removed: Vec::new(),
             newest: None,
             lone_victim: (0.0, 0),
             evictions_to_skip: 0,
@@ -145,7 +70,7 @@ impl Table {
         levels: Option<&mut Levels>,
     ) -> Option<[Nanos; Quota::MAX_PARTS]> {
         let entry = self.entries.find_mut(id.get(), |entry| entry.id == id)?;
-        let Stored::Mark(mark) = &mut entry.stored else {
+        let Stored::Mark(mark, on_disk) = &mut entry.stored else {
             return None;
         };
         let mut bucket = mark.bucket(&self.quota);
@@ -154,6 +79,7 @@ impl Table {
         }
         let until_full = bucket.take_alone(now, cost);
         *mark = Mark::new(bucket.mark)?;
+        on_disk.outdate();
         if let Some(levels) = levels {
             levels.push(bucket.level(now, cost));
         }
@@ -194,7 +120,7 @@ impl Table {
                 now,
                 StoredKey {
                     id,
-                    stored: Stored::new(state, now),
+                    stored: Stored::new(state, now, OnDisk::Missing),
                 },
             );
         }
@@ -224,10 +150,13 @@ impl Table {
         std::mem::take(&mut self.entries).into_iter()
     }
 
-    fn drop_full(&mut self, now: Time) {
-        self.entries.retain(|entry| match &entry.stored {
-            Stored::Mark(mark) => !mark.bucket(&self.quota).is_full(now),
-            Stored::Whole(state) => !state.is_idle(now),
+    pub(crate) fn drop_full(&mut self, now: Time) {
+        self.entries.retain(|entry| {
+            let is_idle = entry.stored.is_idle(&self.quota, now);
+            if is_idle && *entry.stored.on_disk() == OnDisk::Stale {
+                self.removed.push(entry.id);
+            }
+            !is_idle
         });
     }
 
@@ -290,6 +219,9 @@ impl Table {
             return;
         };
         let mut stored = entry.remove().0.stored;
+        if *stored.on_disk() != OnDisk::Missing {
+            self.removed.push(id);
+        }
         if let Some(traces) = &mut self.traces {
             let trace = stored.update(&self.quota, now, |state| state.trace(now));
             traces.write(now, id, &trace, self.entries.len());
@@ -320,11 +252,7 @@ impl Table {
         for entry in &mut self.entries {
             access.key = Some(entry.id);
             entry.stored.update(&self.quota, access.now, |state| {
-                state.serve(access);
-                if !state.meters.on_plan {
-                    state.forget_full_buckets(access.now);
-                    state.convert(access, &quota);
-                }
+                state.follow_default(access, &quota);
             });
         }
         access
@@ -342,7 +270,7 @@ impl Table {
         successor: impl Fn(Fingerprint, &Quota) -> Option<Option<Quota>>,
     ) {
         for entry in &mut self.entries {
-            if let Stored::Whole(state) = &mut entry.stored
+            if let Some(state) = entry.stored.whole()
                 && state.meters.on_plan
                 && let Some(plan) = successor(entry.id, &state.meters.quota())
             {
@@ -356,7 +284,7 @@ impl Table {
     pub(crate) fn set_lock_outs(&mut self, on: bool) {
         self.traces = on.then(Traces::default);
         for entry in self.entries.iter_mut().filter(|_| !on) {
-            if let Stored::Whole(state) = &mut entry.stored {
+            if let Some(state) = entry.stored.whole() {
                 state.unlock();
             }
         }
@@ -366,7 +294,7 @@ impl Table {
     pub(crate) fn pause(&mut self, access: &mut Access<'_>, until: Time) {
         self.paused_until = self.paused_until.max(until);
         for entry in &mut self.entries {
-            if let Stored::Whole(state) = &mut entry.stored {
+            if let Some(state) = entry.stored.whole() {
                 access.key = Some(entry.id);
                 state.serve(access);
                 state.pause(access, until);

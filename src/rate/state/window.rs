@@ -110,6 +110,14 @@ impl Window {
         })
     }
 
+    /// Each expiry in order, with the tokens that it frees.
+    #[cfg(feature = "state")]
+    pub(super) fn charges(&self) -> impl Iterator<Item = (Time, u64)> {
+        self.steps().scan(self.used, |before, (expiry, after)| {
+            Some((expiry, std::mem::replace(before, after) - after))
+        })
+    }
+
     pub(crate) fn used(&self, now: Time) -> u64 {
         self.steps()
             .take_while(|&(expiry, _)| expiry <= now)
