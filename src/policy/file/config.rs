@@ -205,7 +205,12 @@ impl FileText {
 
     /// The known field that a line with a syntax error sets, as in `wait = 50ms`.
     fn field_at(&self, span: Option<std::ops::Range<usize>>) -> Option<&str> {
-        let line = self.text.get(..span?.start)?.rsplit('\n').next()?;
+        let before = self.text.get(..span?.start)?;
+        // Its `path` is not that of a match.
+        if before.rsplit('[').next()?.starts_with("state]") {
+            return Some("state");
+        }
+        let line = before.rsplit('\n').next()?;
         Some(line.split_once('=')?.0.trim()).filter(|field| example(field).is_some())
     }
 

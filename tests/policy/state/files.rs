@@ -117,6 +117,25 @@ fn damage_anywhere_is_found_or_does_no_harm() {
     assert!(found > 50, "{found}");
 }
 
+#[test]
+fn a_mistake_in_the_table_shows_a_right_one() {
+    for field in [
+        "path = weir.state",
+        "path = ''",
+        "path = '/var/lib/'",
+        "file = 'x'",
+        "",
+    ] {
+        let error = format!("[state]\n{field}")
+            .parse::<LimitsConfig>()
+            .unwrap_err();
+        assert!(
+            error.to_string().contains(r#"{ path = "weir.state" }"#),
+            "{error}"
+        );
+    }
+}
+
 #[tokio::test]
 async fn a_check_does_not_open_the_file() {
     let (host, file) = (Host::new(), "rate.a = { match = 'all', quota = '1/day' }");
