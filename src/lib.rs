@@ -47,6 +47,7 @@
 //! | a bulkhead that needed the slot of a stalled upload | 408 | `UNAVAILABLE` |
 //! | a limit on bytes, for a body that can never fit | 413 | `RESOURCE_EXHAUSTED` |
 //! | a limit on bytes, for a body that it cannot measure | 411 | `INTERNAL` |
+//! | a limit by a cookie, for a request with two that disagree | 400 | `INVALID_ARGUMENT` |
 //! | the `block` list of a limits file | 403 | `PERMISSION_DENIED` |
 //! | a limit by address, on a server that supplies none or behind a proxy that is not listed | 500 | `INTERNAL` |
 //!

@@ -83,6 +83,8 @@ pub enum Reason {
     /// The limit is by client address, and the request came through a proxy that its
     /// [`ClientAddress`](crate::ClientAddress) was not told about.
     UnlistedProxy,
+    /// The limit is by a cookie, and the request has two of that name with different values.
+    AmbiguousCookie,
 }
 
 impl Rejection {
@@ -143,7 +145,7 @@ impl Rejection {
     #[inline]
     pub(crate) fn by_capacity(reason: Reason, keyed: bool) -> Self {
         let hopeless = reason.is_about_the_body()
-            || reason.is_about_the_address()
+            || reason.is_about_who_is_asking()
             || matches!(reason, Reason::TooCostly | Reason::Blocked);
         let retry_after = (!hopeless).then_some(Duration::from_secs(1));
         Self {
@@ -230,6 +232,7 @@ impl Reason {
             Self::LengthRequired => "length_required",
             Self::Stalled => "stalled",
             Self::UnlistedProxy => "unlisted_proxy",
+            Self::AmbiguousCookie => "ambiguous_cookie",
         }
     }
 
@@ -246,8 +249,11 @@ impl Reason {
         matches!(self, Self::TooLarge | Self::LengthRequired | Self::Stalled)
     }
 
-    pub(crate) fn is_about_the_address(self) -> bool {
-        matches!(self, Self::NoAddress | Self::UnlistedProxy)
+    pub(crate) fn is_about_who_is_asking(self) -> bool {
+        matches!(
+            self,
+            Self::NoAddress | Self::UnlistedProxy | Self::AmbiguousCookie
+        )
     }
 
     pub(crate) fn message(self) -> &'static str {
@@ -264,6 +270,7 @@ impl Reason {
             Self::Blocked => "forbidden",
             Self::TooLarge => "the body is larger than the limit ever allows",
             Self::LengthRequired => "the request must declare the length of its body",
+            Self::AmbiguousCookie => "two cookies of one name have different values",
             Self::Stalled => "the client stalled while other requests needed room",
             Self::NoAddress => {
                 "the server supplied no client address: under axum, enable tower-weir's `axum` \

@@ -55,7 +55,7 @@ pub struct ClientAddress {
     ipv6_prefix: u8,
 }
 
-/// The client's address is needed, and is unknown for this reason.
+/// The address or the cookie that tells who is asking is needed, and is unknown for this reason.
 #[derive(Clone, Copy)]
 pub(crate) struct NoAddress(pub(crate) Reason);
 

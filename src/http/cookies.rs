@@ -5,7 +5,9 @@ use std::borrow::Cow;
 use http::HeaderMap;
 use http::header::COOKIE;
 
+use super::address::NoAddress;
 use super::path::decode;
+use crate::rejection::Reason;
 
 /// Each name with its value. HTTP/2 may send them in several headers.
 pub(crate) fn all(headers: &HeaderMap) -> impl Iterator<Item = (Cow<'_, [u8]>, Cow<'_, [u8]>)> {
@@ -18,11 +20,18 @@ pub(crate) fn all(headers: &HeaderMap) -> impl Iterator<Item = (Cow<'_, [u8]>, C
 }
 
 /// Servers differ in which of two cookies of one name they read, so a client could pair its real one with a
-/// made-up one. Cookies that disagree therefore have no value.
-pub(crate) fn value<'a>(headers: &'a HeaderMap, name: &str) -> Option<Cow<'a, [u8]>> {
-    let mut named = all(headers).filter(|cookie| cookie.0 == name.as_bytes());
-    let (_, value) = named.next()?;
-    named.all(|other| other.1 == value).then_some(value)
+/// made-up one. Reading either, or neither, would then give it a quota that is not its own.
+pub(crate) fn value<'a>(
+    headers: &'a HeaderMap,
+    name: &str,
+) -> Result<Option<Cow<'a, [u8]>>, NoAddress> {
+    let named = all(headers).filter(|cookie| cookie.0 == name.as_bytes());
+    let mut values = named.map(|(_, value)| value);
+    let first = values.next();
+    match values.all(|other| Some(other) == first) {
+        true => Ok(first),
+        false => Err(NoAddress(Reason::AmbiguousCookie)),
+    }
 }
 
 /// Many servers take off quotes and percent-encoding, so those must not make another client.

@@ -17,7 +17,8 @@ pub(crate) const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-aft
 
 impl Rejection {
     /// The HTTP status. It is 429 if the caller used up its own allowance, and 503 if the service is
-    /// full, draining or without its store. [`Reason::Blocked`] is 403, [`Reason::Stalled`] 408,
+    /// full, draining or without its store. [`Reason::AmbiguousCookie`] is 400,
+    /// [`Reason::Blocked`] 403, [`Reason::Stalled`] 408,
     /// [`Reason::LengthRequired`] 411 and [`Reason::TooLarge`] 413. [`Reason::NoAddress`] and
     /// [`Reason::UnlistedProxy`] are 500.
     pub fn status(&self) -> StatusCode {
@@ -43,6 +44,7 @@ impl Rejection {
     pub(crate) fn statuses(&self) -> (StatusCode, u8) {
         match self.reason {
             Reason::NoAddress | Reason::UnlistedProxy => (StatusCode::INTERNAL_SERVER_ERROR, 13),
+            Reason::AmbiguousCookie => (StatusCode::BAD_REQUEST, 3),
             Reason::Blocked => (StatusCode::FORBIDDEN, 7),
             Reason::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, 8),
             Reason::LengthRequired => (StatusCode::LENGTH_REQUIRED, 13),
@@ -188,7 +190,7 @@ fn problem(rejection: &Rejection, levels: &[Level]) -> Bytes {
         json.extend([r#","detail":""#, rejection.reason.message(), "\""]);
     }
     if let Some(name) = rejection.name().filter(|_| {
-        !rejection.reason.is_about_the_address() && !rejection.reason.is_about_the_body()
+        !rejection.reason.is_about_who_is_asking() && !rejection.reason.is_about_the_body()
     }) {
         json.push_str(r#","type":"https://iana.org/assignments/http-problem-types#"#);
         json.push_str(if rejection.own_allowance {

@@ -22,7 +22,7 @@ pub(crate) struct Demand {
     /// The tenant's weight, which is never 0.
     pub(crate) weight: u32,
     pub(crate) priority: Priority,
-    /// Why the client's address is unknown, if reading the request needed it.
+    /// Why it is unknown who is asking, if reading the request needed to know.
     pub(crate) no_address: Option<Reason>,
 }
 

@@ -13,7 +13,7 @@ use crate::rejection::Reason;
 static METADATA: Metadata<'_> = Metadata::new("tower_weir", Level::INFO, Some("tower_weir"));
 
 /// In the order of `Reason`, each with the kinds of limit for which it starts at 0.
-const REASONS: [(Reason, &[Kind]); Reason::UnlistedProxy as usize + 1] = [
+const REASONS: [(Reason, &[Kind]); Reason::AmbiguousCookie as usize + 1] = [
     (Reason::RateLimited, &[Kind::Rate]),
     (Reason::Full, &[Kind::Bulkhead]),
     (Reason::QueueFull, &[Kind::Rate, Kind::Bulkhead]),
@@ -29,6 +29,7 @@ const REASONS: [(Reason, &[Kind]); Reason::UnlistedProxy as usize + 1] = [
     (Reason::LengthRequired, &[Kind::Bulkhead]),
     (Reason::Stalled, &[]),
     (Reason::UnlistedProxy, &[Kind::Rate, Kind::Bulkhead]),
+    (Reason::AmbiguousCookie, &[]),
 ];
 
 /// In the order of `Gauge`.

@@ -15,6 +15,7 @@ use super::{replan, shared};
 use crate::layer::builder::conflicts::Settings;
 use crate::layer::limiter::AnyLimiter;
 use crate::layer::marker::Responses;
+use crate::layer::protocol::HttpHooks;
 use crate::layer::rule::{Gate, Rule};
 use crate::limit::common::DEFAULT_MAX_KEYS;
 use crate::limit::interface::Limit;
@@ -43,12 +44,14 @@ impl RunningLimit {
             section,
             ..
         } = *compiler;
+        // A limiter changes its saved counts as it takes them up, so all that can fail comes first.
+        let reading = compiler.reading()?;
+        let hooks = compiler.hooks(&reading)?;
         let limiter = match &config.file.redis {
             Some(redis) if section.shared => store.limiter(redis, name, section)?,
-            _ => AnyLimiter::local(config, (name, section), state)?,
+            _ => AnyLimiter::local(compiler, &reading, state)?,
         };
         let base = Gate::new(limiter, Settings::default());
-        let reading = compiler.reading()?;
         let mut running = Self {
             rule: base.clone().into(),
             base,
@@ -56,7 +59,7 @@ impl RunningLimit {
             top_keys: None,
             named: None,
         };
-        running.compile(compiler)?;
+        running.compile(compiler, hooks);
         running.tune(
             &config.file,
             (&Section::default(), &running.reading),
@@ -70,12 +73,11 @@ impl RunningLimit {
         let mut next = self.clone();
         next.reading = compiler.reading()?;
         next.top_keys.take_if(|_| old.key != compiler.section.key);
-        next.compile(compiler)?;
+        next.compile(compiler, compiler.hooks(&next.reading)?);
         Ok(next)
     }
 
-    fn compile(&mut self, compiler: &Compiler<'_>) -> Result<(), Fault> {
-        let mut hooks = compiler.hooks(&self.reading)?;
+    fn compile(&mut self, compiler: &Compiler<'_>, mut hooks: HttpHooks) {
         let kept = self.top_keys.take();
         if compiler.section.show_keys {
             let top_keys = self
@@ -87,7 +89,6 @@ impl RunningLimit {
             gate: gate(&self.base, compiler.section),
             hooks,
         };
-        Ok(())
     }
 
     /// Notes that code uses the limit, so that no reload takes it away.

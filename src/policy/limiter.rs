@@ -1,8 +1,8 @@
 //! Makes the limiter of a section, and hands it to code that asks for it.
 
-use super::file::config::LimitsConfig;
 use super::file::fault::Fault;
-use super::file::schema::Section;
+use super::reading::Reading;
+use super::rules::Compiler;
 use super::saved::StateSlot;
 use crate::bulkhead::limiter::{Bulkhead, Size};
 use crate::layer::limiter::AnyLimiter;
@@ -44,18 +44,17 @@ limiter!(RedisBulkhead, RedisBulkhead, is_rate = false);
 
 impl AnyLimiter {
     pub(super) fn local(
-        config: &LimitsConfig,
-        (name, section): (&str, &Section),
+        compiler: &Compiler<'_>,
+        reading: &Reading,
         state: &mut StateSlot,
     ) -> Result<Self, Fault> {
+        let Compiler { name, section, .. } = *compiler;
         Ok(match (section.size(), section.quota()) {
             (Some(Size::Fixed(limit)), _) => Self::Bulkhead(Bulkhead::new(limit).named(name)),
             (Some(Size::Adaptive(range)), _) => {
                 Self::Bulkhead(Bulkhead::adaptive(range).named(name))
             }
-            (None, Some(quota)) => {
-                Self::Rate(state.limiter(config, (name, section), quota)?.named(name))
-            }
+            (None, Some(quota)) => Self::Rate(state.limiter(compiler, reading, quota)?.named(name)),
             (None, None) => unreachable!("the file was checked when it was read"),
         })
     }

@@ -1,8 +1,8 @@
 //! Stands in for `saved.rs` when the `state` feature is off. No file with a [state] table loads.
 
-use super::file::config::LimitsConfig;
 use super::file::fault::Fault;
-use super::file::schema::Section;
+use super::reading::Reading;
+use super::rules::Compiler;
 use crate::quota::value::Quota;
 use crate::rate::limiter::RateLimiter;
 
@@ -16,12 +16,10 @@ impl StateSlot {
 
     pub(super) fn limiter(
         &mut self,
-        _: &LimitsConfig,
-        _: (&str, &Section),
+        _: &Compiler<'_>,
+        _: &Reading,
         quota: Quota,
     ) -> Result<RateLimiter, Fault> {
         Ok(RateLimiter::new(quota))
     }
-
-    pub(super) fn rekey(&self, _: &RateLimiter, _: &str, _: &Section) {}
 }

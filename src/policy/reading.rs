@@ -65,7 +65,9 @@ impl Value {
                 let pair = facts.query().find(|pair| pair.0 == **name);
                 pair.map(|(_, value)| f(value.as_bytes()))
             }
-            Self::Cookie(name) => cookies::value(&facts.req().headers, name).map(|value| f(&value)),
+            Self::Cookie(name) => {
+                cookies::value(&facts.req().headers, name)?.map(|value| f(&value))
+            }
             Self::Param(param) => param.with_value(facts.head.path(), f),
             Self::App(value) => facts.with_app(value, f)?,
         })

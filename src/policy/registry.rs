@@ -125,6 +125,10 @@ impl Registry {
     /// Makes every limit that has a `match`, and the policy that applies them.
     pub(super) fn build_policy(&mut self) -> Result<Arc<Policy<Responses>>, Fault> {
         let config = self.config.clone();
+        if config.file.state.is_some() {
+            // A file that is refused must not have moved saved counts to its quotas.
+            self.check_values()?;
+        }
         let mut limits = Vec::new();
         for (kind, name, section) in config.file.sections() {
             if section.matches.is_none() {

@@ -84,11 +84,6 @@ impl Reload {
                 && let Some(new) = file.section(*kind, name)
             {
                 running.tune(file, (old, &self.old.running[id].reading), new);
-                if let AnyLimiter::Rate(rate) = &*running.base.limit
-                    && old.key != new.key
-                {
-                    self.old.state.rekey(rate, name, new);
-                }
             }
         }
         if let Some(live) = &self.old.live_policy

@@ -11,7 +11,7 @@ use crate::quota::value::Quota;
 use crate::rate::limiter::RateLimiter;
 
 /// An unlimited plan never reaches the limiter, so its keys stay as they are.
-fn counted(plan: &Plan) -> Option<Quota> {
+pub(super) fn counted(plan: &Plan) -> Option<Quota> {
     match plan {
         Plan::Quota(quota) if !quota.is_unlimited() => Some(*quota),
         _ => None,

@@ -2,24 +2,20 @@
 
 use super::file::config::LimitsConfig;
 use super::file::fault::Fault;
-use super::file::schema::Section;
+use super::reading::Reading;
+use super::replan::counted;
+use super::rules::Compiler;
 use crate::limit::common::DEFAULT_MAX_KEYS;
 use crate::quota::value::Quota;
 use crate::rate::limiter::RateLimiter;
-use crate::state_file::handle::{Identity, StateFile};
+use crate::state_file::handle::StateFile;
+use crate::state_file::log::{Applicant, Identity};
 
 /// It is opened when the first local rate limit is made.
 #[derive(Clone, Default)]
 pub(super) struct StateSlot {
     file: Option<StateFile>,
     pub(super) is_off: bool,
-}
-
-fn identity(name: &str, section: &Section) -> Identity {
-    Identity {
-        name: name.into(),
-        key: Some(section.key_sources().map(ToString::to_string).collect()),
-    }
 }
 
 fn fault(cause: impl ToString) -> Fault {
@@ -44,22 +40,33 @@ impl StateSlot {
 
     pub(super) fn limiter(
         &mut self,
-        config: &LimitsConfig,
-        (name, section): (&str, &Section),
+        compiler: &Compiler<'_>,
+        reading: &Reading,
         quota: Quota,
     ) -> Result<RateLimiter, Fault> {
+        let Compiler {
+            config,
+            name,
+            section,
+            ..
+        } = *compiler;
         let Some(file) = self.file(config)? else {
             return Ok(RateLimiter::new(quota));
         };
-        let limiter = file.attach(identity(name, section), quota).map_err(fault)?;
+        let overrides = reading.overrides.by_key.iter();
+        let applicant = Applicant {
+            identity: Identity {
+                name: name.into(),
+                key: Some(section.key_sources().map(ToString::to_string).collect()),
+            },
+            takes_any_key: section.matches.is_none(),
+            quota,
+            overrides: overrides
+                .filter_map(|(&key, plan)| Some((key, counted(plan)?)))
+                .collect(),
+        };
+        let limiter = file.attach(applicant).map_err(fault)?;
         limiter.set_max_keys(section.max_keys.unwrap_or(DEFAULT_MAX_KEYS));
         Ok(limiter)
-    }
-
-    /// A reload has given a limiter that code holds another key.
-    pub(super) fn rekey(&self, limiter: &RateLimiter, name: &str, section: &Section) {
-        if let Some(file) = &self.file {
-            file.rename(limiter, &identity(name, section));
-        }
     }
 }

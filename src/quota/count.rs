@@ -30,8 +30,9 @@ impl Count {
         let is_glued = multiplier.is_none() && !number.ends_with(' ') && !REQUESTS.contains(&first);
         if let Some(word) = words.find(|word| is_glued || !is_noun(word)) {
             return Err(format!(
-                "{} is ambiguous: it may only name what is counted, or change the number; write the {what} in digits alone",
-                excerpt(word)
+                "{} is ambiguous: the {what} may be {}, or that word may multiply it; write the {what} in digits alone",
+                excerpt(word),
+                number.trim()
             ));
         }
         let numerator = u128::from(numerator) * multiplier.map_or(1, |multiplier| multiplier.1);
@@ -42,6 +43,28 @@ impl Count {
                 .map_err(|_| format!("the {what} {} is too large", excerpt(&text)))?,
             denominator: denominator / divisor as u64,
         })
+    }
+
+    /// `burst 2 times` and `burst 5 seconds` are no numbers of tokens, so few words may follow a burst.
+    pub(super) fn parse_burst(text: &str) -> Result<u64, String> {
+        let is_known = |word: &str| {
+            let is_multiplier = MULTIPLIERS.iter().any(|(names, _)| names.contains(&word));
+            is_multiplier || REQUESTS.contains(&word) || ["", "token", "tokens"].contains(&word)
+        };
+        let wrong = || {
+            format!(
+                "a burst is a whole number of tokens, and not {}",
+                excerpt(text)
+            )
+        };
+        if !text
+            .to_lowercase()
+            .split(|c: char| !c.is_alphabetic())
+            .all(is_known)
+        {
+            return Err(wrong());
+        }
+        Self::parse("burst", text)?.whole().ok_or_else(wrong)
     }
 
     pub(super) fn whole(&self) -> Option<u64> {
@@ -101,19 +124,33 @@ pub(crate) fn parse_number(what: &str, text: &str) -> Result<u64, String> {
 
 /// Whether `word` can be dropped. Dropping the `MB` of `10 MB/s` might cut the quota to a millionth.
 fn is_noun(word: &str) -> bool {
-    const NUMBERS: &str = "dozen hundred thousand lakh crore mil mln mio mrd bln tib";
-    const PREFIXES: &str = "k m g kilo mega giga tera kibi mebi gibi";
-    const UNITS: &str = "bit bps byte ib msg op qp req rp tok tp";
-    let is_scaled = |prefix| {
-        let rest = word.strip_prefix(prefix).unwrap_or("");
-        UNITS.split(' ').any(|unit| rest.starts_with(unit))
+    const SCALES: &str = "dozen hundred thousand lakh crore mil mio bln percent kilo meg gig tera peta \
+        kib meb mib gib tib gb tb kop mop gop greq gtok";
+    let is_plain = |piece: &str| {
+        // No English word starts as `kreq` or `MTok` does.
+        let after_prefix = piece
+            .strip_prefix(['k', 'm'])
+            .filter(|_| !piece.starts_with("msg"));
+        piece.bytes().all(|byte| byte.is_ascii_lowercase())
+            && after_prefix.is_none_or(|rest| rest.starts_with(['a', 'e', 'i', 'o', 'u', 'y']))
+            && !piece.contains("illi")
+            && !SCALES.split(' ').any(|scale| piece.starts_with(scale))
+            && period_of(piece).is_none()
     };
-    let is_number = |number| word.strip_suffix('s').unwrap_or(word) == number;
-    word.bytes().all(|c| c.is_ascii_lowercase() || c == b'-')
-        && (word.len() > 2 || ["r", "ai", "of"].contains(&word))
-        && !word.contains("illi")
-        && !NUMBERS.split(' ').any(is_number)
-        && !PREFIXES.split(' ').any(is_scaled)
+    (word.len() > 2 || ["r", "ai"].contains(&word)) && word.split('-').all(is_plain)
+}
+
+/// The period that a word such as `rpm` or `daily` stands for.
+pub(super) fn period_of(word: &str) -> Option<&'static str> {
+    Some(match word {
+        "rps" | "qps" | "tps" => "s",
+        "rpm" | "qpm" | "tpm" => "min",
+        "rph" | "qph" | "tph" | "hourly" => "h",
+        "rpd" | "qpd" | "tpd" | "daily" => "day",
+        "weekly" => "week",
+        "monthly" => "month",
+        _ => return None,
+    })
 }
 
 fn gcd(a: u128, b: u128) -> u128 {

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use super::calendar::Calendar;
-use super::count::Count;
+use super::count::{Count, period_of};
 use super::duration::parse_duration;
 use super::value::{MAX_PERIOD, Part, Quota, Span, WindowRule};
 use crate::error::{ConfigError, excerpt};
@@ -73,16 +73,14 @@ fn parse_one(text: &str) -> Result<Quota, String> {
     if let [Part::Window(_)] = quota.parts() {
         return Err(r#"a window has no burst; join it to a bucket with "and""#.into());
     }
-    let burst = Count::parse("burst", burst.trim_start_matches([' ', '=', ':']))?;
-    Ok(quota.burst(burst.whole().ok_or("the burst is not a whole number")?))
+    Ok(quota.burst(Count::parse_burst(
+        burst.trim_start_matches([' ', '=', ':']),
+    )?))
 }
 
 fn parse_without_burst(text: &str) -> Result<Quota, String> {
     let (count, between, period) =
         split_period(text).ok_or_else(|| format!("{} has no period", excerpt(text)))?;
-    if split_shorthand(count).is_some() {
-        return Err(format!("{} has two periods", excerpt(text)));
-    }
     let count = Count::parse("count", count)?;
     let mut articles = ["any ", "an ", "a ", "one "].into_iter();
     let period = articles
@@ -111,7 +109,7 @@ fn parse_without_burst(text: &str) -> Result<Quota, String> {
         let count = in_window()?;
         let span = Span::Calendar(Calendar::parse(calendar)?);
         Ok(Quota::of(Part::Window(WindowRule { count, span })))
-    } else if between.ends_with("in ") {
+    } else if [" in ", " within "].contains(&between) {
         Ok(Quota::sliding(in_window()?, parse_period(period)?))
     } else {
         bucket(&count, parse_period(period)?)
@@ -129,24 +127,11 @@ fn split_period(text: &str) -> Option<(&str, &str, &str)> {
         .filter_map(|between| Some((text.find(between)?, between)));
     match found.min() {
         Some((at, between)) => Some((&text[..at], between, text[at + between.len()..].trim())),
-        None => split_shorthand(text).map(|(count, period)| (count, "/", period)),
+        None => {
+            let count = text.trim_end_matches(char::is_alphabetic);
+            Some((count, "/", period_of(&text[count.len()..])?))
+        }
     }
-}
-
-/// Splits `100 rps` or `500 calls daily` into the count and the period.
-fn split_shorthand(text: &str) -> Option<(&str, &str)> {
-    let text = text.trim_end();
-    let count = text.trim_end_matches(char::is_alphabetic);
-    let period = match &text[count.len()..] {
-        "rps" | "qps" | "tps" => "s",
-        "rpm" | "qpm" | "tpm" => "min",
-        "rph" | "qph" | "tph" | "hourly" => "h",
-        "rpd" | "qpd" | "tpd" | "daily" => "day",
-        "weekly" => "week",
-        "monthly" => "month",
-        _ => return None,
-    };
-    Some((count, period))
 }
 
 /// A fifth of a token each second is exactly one token in five seconds.

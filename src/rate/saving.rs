@@ -13,6 +13,7 @@ use super::state::table::StoredKey;
 use crate::key::Fingerprint;
 use crate::limit::labels::Gauge;
 use crate::limit::queue::Wakeups;
+use crate::quota::value::Quota;
 use crate::time::Time;
 
 impl RateCore {
@@ -70,8 +71,14 @@ impl RateCore {
         }
     }
 
-    /// Gives a key of a new limiter its saved state, and moves it to today's quota as a reload would.
-    pub(crate) fn restore(&self, now: Time, key: Option<Fingerprint>, mut saved: KeyState) {
+    /// Gives a key of a new limiter its saved state, and moves it to `plan` or today's quota as a reload would.
+    pub(crate) fn restore(
+        &self,
+        now: Time,
+        key: Option<Fingerprint>,
+        mut saved: KeyState,
+        plan: Option<&Quota>,
+    ) {
         if saved.is_idle(now) {
             return;
         }
@@ -88,7 +95,10 @@ impl RateCore {
         let mut shard = self.lock_shard(id);
         let mut wakeups = Wakeups::new();
         let (table, mut access) = shard.access(now, key, &mut wakeups);
-        if !saved.meters.follows(&quota) {
+        if let Some(plan) = plan {
+            self.clock.prepare_for(plan);
+            saved.follow(&mut access, Some(plan), &quota);
+        } else if !saved.meters.follows(&quota) {
             saved.follow_default(&mut access, &quota);
         }
         let before = table.len();

@@ -2,7 +2,7 @@
 
 use std::fs::OpenOptions;
 use std::ops::Bound::Unbounded;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use redb::backends::{FileBackend, InMemoryBackend};
@@ -24,11 +24,14 @@ const CACHE_SIZE: usize = 4 << 20;
 pub(super) struct Disk(Arc<Locked>);
 
 #[derive(Debug)]
-struct Locked(FileBackend);
+struct Locked {
+    file: FileBackend,
+    path: PathBuf,
+}
 
 impl Drop for Locked {
     fn drop(&mut self) {
-        _ = self.0.close();
+        _ = self.file.close();
     }
 }
 
@@ -43,7 +46,10 @@ impl Disk {
         if !file.try_lock_range(Unbounded, Unbounded)? {
             return Err("it is already in use, probably by another process".into());
         }
-        let disk = Self(Arc::new(Locked(file)));
+        let disk = Self(Arc::new(Locked {
+            file,
+            path: std::path::absolute(path)?,
+        }));
         match disk.format()? {
             Some(UNFINISHED) => disk.create()?,
             Some(FORMAT) => disk.verify().map_err(|cause| {
@@ -62,8 +68,16 @@ impl Disk {
         Ok(disk)
     }
 
+    /// Writes to a deleted file succeed, and are lost all the same.
+    pub(super) fn check_that_it_exists(&self) -> Result<(), BoxError> {
+        match self.0.path.try_exists() {
+            Ok(false) => Err("it has been deleted".into()),
+            _ => Ok(()),
+        }
+    }
+
     fn file(&self) -> &FileBackend {
-        &self.0.0
+        &self.0.file
     }
 
     fn format(&self) -> Result<Option<u64>, BackendError> {

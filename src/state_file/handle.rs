@@ -10,7 +10,7 @@ use std::{fmt, io};
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-pub(crate) use super::log::Identity;
+use super::log::{Applicant, Identity};
 use super::store::Store;
 use crate::error::{ConfigError, check_name};
 use crate::limit::interface::Sending;
@@ -97,24 +97,21 @@ impl StateFile {
             name: name.into(),
             key: None,
         };
-        Ok(self.attach(identity, quota)?.named(name))
+        let applicant = Applicant {
+            identity,
+            takes_any_key: false,
+            quota,
+            overrides: Vec::new(),
+        };
+        Ok(self.attach(applicant)?.named(name))
     }
 
-    pub(crate) fn attach(
-        &self,
-        identity: Identity,
-        quota: Quota,
-    ) -> Result<RateLimiter, ConfigError> {
-        let core = self.0.store.lock().attach(identity, quota);
+    pub(crate) fn attach(&self, applicant: Applicant) -> Result<RateLimiter, ConfigError> {
+        let core = self.0.store.lock().attach(applicant);
         Ok(RateLimiter {
             core: core.map_err(|cause| ConfigError(describe(&self.0.path, cause)))?,
             saver: Some(self.0.clone()),
         })
-    }
-
-    #[cfg(feature = "config")]
-    pub(crate) fn rename(&self, limiter: &RateLimiter, identity: &Identity) {
-        self.0.store.lock().rename(&limiter.core, identity);
     }
 
     /// Saves now. The future ends when all that was counted before this call is on the disk.

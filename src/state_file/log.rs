@@ -5,13 +5,13 @@
 
 use std::sync::Arc;
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::Handle;
 
 use crate::clock::{Clock, system_time};
 use crate::error::BoxError;
-use crate::key::Fingerprinter;
+use crate::key::{Fingerprinter, Key};
 use crate::quota::value::Quota;
 use crate::rate::shard::SHARDS;
 use crate::rate::shards::RateCore;
@@ -21,6 +21,16 @@ use crate::time::Time;
 const KEYS_PER_PAGE: usize = 1000;
 /// A save tidies at least this many keys, and as many as the last one wrote, so that a rewrite keeps pace.
 const KEYS_PER_SAVE: usize = 16_000;
+
+/// A limit that asks for its log.
+pub(crate) struct Applicant {
+    pub(crate) identity: Identity,
+    /// A limit that code attaches by name keeps its counts under another key, as it does in a reload.
+    pub(crate) takes_any_key: bool,
+    pub(crate) quota: Quota,
+    /// The keys that have a quota of their own.
+    pub(crate) overrides: Vec<(Key, Quota)>,
+}
 
 /// Which limit a log belongs to.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -36,7 +46,7 @@ pub(super) struct Header {
     pub(super) identity: Identity,
     secret: [u128; 3],
     /// One moment, on the limiter's clock and on the system's. The other times are on the limiter's.
-    saved_at: (u64, u64),
+    pub(super) saved_at: (u64, u64),
     /// When nothing in the pages will count any more.
     expiry: u64,
     paused_until: u64,
@@ -120,20 +130,22 @@ impl Log {
         self.writer = None;
     }
 
-    #[cfg(feature = "config")]
-    pub(super) fn discard(&mut self) {
-        self.detach();
-        self.header.expiry = 0;
+    pub(super) fn belongs_to(&self, applicant: &Applicant) -> bool {
+        let (ours, theirs) = (&self.header.identity, &applicant.identity);
+        let has_key = ours.key == theirs.key || (applicant.takes_any_key && ours.key.is_some());
+        ours.name == theirs.name && has_key && !self.has_expired()
     }
 
     /// Makes a limiter that carries on from `pages`, which come newest first.
     pub(super) fn attach(
         &mut self,
-        quota: Quota,
+        applicant: Applicant,
         pages: impl Iterator<Item = Result<(u64, Page), BoxError>>,
     ) -> Result<Arc<RateCore>, BoxError> {
-        let mut core = RateCore::new(quota, Clock::for_rates());
+        let mut core = RateCore::new(applicant.quota, Clock::for_rates());
         core.common.fingerprints = Fingerprinter(self.header.secret);
+        let by_fingerprint = |&(key, quota)| (Some(core.common.fingerprints.of(key)), quota);
+        let overrides: FxHashMap<_, _> = applicant.overrides.iter().map(by_fingerprint).collect();
         let now = core.now();
         let resumption = Resumption {
             theirs: self.header.now(),
@@ -148,7 +160,7 @@ impl Log {
                 if seen.insert(key)
                     && let Some(state) = state
                 {
-                    core.restore(now, key, state);
+                    core.restore(now, key, state, overrides.get(&key));
                 }
             }
         }
@@ -157,6 +169,7 @@ impl Log {
             core.pause_all(pause);
         }
         let core = Arc::new(core);
+        self.header.identity = applicant.identity;
         self.writer = Some(Writer {
             core: core.clone(),
             runtime: Handle::try_current().ok(),

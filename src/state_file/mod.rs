@@ -2,5 +2,5 @@
 
 mod disk;
 pub(crate) mod handle;
-mod log;
+pub(crate) mod log;
 mod store;

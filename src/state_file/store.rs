@@ -7,9 +7,8 @@ use std::sync::Arc;
 use redb::{CompactionMode, Database, ReadableDatabase, ReadableTable, TableDefinition};
 
 use super::disk::Disk;
-use super::log::{Header, Identity, Log, Update};
+use super::log::{Applicant, Header, Log, Update};
 use crate::error::BoxError;
-use crate::quota::value::Quota;
 use crate::rate::shards::RateCore;
 
 /// By the number of their log.
@@ -62,35 +61,35 @@ impl Store {
         Ok(self.database.insert(database))
     }
 
-    fn find(&self, identity: &Identity) -> Option<u64> {
-        let mut logs = self.logs.iter();
-        let found = logs.find(|(_, log)| log.header.identity == *identity && !log.has_expired());
-        found.map(|(&number, _)| number)
+    fn find(&self, applicant: &Applicant) -> Option<u64> {
+        let logs = self
+            .logs
+            .iter()
+            .filter(|(_, log)| log.belongs_to(applicant));
+        let latest = logs.max_by_key(|(_, log)| (log.core().is_some(), log.header.saved_at.1));
+        latest.map(|(&number, _)| number)
     }
 
-    /// The limiter that is in use under `identity`, or else a new one with what the file has of it.
-    pub(super) fn attach(
-        &mut self,
-        identity: Identity,
-        quota: Quota,
-    ) -> Result<Arc<RateCore>, BoxError> {
+    /// The applicant's limiter if that is in use, or else a new one with what the file has of it.
+    pub(super) fn attach(&mut self, applicant: Applicant) -> Result<Arc<RateCore>, BoxError> {
         // A limiter that has been dropped must pass on its counts, but not its settings.
         if self
-            .find(&identity)
+            .find(&applicant)
             .is_some_and(|number| self.logs[&number].is_abandoned())
         {
             _ = self.save(true);
         }
-        let Some(number) = self.find(&identity) else {
+        let Some(number) = self.find(&applicant) else {
             let number = self.logs.last_key_value().map_or(0, |(last, _)| last + 1);
-            let log = self
+            let log = Log::new(Header::new(applicant.identity.clone()));
+            return self
                 .logs
                 .entry(number)
-                .or_insert(Log::new(Header::new(identity)));
-            return log.attach(quota, std::iter::empty());
+                .or_insert(log)
+                .attach(applicant, std::iter::empty());
         };
         if let Some(core) = self.logs[&number].core() {
-            core.set_quota(quota);
+            core.set_quota(applicant.quota);
             return Ok(core.clone());
         }
         let table = self.database()?.begin_read()?.open_table(PAGES)?;
@@ -102,20 +101,7 @@ impl Store {
                 Ok((key.value().1, postcard::from_bytes(page.value())?))
             });
         let log = self.logs.get_mut(&number).expect("it has just been found");
-        log.attach(quota, pages)
-    }
-
-    /// Files a limiter's log under another identity, in place of any that has it.
-    #[cfg(feature = "config")]
-    pub(super) fn rename(&mut self, core: &Arc<RateCore>, identity: &Identity) {
-        for log in self.logs.values_mut() {
-            if log.core().is_some_and(|ours| Arc::ptr_eq(ours, core)) {
-                log.header.identity = identity.clone();
-                log.start_over();
-            } else if log.header.identity == *identity {
-                log.discard();
-            }
-        }
+        log.attach(applicant, pages)
     }
 
     /// A header says when it was saved. Without `all_headers`, only those of logs that have changed are written.
@@ -123,7 +109,8 @@ impl Store {
         self.try_save(all_headers).inspect_err(|_| {
             self.database = None;
             self.logs.values_mut().for_each(Log::start_over);
-        })
+        })?;
+        self.disk.check_that_it_exists()
     }
 
     fn try_save(&mut self, all_headers: bool) -> Result<(), BoxError> {

@@ -81,6 +81,7 @@ fn spellings_of_other_products_and_of_price_lists_are_read() {
         ("10k/mo", "10000/month"),
         ("100 rps", "100/s"),
         ("100QPS, burst 10", "100/s burst 10"),
+        ("9 msgs/s burst 2k tokens", "9/s burst 2000"),
         ("500 RPM", "500/min"),
         ("30k TPM", "30000/min"),
         ("1,000 RPD", "1000/day"),
@@ -118,6 +119,7 @@ fn text_with_two_meanings_names_both() {
         ("2.500 per hour", ["write 2500 ", "or 2.5 "]),
         ("1.125/s", ["write 1125 ", "or 1.1250 "]),
         ("5/1M", ["\"min\"", "\"month\""]),
+        ("10 MB/s", ["may be 10,", "multiply"]),
         ("1M per M", ["\"min\"", "\"month\""]),
     ];
     for (text, meanings) in rows {
@@ -129,7 +131,9 @@ fn text_with_two_meanings_names_both() {
 #[test]
 fn a_word_that_may_change_the_number_is_never_taken_for_a_noun() {
     let counts = "10 MB,10kb,1 GiB,5 megabytes,1 MTok,10 kreq,10ktokens,2B,1 trillion,2 millions,3 dozen,\
-        5 hundred thousand,1 Mio,1k k,1e3,2 x 5,5 万";
+        5 hundred thousand,1 Mio,1k k,1e3,2 x 5,5 万,\
+        10 kilo bytes,10 kilo-bytes,10 k-tokens,10 kchars,10 megs,5 gigs,10 petabytes,5 mill,5 hundred-thousand,\
+        20 percent,100 rps sustained,1000 monthly requests";
     for count in counts.split(',') {
         let error = format!("{count}/s").parse::<Quota>().unwrap_err();
         assert!(error.to_string().contains("ambiguous"), "{count}: {error}");
@@ -148,13 +152,17 @@ fn bad_or_ambiguous_text_names_its_cause() {
         ("100/M", "ambiguous"),
         ("-1/s", "whole number"),
         ("1.5 in any 1s", "whole number"),
-        ("1/s burst 1.5", "whole number"),
+        ("1/s burst 1.5", "a burst is"),
         ("1./s", "not a number"),
         ("1.2.3/s", "whole number"),
         ("0.0001/year", "too fine"),
         ("0.00000000000000000001/s", "too many digits"),
         ("99999999999999999k/s", "too large"),
-        ("10 rps per minute", "two periods"),
+        ("10 rps per minute", "rps"),
+        ("1000/h burst 10 per second", "a burst is"),
+        ("1000/day burst 10 rps", "a burst is"),
+        ("100/s burst 2 times", "a burst is"),
+        ("10/s burst 5,100 rpm", "a burst is"),
         ("100 per user per minute", "user per minute"),
         ("100;w=60", "no period"),
         ("5-M", "no period"),

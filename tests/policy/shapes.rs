@@ -107,12 +107,13 @@ async fn presence_is_asked_of_any_source_and_an_empty_value_counts_against_the_c
 async fn a_crawler_is_known_by_any_of_fifty_words_in_any_case() {
     let words: String = (0..47).map(|n| format!("'crawler{n}x', ")).collect();
     let matches =
-        format!("{{ contains.'header:user-agent' = [{words} 'Bot', 'robots', 'Яндекс'] }}");
+        format!("{{ contains.'header:user-agent' = [{words} 'Bot', 'robots', 'Яндекс', 'οδος'] }}");
     let rows: &[(&[&str], _)] = &[
         (&["Mozilla/5.0 (compatible; GoogleBOT/2.1)"], YES),
         (&["a CRAWLER46X"], YES),
         (&["яНДЕКС/3"], YES),
         (&["é bot"], YES),
+        (&["ΟΔΟΣ"], YES),
         (&["crawler46 b-o-t"], NO),
         (&[], NO),
         (&["curl", "bot"], ONLY_TO_LIMIT),
@@ -206,11 +207,9 @@ async fn no_respelling_of_a_cookie_method_or_path_makes_a_fresh_key() {
         ("PUT /x/y", "id=a", 1),
         ("GET /x/z", "id=a", 1),
         ("POST /x/y", "id=vip", 4),
-        // Cookies that disagree share the key of those that have none.
-        ("GET /x/y", "id=1; id=a", 1),
-        ("GET /x/y", "id=2; id=a", 0),
-        ("GET /x/y", "id=a; %69d=3", 0),
-        ("GET /x/y", "", 0),
+        ("GET /x/y", "id=1; id=a", 0),
+        ("GET /x/y", "id=a; %69d=", 0),
+        ("GET /x/y", "", 1),
     ];
     for (line, cookies, expected) in rows {
         assert_eq!(
@@ -219,6 +218,14 @@ async fn no_respelling_of_a_cookie_method_or_path_makes_a_fresh_key() {
             "{line} {cookies}"
         );
     }
+    let ambiguous = send(&service, request("GET /", &[("cookie", "id=1; id=2")])).await;
+    assert_eq!(
+        (
+            ambiguous.status().as_u16(),
+            header(&ambiguous, "retry-after")
+        ),
+        (400, None)
+    );
     let key = limits.admin().for_key("a", ["a", "get", "/x//y"]).unwrap();
     key.reset().await.unwrap();
     assert_eq!(served(&service, "GET /x/y", &[("cookie", "id=a")]).await, 1);

@@ -37,8 +37,7 @@ pub(crate) fn fold_case(text: &[u8]) -> Cow<'_, [u8]> {
         return text.into();
     }
     let text = String::from_utf8_lossy(text);
-    let lower: String = text.chars().flat_map(char::to_lowercase).collect();
-    lower.into_bytes().into()
+    text.to_lowercase().replace('ς', "σ").into_bytes().into()
 }
 
 impl Vocabulary {

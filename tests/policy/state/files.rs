@@ -136,6 +136,17 @@ fn a_mistake_in_the_table_shows_a_right_one() {
     }
 }
 
+#[cfg(unix)]
+#[tokio::test]
+async fn a_file_that_is_deleted_while_in_use_is_reported() {
+    let host = Host::new();
+    let file = StateFile::open(host.path()).unwrap();
+    file.flush().await.unwrap();
+    std::fs::remove_file(host.path()).unwrap();
+    let error = file.flush().await.unwrap_err().to_string();
+    assert!(error.contains("deleted"), "{error}");
+}
+
 #[tokio::test]
 async fn a_check_does_not_open_the_file() {
     let (host, file) = (Host::new(), "rate.a = { match = 'all', quota = '1/day' }");

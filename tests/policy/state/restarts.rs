@@ -124,6 +124,55 @@ async fn a_deploy_that_is_rolled_back_finds_its_counts() {
 }
 
 #[tokio::test]
+async fn a_file_that_is_refused_changes_no_count() {
+    let (host, good) = (Host::new(), by_user("quota = '9/day'"));
+    host.start(&good).serve(8, ADA).await;
+    let smaller = by_user("quota = '1/day', max_keys = 1");
+    for bad in [
+        smaller.replace("max_keys", "cost = 'app:none', max_keys"),
+        smaller + "\nrate.z = { match.has = 'app:none', quota = '1/s' }",
+    ] {
+        Limits::new(host.config(&bad)).layer().unwrap_err();
+        let running = host.start("");
+        running.limits.reload(host.config(&bad)).unwrap_err();
+    }
+    let named = Limits::new(
+        host.config("rate.api = { key = 'header:user', cost = 'app:none', quota = '1/day' }"),
+    );
+    named.rate("api").unwrap_err();
+    drop(named);
+    assert_eq!(host.start(&good).serve(9, ADA).await, 1);
+}
+
+#[tokio::test]
+async fn a_new_override_applies_before_a_new_default_as_in_a_reload() {
+    let host = Host::new();
+    host.start(&by_user("quota = '20/day'")).serve(8, ADA).await;
+    let new = by_user("quota = '2/day', overrides.ada = '20/day'");
+    assert_eq!(host.start(&new).serve(30, ADA).await, 12);
+}
+
+#[test]
+fn a_limit_by_name_keeps_its_counts_under_any_key_as_in_a_reload() {
+    let host = Host::new();
+    let file = |key| {
+        host.config(&format!(
+            "rate.api = {{ key = 'header:{key}', quota = '9/day' }}"
+        ))
+    };
+    for (round, [at_start, after_reload]) in [["a", "a"], ["b", "a"], ["a", "b"], ["a", "a"]]
+        .into_iter()
+        .enumerate()
+    {
+        let limits = Limits::new(file(at_start));
+        let rate = limits.limiter("api").unwrap();
+        limits.reload(file(after_reload)).unwrap();
+        assert_eq!(left(&rate, 1), 9 - round as u64);
+        take(&rate, 1, 1);
+    }
+}
+
+#[tokio::test]
 async fn reloads_and_the_state_file_agree() {
     let (host, first) = (Host::new(), by_user("quota = '9/day'"));
     let named = "\nrate.named = { key = 'header:user', quota = '9/day' }";
