@@ -57,7 +57,7 @@ pub struct ClientAddress {
 
 /// The address or the cookie that tells who is asking is needed, and is unknown for this reason.
 #[derive(Clone, Copy)]
-pub(crate) struct NoAddress(pub(crate) Reason);
+pub(crate) struct Unidentified(pub(crate) Reason);
 
 /// What [`ClientAddress`] can read. Users can neither name nor implement this.
 pub trait AnyRequest {
@@ -223,7 +223,7 @@ impl ClientAddress {
     }
 
     #[inline]
-    pub(super) fn find(&self, req: &impl AnyRequest) -> Result<IpAddr, NoAddress> {
+    pub(super) fn find(&self, req: &impl AnyRequest) -> Result<IpAddr, Unidentified> {
         let (headers, extensions) = req.head();
         let peer = peer(extensions).map(|peer| peer.to_canonical());
         if self.proxies.include(peer)
@@ -233,11 +233,11 @@ impl ClientAddress {
         {
             return Ok(client);
         }
-        let peer = peer.ok_or(NoAddress(Reason::NoAddress))?;
+        let peer = peer.ok_or(Unidentified(Reason::NoAddress))?;
         let seems_a_proxy =
             is_private(peer) && !self.proxies.are_ruled_out() && forwarded::names_a_client(headers);
         if seems_a_proxy && self.proxies.are_unknown() {
-            return Err(NoAddress(Reason::UnlistedProxy));
+            return Err(Unidentified(Reason::UnlistedProxy));
         }
         #[cfg(feature = "tracing")]
         if seems_a_proxy {
@@ -297,14 +297,14 @@ fn warn_of_unread_header(header: &HeaderName) {
 
 thread_local! {
     /// Why `ip` last returned `None`. A user's closure has no other way to pass that on.
-    static LAST_FAILURE: Cell<Option<NoAddress>> = const { Cell::new(None) };
+    static LAST_FAILURE: Cell<Option<Unidentified>> = const { Cell::new(None) };
 }
 
 /// Runs a user's closure. If that finds nothing for lack of an address, all clients would share one key.
 #[inline]
 pub(crate) fn unless_address_failed<T>(
     find: impl FnOnce() -> Option<T>,
-) -> Result<Option<T>, NoAddress> {
+) -> Result<Option<T>, Unidentified> {
     LAST_FAILURE.set(None);
     match find() {
         None => LAST_FAILURE.get().map_or(Ok(None), Err),

@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use http::HeaderMap;
 use http::header::COOKIE;
 
-use super::address::NoAddress;
+use super::address::Unidentified;
 use super::path::decode;
 use crate::rejection::Reason;
 
@@ -24,13 +24,13 @@ pub(crate) fn all(headers: &HeaderMap) -> impl Iterator<Item = (Cow<'_, [u8]>, C
 pub(crate) fn value<'a>(
     headers: &'a HeaderMap,
     name: &str,
-) -> Result<Option<Cow<'a, [u8]>>, NoAddress> {
+) -> Result<Option<Cow<'a, [u8]>>, Unidentified> {
     let named = all(headers).filter(|cookie| cookie.0 == name.as_bytes());
     let mut values = named.map(|(_, value)| value);
     let first = values.next();
     match values.all(|other| Some(other) == first) {
         true => Ok(first),
-        false => Err(NoAddress(Reason::AmbiguousCookie)),
+        false => Err(Unidentified(Reason::AmbiguousCookie)),
     }
 }
 

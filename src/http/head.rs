@@ -7,7 +7,7 @@ use http::header::{CONTENT_LENGTH, TRANSFER_ENCODING};
 use http::request::Parts;
 use http_body::Body;
 
-use super::address::{ClientAddress, NoAddress};
+use super::address::{ClientAddress, Unidentified};
 use super::path::Path;
 use super::request_body::can_wrap;
 use super::text::digits;
@@ -22,7 +22,7 @@ use crate::limit::decision::Unit;
 pub struct Head {
     pub(crate) parts: Parts,
     /// The address, and where the settings are that found it. They outlive the head.
-    client: Cell<Option<(usize, Result<IpAddr, NoAddress>)>>,
+    client: Cell<Option<(usize, Result<IpAddr, Unidentified>)>>,
     path: OnceCell<Path>,
     nested_path: OnceCell<Option<Box<Path>>>,
     body: BodyFacts,
@@ -111,7 +111,7 @@ impl Head {
     }
 
     #[inline]
-    pub(crate) fn address(&self, settings: &ClientAddress) -> Result<IpAddr, NoAddress> {
+    pub(crate) fn address(&self, settings: &ClientAddress) -> Result<IpAddr, Unidentified> {
         let id = std::ptr::from_ref(settings).addr();
         if let Some((found_by, address)) = self.client.get()
             && found_by == id
@@ -124,7 +124,10 @@ impl Head {
     }
 
     #[inline]
-    pub(crate) fn address_key(&self, settings: &ClientAddress) -> Result<Option<Key>, NoAddress> {
+    pub(crate) fn address_key(
+        &self,
+        settings: &ClientAddress,
+    ) -> Result<Option<Key>, Unidentified> {
         Ok(Some(settings.key_of(self.address(settings)?)))
     }
 }

@@ -5,15 +5,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::http::address::{NoAddress, unless_address_failed};
+use crate::http::address::{Unidentified, unless_address_failed};
 use crate::key::Key;
 use crate::limit::class::{Outcome, Priority};
 use crate::limit::decision::{Demand, Plan, Unit};
 use crate::rejection::Reason;
 
-pub(crate) type RequestHook<Q, T> = Arc<dyn Fn(&Q) -> Result<T, NoAddress> + Send + Sync>;
+pub(crate) type RequestHook<Q, T> = Arc<dyn Fn(&Q) -> Result<T, Unidentified> + Send + Sync>;
 /// It is told the request's key, which can have a plan of its own.
-type PlanHook<Q> = Arc<dyn Fn(&Q, Option<Key>) -> Result<Option<Plan>, NoAddress> + Send + Sync>;
+type PlanHook<Q> = Arc<dyn Fn(&Q, Option<Key>) -> Result<Option<Plan>, Unidentified> + Send + Sync>;
 type RefusalHook<Q> = Arc<dyn Fn(&Q, Key) + Send + Sync>;
 type EndingHook<E, T> = Arc<dyn Fn(&E) -> T + Send + Sync>;
 
@@ -43,7 +43,7 @@ impl<Q, E> Hooks<Q, E> {
     /// Fills in what `req` wants of the rule. A request that the rule leaves out costs nothing.
     #[inline]
     pub(super) fn read(&self, req: &Q, demand: &mut Demand) {
-        let lacks = &mut demand.no_address;
+        let lacks = &mut demand.unidentified;
         let is_left_out = ask(self.only.as_ref(), req, lacks) == Some(false)
             || ask(self.except.as_ref(), req, lacks) == Some(true);
         if is_left_out {
@@ -128,16 +128,16 @@ pub(crate) fn capped<E>(
 fn ask<Q, T>(
     hook: Option<&RequestHook<Q, T>>,
     req: &Q,
-    no_address: &mut Option<Reason>,
+    unidentified: &mut Option<Reason>,
 ) -> Option<T> {
-    note(hook?(req), no_address)
+    note(hook?(req), unidentified)
 }
 
 /// Reading goes on without an address, because the request's plan may not need one.
 #[inline]
-fn note<T>(answer: Result<T, NoAddress>, no_address: &mut Option<Reason>) -> Option<T> {
+fn note<T>(answer: Result<T, Unidentified>, unidentified: &mut Option<Reason>) -> Option<T> {
     answer
-        .map_err(|NoAddress(reason)| *no_address = Some(reason))
+        .map_err(|Unidentified(reason)| *unidentified = Some(reason))
         .ok()
 }
 

@@ -236,7 +236,7 @@ impl Gate {
 
     /// How full a rate limit is. Clients must not notice one in shadow mode, so that has no levels.
     pub(super) fn levels(&self, demand: &Demand) -> Levels {
-        let is_counted = self.limits(demand) && demand.no_address.is_none();
+        let is_counted = self.limits(demand) && demand.unidentified.is_none();
         let rate = self.limit.as_rate().filter(|_| is_counted);
         rate.map(|rate| rate.levels(demand)).unwrap_or_default()
     }

@@ -81,7 +81,7 @@ impl Common {
             return Ok(false);
         }
         // Where nobody is limited, it does not matter who is asking.
-        if let Some(reason) = demand.no_address
+        if let Some(reason) = demand.unidentified
             && self.limit_for(demand) < u64::MAX
         {
             return Err(reason);

@@ -23,7 +23,7 @@ pub(crate) struct Demand {
     pub(crate) weight: u32,
     pub(crate) priority: Priority,
     /// Why it is unknown who is asking, if reading the request needed to know.
-    pub(crate) no_address: Option<Reason>,
+    pub(crate) unidentified: Option<Reason>,
 }
 
 /// What a cost counts.
@@ -78,7 +78,7 @@ impl Demand {
             tenant: None,
             weight: 1,
             priority: Priority::Normal,
-            no_address: None,
+            unidentified: None,
         }
     }
 

@@ -11,7 +11,7 @@ use super::matching::set::MatchSet;
 use super::matching::source::{AppValue, Facts, rooted};
 use super::overrides::Overrides;
 use super::top_keys::MAX_TEXT;
-use crate::http::address::{ClientAddress, NoAddress};
+use crate::http::address::{ClientAddress, Unidentified};
 use crate::http::head::Head;
 use crate::http::{cookies, credentials};
 use crate::key::Key;
@@ -49,7 +49,7 @@ impl Value {
         &self,
         facts: &Facts<'_>,
         f: impl FnOnce(&[u8]) -> T,
-    ) -> Result<Option<T>, NoAddress> {
+    ) -> Result<Option<T>, Unidentified> {
         Ok(match self {
             Self::Address => facts
                 .address()?
@@ -84,7 +84,7 @@ impl Value {
         }
     }
 
-    fn key(&self, facts: &Facts<'_>) -> Result<Option<Key>, NoAddress> {
+    fn key(&self, facts: &Facts<'_>) -> Result<Option<Key>, Unidentified> {
         self.with_text(facts, |text| Key::new(text))
     }
 

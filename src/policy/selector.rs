@@ -10,7 +10,7 @@ use super::matching::source::{AppValues, Facts};
 #[cfg(feature = "metrics")]
 use super::metrics::EarlyRefusals;
 use super::reading::Reading;
-use crate::http::address::{ClientAddress, NoAddress};
+use crate::http::address::{ClientAddress, Unidentified};
 use crate::http::head::Head;
 use crate::http::path::Strictness;
 use crate::layer::policy::Selection;
@@ -29,7 +29,7 @@ pub(crate) struct Matcher {
     #[cfg(feature = "metrics")]
     refusals: EarlyRefusals,
     #[cfg(feature = "tracing")]
-    no_address: crate::warning::Warning,
+    unidentified: crate::warning::Warning,
 }
 
 pub(crate) struct MatchedLimit {
@@ -80,7 +80,7 @@ impl Matcher {
             #[cfg(feature = "metrics")]
             refusals: EarlyRefusals::new(),
             #[cfg(feature = "tracing")]
-            no_address: crate::warning::Warning::new(),
+            unidentified: crate::warning::Warning::new(),
         })
     }
 
@@ -90,7 +90,7 @@ impl Matcher {
         &self,
         facts: &Facts<'_>,
         selection: &mut Selection,
-    ) -> Result<Judgement, NoAddress> {
+    ) -> Result<Judgement, Unidentified> {
         if self.block.holds(facts)? {
             return Ok(Judgement::Blocked);
         }
@@ -107,10 +107,10 @@ impl Matcher {
         let reason = match self.judge(&Facts::new(head, &self.client), selection) {
             Ok(Judgement::Limited | Judgement::Exempt) => return Ok(()),
             Ok(Judgement::Blocked) => Reason::Blocked,
-            Err(NoAddress(reason)) => reason,
+            Err(Unidentified(reason)) => reason,
         };
         #[cfg(feature = "tracing")]
-        if reason != Reason::Blocked && self.no_address.is_due() {
+        if reason != Reason::Blocked && self.unidentified.is_due() {
             let reason = reason.message();
             tracing::warn!(target: "tower_weir", limit = "requests", kind = "policy", reason, "refusing requests");
         }

@@ -6,7 +6,7 @@ use http::request::Parts;
 use super::error::{AdminError, no_usage};
 use super::scope::AdminScope;
 use super::spellings;
-use crate::http::address::NoAddress;
+use crate::http::address::Unidentified;
 use crate::http::head::Head;
 use crate::layer::policy::Selection;
 use crate::limit::interface::Limit;
@@ -177,9 +177,12 @@ impl Admin {
             client: &matcher.client,
             supposed,
         };
-        let no_address = |NoAddress(reason)| Rejection::new(reason, None);
+        let unidentified = |Unidentified(reason)| Rejection::new(reason, None);
         let mut selection = Selection::new();
-        match matcher.judge(&facts, &mut selection).map_err(no_address)? {
+        match matcher
+            .judge(&facts, &mut selection)
+            .map_err(unidentified)?
+        {
             Judgement::Blocked => return Ok(Explanation::Blocked),
             Judgement::Exempt => return Ok(Explanation::Exempt),
             Judgement::Limited => {}
@@ -191,7 +194,7 @@ impl Admin {
                 name,
                 reading,
             } = &matcher.limits[index];
-            if !reading.except.holds(&facts).map_err(no_address)? {
+            if !reading.except.holds(&facts).map_err(unidentified)? {
                 names.push(format!("{}.{name}", kind.label()));
             }
         }

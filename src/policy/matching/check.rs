@@ -7,7 +7,7 @@ use super::clause::{Clause, Test};
 use super::source::{AppValues, Facts, Source};
 use super::texts::{Found, Text, Texts};
 use super::vocabulary::EMPTY;
-use crate::http::address::NoAddress;
+use crate::http::address::Unidentified;
 use crate::http::path::Strictness;
 use crate::http::pattern_set::PatternSet;
 use crate::http::ranges::Ranges;
@@ -65,7 +65,7 @@ impl Check {
     }
 
     /// The address is needed only if all else holds.
-    pub(super) fn holds(&self, findings: &Findings<'_>) -> Result<bool, NoAddress> {
+    pub(super) fn holds(&self, findings: &Findings<'_>) -> Result<bool, Unidentified> {
         if !self.patterns.is_empty() && !overlap(&self.patterns, &findings.patterns) {
             return Ok(false);
         }
@@ -93,7 +93,7 @@ impl Check {
 }
 
 impl Findings<'_> {
-    fn fit(&self, wanted: &[Text]) -> Result<bool, NoAddress> {
+    fn fit(&self, wanted: &[Text]) -> Result<bool, Unidentified> {
         let (field, _) = wanted[0];
         let readings = self.fields.readings_of(field)?;
         if self.strictness == Strictness::AnyReading || self.known.has_parts(field) {
@@ -103,7 +103,7 @@ impl Findings<'_> {
         Ok(!readings.is_empty() && readings.iter().all(is_wanted))
     }
 
-    fn has_one_of(&self, fields: &[usize], even_if_empty: bool) -> Result<bool, NoAddress> {
+    fn has_one_of(&self, fields: &[usize], even_if_empty: bool) -> Result<bool, Unidentified> {
         let mut if_none_is_present = Ok(false);
         for &field in fields {
             match self.fields.readings_of(field) {

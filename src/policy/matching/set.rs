@@ -7,7 +7,7 @@ use super::clause::Clause;
 use super::index::Index;
 use super::source::{AppValues, Facts};
 use super::texts::Texts;
-use crate::http::address::NoAddress;
+use crate::http::address::Unidentified;
 use crate::http::path::Strictness;
 use crate::http::pattern_set::PatternSet;
 use crate::layer::policy::Selection;
@@ -53,7 +53,7 @@ impl MatchSet {
 
     /// Whether any clause holds. The address is needed only if none holds without it.
     #[inline]
-    pub(crate) fn holds(&self, facts: &Facts<'_>) -> Result<bool, NoAddress> {
+    pub(crate) fn holds(&self, facts: &Facts<'_>) -> Result<bool, Unidentified> {
         if self.checks.is_empty() {
             return Ok(false);
         }
@@ -70,7 +70,7 @@ impl MatchSet {
     }
 
     /// The tags of the clauses that hold, in ascending order and each once.
-    pub(crate) fn tags(&self, facts: &Facts<'_>, tags: &mut Selection) -> Result<(), NoAddress> {
+    pub(crate) fn tags(&self, facts: &Facts<'_>, tags: &mut Selection) -> Result<(), Unidentified> {
         let findings = self.find(facts);
         for position in self.index.candidates(&findings) {
             let tag = self.tags[position];

@@ -11,7 +11,7 @@ use http::{HeaderName, Method};
 use smallvec::SmallVec;
 
 use crate::error::excerpt;
-use crate::http::address::{ClientAddress, NoAddress, unless_address_failed};
+use crate::http::address::{ClientAddress, Unidentified, unless_address_failed};
 use crate::http::head::Head;
 use crate::http::path::{self, Segments};
 use crate::http::text::digits;
@@ -112,7 +112,7 @@ enum Read {
 }
 
 impl AppValue {
-    pub(crate) fn number(&self, req: &Parts) -> Result<Option<u64>, NoAddress> {
+    pub(crate) fn number(&self, req: &Parts) -> Result<Option<u64>, Unidentified> {
         unless_address_failed(|| match &self.read {
             Read::Number(read) => read(req),
             Read::Text(read) => digits(read(req)?.trim().as_bytes()),
@@ -190,7 +190,7 @@ impl<'a> Facts<'a> {
     }
 
     /// A request that is only being explained need not have one.
-    pub(crate) fn address(&self) -> Result<Option<IpAddr>, NoAddress> {
+    pub(crate) fn address(&self) -> Result<Option<IpAddr>, Unidentified> {
         match self.supposed {
             Some(supposed) => Ok(supposed.address),
             None => self.head.address(self.client).map(Some),
@@ -222,7 +222,7 @@ impl<'a> Facts<'a> {
         &self,
         value: &AppValue,
         f: impl FnOnce(&[u8]) -> T,
-    ) -> Result<Option<T>, NoAddress> {
+    ) -> Result<Option<T>, Unidentified> {
         unless_address_failed(|| match (self.supposed, &value.read) {
             (Some(supposed), _) => supposed
                 .app_values

@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 use super::clause::{Field, Values};
 use super::source::{AppValue, AppValues, Facts, Source, rooted};
 use super::vocabulary::Vocabulary;
-use crate::http::address::NoAddress;
+use crate::http::address::Unidentified;
 use crate::http::path::Strictness;
 use crate::http::{cookies, credentials, host};
 
@@ -47,7 +47,7 @@ pub(super) struct Found {
     /// In ascending order, and each once.
     pub(super) texts: SmallVec<[Text; 4]>,
     /// The application's values that are unknown for lack of an address.
-    pub(super) unknown: Vec<(usize, NoAddress)>,
+    pub(super) unknown: Vec<(usize, Unidentified)>,
 }
 
 impl Texts {
@@ -193,7 +193,7 @@ impl Readings<'_> {
 }
 
 impl Found {
-    pub(super) fn readings_of(&self, field: usize) -> Result<&[Text], NoAddress> {
+    pub(super) fn readings_of(&self, field: usize) -> Result<&[Text], Unidentified> {
         if let Some(&(_, cause)) = self.unknown.iter().find(|unknown| unknown.0 == field) {
             return Err(cause);
         }
@@ -209,7 +209,7 @@ impl Reader {
         facts: &Facts<'_>,
         strictness: Strictness,
         mut f: impl FnMut(&[u8]),
-    ) -> Result<(), NoAddress> {
+    ) -> Result<(), Unidentified> {
         match self {
             Self::App(value) => _ = facts.with_app(value, f)?,
             Self::Host => host::hosts(facts.req()).for_each(|host| f(&host)),
