@@ -12,7 +12,7 @@ use self::common::{ratios, spread};
 
 /// A turn is long enough to contain several saves.
 const TURN: Duration = Duration::from_secs(1);
-const TURNS: usize = 9;
+const TURNS: usize = 21;
 /// Requests a second while pauses are measured. Deciding without a break would mostly measure the scheduler.
 const PACE: u64 = 100_000;
 

@@ -77,7 +77,12 @@ fn parse_decimal(what: &str, text: &str) -> Result<(u64, u64), String> {
     // No group of thousands follows a zero, so that comma is a decimal one.
     let with_comma = text.strip_prefix("0,").map(|decimals| ("0", decimals));
     let Some((whole, decimals)) = with_comma.or(text.split_once('.')) else {
-        return Ok((parse_number(what, text)?, 1));
+        let hint = if text.contains(',') {
+            "; a fraction has a point, as in 1.5"
+        } else {
+            ""
+        };
+        return Ok((parse_number(what, text).map_err(|cause| cause + hint)?, 1));
     };
     if decimals.contains('.') {
         return Ok((parse_number(what, &text.replace('.', ","))?, 1));

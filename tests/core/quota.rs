@@ -166,7 +166,7 @@ fn bad_or_ambiguous_text_names_its_cause() {
         ("100 per user per minute", "user per minute"),
         ("100;w=60", "no period"),
         ("5-M", "no period"),
-        ("1,5/s", "whole number"),
+        ("1,5/s", "a fraction has a point"),
         ("/s", "whole number"),
         ("99999999999999999999/s", "too large"),
         ("1/s burst", "burst"),
