@@ -23,6 +23,7 @@ fn file(version: u64) -> String {
     let step = version % 3 + 1;
     format!(
         r#"
+        state.path = "policy.state"
         requests.block = {{ app = {{ user = "blocked" }} }}
         requests.exempt = {{ path = "/healthz" }}
 
