@@ -19,7 +19,7 @@ use crate::rate::state::record::{Page, Resumption};
 use crate::time::Time;
 
 const KEYS_PER_PAGE: usize = 1000;
-/// A save tidies at least this many keys, and as many as the last one wrote, so that a rewrite keeps pace.
+/// A save tidies at least this many keys, and half as many as the last one wrote, so that a rewrite keeps pace.
 const KEYS_PER_SAVE: usize = 16_000;
 
 /// A limit that asks for its log.
