@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use redb::backends::{FileBackend, InMemoryBackend};
-use redb::{BackendError, Database, DatabaseError, StorageBackend};
+use redb::{BackendError, Builder, Database, DatabaseError, StorageBackend};
 
 use crate::error::BoxError;
 
@@ -16,7 +16,7 @@ const FORMAT: u64 = 1;
 const UNFINISHED: u64 = 0;
 /// Where the database starts, so that its pages are aligned with those of the disk.
 const START: u64 = 4096;
-/// Pages are read once, so a cache would only take memory.
+/// Pages are read once, so redb's default of 1 GiB would only take memory.
 const CACHE_SIZE: usize = 4 << 20;
 
 /// The lock on the file is held here and not by redb, so it lasts while a failed database is opened again.
@@ -119,18 +119,21 @@ impl Disk {
         copy.set_len(bytes.len() as u64)?;
         copy.write(0, &bytes)?;
         drop(bytes);
-        let mut builder = Database::builder();
-        builder.set_cache_size(CACHE_SIZE);
-        builder.set_check_integrity_on_open(true);
-        builder.create_with_backend(copy)?;
+        builder()
+            .set_check_integrity_on_open(true)
+            .create_with_backend(copy)?;
         Ok(())
     }
 
     pub(super) fn database(&self) -> Result<Database, DatabaseError> {
-        let mut builder = Database::builder();
-        builder.set_cache_size(CACHE_SIZE);
-        builder.create_with_backend(self.clone())
+        builder().create_with_backend(self.clone())
     }
+}
+
+fn builder() -> Builder {
+    let mut builder = Database::builder();
+    builder.set_cache_size(CACHE_SIZE);
+    builder
 }
 
 impl StorageBackend for Disk {

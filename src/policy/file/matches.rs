@@ -10,8 +10,8 @@ use serde::Deserialize;
 use super::forms::{AnyForm, Flexible, FromText, List, Text};
 use super::values::Word;
 use crate::error::excerpt;
+use crate::http::host;
 use crate::http::ranges::parse_range;
-use crate::http::{credentials, host};
 use crate::policy::matching::clause::{Clause, Field, MAX_HOST, Test, Values, WILDCARD};
 use crate::policy::matching::route::Route;
 use crate::policy::matching::source::Source;
@@ -132,6 +132,15 @@ fn may_be_absent(field: &str, list: Option<List<Text<Source>>>) -> Result<Vec<So
     Ok(sources)
 }
 
+fn equal_to(
+    source: Source,
+    name: &str,
+    values: List<AnyForm<Word>>,
+) -> Result<(Field, Values), String> {
+    let spelt: Result<_, _> = filled(name, Some(values), |word| source.spell(&word.0.0))?;
+    Ok(((source, Test::Equals), spelt?))
+}
+
 fn containing(source: &str, words: List<AnyForm<Word>>) -> Result<(Field, Values), String> {
     let source = Source::parse(source)?;
     let folded = |word: AnyForm<Word>| fold_case(word.0.0.as_bytes()).to_ascii_lowercase();
@@ -169,27 +178,19 @@ impl MatchTable {
         for (name, values) in self.header.into_iter().flatten() {
             let header = HeaderName::from_text(name.trim())?;
             if header != HOST {
-                let line = |word: AnyForm<Word>| {
-                    credentials::normalize(&header, word.0.0.as_bytes()).into()
-                };
-                let lines = filled(&name, Some(values), line)?;
                 clause
                     .texts
-                    .push(((Source::Header(header), Test::Equals), lines));
+                    .push(equal_to(Source::Header(header), &name, values)?);
             } else if hosts.is_empty() {
                 // HTTP/2 has no such header.
-                let host = |word: AnyForm<Word>| host::normalize(word.0.0.as_bytes()).to_vec();
-                hosts = filled(&name, Some(values), host)?;
+                (_, hosts) = equal_to(Source::Host, &name, values)?;
             } else {
                 return Err("the host is given twice".into());
             }
         }
         for (name, values) in self.app.into_iter().flatten() {
-            let field = (Source::App(name.trim().into()), Test::Equals);
-            let word = |word: AnyForm<Word>| word.0.0.into_bytes();
-            clause
-                .texts
-                .push((field, filled(&name, Some(values), word)?));
+            let source = Source::App(name.trim().into());
+            clause.texts.push(equal_to(source, &name, values)?);
         }
         for (source, words) in self.contains.into_iter().flatten() {
             clause.texts.push(containing(&source, words)?);
