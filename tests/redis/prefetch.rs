@@ -1,7 +1,7 @@
 //! Replicas that buy tokens ahead.
 
 use tokio::time::{Instant, sleep};
-use tower_weir::{Quota, RedisRateLimiter, RedisStore};
+use tower_weir::{Key, Quota, RedisRateLimiter, RedisRateScope, RedisStore};
 
 use crate::server::*;
 use crate::support::*;
@@ -98,22 +98,45 @@ async fn a_small_quota_stays_exact_and_a_window_is_an_error() {
     );
 }
 
-#[tokio::test]
-async fn tokens_that_were_bought_under_an_old_quota_are_not_spent_under_a_new_one() {
+/// Changes to two tokens a day after each number of requests, so that some changes meet an order under way.
+async fn assert_a_change_leaves_two_tokens(change: fn(&RedisRateLimiter) -> RedisRateScope<'_>) {
     let server = Server::start().await;
-    let quota = Quota::per_second(1000).burst(100_000);
-    let rate = RedisRateLimiter::new(&server.store(), "api", quota).unwrap();
-    let rate = rate.prefetch(secs(10)).unwrap();
-    for _ in 0..500 {
-        rate.try_acquire(1).await.unwrap();
+    let (store, quota) = (server.store(), Quota::per_second(1000).burst(100_000));
+    for requests in 1..=140 {
+        let rate = RedisRateLimiter::new(&store, &format!("api{requests}"), quota).unwrap();
+        let rate = rate.prefetch(secs(10)).unwrap();
+        for _ in 0..requests {
+            rate.for_key(Key::new("a")).try_acquire(1).await.unwrap();
+        }
+        let key = change(&rate);
+        let mut admitted = 0;
+        for _ in 0..10 {
+            admitted += u64::from(key.try_acquire(1).await.is_ok());
+        }
+        store.flush().await.unwrap();
+        let left = key.available().await.unwrap();
+        assert_eq!((admitted, left), (2, 0), "after {requests} requests");
+        assert_eq!(rate.snapshot().admitted(), requests + 2);
     }
-    assert!(server.script_calls() < 400);
-    rate.set_quota(Quota::per_day(2)).unwrap();
-    let mut admitted = 0;
-    for _ in 0..10 {
-        admitted += u64::from(rate.try_acquire(1).await.is_ok());
-    }
-    assert_eq!((admitted, rate.snapshot().admitted()), (2, 502));
+    let calls = server.script_calls();
+    assert!(calls < 5000, "{calls} round trips for 9,870 requests");
+}
+
+#[tokio::test]
+async fn tokens_that_were_bought_ahead_neither_add_to_a_new_quota_nor_take_from_it() {
+    assert_a_change_leaves_two_tokens(|rate| {
+        rate.set_quota(Quota::per_day(2)).unwrap();
+        rate.for_key(Key::new("a"))
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn tokens_that_were_bought_ahead_neither_add_to_a_new_plan_nor_take_from_it() {
+    assert_a_change_leaves_two_tokens(|rate| {
+        rate.for_key(Key::new("a")).with_plan(Quota::per_day(2))
+    })
+    .await;
 }
 
 #[tokio::test]

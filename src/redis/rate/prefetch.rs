@@ -10,6 +10,7 @@ use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
 
 use super::journal::Journal;
 use super::known::Known;
@@ -36,11 +37,7 @@ impl Known {
         horizon: Nanos,
     ) -> Draw {
         self.demand.record(now, cost, horizon);
-        match self
-            .stock
-            .as_mut()
-            .filter(|stock| stock.quota.parts() == quota.parts())
-        {
+        match self.stock.as_mut().filter(|stock| stock.follows(quota)) {
             Some(stock) => stock.take(now, cost, self.heard_at),
             None => Draw {
                 supply: Supply::AskTheStore,
@@ -78,8 +75,19 @@ impl Known {
             last_wait: (self.refusal.due - self.heard_at).min(Nanos::SECOND),
             low_water: None,
             running_low: running_low.clone(),
+            order: None,
         }));
         Some(Errand::Start(running_low))
+    }
+
+    /// Closes a stock of another quota. If that has an order under way, it returns the order instead.
+    fn try_close_old_stock(&mut self, quota: &Quota) -> Option<CancellationToken> {
+        let stock = self.stock.as_ref().filter(|stock| !stock.follows(quota))?;
+        let order = stock.order.clone().filter(|order| !order.is_cancelled());
+        if order.is_none() {
+            self.stock = None;
+        }
+        order
     }
 
     /// Returns false if there is no stock to put them into.
@@ -128,6 +136,18 @@ impl SharedRate {
         }
     }
 
+    /// Gives back a stock that was bought under another quota, ahead of the operation that follows.
+    ///
+    /// The store converts a balance to the quota of each order or request. A late order would therefore use
+    /// up the new quota's tokens, and a late refund would add to them. An order starts under the key's lock
+    /// and only for an open stock, so none can follow the refund.
+    pub(super) async fn close_old_stock(&self, key: Option<Key>, quota: &Quota) {
+        let try_close = |known: &mut Known| known.try_close_old_stock(quota);
+        while let Some(order) = self.with_known(key, try_close).flatten() {
+            order.cancelled().await;
+        }
+    }
+
     /// Runs `f` on the key, unless its stock is no longer the one that belongs to `running_low`.
     fn with_stock<T>(
         &self,
@@ -149,8 +169,11 @@ impl SharedRate {
         // A flush closes the stock, and must then wait for this order to go back.
         let _unfinished = self.store().unfinished().token();
         let horizon = self.prefetch_horizon();
+        let under_way = CancellationToken::new();
+        let _ends_the_order = under_way.drop_guard_ref();
         let (quota, (batch, low_water), held) =
             self.with_stock(key, running_low, |stock, demand| {
+                stock.order = Some(under_way.clone());
                 (stock.quota, stock.next_batch(demand, horizon), stock.tokens)
             })?;
         let order = batch.saturating_sub(held);

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
 
 use super::journal::Journal;
 use super::ops::{RateOp, RateVerb};
@@ -63,6 +64,8 @@ pub(super) struct Stock {
     /// The stock is topped up when it falls to this. `None` while an order is under way.
     pub(super) low_water: Option<u64>,
     pub(super) running_low: Arc<Notify>,
+    /// The latest order. It is cancelled once its answer is in the stock.
+    pub(super) order: Option<CancellationToken>,
 }
 
 impl Drop for Stock {
@@ -113,6 +116,11 @@ pub(super) fn largest_batch(quota: &Quota, horizon: Nanos) -> u64 {
 }
 
 impl Stock {
+    #[inline]
+    pub(super) fn follows(&self, quota: &Quota) -> bool {
+        self.quota.parts() == quota.parts()
+    }
+
     /// The size of the next batch, and the level at which to order again.
     ///
     /// While the quota is used up, each order has to wait. A quiet replica therefore orders again

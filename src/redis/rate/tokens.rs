@@ -100,6 +100,7 @@ impl SharedRate {
         cost: u64,
         max_wait: Duration,
     ) -> Result<Result<SharedTokens, Shortage>, Failure> {
+        self.close_old_stock(key, quota).await;
         let asked = self.now();
         self.follow_pause_for_all(key, quota);
         self.journal.pay(key);
