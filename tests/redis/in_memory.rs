@@ -83,6 +83,25 @@ async fn prefetching_saves_operations_and_keeps_to_the_quota() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_quiet_replica_gets_what_it_needs_while_busy_ones_use_the_quota_up() {
+    let redis = MemoryRedis::new();
+    let [quiet, busy @ ..] = [(); 9].map(|()| {
+        let rate = rate(&redis.store(), "2000/s burst 400");
+        rate.prefetch(ms(50)).unwrap()
+    });
+    let mut of_quiet = Vec::new();
+    for _ in 0..450 {
+        for replica in &busy {
+            admitted(replica, 25).await;
+        }
+        of_quiet.push(admitted(&quiet, 1).await);
+        sleep(ms(10)).await;
+    }
+    let settled: u64 = of_quiet[200..].iter().sum();
+    assert!(settled >= 230, "{settled} of 250");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_lease_is_renewed_until_its_permit_is_dropped() {
     let redis = MemoryRedis::new();
     let [one, other] = [(); 2].map(|()| {

@@ -1,7 +1,8 @@
 //! Replicas that buy tokens ahead.
 
 use tokio::time::{Instant, sleep};
-use tower_weir::{Key, Quota, RedisRateLimiter, RedisRateScope, RedisStore};
+use tower::Layer;
+use tower_weir::{Key, Quota, RateLayer, Reason, RedisRateLimiter, RedisRateScope, RedisStore};
 
 use crate::server::*;
 use crate::support::*;
@@ -41,25 +42,6 @@ async fn a_busy_fleet_needs_few_calls_and_never_gets_more_than_redis_granted() {
 }
 
 #[tokio::test]
-async fn a_quiet_replica_gets_what_it_needs_while_busy_ones_use_the_quota_up() {
-    let server = Server::start().await;
-    let [quiet, busy @ ..] = [(); 9].map(|()| prefetching(&server.store(), "2000/s burst 400"));
-    let (start, mut asked, mut admitted) = (Instant::now(), 0, 0);
-    while asked < 250 {
-        for replica in busy.iter().cycle().take(200) {
-            _ = replica.try_acquire(1).await;
-        }
-        let is_admitted = quiet.try_acquire(1).await.is_ok();
-        if start.elapsed() > secs(2) {
-            asked += 1;
-            admitted += u32::from(is_admitted);
-        }
-        sleep(ms(10)).await;
-    }
-    assert!(admitted >= 200, "{admitted} of {asked}");
-}
-
-#[tokio::test]
 async fn each_token_is_counted_once_and_those_left_over_go_back() {
     let server = Server::start().await;
     // A slow refill keeps the count exact, and a long horizon still makes batches of ten.
@@ -79,6 +61,36 @@ async fn each_token_is_counted_once_and_those_left_over_go_back() {
         (9500..=9500 + start.elapsed().as_secs()).contains(&left),
         "{left}"
     );
+}
+
+/// A request can read the clock just before another thread takes in an answer. Under a paused clock, every
+/// request has done so, because the store's thread keeps the real time.
+#[tokio::test]
+async fn an_answer_that_is_newer_than_a_request_is_no_wait_pause_or_lock_out() {
+    let server = Server::start().await;
+    let rate = prefetching(&server.store(), "1/s burst 400");
+    let rate = rate.prefetch(secs(10)).unwrap();
+    let layer = RateLayer::from(rate.clone()).rate_limit_headers();
+    let service = layer.layer(hello());
+    tokio::time::pause();
+    // Time does not advance by itself while a blocking task runs.
+    let (_running, end) = std::sync::mpsc::channel::<()>();
+    tokio::task::spawn_blocking(move || end.recv());
+
+    let let_a_batch_arrive = || std::thread::sleep(ms(1));
+    for _ in 0..350 {
+        let response = send(&service, get("/")).await;
+        assert_eq!(response.status(), 200);
+        let left = header(&response, "ratelimit").unwrap();
+        assert!(!left.contains("a=0;"), "{left}");
+        let_a_batch_arrive();
+    }
+    assert!(server.script_calls() < 350, "nothing was prefetched");
+    while rate.try_acquire(1).await.is_ok() {
+        let_a_batch_arrive();
+    }
+    let refusal = rate.try_acquire(1).await.unwrap_err();
+    assert_eq!(refusal.reason(), Reason::RateLimited);
 }
 
 #[tokio::test]
@@ -167,8 +179,6 @@ async fn a_replica_holds_at_most_a_quarter_of_the_burst_and_a_flush_returns_it()
 #[cfg(feature = "config")]
 #[tokio::test]
 async fn a_reload_from_a_lock_to_prefetching_gives_what_a_restart_would() {
-    use tower::Layer;
-
     let server = Server::start().await;
     let file = |fields| {
         let redis = format!("redis = {{ url = '{}', timeout = '20s' }}", server.url());

@@ -2,6 +2,7 @@
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use crossbeam_utils::CachePadded;
 use hashbrown::HashTable;
@@ -54,6 +55,16 @@ pub(super) struct Known {
     pub(super) demand: DemandRate,
     pub(super) allowance: Option<Box<Allowance>>,
     pub(super) stock: Option<Box<Stock>>,
+}
+
+/// When a lock-out or a pause ends. One of no length must not end `now`, because it would then hold for a
+/// request that has read the clock a moment earlier.
+pub(super) fn end_of(length: Duration, now: Time) -> Time {
+    if length.is_zero() {
+        Time::EPOCH
+    } else {
+        now.after(length)
+    }
 }
 
 /// A refusal that this replica may repeat without asking.

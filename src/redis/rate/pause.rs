@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use super::known::LastRefusal;
+use super::known::{LastRefusal, end_of};
 use super::ops::RateVerb;
 use super::shared::SharedRate;
 use crate::clock::Deadline;
@@ -19,13 +19,13 @@ impl SharedRate {
         let now = self.now();
         let is_longer = self.update_known(key, now, |known| {
             let before = known.paused_until;
-            known.paused_until = before.max(now.after(length));
+            known.paused_until = before.max(end_of(length, now));
             known.refusal = LastRefusal::default();
             known.corrected_at = now;
             known.stock = None;
             known.paused_until > before
         });
-        if is_longer && !length.is_zero() {
+        if is_longer {
             self.owe(
                 key,
                 quota,
@@ -92,7 +92,7 @@ impl SharedRate {
         let peek = self.op(quota, RateVerb::Peek { as_plan: true });
         let asked = self.now();
         if let Ok(answer) = self.store().ask(key, &peek).await {
-            let until = asked.after(answer.paused_for);
+            let until = end_of(answer.paused_for, asked);
             self.update_known(key, asked, |known| {
                 known.paused_until = until.max(known.paused_until)
             });

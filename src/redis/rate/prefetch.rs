@@ -191,7 +191,13 @@ impl SharedRate {
             stock.last_wait = due - now;
             // After an order that failed, the next one waits until the stock has expired.
             stock.low_water = (order == 0 || taken.is_some()).then_some(low_water);
-            stock.booked = (if taken.is_some() { order } else { 0 }, due);
+            let granted = if taken.is_some() { order } else { 0 };
+            if due > now {
+                stock.booked = (granted, due);
+            } else {
+                // As a booking, they would not be due for a request that has read the clock already.
+                stock.tokens += granted;
+            }
             due + horizon * 4 + stock.last_wait * 2
         })?;
         if let Some(tokens) = taken {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::known::LastRefusal;
+use super::known::{LastRefusal, end_of};
 use super::ops::{RateAnswer, RateVerb, StoreReceipt};
 use super::shared::SharedRate;
 use crate::key::Key;
@@ -180,9 +180,9 @@ impl SharedRate {
             known.serial = serial;
             known.meters = Some(answer.meters(quota, now));
             known.heard_at = now;
-            known.locked_until = now.after(answer.locked_for);
+            known.locked_until = end_of(answer.locked_for, now);
             if asked > known.corrected_at || !answer.paused_for.is_zero() {
-                known.paused_until = now.after(answer.paused_for);
+                known.paused_until = end_of(answer.paused_for, now);
             }
             known.allowance = None;
         });
