@@ -97,7 +97,8 @@ async fn an_acquire_that_is_cancelled_at_any_point_leaks_nothing() {
     let server = Server::start().await;
     let db = replica(&server, 1000);
     for yields in (0..12).cycle().take(120) {
-        let acquire = queued(db.acquire(1, FOREVER));
+        let mut acquire = Box::pin(db.acquire(1, FOREVER));
+        _ = poll_once(&mut acquire);
         for _ in 0..yields {
             tokio::task::yield_now().await;
         }

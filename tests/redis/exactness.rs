@@ -333,7 +333,7 @@ async fn a_grant_that_goes_back_after_its_tokens_were_earned_again_mints_nothing
     let check = async |key, quota| {
         let rate = limiter(&server.store(), quota);
         let scope = rate.for_key(Key::new(key));
-        let unused = queued(scope.try_acquire(2));
+        let unused = server.unanswered(scope.try_acquire(2));
         // This is answered after the grant.
         scope.available().await.unwrap();
         sleep(ms(2050)).await;

@@ -86,10 +86,12 @@ async fn an_answer_that_is_newer_than_a_request_is_no_wait_pause_or_lock_out() {
         let_a_batch_arrive();
     }
     assert!(server.script_calls() < 350, "nothing was prefetched");
-    while rate.try_acquire(1).await.is_ok() {
-        let_a_batch_arrive();
-    }
-    let refusal = rate.try_acquire(1).await.unwrap_err();
+    let refusal = loop {
+        match rate.try_acquire(1).await {
+            Ok(()) => let_a_batch_arrive(),
+            Err(refusal) => break refusal,
+        }
+    };
     assert_eq!(refusal.reason(), Reason::RateLimited);
 }
 

@@ -2,6 +2,7 @@
 //! Valkey.
 
 use std::net::TcpListener;
+use std::pin::Pin;
 use std::process::{Child, Command, Stdio};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
@@ -140,6 +141,14 @@ impl Server {
 
     pub fn signal(&self, name: &str) {
         signal(name, self.child.id());
+    }
+
+    /// Sends an operation and leaves its answer unread. A running server could answer within the first poll.
+    pub fn unanswered<F: Future>(&self, operation: F) -> Pin<Box<F>> {
+        self.signal("STOP");
+        let operation = queued(operation);
+        self.signal("CONT");
+        operation
     }
 
     pub fn kill(&mut self) {

@@ -57,7 +57,7 @@ async fn refunds_that_cross_in_a_window_both_count() {
     let rate = replica(&server, "100 in any 1h");
     rate.try_acquire(5).await.unwrap();
     rate.try_acquire(2).await.unwrap();
-    let abandoned = queued(rate.try_acquire(5));
+    let abandoned = server.unanswered(rate.try_acquire(5));
     eventually("Redis has granted it", async || {
         rate.available().await == Ok(88)
     })
