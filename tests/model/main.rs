@@ -82,9 +82,7 @@ fn the_store_in_memory_follows_the_model() {
 fn redis_follows_the_model() {
     let redis = runtime(false).block_on(PausedRedis::start());
     for_each(100, false, async |history| {
-        // While a blocking task runs, the paused clock does not jump ahead as the test waits for Redis.
-        let (_running, ended) = std::sync::mpsc::channel::<()>();
-        tokio::task::spawn_blocking(move || ended.recv());
+        let _held = support::hold_the_clock();
         run::check(history, Some(redis.store()), redis.clock()).await;
     });
 }

@@ -73,9 +73,7 @@ async fn an_answer_that_is_newer_than_a_request_is_no_wait_pause_or_lock_out() {
     let layer = RateLayer::from(rate.clone()).rate_limit_headers();
     let service = layer.layer(hello());
     tokio::time::pause();
-    // Time does not advance by itself while a blocking task runs.
-    let (_running, end) = std::sync::mpsc::channel::<()>();
-    tokio::task::spawn_blocking(move || end.recv());
+    let _held = hold_the_clock();
 
     let let_a_batch_arrive = || std::thread::sleep(ms(1));
     for _ in 0..350 {
@@ -110,6 +108,24 @@ async fn a_small_quota_stays_exact_and_a_window_is_an_error() {
             .to_string()
             .contains("prefetch")
     );
+}
+
+#[tokio::test]
+async fn tokens_that_were_bought_under_an_old_quota_are_not_spent_under_a_new_one() {
+    let server = Server::start().await;
+    let quota = Quota::per_second(1000).burst(100_000);
+    let rate = RedisRateLimiter::new(&server.store(), "api", quota).unwrap();
+    let rate = rate.prefetch(secs(10)).unwrap();
+    for _ in 0..500 {
+        rate.try_acquire(1).await.unwrap();
+    }
+    assert!(server.script_calls() < 400);
+    rate.set_quota(Quota::per_day(2)).unwrap();
+    let mut admitted = 0;
+    for _ in 0..10 {
+        admitted += u64::from(rate.try_acquire(1).await.is_ok());
+    }
+    assert_eq!((admitted, rate.snapshot().admitted()), (2, 502));
 }
 
 /// Changes to two tokens a day after each number of requests, so that some changes meet an order under way.

@@ -38,6 +38,14 @@ pub fn secs(seconds: u64) -> Duration {
     Duration::from_secs(seconds)
 }
 
+/// Keeps a paused clock from jumping ahead while the test waits for a server, until the result is dropped.
+/// tokio does not advance it while a blocking task runs.
+pub fn hold_the_clock() -> std::sync::mpsc::Sender<()> {
+    let (running, ended) = std::sync::mpsc::channel();
+    tokio::task::spawn_blocking(move || ended.recv());
+    running
+}
+
 pub fn poll_once<F: Future + Unpin>(future: &mut F) -> Poll<F::Output> {
     Pin::new(future).poll(&mut Context::from_waker(Waker::noop()))
 }
