@@ -2,18 +2,20 @@
 
 use std::cmp::Reverse;
 use std::collections::HashSet;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use http::header::RETRY_AFTER;
 use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
+use smallvec::SmallVec;
 
 use super::caching::may_be_shared;
 use super::refusal::RETRY_AFTER_MS;
-use super::text::{digits, number, quote, split_backwards, whole_seconds};
-use crate::limit::usage::Level;
-use crate::quota::value::Part;
+use super::text::{digits, number, quote, split_backwards, whole_millis, whole_seconds};
+use crate::limit::usage::{Level, Usage};
+use crate::quota::value::{Part, Quota};
 use crate::rejection::Rejection;
 use crate::time::Nanos;
 
@@ -26,11 +28,15 @@ const X_RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
 /// A structured field's integers have at most 15 digits.
 const LARGEST: u64 = 999_999_999_999_999;
 
+/// It is told the limit's name.
+pub(crate) type UsageHook = Arc<dyn Fn(&str, &[Usage], &mut HeaderMap) + Send + Sync>;
+
 /// Which fields one limit sends.
 #[derive(Default)]
 pub(crate) struct QuotaHeaders {
     pub(crate) standard: bool,
     pub(crate) x: bool,
+    pub(crate) custom: Option<UsageHook>,
     /// What was last added to the limit's name to tell it from another's, as in `"default-2"`. It is
     /// remembered so that the name stays the same on responses which the other limit never saw.
     suffix: AtomicU64,
@@ -38,10 +44,7 @@ pub(crate) struct QuotaHeaders {
 
 impl Clone for QuotaHeaders {
     fn clone(&self) -> Self {
-        Self {
-            suffix: AtomicU64::new(0),
-            ..*self
-        }
+        self.or(&Self::default())
     }
 }
 
@@ -55,13 +58,14 @@ pub(crate) enum Role {
 impl QuotaHeaders {
     #[inline]
     pub(crate) fn any(&self) -> bool {
-        self.standard || self.x
+        self.standard || self.x || self.custom.is_some()
     }
 
     pub(crate) fn or(&self, other: &Self) -> Self {
         Self {
             standard: self.standard || other.standard,
             x: self.x || other.x,
+            custom: self.custom.clone().or(other.custom.clone()),
             ..Self::default()
         }
     }
@@ -80,10 +84,11 @@ impl QuotaHeaders {
         let is_refusal = !response.status().is_success() && is_our_refusal(response);
         let is_rate_refusal = is_refusal && response.status() == StatusCode::TOO_MANY_REQUESTS;
         let headers = response.headers_mut();
+        let name = name.unwrap_or("default");
         if self.standard {
             let mut suffix = self.suffix.load(Relaxed).max(1);
             for (index, level) in levels.iter().enumerate() {
-                let mut item = Item::named(name.unwrap_or("default"));
+                let mut item = Item::named(name);
                 let used = item.make_unique(suffix, |name| taken.claim(name, headers));
                 append_draft_12(headers, item, level, role);
                 if index == 0 && used != suffix {
@@ -104,6 +109,10 @@ impl QuotaHeaders {
         }
         if is_refusal && role == Role::Admitted {
             levels.iter().for_each(|level| delay_retry(headers, level));
+        }
+        if let Some(hook) = &self.custom {
+            let usage: SmallVec<[_; Quota::MAX_PARTS]> = levels.iter().map(Usage::new).collect();
+            hook(name, &usage, headers);
         }
     }
 }
@@ -160,14 +169,19 @@ fn window(level: &Level, role: Role) -> Option<u64> {
 /// A request that spent a quota and was then refused further in must not be retried before that
 /// quota has room again.
 fn delay_retry(headers: &mut HeaderMap, level: &Level) {
-    let retry_after = headers
-        .get(RETRY_AFTER)
-        .and_then(|value| digits(value.as_bytes()));
-    if let (Some(retry_after), Some(wait)) = (retry_after, level.until_fits)
-        && !wait.is_zero()
-    {
-        headers.insert(RETRY_AFTER, number(whole_seconds(wait).max(retry_after)));
-        headers.remove(RETRY_AFTER_MS);
+    let Some(wait) = level.until_fits.filter(|wait| !wait.is_zero()) else {
+        return;
+    };
+    for (name, ours) in [
+        (RETRY_AFTER, whole_seconds(wait)),
+        (RETRY_AFTER_MS, whole_millis(wait)),
+    ] {
+        if let Some(theirs) = headers
+            .get(&name)
+            .and_then(|value| digits(value.as_bytes()))
+        {
+            headers.insert(name, number(ours.max(theirs)));
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use http::request::Parts;
 use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode};
 
 use super::grpc::{self, GRPC_MESSAGE, GRPC_PUSHBACK, GRPC_STATUS, Protocol, grpc_content_type};
-use super::text::{number, quote, whole_seconds};
+use super::text::{number, quote, whole_millis, whole_seconds};
 use crate::limit::usage::Level;
 use crate::rejection::{Basis, Reason, Rejection};
 
@@ -69,14 +69,6 @@ impl Rejection {
     }
 }
 
-fn whole_millis(wait: Duration) -> u64 {
-    wait.as_nanos()
-        .div_ceil(1_000_000)
-        .max(1)
-        .try_into()
-        .unwrap_or(u64::MAX)
-}
-
 /// `levels` are the quotas that the response's headers will show.
 pub(crate) fn respond(rejection: &Rejection, req: &Parts, levels: &[Level]) -> Response<Bytes> {
     match grpc_content_type(&req.headers) {
@@ -113,6 +105,14 @@ pub(crate) fn complete(
             && !response.headers().contains_key(RETRY_AFTER)
         {
             add_wait(response.headers_mut(), &rejection);
+        }
+    } else if let Some(wait) = rejection.retry_after {
+        // If the hook has changed or hidden the wait, the other header must not give the old one.
+        let headers = response.headers_mut();
+        if headers.get(RETRY_AFTER) != Some(&number(whole_seconds(wait)))
+            && headers.get(RETRY_AFTER_MS) == Some(&number(whole_millis(wait)))
+        {
+            headers.remove(RETRY_AFTER_MS);
         }
     }
     response.extensions_mut().insert(rejection);
@@ -173,7 +173,7 @@ fn add_wait(headers: &mut HeaderMap, rejection: &Rejection) {
         return;
     };
     headers.insert(RETRY_AFTER, number(whole_seconds(wait)));
-    if rejection.basis == Basis::Estimate {
+    if rejection.basis != Basis::Guess {
         headers
             .entry(RETRY_AFTER_MS)
             .or_insert(number(whole_millis(wait)));

@@ -1,6 +1,7 @@
 //! Numbers, names and lists as header values.
 
 use std::sync::LazyLock;
+use std::time::Duration;
 
 use http::HeaderValue;
 
@@ -24,10 +25,16 @@ pub(super) fn number(number: u64) -> HeaderValue {
 }
 
 /// Rounds up and is never 0, because a client that comes back early is refused again.
-pub(super) fn whole_seconds(wait: std::time::Duration) -> u64 {
+pub(super) fn whole_seconds(wait: Duration) -> u64 {
     wait.as_secs()
         .saturating_add(u64::from(wait.subsec_nanos() > 0))
         .max(1)
+}
+
+/// The same in milliseconds.
+pub(super) fn whole_millis(wait: Duration) -> u64 {
+    let millis = wait.as_nanos().div_ceil(1_000_000).max(1);
+    millis.try_into().unwrap_or(u64::MAX)
 }
 
 /// Quotes printable ASCII. JSON and structured fields escape it the same way.

@@ -34,6 +34,8 @@ pub(super) struct Bill {
 
 struct Settled {
     cost: u64,
+    /// What the request has cost so far, if that is to become `cost` at the end.
+    running: Option<u64>,
     /// A settlement takes this out while it calls the limiter, and goes on until it has caught up with
     /// `cost`. So racing settlements add up to the last, and no waiter is woken under this lock.
     charges: Option<Charges>,
@@ -51,6 +53,7 @@ impl Bill {
             charged,
             settled: Mutex::new(Settled {
                 cost: demand.cost,
+                running: None,
                 charges,
             }),
             lock_out: gate.lock_out,
@@ -67,11 +70,26 @@ impl Bill {
     }
 
     pub(super) fn settle(&self, actual: u64) {
-        if let Charged::Undecided(task) = &self.charged {
-            _ = task.send(Deferred::Settle(actual));
-        }
         let mut settled = self.settled.lock();
+        settled.running = None;
+        self.correct(settled, actual);
+    }
+
+    pub(super) fn record(&self, so_far: u64) {
+        let mut settled = self.settled.lock();
+        settled.running = Some(so_far);
+        if so_far > settled.cost {
+            self.correct(settled, so_far);
+        }
+    }
+
+    fn correct(&self, mut settled: MutexGuard<'_, Settled>, actual: u64) {
         settled.cost = actual;
+        if let Charged::Undecided(task) = &self.charged {
+            drop(settled);
+            _ = task.send(Deferred::Settle(actual));
+            return;
+        }
         while let cost = settled.cost
             && let Some(rate) = self.limit.as_rate()
             && let Some(mut charges) = settled.charges.take_if(|charges| charges.cost() != cost)
@@ -130,6 +148,9 @@ impl Issuer for AwaitedStatus {
 
 impl Drop for Bill {
     fn drop(&mut self) {
+        if let Some(cost) = self.settled.get_mut().running {
+            self.settle(cost);
+        }
         let tokens = self.settled.get_mut().cost;
         if let Some(lock) = self.lock_out
             && tokens > 0

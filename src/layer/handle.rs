@@ -105,6 +105,10 @@ impl Slot {
 /// every rate limit on the request's way that has that setting, and [`for_limit`](Self::for_limit)
 /// picks one.
 ///
+/// The charge is final once the response has started and every clone of this is dropped. If nothing was
+/// [settled](Self::settle) or [recorded](Self::record) by then, the estimate stays charged. That happens when a
+/// handler fails, or when the server drops it because the client has hung up.
+///
 /// ```
 /// use axum::{Extension, Router, routing::post};
 /// use tower_weir::{Charge, Quota, RateLayer};
@@ -126,6 +130,29 @@ impl Charge {
     /// again. A further charge counts from now, and a refund undoes the newest charges first.
     pub fn settle(&self, actual: u64) {
         self.0.iter().for_each(|bill| bill.settle(actual));
+    }
+
+    /// Says what the request has cost so far. The last such cost is settled when the charge is dropped, so a client
+    /// that hangs up on a stream pays for what it got.
+    ///
+    /// Until then the estimate stays charged, and keeps room for the rest of the stream. A cost above it is
+    /// charged at once.
+    ///
+    /// ```
+    /// use futures::{Stream, StreamExt};
+    /// use tower_weir::Charge;
+    ///
+    /// fn metered(charge: Charge, tokens: impl Stream<Item = String>) -> impl Stream<Item = String> {
+    ///     let mut sent = 0;
+    ///     charge.record(sent);
+    ///     tokens.inspect(move |_| {
+    ///         sent += 1;
+    ///         charge.record(sent);
+    ///     })
+    /// }
+    /// ```
+    pub fn record(&self, so_far: u64) {
+        self.0.iter().for_each(|bill| bill.record(so_far));
     }
 
     /// The part of this charge that belongs to the limit called `name`. If that limit did not charge

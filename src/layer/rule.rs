@@ -188,10 +188,7 @@ impl Gate {
 
     #[inline]
     pub(super) fn follows_up(&self) -> bool {
-        self.needs_bill()
-            || self
-                .settings
-                .has_any(&[Setting::Headers, Setting::XHeaders, Setting::Outcome])
+        self.needs_bill() || self.headers.any() || self.settings.has(Setting::Outcome)
     }
 
     /// Where it comes among the rules of one layer.

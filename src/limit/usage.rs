@@ -1,4 +1,4 @@
-//! How much of its quota a key has left.
+//! How much of its quota a key has used, and has left.
 
 use std::time::Duration;
 
@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use crate::quota::value::{Part, Quota};
 use crate::time::Nanos;
 
-/// What one key has left of one quota. [`RateScope::usage`](crate::RateScope::usage) returns one for
+/// What one key has used of one quota. [`RateScope::usage`](crate::RateScope::usage) returns one for
 /// each of the quotas that are joined with `and`.
 ///
 /// ```
@@ -19,13 +19,14 @@ use crate::time::Nanos;
 /// acme.try_acquire(3)?;
 ///
 /// let hourly = acme.usage()[1];
-/// assert_eq!((hourly.limit(), hourly.remaining()), (1000, 997));
+/// assert_eq!((hourly.limit(), hourly.used(), hourly.remaining()), (1000, 3, 997));
 /// assert!(hourly.resets_in() > Some(Duration::from_secs(3500)));
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Usage {
     quota: Quota,
+    used: u64,
     remaining: u64,
     resets_in: Option<Duration>,
 }
@@ -34,6 +35,7 @@ impl Usage {
     pub(crate) fn new(level: &Level) -> Self {
         Self {
             quota: Quota::of(level.part),
+            used: level.used,
             remaining: level.available,
             resets_in: level.until_full,
         }
@@ -49,6 +51,12 @@ impl Usage {
         self.quota.max_cost()
     }
 
+    /// How many tokens count against the limit. It is above the limit if a request has turned out to cost more than
+    /// was left. For a bucket, it is the tokens that the bucket is short of full.
+    pub fn used(&self) -> u64 {
+        self.used
+    }
+
     /// How many tokens the key could take now. It is 0 while the key is locked out.
     pub fn remaining(&self) -> u64 {
         self.remaining
@@ -61,13 +69,13 @@ impl Usage {
     }
 }
 
-/// A map of `quota`, `limit`, `remaining` and `resets_in`, which is in seconds and rounded up to a
+/// A map of `quota`, `limit`, `used`, `remaining` and `resets_in`, which is in seconds and rounded up to a
 /// millisecond.
 ///
 /// ```
 /// let rate = tower_weir::RateLimiter::new("9/s".parse()?);
 /// let json = serde_json::to_string(&rate.usage()[0])?;
-/// assert_eq!(json, r#"{"quota":"9/s","limit":9,"remaining":9,"resets_in":0.0}"#);
+/// assert_eq!(json, r#"{"quota":"9/s","limit":9,"used":0,"remaining":9,"resets_in":0.0}"#);
 /// # Ok::<(), Box<dyn std::error::Error>>(())
 /// ```
 #[cfg(feature = "serde")]
@@ -76,9 +84,10 @@ impl serde::Serialize for Usage {
         use serde::ser::SerializeStruct;
 
         let seconds = |time: Duration| time.as_nanos().div_ceil(1_000_000) as f64 / 1000.0;
-        let mut usage = serializer.serialize_struct("Usage", 4)?;
+        let mut usage = serializer.serialize_struct("Usage", 5)?;
         usage.serialize_field("quota", &self.quota)?;
         usage.serialize_field("limit", &self.limit())?;
+        usage.serialize_field("used", &self.used)?;
         usage.serialize_field("remaining", &self.remaining)?;
         usage.serialize_field("resets_in", &self.resets_in.map(seconds))?;
         usage.end()
@@ -91,6 +100,7 @@ pub(crate) struct Level {
     pub(crate) part: Part,
     /// The length of the present period, which varies in a calendar.
     pub(crate) period: Nanos,
+    pub(crate) used: u64,
     pub(crate) available: u64,
     /// `None` if it will never be full again.
     pub(crate) until_full: Option<Duration>,

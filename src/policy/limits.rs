@@ -5,8 +5,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use http::Response;
 use http::request::Parts;
+use http::{HeaderMap, Response};
 use parking_lot::{Mutex, MutexGuard};
 
 use super::by_name::Attachment;
@@ -25,6 +25,7 @@ use crate::layer::builder::rate::RateLayer;
 use crate::layer::policy::LivePolicy;
 use crate::limit::drain::drain;
 use crate::limit::labels::Kind;
+use crate::limit::usage::Usage;
 use crate::rejection::Rejection;
 
 /// The running limits of a [`LimitsConfig`]. Clones share them.
@@ -123,6 +124,27 @@ impl Limits {
         hook: impl Fn(&Rejection, &Parts) -> Response<Bytes> + Send + Sync + 'static,
     ) -> Self {
         let _replaced = self.registry().wording.on_refusal.replace(Arc::new(hook));
+        self
+    }
+
+    /// [`RateLayer::usage_headers`], for every rate limit of the layers that are made from now on. `hook` is called
+    /// once for each limit that covers the request, with the `NAME` of its `[rate.NAME]`.
+    ///
+    /// ```
+    /// let file = "rate.tokens = { match = 'all', quota = '90k/min' }";
+    /// let limits = tower_weir::Limits::new(file.parse()?).usage_headers(|name, usage, headers| {
+    ///     if name == "tokens" {
+    ///         headers.insert("x-tokens-left", usage[0].remaining().into());
+    ///     }
+    /// });
+    /// # Ok::<(), tower_weir::ConfigError>(())
+    /// ```
+    #[must_use]
+    pub fn usage_headers(
+        self,
+        hook: impl Fn(&str, &[Usage], &mut HeaderMap) + Send + Sync + 'static,
+    ) -> Self {
+        let _replaced = self.registry().usage_headers.replace(Arc::new(hook));
         self
     }
 
@@ -256,6 +278,7 @@ impl Limits {
         let config = registry.config.clone();
         let path = [kind.label(), name];
         let wording = registry.wording.clone();
+        let usage_headers = registry.usage_headers_for(kind);
         let running = registry
             .limit(kind, name)
             .map_err(|fault| config.request_error(&fault))?;
@@ -269,7 +292,9 @@ impl Limits {
             named: running.attach(),
             conflicts: Mutex::new(Some(Vec::new())),
         });
-        let blueprint = Blueprint::new(running.base.clone(), Some(attachment.clone()), wording);
+        let mut gate = running.base.clone();
+        gate.headers.custom = usage_headers;
+        let blueprint = Blueprint::new(gate, Some(attachment.clone()), wording);
         drop(registry);
 
         let layer = build(LimitLayer::from_blueprint(blueprint));

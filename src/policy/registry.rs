@@ -14,6 +14,7 @@ use super::saved::StateSlot;
 use super::selector::{MatchedLimit, Matcher};
 use super::shared;
 use crate::http::head::Head;
+use crate::http::headers::UsageHook;
 use crate::layer::limiter::AnyLimiter;
 use crate::layer::marker::Responses;
 use crate::layer::policy::{LivePolicy, Policy, Selection};
@@ -30,6 +31,7 @@ pub(crate) struct Registry {
     pub(crate) running: BTreeMap<LimitId, RunningLimit>,
     pub(crate) values: AppValues,
     pub(super) wording: HttpWording,
+    pub(super) usage_headers: Option<UsageHook>,
     pub(super) store: shared::StoreSlot,
     pub(super) state: StateSlot,
     /// What the layers from `limits.layer()` follow, once there is one.
@@ -47,6 +49,7 @@ impl Registry {
             running: BTreeMap::new(),
             values: AppValues::default(),
             wording: HttpWording::default(),
+            usage_headers: None,
             store: shared::StoreSlot::default(),
             state: StateSlot::default(),
             live_policy: None,
@@ -76,6 +79,10 @@ impl Registry {
         let running = RunningLimit::new(&compiler, &mut self.store, &mut self.state)?;
         running.base.limit.common().draining.set(self.is_draining);
         Ok(vacant.insert(running))
+    }
+
+    pub(super) fn usage_headers_for(&self, kind: Kind) -> Option<UsageHook> {
+        self.usage_headers.clone().filter(|_| kind == Kind::Rate)
     }
 
     /// Makes every later limit start drained, and returns those that the caller must drain.
@@ -135,7 +142,10 @@ impl Registry {
                 self.check_section(kind, name, section)?;
                 continue;
             }
-            let RunningLimit { rule, reading, .. } = self.limit(kind, name)?.clone();
+            let RunningLimit {
+                mut rule, reading, ..
+            } = self.limit(kind, name)?.clone();
+            rule.gate.headers.custom = self.usage_headers_for(kind);
             limits.push((
                 rule,
                 MatchedLimit {

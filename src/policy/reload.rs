@@ -56,6 +56,7 @@ impl Reload {
             running: kept.clone(),
             values: registry.values.clone(),
             wording: registry.wording.clone(),
+            usage_headers: registry.usage_headers.clone(),
             store: registry.store.clone(),
             state: registry.state.clone(),
             live_policy: registry.live_policy.clone(),

@@ -8,7 +8,7 @@ use std::ops::Range;
 use jiff::civil::DateTime;
 use jiff::tz::{TimeZone, TimeZoneDatabase};
 use jiff::{Timestamp, ToSpan};
-use parking_lot::Mutex;
+use parking_lot::RwLock;
 
 use crate::error::excerpt;
 use crate::time::{Nanos, Time};
@@ -21,11 +21,11 @@ pub(crate) struct Calendar {
     count: u8,
     /// The day on which a month starts. It is 1 for every other unit.
     first_day: u8,
-    zone: &'static Zone,
+    pub(super) zone: &'static Zone,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-enum Unit {
+pub(super) enum Unit {
     Second,
     Minute,
     Hour,
@@ -69,7 +69,7 @@ impl Unit {
 }
 
 #[derive(Debug)]
-struct Zone(TimeZone);
+pub(super) struct Zone(TimeZone);
 
 static UTC: Zone = Zone(TimeZone::UTC);
 
@@ -78,11 +78,13 @@ impl std::panic::RefUnwindSafe for Zone {}
 
 impl Zone {
     /// A `Quota` is `Copy`, so its zone must live for ever. Each zone is leaked once, and there are
-    /// only a few hundred.
-    fn named(name: &str) -> Result<&'static Self, String> {
-        static LOADED: Mutex<BTreeMap<String, &Zone>> = Mutex::new(BTreeMap::new());
+    /// only a few hundred. `name` is in lower case.
+    pub(super) fn named(name: &str) -> Result<&'static Self, String> {
+        static LOADED: RwLock<BTreeMap<String, &Zone>> = RwLock::new(BTreeMap::new());
         if name == "utc" {
             return Ok(&UTC);
+        } else if let Some(zone) = LOADED.read().get(name) {
+            return Ok(zone);
         }
         // A host may lack old names such as `US/Eastern`, and a file that passes its check must load everywhere.
         let zone = TimeZone::get(name)
@@ -96,8 +98,8 @@ impl Zone {
             )
         })?);
         Ok(LOADED
-            .lock()
-            .entry(zone.name().into())
+            .write()
+            .entry(zone.name().to_ascii_lowercase())
             .or_insert_with(|| Box::leak(Box::new(zone))))
     }
 
@@ -123,6 +125,15 @@ impl Hash for Calendar {
 }
 
 impl Calendar {
+    pub(super) const fn new(unit: Unit) -> Self {
+        Self {
+            unit,
+            count: 1,
+            first_day: 1,
+            zone: &UTC,
+        }
+    }
+
     /// Reads what follows the word "calendar", in lower case: `month from day 17 in europe/berlin`.
     pub(crate) fn parse(text: &str) -> Result<Self, String> {
         let text = text.trim_start_matches([' ', ',']);

@@ -5,6 +5,8 @@ use std::hash::{Hash, Hasher};
 use std::time::Duration;
 
 use super::calendar::Calendar;
+#[cfg(feature = "calendar")]
+use super::calendar::{Unit, Zone};
 use crate::error::ConfigError;
 use crate::time::Nanos;
 
@@ -19,7 +21,7 @@ const ZERO_PERIOD: &str = "a quota's period cannot be zero; use `Quota::UNLIMITE
 /// |---|---|---|
 /// | `100/s burst 10` | `Quota::per_second(100).burst(10)` | A token bucket. It earns 100 tokens a second and saves up at most 10. |
 /// | `90000 in any 60s` | `Quota::sliding(90_000, period)` | A sliding window. No span of 60 seconds holds more than the count. |
-/// | `1000 per calendar day` | parse the text | A calendar window. The count starts afresh at midnight UTC. |
+/// | `1000 per calendar day` | `Quota::per_calendar_day(1000)` | A calendar window. The count starts afresh at midnight UTC. |
 /// | `unlimited` | `Quota::UNLIMITED` | Everything is admitted. |
 ///
 /// **`1000/day` is a bucket, and not a calendar day.** It starts with 1,000 tokens and earns 1,000
@@ -143,7 +145,7 @@ impl Quota {
     }
 
     /// A bucket that earns `count` tokens in 24 hours. It starts full, so its first day can admit
-    /// twice the count. For a count that starts afresh at midnight, parse `1000 per calendar day`.
+    /// twice the count. For a count that starts afresh at midnight, use `per_calendar_day`.
     pub const fn per_day(count: u64) -> Self {
         Self::new(count, Duration::from_secs(86_400))
     }
@@ -226,35 +228,23 @@ impl Quota {
         Some(self)
     }
 
-    /// Makes each calendar month in this quota start on `day`. Return the result from a
-    /// [`plan`](crate::RateLayer::plan) hook to give each customer their own billing day.
-    ///
-    /// In a month that is too short, the period starts on its last day. A day below 1 or above 31
-    /// counts as 1 or 31.
-    ///
-    /// ```
-    /// let plan: tower_weir::Quota = "4999 per calendar month".parse()?;
-    /// assert_eq!(plan.billing_day(17).to_string(), "4999 per calendar month from day 17");
-    /// # Ok::<(), tower_weir::ConfigError>(())
-    /// ```
-    #[cfg(feature = "calendar")]
-    #[must_use]
-    pub fn billing_day(self, day: u8) -> Self {
-        self.with_billing_day(day)
-    }
-
     #[allow(dead_code, reason = "only features need it")]
     pub(crate) fn with_billing_day(mut self, day: u8) -> Self {
-        for part in &mut self.parts {
-            if let Part::Window(WindowRule {
-                span: Span::Calendar(calendar),
-                ..
-            }) = part
-            {
-                calendar.set_first_day(day);
-            }
-        }
+        self.calendars()
+            .for_each(|calendar| calendar.set_first_day(day));
         self
+    }
+
+    fn calendars(&mut self) -> impl Iterator<Item = &mut Calendar> {
+        self.parts[..self.len]
+            .iter_mut()
+            .filter_map(|part| match part {
+                Part::Window(WindowRule {
+                    span: Span::Calendar(calendar),
+                    ..
+                }) => Some(calendar),
+                _ => None,
+            })
     }
 
     /// The quotas that [`and`](Self::and) joined, in order. `UNLIMITED` has none.
@@ -320,6 +310,82 @@ impl Quota {
 
     pub(crate) fn is_unlimited(&self) -> bool {
         self.len == 0
+    }
+}
+
+#[cfg(feature = "calendar")]
+impl Quota {
+    /// A calendar window that starts afresh with each minute.
+    pub const fn per_calendar_minute(count: u64) -> Self {
+        Self::per_calendar(count, Unit::Minute)
+    }
+
+    /// A calendar window that starts afresh on the hour.
+    pub const fn per_calendar_hour(count: u64) -> Self {
+        Self::per_calendar(count, Unit::Hour)
+    }
+
+    /// A calendar window that starts afresh at midnight UTC.
+    pub const fn per_calendar_day(count: u64) -> Self {
+        Self::per_calendar(count, Unit::Day)
+    }
+
+    /// A calendar window that starts afresh on Monday, at midnight UTC.
+    pub const fn per_calendar_week(count: u64) -> Self {
+        Self::per_calendar(count, Unit::Week)
+    }
+
+    /// A calendar window that starts afresh on the first of each month, at midnight UTC.
+    pub const fn per_calendar_month(count: u64) -> Self {
+        Self::per_calendar(count, Unit::Month)
+    }
+
+    /// A calendar window that starts afresh on 1 January, at midnight UTC.
+    pub const fn per_calendar_year(count: u64) -> Self {
+        Self::per_calendar(count, Unit::Year)
+    }
+
+    const fn per_calendar(count: u64, unit: Unit) -> Self {
+        let span = Span::Calendar(Calendar::new(unit));
+        Self::of(Part::Window(WindowRule { count, span }))
+    }
+
+    /// Makes each calendar in this quota follow the clocks of a time zone. It is quick enough to call for each
+    /// request, and leaves `UNLIMITED` as it is.
+    ///
+    /// ```
+    /// let monthly = tower_weir::Quota::per_calendar_month(5000).in_time_zone("Europe/Berlin")?;
+    /// assert_eq!(monthly, "5000 per calendar month in Europe/Berlin".parse()?);
+    /// # Ok::<(), tower_weir::ConfigError>(())
+    /// ```
+    ///
+    /// # Errors
+    ///
+    /// If the zone is unknown, or the quota has no calendar. `per_day`, for example, is a bucket.
+    pub fn in_time_zone(mut self, zone: &str) -> Result<Self, ConfigError> {
+        let zone = Zone::named(&zone.trim().to_ascii_lowercase()).map_err(ConfigError)?;
+        if !self.is_unlimited() && self.calendars().next().is_none() {
+            return Err(ConfigError(format!(
+                r#""{self}" has no calendar, so a time zone would change nothing; use a quota such as `per_calendar_day`"#
+            )));
+        }
+        self.calendars().for_each(|calendar| calendar.zone = zone);
+        Ok(self)
+    }
+
+    /// Makes each calendar month in this quota start on `day`. Return the result from a
+    /// [`plan`](crate::RateLayer::plan) hook to give each customer their own billing day.
+    ///
+    /// In a month that is too short, the period starts on its last day. A day below 1 or above 31
+    /// counts as 1 or 31.
+    ///
+    /// ```
+    /// let plan = tower_weir::Quota::per_calendar_month(4999);
+    /// assert_eq!(plan.billing_day(17).to_string(), "4999 per calendar month from day 17");
+    /// ```
+    #[must_use]
+    pub fn billing_day(self, day: u8) -> Self {
+        self.with_billing_day(day)
     }
 }
 

@@ -101,6 +101,17 @@ impl RateCore {
         }
     }
 
+    /// A demand that names a plan moves its key there.
+    pub(crate) fn set_used(&self, demand: &Demand, used: u64) {
+        let on_other_plan = match demand.plan {
+            Some(_) => OnOtherPlan::Switch,
+            None => OnOtherPlan::Stay,
+        };
+        self.with(self.lookup(demand, on_other_plan), |state, access| {
+            state.set_used(access, used)
+        });
+    }
+
     /// Runs `f` on the state of the demand's key, and leaves that key on its present plan.
     pub(crate) fn with_state_of<T>(
         &self,

@@ -187,7 +187,7 @@ impl RateLimiter {
         self.scope().available()
     }
 
-    /// What callers without a key have left of each quota. See [`Usage`].
+    /// What callers without a key have used of each quota. See [`Usage`].
     pub fn usage(&self) -> Vec<Usage> {
         self.scope().usage()
     }

@@ -172,13 +172,35 @@ impl<'a> RateScope<'a> {
         })
     }
 
-    /// What this key has left of each quota. It spends nothing, and changes no plan.
+    /// What this key has used of each quota. It spends nothing, and changes no plan.
     pub fn usage(&self) -> Vec<Usage> {
         self.core
             .levels(&self.demand(0))
             .iter()
             .map(Usage::new)
             .collect()
+    }
+
+    /// Sets how much this key has used, to seed or correct it from a ledger of your own. It also ends a lock-out.
+    ///
+    /// Of several quotas, it sets the one with the longest period, and lowers any other that has used more.
+    /// The tokens count as if they were taken now. Requests that are running can still be charged more, but are no
+    /// longer refunded. Give the key's [plan](Self::with_plan) if it has one.
+    ///
+    /// ```
+    /// use tower_weir::{Key, RateLimiter};
+    ///
+    /// let rate = RateLimiter::new("10/s and 1000 in any 30d".parse()?);
+    /// let acme = rate.for_key(Key::new("acme"));
+    ///
+    /// acme.set_used(2730);
+    /// assert_eq!((acme.usage()[1].used(), acme.available()), (2730, 0));
+    /// acme.set_used(900);
+    /// assert_eq!((acme.usage()[1].remaining(), acme.available()), (100, 10));
+    /// # Ok::<(), tower_weir::ConfigError>(())
+    /// ```
+    pub fn set_used(&self, used: u64) {
+        self.core.set_used(&self.demand(0), used);
     }
 
     /// [`pause`](crate::RateLimiter::pause) for this key alone.

@@ -3,18 +3,20 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use http::{request, response};
+use http::{HeaderMap, request, response};
 
 use super::common::LimitLayer;
 use super::conflicts::{Setting, Settings};
 use crate::http::counted::{Counted, Status};
 use crate::http::head::Head;
+use crate::http::headers::UsageHook;
 use crate::http::response::{is_throttled, pushback};
 use crate::layer::hooks::capped;
 use crate::layer::limiter::AnyLimiter;
 use crate::layer::marker::{InCall, Rate, Responses, SameBodies};
 use crate::layer::protocol::Protocol;
 use crate::limit::decision::Plan;
+use crate::limit::usage::Usage;
 use crate::quota::value::Quota;
 use crate::rate::limiter::RateLimiter;
 #[cfg(feature = "redis")]
@@ -102,7 +104,7 @@ impl<M, W> RateLayer<M, Responses, W> {
     /// use tower_weir::{Quota, RateLayer};
     ///
     /// let failed_logins = RateLayer::new(Quota::per_hour(5)).count([401, 403]);
-    /// let billed = RateLayer::new(Quota::per_hour(5000)).count(["2xx"]);
+    /// let successes = RateLayer::new(Quota::per_hour(5000)).count(["2xx"]);
     /// ```
     ///
     /// # Panics
@@ -171,6 +173,30 @@ impl<M, W> RateLayer<M, Responses, W> {
     #[track_caller]
     pub fn x_rate_limit_headers(self) -> Self {
         self.set(Setting::XHeaders, |rule| rule.gate.headers.x = true)
+    }
+
+    /// Lets `hook` write headers of your own, from the key's [`Usage`] of each quota.
+    ///
+    /// It runs for the same [responses](crate::guide::keys#headers) that get the built-in headers, refusals included.
+    /// The numbers come with the decision, so they cost no further call to Redis.
+    ///
+    /// ```
+    /// use tower_weir::{Quota, RateLayer};
+    ///
+    /// let tokens = RateLayer::new(Quota::per_minute(90_000)).usage_headers(|usage, headers| {
+    ///     headers.insert("x-tokens-used", usage[0].used().into());
+    ///     headers.insert("x-tokens-left", usage[0].remaining().into());
+    /// });
+    /// ```
+    #[track_caller]
+    pub fn usage_headers(
+        self,
+        hook: impl Fn(&[Usage], &mut HeaderMap) + Send + Sync + 'static,
+    ) -> Self {
+        let hook: UsageHook = Arc::new(move |_, usage, headers| hook(usage, headers));
+        self.set(Setting::UsageHeaders, |rule| {
+            rule.gate.headers.custom = Some(hook.clone())
+        })
     }
 
     /// For clients: pauses when the far side asks for it, but for no longer than `cap`. The pause holds

@@ -14,6 +14,7 @@ use super::error::AdminError;
 use super::scope::AdminScope;
 use crate::error::excerpt;
 use crate::http::path;
+use crate::http::text::digits;
 use crate::limit::snapshot::Snapshot;
 use crate::policy::matching::source::Supposition;
 
@@ -43,7 +44,7 @@ impl<B> Service<Request<B>> for Admin {
             }
             if response.status() == StatusCode::METHOD_NOT_ALLOWED {
                 let allowed = if uri.path().contains("/usage") {
-                    "GET, HEAD, DELETE"
+                    "GET, HEAD, PUT, DELETE"
                 } else {
                     "GET, HEAD"
                 };
@@ -133,6 +134,9 @@ impl Admin {
                     .await
                     .map(|()| None);
             }
+            ["rate", name, "usage"] if method == Method::PUT => {
+                return self.set_used(name, raw_query).await.map(|()| None);
+            }
             [kind @ ("rate" | "bulkhead"), name, "top"] if reads => {
                 let keys = self.most_refused(&format!("{kind}.{name}"))?.into_iter();
                 no_query()?;
@@ -155,6 +159,26 @@ impl Admin {
                 ));
             }
         }))
+    }
+
+    async fn set_used(&self, name: &str, query: &str) -> Result<(), AdminError> {
+        let (counts, others): (Vec<_>, Vec<_>) =
+            query.split('&').partition(|pair| pair.starts_with("used="));
+        let others = others.join("&");
+        let scope = self.key_in(name, &others).await?;
+        let [(_, used)] = &parse_query(&counts.join("&"))[..] else {
+            return Err(AdminError::bad_query(
+                "this route needs the parameter `used`, once",
+            ));
+        };
+        let used = digits(used.trim().as_bytes())
+            .ok_or_else(|| bad_value("used", used, "a whole number of tokens, such as 2730"))?;
+        // A key that has used nothing gives no hint of which one is meant.
+        if others.contains('+') && scope.used_levels().await?.is_none() {
+            let cause = "`+` can be a space or a plus, so write `%20` or `%2B`";
+            return Err(AdminError::bad_query(cause));
+        }
+        scope.set_used(used).await
     }
 
     /// To a program `+` is a space, but someone who types `ada+x@a.com` means a plus.

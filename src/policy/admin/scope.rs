@@ -7,7 +7,7 @@ use super::error::{AdminError, no_usage};
 use crate::layer::limiter::AnyLimiter;
 use crate::limit::decision::Demand;
 use crate::limit::interface::RateLimit;
-use crate::limit::usage::{Levels, Usage};
+use crate::limit::usage::{Level, Levels, Usage};
 use crate::policy::matching::key_text::Client;
 use crate::policy::reading::Reading;
 use crate::rate::state::key::KeyState;
@@ -78,21 +78,21 @@ impl AdminScope {
         }
     }
 
-    /// Those of the first client that has used something.
+    /// Those of the client that has used the most, unless none has used anything or is locked out.
     pub(super) async fn used_levels(&self) -> Result<Option<Levels>, AdminError> {
-        for client in &self.clients {
+        let mut in_use = Vec::new();
+        for client in self.clients.iter().rev() {
             let levels = self.levels(client).await?;
-            if levels
-                .iter()
-                .any(|level| level.available < level.part.capacity())
-            {
-                return Ok(Some(levels));
+            let is_used = |level: &Level| level.used > 0 || level.available < level.part.capacity();
+            if levels.iter().any(is_used) {
+                in_use.push(levels);
             }
         }
-        Ok(None)
+        let most_used = |levels: &Levels| levels.iter().map(|level| level.used).max();
+        Ok(in_use.into_iter().max_by_key(most_used))
     }
 
-    /// What the key has left of each quota. It charges nothing, and is empty for an unlimited plan.
+    /// What the key has used of each quota. It charges nothing, and is empty for an unlimited plan.
     ///
     /// # Errors
     ///
@@ -103,6 +103,28 @@ impl AdminScope {
             None => self.levels(&self.clients[0]).await?,
         };
         Ok(levels.iter().map(Usage::new).collect())
+    }
+
+    /// [`RateScope::set_used`](crate::RateScope::set_used). If the limit is shared, every replica follows within a second.
+    ///
+    /// # Errors
+    ///
+    /// If the key's quota is unlimited and so counts nothing, or the limit is shared and Redis does not answer.
+    pub async fn set_used(&self, used: u64) -> Result<(), AdminError> {
+        if self.usage().await?.is_empty() {
+            let cause = "this key's quota is unlimited, so it has no count to set; did you leave out its `plan`?";
+            return Err(AdminError::bad_query(cause));
+        }
+        for client in &self.clients {
+            let demand = self.demand(client);
+            match &*self.limiter {
+                AnyLimiter::Rate(rate) => rate.core.set_used(&demand, used),
+                #[cfg(feature = "redis")]
+                AnyLimiter::RedisRate(rate) => rate.0.set_used(&demand, used).await?,
+                _ => return Err(no_usage()),
+            }
+        }
+        Ok(())
     }
 
     /// Gives the key its whole quota again, and ends any lock-out. If the limit is shared, every replica

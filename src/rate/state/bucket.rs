@@ -117,10 +117,17 @@ impl Bucket {
         (balance / u128::from(self.rate.period)) as u64
     }
 
+    /// The tokens that it is short of full, rounded up.
+    pub(super) fn used(&self, now: Time) -> u64 {
+        let tokens = self.owed(now).div_ceil(self.rate.period.into());
+        tokens.try_into().unwrap_or(u64::MAX)
+    }
+
     pub(crate) fn level(&self, now: Time, cost: u64) -> Level {
         Level {
             part: Part::Bucket(self.rate),
             period: self.rate.period,
+            used: self.used(now),
             available: self.available(now),
             until_full: self.until_full(now).map(Into::into),
             until_fits: self.due(now, cost).map(|time| now.until(time)),

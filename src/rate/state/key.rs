@@ -322,19 +322,30 @@ impl KeyState {
     }
 
     pub(crate) fn reset(&mut self, access: &mut Access<'_>) {
-        let now = access.now;
+        self.forget_charges(access);
+        self.meters.refill();
+        self.retime(access);
+    }
+
+    pub(crate) fn set_used(&mut self, access: &mut Access<'_>, used: u64) {
+        let serial = self.forget_charges(access);
+        self.meters.set_used(access.now, used, serial);
+        self.retime(access);
+    }
+
+    /// Ends a lock-out, and lets no charge so far be refunded. Returns the serial of that event.
+    fn forget_charges(&mut self, access: &mut Access<'_>) -> u64 {
         let earlier = self.extras.take().unwrap_or_default();
+        let serial = access.refunds.next_serial();
         let until = self
             .meters
-            .full_at(now)
+            .full_at(access.now)
             .max(earlier.locked_until)
             .max(earlier.reset.1);
-        if until > now {
-            self.extras.get_or_insert_default().reset = (access.refunds.next_serial(), until);
+        if until > access.now {
+            self.extras.get_or_insert_default().reset = (serial, until);
         }
-        self.meters.refill();
-
-        self.retime(access);
+        serial
     }
 
     /// How many tokens a request on `plan` could take now.

@@ -253,6 +253,25 @@ impl Meters {
         }
     }
 
+    /// Makes `used` the count of the longest quota. A shorter one cannot have used more, but may have used less.
+    pub(super) fn set_used(&mut self, now: Time, used: u64, serial: u64) {
+        let period = |meter: &Meter| meter.part().map(|part| part.usual_period());
+        let longest = self.present().iter().map(period).max().flatten();
+        for meter in self.present_mut() {
+            let is_longest = period(meter) == longest;
+            match meter {
+                Meter::Bucket(bucket) if is_longest || bucket.used(now) > used => bucket.mark = 0,
+                Meter::Window(window) if is_longest || window.used(now) > used => {
+                    window.clear();
+                    window.begin(serial);
+                }
+                _ => continue,
+            }
+            meter.take(now, used);
+        }
+        self.renew_pause(now);
+    }
+
     /// How long the slowest bucket takes from empty to full.
     pub(super) fn refill_time(&self) -> Nanos {
         let time = |meter: &Meter| match meter {

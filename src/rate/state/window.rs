@@ -327,6 +327,7 @@ impl Window {
         Level {
             part: Part::Window(self.rule),
             period,
+            used: self.used(now),
             available: self.available(now),
             until_full: Some(now.until(self.last_expiry(now).unwrap_or(unused_until))),
             until_fits: self.due(now, cost).map(|due| now.until(due)),

@@ -63,7 +63,7 @@ impl RedisRateLimiter {
     /// use tower_weir::{OnFailure, Quota, RedisRateLimiter, RedisStore};
     ///
     /// let store = RedisStore::new("redis://127.0.0.1:6379")?;
-    /// let billed = RedisRateLimiter::new(&store, "credits", Quota::per_day(50))?
+    /// let credits = RedisRateLimiter::new(&store, "credits", Quota::per_day(50))?
     ///     .on_failure(OnFailure::Refuse);
     /// # Ok::<(), tower_weir::ConfigError>(())
     /// ```
@@ -305,6 +305,15 @@ impl<'a> RedisRateScope<'a> {
             .iter()
             .map(Usage::new)
             .collect())
+    }
+
+    /// [`RateScope::set_used`](crate::RateScope::set_used). Every replica follows within a second.
+    ///
+    /// # Errors
+    ///
+    /// If Redis does not answer.
+    pub async fn set_used(self, used: u64) -> Result<(), Rejection> {
+        self.limiter.0.set_used(&self.demand(0), used).await
     }
 
     /// [`RedisRateLimiter::pause`] for this key alone. Every replica follows at once.

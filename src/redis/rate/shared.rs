@@ -10,7 +10,7 @@ use parking_lot::RwLock;
 use tokio::sync::Notify;
 
 use super::journal::Journal;
-use super::known::{Known, KnownKeys, LastRefusal};
+use super::known::{Known, KnownKeys, LastRefusal, end_of};
 use super::ops::{Locks, RateOp, RateVerb};
 use super::queue::Queues;
 use crate::key::Key;
@@ -18,7 +18,6 @@ use crate::limit::decision::Demand;
 use crate::limit::labels::Gauge;
 use crate::limit::usage::{Levels, hold_back};
 use crate::quota::value::Quota;
-use crate::rate::state::meters::Meters;
 use crate::redis::link::{Store, store_down};
 use crate::redis::replica::Replica;
 use crate::redis::store::Flush;
@@ -167,22 +166,35 @@ impl SharedRate {
     }
 
     pub(crate) async fn reset_key(&self, demand: &Demand) -> Result<(), Rejection> {
+        let is_plan = demand.plan.is_some();
+        self.overwrite(demand, RateVerb::Reset { is_plan }).await
+    }
+
+    pub(crate) async fn set_used(&self, demand: &Demand, used: u64) -> Result<(), Rejection> {
+        if self.resolve(demand).1.is_unlimited() {
+            return Ok(());
+        }
+        self.overwrite(demand, RateVerb::SetUsed(used)).await
+    }
+
+    /// Runs an operation that replaces the key's counts, and forgets what this replica knew of the old ones.
+    async fn overwrite(&self, demand: &Demand, verb: RateVerb) -> Result<(), Rejection> {
         let (key, quota) = self.resolve(demand);
         self.journal.pay(key);
-        let op = self.op(
-            &quota,
-            RateVerb::Reset {
-                is_plan: demand.plan.is_some(),
-            },
-        );
+        // Tokens that were bought ahead would otherwise be spent on top of the new count.
+        self.with_known(key, |known| known.stock = None);
+        let op = self.op(&quota, verb);
         let answer = self.store().ask(key, &op).await.map_err(|_| store_down())?;
+        let now = self.now();
         let serial = answer.receipt.charge.serial;
         self.last_serial.fetch_max(serial, Relaxed);
-        self.with_known(key, |known| {
+        self.update_known(key, now, |known| {
             known.refusal = LastRefusal::default();
             known.locked_until = Time::EPOCH;
-            known.paused_until = Time::EPOCH;
-            known.meters = Some(Meters::full(&quota));
+            known.paused_until = end_of(answer.paused_for, now);
+            known.meters = Some(answer.meters(&quota, now));
+            known.serial = serial;
+            known.heard_at = now;
             known.allowance = None;
         });
         Ok(())

@@ -22,6 +22,7 @@ pub(super) enum Opcode {
     Reset,
     UndoLate,
     Pause,
+    SetUsed,
 }
 
 /// An operation as the script takes it.
@@ -126,6 +127,16 @@ impl Instruction {
             RateVerb::Pause(until) => with(Opcode::Pause, 0.0, micros(until), for_all(0.0)),
             RateVerb::Peek { as_plan } => with(Opcode::Peek, 0.0, as_plan.into(), for_all(0.0)),
             RateVerb::Reset { .. } => with(Opcode::Reset, 0.0, 0.0, for_all(0.0)),
+            RateVerb::SetUsed(used) => {
+                let periods = quota.parts().iter().map(Part::usual_period);
+                let longest = periods.clone().max();
+                let mut is_longest = for_all(0.0);
+                for (flag, period) in is_longest.iter_mut().zip(periods) {
+                    *flag = (Some(period) == longest).into();
+                }
+                let flags = in_script_order(quota, is_longest);
+                with(Opcode::SetUsed, used.min(MOST) as f64, 0.0, flags)
+            }
         }
     }
 }
@@ -145,7 +156,7 @@ fn in_script_order(quota: &Quota, values: [f64; Quota::MAX_PARTS]) -> [f64; Quot
 fn the_opcodes_are_those_of_the_script() {
     use Opcode::*;
     let all = [
-        Take, Settle, Undo, Charge, Keep, Peek, Reset, UndoLate, Pause,
+        Take, Settle, Undo, Charge, Keep, Peek, Reset, UndoLate, Pause, SetUsed,
     ];
     let names = all
         .map(|opcode| format!("{opcode:?}").to_uppercase())

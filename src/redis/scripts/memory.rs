@@ -39,7 +39,9 @@ pub(crate) fn run_rate_op(
     };
     state.serve(access);
     let is_on_a_quota = !op.quota.is_unlimited();
-    if matches!(op.verb, RateVerb::Take { .. }) || (is_on_a_quota && state.is_unused(now)) {
+    if matches!(op.verb, RateVerb::Take { .. } | RateVerb::SetUsed(_))
+        || (is_on_a_quota && state.is_unused(now))
+    {
         state.follow(access, Some(&op.quota), &op.quota);
     }
     if op.locks == Locks::Ignored {
@@ -134,6 +136,7 @@ pub(crate) fn run_rate_op(
             answer.available = state.available(access, as_plan.then_some(&op.quota))
         }
         RateVerb::Reset { .. } => state.reset(access),
+        RateVerb::SetUsed(used) => state.set_used(access, used),
     }
     answer.locked_for = now.until(state.locked_until(now).unwrap_or(now));
     answer.paused_for = now.until(state.meters.paused_until());

@@ -9,7 +9,7 @@
 -- A token is `unit` units, and a microsecond earns `rate` of them.
 -- Nothing is written until every operation has been decided.
 
-local TAKE, SETTLE, UNDO, CHARGE, KEEP, PEEK, RESET, UNDO_LATE, PAUSE = 0, 1, 2, 3, 4, 5, 6, 7, 8
+local TAKE, SETTLE, UNDO, CHARGE, KEEP, PEEK, RESET, UNDO_LATE, PAUSE, SET_USED = 0, 1, 2, 3, 4, 5, 6, 7, 8, 9
 local MOST, UNDECIDED = 2 ^ 53, 2
 -- Formats, by the number of buckets.
 local ANSWER = { [0] = '<dddd', '<ddddd', '<dddddd', '<ddddddd', '<dddddddd' }
@@ -214,6 +214,13 @@ local function adjust(verb, stored, windows, quota, cost, argument, more)
     W.reset(windows, is_on_windows_alone and 0 or until_full(stored))
     add(stored, function() return -MOST end)
     stored.keep, windows.extras.paused_until = 0, 0
+  elseif verb == SET_USED then
+    -- `more` flags the longest quotas. The others are only ever lowered.
+    W.set_used(windows, until_full(stored), cost, function(i) return more[n + i] == 1 end)
+    for i = 1, n do
+      local units = min(MOST, cost * stored.rates[i].unit)
+      stored[i], stored.changed = more[i] == 1 and units or min(stored[i], units), true
+    end
   elseif verb == PAUSE then
     windows.extras.paused_until = max(windows.extras.paused_until, argument)
   elseif verb == PEEK then
@@ -247,7 +254,7 @@ while at <= #ops do
   end
   for k = first, last do
     local balance, left = balances[k] or read(values[k], quota), repeats
-    if n > 0 and balance.quota ~= quota and (verb == TAKE or is_idle(balance)) then
+    if n > 0 and balance.quota ~= quota and (verb == TAKE or verb == SET_USED or is_idle(balance)) then
       -- Another rate would stretch the debt that stands for a pause, so the caller must send the pause's key.
       local r, i = fastest(balance)
       if not windows and not is_idle(balance) and balance[i] > (r.burst - 1) * r.unit then

@@ -379,6 +379,20 @@ local function load_windows()
     extras.changed = true
   end
 
+  -- Like a reset, but the windows stay. Each one that `is_set`, or that holds more than `count`, then holds just that.
+  function W.set_used(view, until_buckets_are_full, count, is_set)
+    W.follow(view)
+    local windows = view.extras[WINDOWS]
+    W.reset(view, until_buckets_are_full)
+    view.extras[WINDOWS] = windows
+    for i, window in ipairs(view.chosen) do
+      if is_set(i) or used(window[ENTRIES]) > count then
+        window[ENTRIES] = {}
+        take(window, view.rules[i], now, now, count)
+      end
+    end
+  end
+
   -- Returns the value to store and for how long it is needed.
   function W.write(extras)
     local function trimmed(windows)
