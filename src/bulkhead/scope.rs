@@ -54,6 +54,7 @@ impl<'a> BulkheadScope<'a> {
     /// # Ok::<(), tower_weir::Rejection>(())
     /// ```
     pub fn with_plan(mut self, limit: u64) -> Self {
+        self.core.common.observer.note_plans();
         self.demand.plan = Some(Plan::Slots(limit));
         self
     }

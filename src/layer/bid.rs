@@ -10,7 +10,6 @@ use super::rule::Gate;
 use crate::limit::admit::{admit, check, give_back};
 use crate::limit::decision::{Decision, Demand, Pending, Reclaim, Reply, Terms};
 use crate::limit::grant::Grant;
-use crate::limit::guard::Guard;
 use crate::limit::interface::Limit;
 use crate::limit::shadow::{Adjustments, decide_in_background};
 use crate::rejection::{Reason, Rejection};
@@ -281,7 +280,7 @@ impl Bid {
                 if !gate.holds_slots {
                     return Some(task);
                 }
-                self.reply.grant.slots = Guard::keeping(task);
+                self.reply.grant.slots.keep(task);
             }
             _ => unreachable!("every limit has answered"),
         }

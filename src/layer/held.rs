@@ -37,7 +37,11 @@ impl<P: Protocol> Held<P> {
             let gate = &policy.rules[bid.rule].gate;
             let mut task = None;
             match bid.stage {
-                Stage::Granted => bid.reply.grant.start(gate.observer(), Outcome::Failure),
+                Stage::Granted => {
+                    bid.reply
+                        .grant
+                        .start(gate.observer(), bid.demand.cost, Outcome::Failure)
+                }
                 _ => task = bid.start_in_shadow(gate),
             }
             if !bid.reply.grant.slots.is_empty() && !gate.shadow.is_on() {

@@ -88,7 +88,7 @@ pub(crate) fn try_acquire(limit: &impl Limit, demand: &Demand) -> Result<Guard, 
     let mut reply = Reply::default();
     match admit(limit, demand, &Terms::now(), &mut reply) {
         Decision::Admit => {
-            reply.grant.start(observer, Outcome::Success);
+            reply.grant.start(observer, demand.cost, Outcome::Success);
             Ok(reply.grant.slots)
         }
         Decision::Refuse(rejection) => Err(observer.refused(rejection)),
@@ -112,7 +112,7 @@ pub(crate) fn acquire<T>(
         let common = limit.common();
         let refused = |rejection| common.observer.refused(rejection);
         let start = |grant: &mut Grant| {
-            grant.start(&common.observer, Outcome::Success);
+            grant.start(&common.observer, demand.cost, Outcome::Success);
             finish(&mut grant.slots)
         };
         let pending = {

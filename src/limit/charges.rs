@@ -36,6 +36,7 @@ impl Charges {
         self.cost = actual;
         let actual = actual.min(rate.max_charge(demand).max(demand.cost));
         let mut total: u64 = self.each.iter().map(|&(_, tokens)| tokens).sum();
+        rate.common().observer.settled(total, actual);
         if actual > total {
             let at = rate.charge_more(demand, Some(self.first), actual - total);
             return self.push(at, actual - total);

@@ -128,10 +128,14 @@ impl Grant {
 
     /// Counts the request. Its work counts as `unless_told` if nobody reports how it ended.
     #[inline]
-    pub(crate) fn start(&self, observer: &Observer, unless_told: Outcome) {
+    pub(crate) fn start(&mut self, observer: &Observer, cost: u64, unless_told: Outcome) {
         if !self.is_empty() {
             self.slots.notify(Event::Started { unless_told });
-            observer.admitted();
+            observer.admitted(cost);
+            #[cfg(feature = "metrics")]
+            if let Some(timer) = observer.time_slots() {
+                self.slots.keep(timer);
+            }
         }
     }
 }

@@ -111,9 +111,16 @@ impl Guard {
         }
     }
 
-    /// A guard that only keeps `value` alive.
-    pub(crate) fn keeping(value: impl Send + Sync + 'static) -> Self {
-        Self::new(Arc::new(Kept(value)), 0)
+    /// Makes this guard keep `value` alive too.
+    pub(crate) fn keep(&mut self, value: impl Send + Sync + 'static) {
+        let issuer = self
+            .issuer
+            .take()
+            .unwrap_or_else(|| Arc::new(Guards::new()));
+        self.issuer = Some(Arc::new(Keeper {
+            issuer,
+            _value: value,
+        }));
     }
 
     #[inline]
@@ -227,10 +234,34 @@ impl Issuer for Guards {
     }
 }
 
-struct Kept<T>(T);
+struct Keeper<T> {
+    issuer: Arc<dyn Issuer>,
+    _value: T,
+}
 
-impl<T: Send + Sync> Issuer for Kept<T> {
-    fn on_event(&self, _: Ticket, _: Event<'_>) {}
+impl<T: Send + Sync> Issuer for Keeper<T> {
+    fn on_event(&self, ticket: Ticket, event: Event<'_>) {
+        self.issuer.on_event(ticket, event);
+    }
 
-    fn release(&self, _: Ticket) {}
+    fn release(&self, ticket: Ticket) {
+        self.issuer.release(ticket);
+    }
+
+    fn list(&self, ticket: Ticket, stall_timeout: Duration, lister: &mut Lister) {
+        self.issuer.list(ticket, stall_timeout, lister);
+    }
+
+    fn record(&self, ticket: Ticket) -> Ticket {
+        self.issuer.record(ticket)
+    }
+
+    fn resize(
+        &self,
+        ticket: Ticket,
+        to: Resize,
+        enforcement: Enforcement,
+    ) -> Result<u64, Rejection> {
+        self.issuer.resize(ticket, to, enforcement)
+    }
 }

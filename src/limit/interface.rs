@@ -38,7 +38,7 @@ pub(crate) trait Limit: fmt::Debug + Send + Sync {
 pub(crate) type Sending = Pin<Box<dyn Future<Output = Result<(), Rejection>> + Send + Sync>>;
 
 /// What only a limit that grants tokens can do.
-pub(crate) trait RateLimit {
+pub(crate) trait RateLimit: Limit {
     /// Takes back tokens that were never used.
     fn give_back(&self, demand: &Demand, receipt: &Receipt);
 
@@ -118,6 +118,7 @@ pub(crate) fn settle_directly(rate: &impl RateLimit, demand: &Demand, actual: u6
     let most = rate.max_charge(demand);
     let charged = demand.cost.min(most);
     let actual = actual.min(most);
+    rate.common().observer.settled(charged, actual);
     match charged.checked_sub(actual) {
         Some(tokens) => rate.refund(
             demand,

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use metrics::{Key, Label, Level, Metadata, Unit};
+use tokio::time::Instant;
 
 use super::labels::{Enforcement, Gauge, Kind};
 use crate::rejection::Reason;
@@ -44,6 +45,11 @@ const GAUGES: [(&str, &str); Gauge::Keys as usize + 1] = [
 /// the value that has been added up.
 pub(super) struct Metrics {
     admitted: Key,
+    admitted_cost: Key,
+    /// Only a rate limit has it.
+    refunded_cost: Option<Key>,
+    /// Only a bulkhead has it.
+    held: Option<Arc<Key>>,
     reclaimed: Key,
     store_failures: Key,
     wait: Key,
@@ -57,6 +63,40 @@ pub(super) struct Metrics {
 
 fn count(key: &Key, amount: u64) {
     metrics::with_recorder(|recorder| recorder.register_counter(key, &METADATA)).increment(amount);
+}
+
+fn record(key: &Key, time: Duration) {
+    metrics::with_recorder(|recorder| recorder.register_histogram(key, &METADATA)).record(time);
+}
+
+/// Records its own lifetime.
+pub(super) struct HoldTimer(Arc<Key>, Instant);
+
+impl Drop for HoldTimer {
+    fn drop(&mut self) {
+        record(&self.0, self.1.elapsed());
+    }
+}
+
+#[cfg(feature = "redis")]
+pub(crate) fn store_is_up(hosts: &str, is_up: bool) {
+    const NAME: &str = "weir_store_up";
+    metrics::describe_gauge!(NAME, "1 while Redis decides for every key, and otherwise 0");
+    metrics::gauge!(target: "tower_weir", NAME, "host" => hosts.to_owned()).set(u8::from(is_up));
+}
+
+#[cfg(feature = "redis")]
+pub(crate) fn store_called(host: &str, time: Duration) {
+    const NAME: &str = "weir_store_call_seconds";
+    metrics::describe_histogram!(
+        NAME,
+        Unit::Seconds,
+        "Time that calls to a Redis server took"
+    );
+    record(
+        &Key::from_parts(NAME, vec![Label::new("host", host.to_owned())]),
+        time,
+    );
 }
 
 /// Redis says only how many keys it has evicted, and not whose they were.
@@ -78,7 +118,7 @@ pub(crate) fn saved(has_succeeded: bool) {
 }
 
 impl Metrics {
-    pub(super) fn new(kind: Kind, name: &Arc<str>, limit: u64) -> Self {
+    pub(super) fn new(kind: Kind, name: &Arc<str>, limit: Option<u64>) -> Self {
         let labels = || {
             vec![
                 Label::new("limit", name.clone()),
@@ -108,20 +148,34 @@ impl Metrics {
             metrics::describe_gauge!(name, help);
             metrics::gauge!(name, labels())
         };
-        metrics::describe_histogram!(
-            "weir_wait_seconds",
-            Unit::Seconds,
-            "Time spent waiting, by those who waited"
-        );
-        _ = metrics::histogram!("weir_wait_seconds", labels());
+        let histogram = |name: &'static str, help: &'static str| {
+            metrics::describe_histogram!(name, Unit::Seconds, help);
+            _ = metrics::histogram!(name, labels());
+            Key::from_parts(name, labels())
+        };
         let metrics = Self {
             admitted: counter("weir_admitted_total", "Requests admitted"),
+            admitted_cost: counter(
+                "weir_admitted_cost_total",
+                "Cost admitted, with further charges",
+            ),
+            refunded_cost: (kind == Kind::Rate).then(|| {
+                counter(
+                    "weir_refunded_cost_total",
+                    "Cost that settlements took back",
+                )
+            }),
+            held: (kind == Kind::Bulkhead)
+                .then(|| histogram("weir_held_seconds", "Time for which slots were held").into()),
             reclaimed: counter(
                 "weir_reclaimed_total",
                 "Stalled requests that lost their slots",
             ),
             store_failures: counter("weir_store_failures_total", "Decisions made without Redis"),
-            wait: Key::from_parts("weir_wait_seconds", labels()),
+            wait: histogram(
+                "weir_wait_seconds",
+                "Time spent waiting, by those who waited",
+            ),
             refused: [
                 ("weir_refused_total", "Requests refused"),
                 (
@@ -131,18 +185,33 @@ impl Metrics {
             ]
             .map(by_reason),
             gauges: GAUGES.map(gauge),
-            limit: gauge((
-                "weir_limit",
-                "A bulkhead's limit, or a rate limit's smallest burst",
-            )),
+            limit: match limit {
+                Some(_) => gauge((
+                    "weir_limit",
+                    "A bulkhead's limit, or a rate limit's smallest burst",
+                )),
+                None => metrics::Gauge::noop(),
+            },
             shown_limit: AtomicU64::new(0),
         };
-        metrics.set_limit(limit);
+        metrics.set_limit(limit.unwrap_or(0));
         metrics
     }
 
-    pub(super) fn admitted(&self) {
+    pub(super) fn admitted(&self, cost: u64) {
         count(&self.admitted, 1);
+        count(&self.admitted_cost, cost);
+    }
+
+    pub(super) fn settled(&self, charged: u64, actual: u64) {
+        match (charged.checked_sub(actual), &self.refunded_cost) {
+            (Some(refund), Some(refunded_cost)) => count(refunded_cost, refund),
+            _ => count(&self.admitted_cost, actual.saturating_sub(charged)),
+        }
+    }
+
+    pub(super) fn time_slots(&self) -> Option<HoldTimer> {
+        Some(HoldTimer(self.held.clone()?, Instant::now()))
     }
 
     pub(super) fn refused(&self, reason: Reason, enforcement: Enforcement) {
@@ -158,8 +227,7 @@ impl Metrics {
     }
 
     pub(super) fn waited(&self, wait: Duration) {
-        metrics::with_recorder(|recorder| recorder.register_histogram(&self.wait, &METADATA))
-            .record(wait);
+        record(&self.wait, wait);
     }
 
     pub(super) fn add(&self, gauge: Gauge, amount: f64) {

@@ -3,14 +3,14 @@
 //! Recorders and subscribers are foreign code, so nothing here may be called under a lock.
 
 use std::fmt::Display;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use super::labels::{Enforcement, Gauge, Kind};
 #[cfg(feature = "metrics")]
-use super::metrics::Metrics;
+use super::metrics::{HoldTimer, Metrics};
 use super::snapshot::Snapshot;
 use crate::error::check_name;
 use crate::rejection::{Reason, Rejection};
@@ -25,6 +25,7 @@ pub(crate) struct Observer {
     reclaimed: AtomicU64,
     store_failures: AtomicU64,
     limit: AtomicU64,
+    has_plans: AtomicBool,
     #[cfg(feature = "metrics")]
     metrics: OnceLock<Box<Metrics>>,
     #[cfg(feature = "tracing")]
@@ -46,6 +47,7 @@ impl Observer {
             reclaimed: AtomicU64::new(0),
             store_failures: AtomicU64::new(0),
             limit: AtomicU64::new(limit),
+            has_plans: AtomicBool::new(false),
             #[cfg(feature = "metrics")]
             metrics: OnceLock::new(),
             #[cfg(feature = "tracing")]
@@ -69,6 +71,21 @@ impl Observer {
         self.limit.load(Relaxed)
     }
 
+    /// Notes that requests bring their own limits, so that the default may be only a placeholder.
+    #[inline]
+    pub(crate) fn note_plans(&self) {
+        if !self.has_plans.load(Relaxed) {
+            self.has_plans.store(true, Relaxed);
+            self.show_limit();
+        }
+    }
+
+    /// The limit, if it holds for everyone.
+    #[cfg_attr(not(any(feature = "metrics", feature = "admin")), expect(dead_code))]
+    pub(crate) fn common_limit(&self) -> Option<u64> {
+        (!self.has_plans.load(Relaxed)).then(|| self.limit())
+    }
+
     pub(crate) fn name(&self) -> Option<&str> {
         self.name.get().map(|name| &**name)
     }
@@ -78,7 +95,7 @@ impl Observer {
     #[inline]
     fn metrics(&self) -> Option<&Metrics> {
         let name = self.name.get()?;
-        let new = || Box::new(Metrics::new(self.kind, name, self.limit.load(Relaxed)));
+        let new = || Box::new(Metrics::new(self.kind, name, self.common_limit()));
         Some(self.metrics.get_or_init(new))
     }
 
@@ -88,12 +105,26 @@ impl Observer {
 
     /// The count for [`Snapshot`] is kept by each limiter, where it costs nothing.
     #[inline]
-    pub(crate) fn admitted(&self) {
+    pub(crate) fn admitted(&self, cost: u64) {
         assert_unlocked();
         #[cfg(feature = "metrics")]
         if let Some(metrics) = self.metrics() {
-            metrics.admitted();
+            metrics.admitted(cost);
         }
+    }
+
+    pub(super) fn settled(&self, charged: u64, actual: u64) {
+        assert_unlocked();
+        #[cfg(feature = "metrics")]
+        if let Some(metrics) = self.metrics() {
+            metrics.settled(charged, actual);
+        }
+    }
+
+    #[cfg(feature = "metrics")]
+    #[inline]
+    pub(super) fn time_slots(&self) -> Option<HoldTimer> {
+        self.metrics()?.time_slots()
     }
 
     /// Takes back a grant that the limiter has counted.
@@ -222,13 +253,17 @@ impl Observer {
         tracing::trace!(target: "tower_weir", limit = self.name(), to, "limit adapted");
     }
 
-    /// This can happen before the recorder is installed, so it registers nothing.
     fn set_limit(&self, limit: u64) {
-        assert_unlocked();
         self.limit.store(limit, Relaxed);
+        self.show_limit();
+    }
+
+    /// This can happen before the recorder is installed, so it registers nothing.
+    fn show_limit(&self) {
+        assert_unlocked();
         #[cfg(feature = "metrics")]
         if let Some(metrics) = self.metrics.get() {
-            metrics.set_limit(limit);
+            metrics.set_limit(self.common_limit().unwrap_or(0));
         }
     }
 

@@ -27,11 +27,11 @@ pub(crate) fn decide_in_background(
     let (sender, mut adjustments) = mpsc::unbounded_channel();
     let deciding = async move {
         let observer = &limit.common().observer;
-        let grant = match pending.await {
+        let mut grant = match pending.await {
             Ok(grant) => grant,
             Err(rejection) => return observer.would_refuse(rejection.reason),
         };
-        grant.start(observer, Outcome::Failure);
+        grant.start(observer, demand.cost, Outcome::Failure);
         let mut charged = grant
             .tokens
             .map(|receipt| (receipt.at, Charges::new(receipt.at, demand.cost)));

@@ -119,6 +119,9 @@ impl RunningLimit {
             }
             (shared, ..) => shared::tune(shared, file, new),
         }
+        if !new.plans.is_empty() {
+            self.base.limit.common().observer.note_plans();
+        }
         if old.max_keys != new.max_keys {
             self.base
                 .limit

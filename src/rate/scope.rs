@@ -75,6 +75,7 @@ impl<'a> RateScope<'a> {
     /// # Ok::<(), tower_weir::Rejection>(())
     /// ```
     pub fn with_plan(self, plan: Quota) -> Self {
+        self.core.common.observer.note_plans();
         Self {
             plan: Some(plan),
             ..self
@@ -140,7 +141,7 @@ impl<'a> RateScope<'a> {
         let booked = match core.common.screen(&demand) {
             Ok(true) => core
                 .with(lookup, book)
-                .inspect(|_| observer.admitted())
+                .inspect(|_| observer.admitted(cost))
                 .map(Some),
             Ok(false) => Ok(None),
             Err(reason) => Err(Rejection::by_capacity(reason, false)),

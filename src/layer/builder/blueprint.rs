@@ -85,6 +85,11 @@ impl<P: Protocol + 'static> Blueprint<P> {
     }
 
     fn policy(&self) -> Arc<Policy<P>> {
+        for Rule { gate, .. } in self.rules.iter().map(|(rule, _)| rule) {
+            if gate.settings.has(Setting::Plan) {
+                gate.observer().note_plans();
+            }
+        }
         let in_force = self.rules.iter().map(|(rule, origin)| match origin {
             Some(origin) => rule.over(&origin.rule()),
             None => rule.clone(),

@@ -103,6 +103,12 @@ impl Admin {
         config.file.sections().filter_map(snapshot).collect()
     }
 
+    pub(super) fn common_limit(&self, limit: &str) -> Option<u64> {
+        let (kind, name) = kind_and_name(limit);
+        let (running, _) = self.running(kind, name).ok()?;
+        running.base.limit.common().observer.common_limit()
+    }
+
     /// One key of a rate limit. `parts` has a value for each source of the limit's `key`, in order.
     /// `limit` is a name such as `rate.api`, or just `api`.
     ///

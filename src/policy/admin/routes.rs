@@ -123,9 +123,12 @@ impl Admin {
                 .map_or(Ok(()), |(name, _)| Err(unknown_parameter(name, "none")))
         };
         Ok(Some(match segments[..] {
-            ["limits"] if reads => {
-                no_query().map(|()| self.snapshots().iter().map(limit_json).collect())?
-            }
+            ["limits"] if reads => no_query().map(|()| {
+                self.snapshots()
+                    .iter()
+                    .map(|limit| self.limit_json(limit))
+                    .collect()
+            })?,
             ["rate", name, "usage"] if reads => {
                 json!(self.key_in(name, raw_query).await?.usage().await?)
             }
@@ -159,6 +162,20 @@ impl Admin {
                 ));
             }
         }))
+    }
+
+    fn limit_json(&self, (name, snapshot): &(String, Snapshot)) -> Value {
+        json!({
+            "name": name,
+            "admitted": snapshot.admitted(),
+            "refused": snapshot.refused(),
+            "would_refuse": snapshot.would_refuse(),
+            "store_failures": snapshot.store_failures(),
+            "limit": self.common_limit(name),
+            "in_flight": snapshot.in_flight(),
+            "queued": snapshot.queued(),
+            "keys": snapshot.keys(),
+        })
     }
 
     async fn set_used(&self, name: &str, query: &str) -> Result<(), AdminError> {
@@ -277,20 +294,6 @@ fn encode_path(text: &str) -> Option<Uri> {
         .build()
         .ok()
         .filter(|_| text.starts_with('/'))
-}
-
-fn limit_json((name, snapshot): &(String, Snapshot)) -> Value {
-    json!({
-        "name": name,
-        "admitted": snapshot.admitted(),
-        "refused": snapshot.refused(),
-        "would_refuse": snapshot.would_refuse(),
-        "store_failures": snapshot.store_failures(),
-        "limit": snapshot.limit(),
-        "in_flight": snapshot.in_flight(),
-        "queued": snapshot.queued(),
-        "keys": snapshot.keys(),
-    })
 }
 
 fn explanation_json(explanation: Explanation) -> Value {

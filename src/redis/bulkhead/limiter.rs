@@ -158,6 +158,7 @@ pub struct RedisBulkheadScope<'a> {
 impl RedisBulkheadScope<'_> {
     /// Uses `limit` in place of the bulkhead's own, so that each customer can have their own cap.
     pub fn with_plan(self, limit: u64) -> Self {
+        self.bulkhead.0.common().observer.note_plans();
         Self {
             plan: Some(limit),
             ..self

@@ -259,6 +259,7 @@ impl<'a> RedisRateScope<'a> {
 
     /// Uses `plan` in place of the limiter's quota.
     pub fn with_plan(self, plan: Quota) -> Self {
+        self.limiter.0.common().observer.note_plans();
         Self {
             plan: Some(plan),
             ..self

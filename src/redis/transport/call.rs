@@ -88,7 +88,12 @@ impl ScriptCall<'_> {
                     false => connection.query(&command).await,
                 }
             };
-            let error: RedisError = match node.unless_silent(timeout, query).await {
+            #[cfg(feature = "metrics")]
+            let start = std::time::Instant::now();
+            let answer = node.unless_silent(timeout, query).await;
+            #[cfg(feature = "metrics")]
+            crate::limit::metrics::store_called(&node.host, start.elapsed());
+            let error: RedisError = match answer {
                 Some(Ok(answer)) => {
                     node.heard();
                     return Ok(answer);

@@ -240,6 +240,18 @@ impl Connector {
             _ => tracing::info!(target: "tower_weir", hosts = self.hosts, "store is up"),
         }
         _ = changed;
+        self.show_status();
+    }
+
+    pub(super) fn show_status(&self) {
+        #[cfg(feature = "metrics")]
+        {
+            let is_up = matches!(
+                *self.status.borrow(),
+                StoreStatus::Up | StoreStatus::Evicting
+            );
+            crate::limit::metrics::store_is_up(&self.hosts, is_up);
+        }
     }
 }
 

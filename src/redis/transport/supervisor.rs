@@ -88,6 +88,8 @@ impl Connector {
                 on_evictions(node, u64::saturating_sub(after, before));
                 self.on_change();
             }
+            // The recorder may have been installed since the status last changed.
+            self.show_status();
             (is_first, evicted) = (false, count);
             sleep(PROBE_INTERVAL).await;
         }
