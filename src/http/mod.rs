@@ -21,6 +21,7 @@ mod proxies;
 pub(crate) mod ranges;
 pub(crate) mod refusal;
 pub(crate) mod refused_body;
+pub(crate) mod remaining;
 pub(crate) mod request_body;
 pub(crate) mod response;
 pub(crate) mod server;

@@ -10,7 +10,7 @@ use http_body::Body;
 
 use super::grpc::{self, GRPC_PUSHBACK, GRPC_STATUS};
 use super::refusal::RETRY_AFTER_MS;
-use super::text::digits;
+use super::text::{digits, seconds};
 use crate::limit::class::Outcome;
 use crate::rejection::Rejection;
 
@@ -74,18 +74,9 @@ pub(crate) fn is_throttled(response: &Parts) -> Option<bool> {
         .then_some(is_throttled)
 }
 
-/// The standard allows whole seconds or a date, but some servers send a fraction.
 fn retry_after(text: &str) -> Option<Duration> {
-    if text
-        .bytes()
-        .all(|byte| byte.is_ascii_digit() || byte == b'.')
-    {
-        return Some(Duration::try_from_secs_f64(text.parse().ok()?).unwrap_or(Duration::MAX));
-    }
-    httpdate::parse_http_date(text)
-        .ok()?
-        .duration_since(SystemTime::now())
-        .ok()
+    let date = || httpdate::parse_http_date(text).ok();
+    seconds(text.as_bytes()).or_else(|| date()?.duration_since(SystemTime::now()).ok())
 }
 
 pub(crate) fn has_length(response: &Response<impl Body>) -> bool {

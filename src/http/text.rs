@@ -14,6 +14,19 @@ pub(crate) fn digits(text: &[u8]) -> Option<u64> {
     })
 }
 
+/// Reads seconds, which some servers give with a fraction. A time that is too long saturates.
+pub(super) fn seconds(text: &[u8]) -> Option<Duration> {
+    let is_plain = text
+        .iter()
+        .all(|&byte| byte.is_ascii_digit() || byte == b'.');
+    let seconds = str::from_utf8(text)
+        .ok()
+        .filter(|_| is_plain)?
+        .parse()
+        .ok()?;
+    Some(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
+}
+
 /// A number as a header value. One below 1,000, as most are, needs no allocation.
 pub(super) fn number(number: u64) -> HeaderValue {
     static SMALL: LazyLock<String> =

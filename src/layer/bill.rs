@@ -1,11 +1,14 @@
 //! What one rate limit has charged one request.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use http::Response;
 use parking_lot::{Mutex, MutexGuard};
 
+use super::builder::conflicts::Setting;
 use super::rule::Gate;
 use crate::http::counted::Counted;
 use crate::http::grpc_web::StatusFinder;
@@ -13,7 +16,7 @@ use crate::limit::charges::Charges;
 use crate::limit::decision::Demand;
 use crate::limit::grant::ChargedAt;
 use crate::limit::guard::{Event, Guard, Issuer, Ticket};
-use crate::limit::interface::{Adjustment, Keep, Limit};
+use crate::limit::interface::{Adjustment, Keep, Limit, ProviderCount};
 use crate::limit::shadow::{Adjustments, Deferred};
 
 pub(super) enum Charged {
@@ -30,6 +33,8 @@ pub(super) struct Bill {
     settled: Mutex<Settled>,
     lock_out: Option<Duration>,
     counted: Option<Arc<Counted>>,
+    /// The limit takes this call off its provider's count, until it is told of its end.
+    is_in_flight: AtomicBool,
 }
 
 struct Settled {
@@ -47,7 +52,8 @@ impl Bill {
             Charged::At(at) => Some(Charges::new(at, demand.cost)),
             Charged::Undecided(_) => None,
         };
-        Arc::new(Self {
+        let obeys_count = gate.settings.has(Setting::ObeyRemaining);
+        let bill = Arc::new(Self {
             limit: gate.limit.clone(),
             demand,
             charged,
@@ -58,7 +64,18 @@ impl Bill {
             }),
             lock_out: gate.lock_out,
             counted: gate.counted.clone(),
-        })
+            is_in_flight: obeys_count.into(),
+        });
+        if obeys_count {
+            bill.adjust(Adjustment::Start);
+        }
+        bill
+    }
+
+    pub(super) fn end_call(&self, count: Option<ProviderCount>) {
+        if self.is_in_flight.swap(false, Relaxed) {
+            self.adjust(Adjustment::End(count));
+        }
     }
 
     pub(super) fn adjust(&self, adjustment: Adjustment) {
@@ -148,6 +165,7 @@ impl Issuer for AwaitedStatus {
 
 impl Drop for Bill {
     fn drop(&mut self) {
+        self.end_call(None);
         if let Some(cost) = self.settled.get_mut().running {
             self.settle(cost);
         }

@@ -147,6 +147,9 @@ impl<P: Protocol> FollowUp<P> {
             if let Some(wait) = hooks.pause.as_ref().and_then(|hook| hook(ending)) {
                 bill.adjust(Adjustment::Pause(wait));
             }
+            if let Some(hook) = &hooks.remaining {
+                bill.end_call(hook(ending));
+            }
             if let Some(refused) = hooks.throttled.as_ref().and_then(|hook| hook(ending)) {
                 bill.adjust(Adjustment::Learn { refused });
             }
@@ -166,6 +169,7 @@ impl FollowUp<Responses> {
             hooks.outcome.is_some()
                 || hooks.settle.is_some()
                 || hooks.pause.is_some()
+                || hooks.remaining.is_some()
                 || hooks.throttled.is_some()
         };
         if self.duties.iter().any(has_hooks) {

@@ -9,6 +9,7 @@ use crate::http::address::{Unidentified, unless_address_failed};
 use crate::key::Key;
 use crate::limit::class::{Outcome, Priority};
 use crate::limit::decision::{Demand, Plan, Unit};
+use crate::limit::interface::ProviderCount;
 use crate::rejection::Reason;
 
 pub(crate) type RequestHook<Q, T> = Arc<dyn Fn(&Q) -> Result<T, Unidentified> + Send + Sync>;
@@ -36,6 +37,7 @@ pub struct Hooks<Q, E> {
     pub(crate) settle: Option<EndingHook<E, Option<u64>>>,
     pub(crate) outcome: Option<EndingHook<E, Outcome>>,
     pub(crate) pause: Option<EndingHook<E, Option<Duration>>>,
+    pub(crate) remaining: Option<EndingHook<E, Option<ProviderCount>>>,
     pub(crate) throttled: Option<EndingHook<E, Option<bool>>>,
 }
 
@@ -93,6 +95,7 @@ impl<Q, E> Hooks<Q, E> {
             settle: self.settle.clone().or(other.settle),
             outcome: self.outcome.clone().or(other.outcome),
             pause: self.pause.clone().or(other.pause),
+            remaining: self.remaining.clone().or(other.remaining),
             throttled: self.throttled.clone().or(other.throttled),
         }
     }
@@ -122,6 +125,21 @@ pub(crate) fn capped<E>(
     asked_for: impl Fn(&E) -> Option<Duration> + Send + Sync + 'static,
 ) -> EndingHook<E, Option<Duration>> {
     Arc::new(move |ending| Some(asked_for(ending)?.min(cap)))
+}
+
+/// The hook for a count that the far side has reported.
+pub(crate) fn capped_count<E>(
+    cap: Duration,
+    reported: impl Fn(&E) -> Option<(u64, Duration)> + Send + Sync + 'static,
+) -> EndingHook<E, Option<ProviderCount>> {
+    Arc::new(move |ending| {
+        let (left, resets_in) = reported(ending)?;
+        Some(ProviderCount {
+            left,
+            resets_in: resets_in.min(cap),
+            cap,
+        })
+    })
 }
 
 #[inline]
@@ -156,6 +174,7 @@ impl<Q, E> Default for Hooks<Q, E> {
             settle: None,
             outcome: None,
             pause: None,
+            remaining: None,
             throttled: None,
         }
     }

@@ -182,6 +182,7 @@ impl Gate {
             Count,
             LockOut,
             ObeyRetryAfter,
+            ObeyRemaining,
             AdaptToRefusals,
         ])
     }

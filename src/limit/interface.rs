@@ -82,6 +82,19 @@ pub(crate) enum Adjustment {
     Learn {
         refused: bool,
     },
+    /// The call is on its way to a provider whose count is obeyed. An `End` always follows.
+    Start,
+    End(Option<ProviderCount>),
+}
+
+/// What a provider says is left of its allowance.
+#[derive(Clone, Copy)]
+pub(crate) struct ProviderCount {
+    pub(crate) left: u64,
+    /// It is at most `cap`.
+    pub(crate) resets_in: Duration,
+    /// The longest that it may hold calls back.
+    pub(crate) cap: Duration,
 }
 
 #[derive(Clone, Copy)]

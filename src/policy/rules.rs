@@ -21,10 +21,11 @@ use super::top_keys::TopKeys;
 use crate::http::counted::Counted;
 use crate::http::path::Strictness;
 use crate::http::pattern_set::PatternSet;
+use crate::http::remaining::remaining;
 use crate::http::response::pushback;
 use crate::http::text::digits;
 use crate::layer::builder::conflicts::Setting;
-use crate::layer::hooks::capped;
+use crate::layer::hooks::{capped, capped_count};
 use crate::layer::protocol::HttpHooks;
 use crate::layer::rule::Gate;
 use crate::limit::class::Priority;
@@ -127,6 +128,9 @@ impl Compiler<'_> {
                 .optional_value("tenant", &section.tenant)?
                 .map(key_hook),
             pause: section.obey_retry_after.map(|cap| capped(cap.0, pushback)),
+            remaining: section
+                .obey_remaining
+                .map(|cap| capped_count(cap.0, remaining)),
             ..HttpHooks::default()
         };
         if let Some(List(paths)) = &section.only {

@@ -266,6 +266,12 @@ impl RateLimit for Arc<RateCore> {
                         refused,
                     },
                 ),
+                Adjustment::Start => {
+                    state.update_provider(access, |provider| provider.remaining.on_start(cost))
+                }
+                Adjustment::End(count) => state.update_provider(access, |provider| {
+                    provider.remaining.on_end(now, at, cost, count)
+                }),
             }
         });
     }

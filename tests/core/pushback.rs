@@ -3,22 +3,11 @@
 use std::time::SystemTime;
 
 use futures::future::join_all;
-use http::Response;
 use tokio::time::{Instant, advance};
 use tower::Layer;
 use tower_weir::{Key, Quota, RateLayer, RateLimiter};
 
 use crate::support::*;
-
-/// Answers with the status in the path, and the request's own headers.
-fn mirror() -> Handler {
-    handler(async |req| {
-        let headers = req.headers().clone();
-        let mut response: Response<_> = send(&echo_status(), req).await;
-        *response.headers_mut() = headers;
-        response
-    })
-}
 
 #[tokio::test(start_paused = true)]
 async fn the_pause_is_what_was_asked_up_to_the_cap() {

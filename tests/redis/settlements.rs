@@ -1,6 +1,6 @@
 //! Refunds and settlements in a shared limit.
 
-use tower_weir::{Key, Quota, RateLayer, RedisRateLimiter, RedisRateScope, RedisStore};
+use tower_weir::{Key, Quota, RateLayer, RedisRateLimiter, RedisRateScope, RedisStore, Usage};
 
 use crate::server::*;
 use crate::support::settlements::*;
@@ -30,6 +30,14 @@ impl Account for Shared {
 
     async fn reset(&self) {
         self.key().reset().await.unwrap();
+    }
+
+    async fn set_used(&self, plan: Quota, used: u64) {
+        self.key().with_plan(plan).set_used(used).await.unwrap();
+    }
+
+    async fn usage(&self, plan: Quota) -> Vec<Usage> {
+        self.key().with_plan(plan).usage().await.unwrap()
     }
 
     fn settle(&self, charged: u64, actual: u64) {

@@ -160,6 +160,16 @@ pub fn echo_status() -> Handler {
     })
 }
 
+/// Answers with the status in the path, and the request's own headers.
+pub fn mirror() -> Handler {
+    handler(async |req| {
+        let headers = req.headers().clone();
+        let mut response: Response<_> = send(&echo_status(), req).await;
+        *response.headers_mut() = headers;
+        response
+    })
+}
+
 pub fn get(uri: &str) -> Request<Body> {
     with_headers(uri, &[])
 }

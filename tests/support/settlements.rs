@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use http::request::Parts;
 use tower::Layer;
-use tower_weir::{Charge, Quota, RateLayer};
+use tower_weir::{Charge, Quota, RateLayer, Usage};
 
 use super::*;
 
@@ -13,6 +13,8 @@ pub trait Account {
     fn layer(&self) -> RateLayer;
     async fn available(&self, plan: Quota) -> u64;
     async fn reset(&self);
+    async fn set_used(&self, plan: Quota, used: u64);
+    async fn usage(&self, plan: Quota) -> Vec<Usage>;
     fn settle(&self, charged: u64, actual: u64);
 }
 
@@ -51,7 +53,12 @@ pub async fn check_all<A: Account>(new: impl Fn() -> A) {
         a_refund_from_before_a_reset_gives_nothing(&new(), plan).await;
         a_huge_settlement_can_be_taken_back(&new(), plan).await;
         a_direct_settlement_needs_no_plan(&new(), plan).await;
+        a_count_that_is_set_takes_further_charges_but_no_refunds(&new(), plan).await;
     }
+    for short in ["1/h burst 100", "100 in any 1h"] {
+        a_count_is_set_in_the_longest_quota(&new(), short).await;
+    }
+    setting_a_count_ends_a_lock_out(&new()).await;
     a_window_counts_what_another_window_granted(&new()).await;
     for (charged, other) in [(MONTH, BUCKET), (BUCKET, MONTH)] {
         a_refund_goes_only_to_the_kind_of_quota_that_was_charged(&new(), charged, other).await;
@@ -69,6 +76,45 @@ async fn a_refund_from_before_a_reset_gives_nothing(account: &impl Account, plan
     assert_eq!(left(account, plan).await, 0, "{plan}");
     new.settle(400);
     assert_eq!(left(account, plan).await, 600, "{plan}");
+}
+
+/// What is used of each quota.
+async fn used(account: &impl Account, plan: &str) -> Vec<u64> {
+    let usage = account.usage(plan.parse().unwrap()).await;
+    usage.iter().map(Usage::used).collect()
+}
+
+async fn a_count_that_is_set_takes_further_charges_but_no_refunds(account: &impl Account, plan: &str) {
+    account.set_used(plan.parse().unwrap(), 2730).await;
+    assert_eq!(used(account, plan).await, [2730], "{plan}");
+    assert!(charge(account, plan, 1).await.is_none(), "{plan}");
+
+    account.set_used(plan.parse().unwrap(), 0).await;
+    let cheaper = charge(account, plan, 300).await.unwrap();
+    let dearer = charge(account, plan, 300).await.unwrap();
+    account.set_used(plan.parse().unwrap(), 500).await;
+    cheaper.settle(0);
+    dearer.settle(340);
+    charge(account, plan, 100).await.unwrap().settle(2);
+    assert_eq!(used(account, plan).await, [542], "{plan}");
+}
+
+async fn a_count_is_set_in_the_longest_quota(account: &impl Account, short: &str) {
+    let plan = &format!("{MONTH} and {short}");
+    charge(account, plan, 40).await.unwrap();
+    for (count, expected) in [(900, [900, 40]), (7, [7, 7]), (0, [0, 0])] {
+        account.set_used(plan.parse().unwrap(), count).await;
+        assert_eq!(used(account, plan).await, expected, "{plan}");
+    }
+}
+
+async fn setting_a_count_ends_a_lock_out(account: &impl Account) {
+    let layer = account.layer().lock_out(secs(900)).cost(|_| 600);
+    let service = layer.plan(|_| MONTH.parse().ok()).layer(hello());
+    assert_eq!(status(&service, get("/")).await, 200);
+    assert_eq!((used(account, MONTH).await, left(account, MONTH).await), (vec![600], 0));
+    account.set_used(MONTH.parse().unwrap(), 400).await;
+    assert_eq!(status(&service, get("/")).await, 200);
 }
 
 async fn a_huge_settlement_can_be_taken_back(account: &impl Account, plan: &str) {

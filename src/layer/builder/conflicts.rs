@@ -28,6 +28,7 @@ pub(crate) enum Setting {
     Count,
     Outcome,
     ObeyRetryAfter,
+    ObeyRemaining,
     AdaptToRefusals,
     Adaptive,
     Shared,
@@ -62,6 +63,7 @@ const NEED_RESPONSES: &[Setting] = &[
     Count,
     Outcome,
     ObeyRetryAfter,
+    ObeyRemaining,
     AdaptToRefusals,
 ];
 
@@ -102,6 +104,11 @@ const CONFLICTS: &[(Setting, &[Setting], &str)] = &[
     (Shared, &[AdaptToRefusals], "replicas do not share a pace"),
     (
         Shared,
+        &[ObeyRemaining],
+        "each replica knows only its own calls in flight; join a local rate limit that obeys the count",
+    ),
+    (
+        Shared,
         &[CostByBody],
         "a body cannot wait for Redis as it grows, and memory is each replica's own",
     ),
@@ -139,6 +146,7 @@ impl Setting {
             Count => (".count", "count"),
             Outcome => (".outcome", ""),
             ObeyRetryAfter => (".obey_retry_after", "obey_retry_after"),
+            ObeyRemaining => (".obey_remaining", "obey_remaining"),
             AdaptToRefusals => (".adapt_to_refusals", ""),
             Adaptive => ("adaptive", "limit"),
             Shared => ("a Redis limiter", "shared"),

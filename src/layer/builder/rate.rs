@@ -10,8 +10,9 @@ use super::conflicts::{Setting, Settings};
 use crate::http::counted::{Counted, Status};
 use crate::http::head::Head;
 use crate::http::headers::UsageHook;
+use crate::http::remaining::remaining;
 use crate::http::response::{is_throttled, pushback};
-use crate::layer::hooks::capped;
+use crate::layer::hooks::{capped, capped_count};
 use crate::layer::limiter::AnyLimiter;
 use crate::layer::marker::{InCall, Rate, Responses, SameBodies};
 use crate::layer::protocol::Protocol;
@@ -218,6 +219,30 @@ impl<M, W> RateLayer<M, Responses, W> {
     pub fn obey_retry_after(self, cap: Duration) -> Self {
         self.set(Setting::ObeyRetryAfter, |rule| {
             rule.hooks.pause = Some(capped(cap, pushback))
+        })
+    }
+
+    /// For clients: spends no more than the provider says is left, and so slows down before the first 429.
+    ///
+    /// It reads `RateLimit`, in today's draft and the older ones, and `X-RateLimit-Remaining` with `-Reset`. It takes
+    /// its own calls in flight off that count. Once the rest is spent it waits for the reset, but for no longer than
+    /// `cap`. The quota still applies, and each key follows its own count.
+    ///
+    /// The count must be in the unit of this layer's [`cost`](Self::cost). For other headers, use a
+    /// [typed layer](crate::guide::clients#following-the-providers-count).
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tower_weir::{Quota, RateLayer};
+    ///
+    /// let polite = RateLayer::new(Quota::per_second(1000))
+    ///     .wait(Duration::from_secs(120))
+    ///     .obey_remaining(Duration::from_secs(60));
+    /// ```
+    #[track_caller]
+    pub fn obey_remaining(self, cap: Duration) -> Self {
+        self.set(Setting::ObeyRemaining, |rule| {
+            rule.hooks.remaining = Some(capped_count(cap, remaining))
         })
     }
 

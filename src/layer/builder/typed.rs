@@ -10,7 +10,7 @@ use super::common::LimitLayer;
 use super::conflicts::Setting;
 
 use crate::key::Key;
-use crate::layer::hooks::{RequestHook, capped, for_key};
+use crate::layer::hooks::{RequestHook, capped, capped_count, for_key};
 use crate::layer::marker::{Concurrency, InCall, Rate, Typed};
 use crate::layer::readiness::Mode;
 use crate::layer::service::LimitService;
@@ -147,6 +147,20 @@ impl<Req: 'static, Res: 'static, Err: 'static, M> TypedLayer<Rate, Req, Res, Err
         let hook = capped(cap, hook);
         self.set(Setting::ObeyRetryAfter, |rule| {
             rule.hooks.pause = Some(hook.clone())
+        })
+    }
+
+    /// [`RateLayer::obey_remaining`](crate::RateLayer::obey_remaining). The hook says how much the provider has left
+    /// and the time until that resets, if the result tells.
+    #[track_caller]
+    pub fn obey_remaining(
+        self,
+        cap: Duration,
+        hook: impl Fn(&Result<Res, Err>) -> Option<(u64, Duration)> + Send + Sync + 'static,
+    ) -> Self {
+        let hook = capped_count(cap, hook);
+        self.set(Setting::ObeyRemaining, |rule| {
+            rule.hooks.remaining = Some(hook.clone())
         })
     }
 

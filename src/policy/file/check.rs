@@ -161,6 +161,7 @@ fn bulkhead(path: &[&str], s: &Section) -> Result<(), Fault> {
             (s.headers, "headers", MISPLACED),
             (s.x_headers, "x_headers", MISPLACED),
             (s.obey_retry_after.is_some(), "obey_retry_after", MISPLACED),
+            (s.obey_remaining.is_some(), "obey_remaining", MISPLACED),
             (s.fast_clock, "fast_clock", MISPLACED),
             (s.count.is_some(), "count", MISPLACED),
             (s.lock.is_some(), "lock", MISPLACED),

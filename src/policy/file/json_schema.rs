@@ -64,6 +64,7 @@ const KINDS: [(&str, &[&str]); 2] = [
             "headers = true",
             "x_headers = true",
             "obey_retry_after = '1s'",
+            "obey_remaining = '1s'",
             "prefetch = '1s'",
             "fast_clock = true",
         ],

@@ -133,6 +133,8 @@ pub(crate) struct Section {
     pub(crate) x_headers: bool,
     /// For clients: pauses for up to this long when the far side sends Retry-After.
     pub(crate) obey_retry_after: Option<Text<Duration>>,
+    /// For clients: spends no more than the far side says is left, and pauses for up to this long.
+    pub(crate) obey_remaining: Option<Text<Duration>>,
     /// Gives handlers a `Charge` or a `Slot`.
     #[serde(deserialize_with = "plain")]
     pub(crate) handle: bool,
@@ -197,7 +199,7 @@ pub(super) fn example(field: &str) -> Option<&'static str> {
         "proxy_hops" => "2",
         "reserved" => "2, with limit = 8 or limit = { min = 4, max = 256 }",
         "wait" | "timeout" | "prefetch" => r#""50ms""#,
-        "lease" | "obey_retry_after" | "lock" | "stall_timeout" => r#""10s""#,
+        "lease" | "obey_retry_after" | "obey_remaining" | "lock" | "stall_timeout" => r#""10s""#,
         "max_queue" | "max_keys" => "1000",
         "key" => r#""ip", or key = "header:x-api-key""#,
         "tenant" => r#""host""#,
@@ -398,6 +400,7 @@ impl Section {
             (self.x_headers, Setting::XHeaders),
             (self.count.is_some(), Setting::Count),
             (self.obey_retry_after.is_some(), Setting::ObeyRetryAfter),
+            (self.obey_remaining.is_some(), Setting::ObeyRemaining),
             (self.lock.is_some(), Setting::LockOut),
             (
                 matches!(self.size(), Some(Size::Adaptive(_))),

@@ -6,6 +6,7 @@ use super::access::Access;
 use super::bucket::Bucket;
 use super::meters::Meters;
 use super::pace::{PaceFinder, ProviderAnswer};
+use super::provider::Provider;
 use super::refunds::Change;
 use super::shortage::Shortage;
 use super::wait_queue::WaitQueue;
@@ -33,7 +34,6 @@ pub(super) struct Extras {
     /// used up the key is locked out. Requests still in flight may yet get their charge back.
     pub(super) kept: Option<Meters>,
     pub(super) locked_until: Time,
-    pace: Option<PaceFinder>,
     /// The time of the latest booking that has been charged. Each one moves it, if only by 1 ns.
     booked_until: Time,
 }
@@ -45,7 +45,6 @@ impl Extras {
             && self.locked_until <= now
             && self.reset.1 <= now
             && self.kept.as_ref().is_none_or(|kept| kept.is_full(now))
-            && self.pace.as_ref().is_none_or(|pace| pace.is_stale(now))
     }
 }
 
@@ -73,6 +72,10 @@ impl KeyState {
         self.queue.is_none()
             && self.meters.is_full(now)
             && self
+                .meters
+                .provider()
+                .is_none_or(|provider| provider.is_idle(now))
+            && self
                 .extras
                 .as_ref()
                 .is_none_or(|extras| extras.is_idle(now))
@@ -95,12 +98,13 @@ impl KeyState {
             self.serve_queue(access);
         }
         self.meters.expire(access.now);
+        self.extras.take_if(|extras| extras.is_idle(access.now));
         if self
-            .extras
-            .take_if(|extras| extras.is_idle(access.now))
-            .is_some()
+            .meters
+            .provider()
+            .is_some_and(|provider| provider.is_idle(access.now))
         {
-            self.meters.set_pace(None);
+            self.meters.forget_provider();
         }
     }
 
@@ -234,7 +238,11 @@ impl KeyState {
             &Refund::whole(receipt.at, receipt.cost),
             forfeit,
         );
-        self.meters.undo_pace(receipt.at.local);
+        if self.meters.provider().is_some() {
+            self.meters
+                .provider_mut()
+                .undo(receipt.at.local, receipt.cost);
+        }
         access.refunds.record_refund(access.key, receipt);
     }
 
@@ -295,22 +303,22 @@ impl KeyState {
 
     /// Learns from a provider's answer how fast it may be called.
     pub(crate) fn learn(&mut self, access: &mut Access<'_>, answer: ProviderAnswer) {
-        if !answer.refused
-            && self
-                .extras
-                .as_ref()
-                .is_none_or(|extras| extras.pace.is_none())
-        {
+        if !answer.refused && self.meters.provider().is_none() {
             return;
         }
         let ceiling = PaceFinder::ceiling(&self.meters.quota());
-        let pace = &mut self.extras.get_or_insert_default().pace;
-        let finder = pace.get_or_insert_with(|| PaceFinder::new(ceiling));
-        let spacing = finder.on_answer(access.now, answer, self.meters.paused_until(), ceiling);
-        if spacing.is_none() {
-            *pace = None;
-        }
-        self.meters.set_pace(spacing);
+        let (now, paused_until) = (access.now, self.meters.paused_until());
+        self.update_provider(access, |provider| {
+            provider.learn(now, answer, paused_until, ceiling)
+        });
+    }
+
+    pub(crate) fn update_provider(
+        &mut self,
+        access: &mut Access<'_>,
+        f: impl FnOnce(&mut Provider),
+    ) {
+        f(self.meters.provider_mut());
         self.rebalance(access);
     }
 
@@ -367,6 +375,14 @@ impl KeyState {
             Some(_) => self.preview(access, plan).levels(now, cost),
             None => self.behind_waiters(access).levels(now, cost),
         };
+        // Those are the levels once the waiters have been served, perhaps in a later window.
+        if self.waiters() > 0 {
+            let present = self.under_plan(self.meters.clone(), now, plan);
+            for (level, present) in levels.iter_mut().zip(present.levels(now, cost)) {
+                level.used = present.used;
+                level.available = level.available.min(present.available);
+            }
+        }
         if let Some(end) = self.locked_until(now) {
             hold_back(&mut levels, now.until(end));
         }

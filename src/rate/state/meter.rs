@@ -1,7 +1,7 @@
 //! One part of a quota, with what a key has used of it.
 
 use super::bucket::Bucket;
-use super::pace::Pace;
+use super::provider::Provider;
 use super::window::Window;
 use crate::limit::grant::Kinds;
 use crate::quota::value::Part;
@@ -12,8 +12,8 @@ use crate::time::Time;
 pub(crate) enum Meter {
     Bucket(Bucket),
     Window(Window),
-    /// This one is no part of the quota. It holds a client to the rate that a provider accepts.
-    Pace(Pace),
+    /// This one is no part of the quota. It holds a client to what its provider accepts.
+    Provider(Box<Provider>),
 }
 
 impl Meter {
@@ -28,7 +28,7 @@ impl Meter {
         match self {
             Self::Bucket(bucket) => Some(Part::Bucket(bucket.rate)),
             Self::Window(window) => Some(Part::Window(window.rule)),
-            Self::Pace(_) => None,
+            Self::Provider(_) => None,
         }
     }
 
@@ -36,7 +36,7 @@ impl Meter {
         match self {
             Self::Bucket(bucket) => bucket.due(now, cost),
             Self::Window(window) => window.due(now, cost),
-            Self::Pace(pace) => Some(pace.due(now)),
+            Self::Provider(provider) => Some(provider.due(now, cost)),
         }
     }
 
@@ -44,7 +44,7 @@ impl Meter {
         match self {
             Self::Bucket(bucket) => bucket.take(at, cost),
             Self::Window(window) => window.take(at, cost),
-            Self::Pace(pace) => pace.take(at, cost),
+            Self::Provider(provider) => provider.take(at, cost),
         }
     }
 
@@ -52,7 +52,7 @@ impl Meter {
         match self {
             Self::Bucket(_) => Kinds::BUCKETS,
             Self::Window(_) => Kinds::WINDOWS,
-            Self::Pace(_) => Kinds::NONE,
+            Self::Provider(_) => Kinds::NONE,
         }
     }
 
@@ -60,7 +60,7 @@ impl Meter {
         match self {
             Self::Bucket(_) => kinds.buckets,
             Self::Window(_) => kinds.windows,
-            Self::Pace(_) => false,
+            Self::Provider(_) => false,
         }
     }
 
@@ -68,7 +68,7 @@ impl Meter {
         match self {
             Self::Bucket(bucket) => bucket.is_full(now),
             Self::Window(window) => window.is_empty(now),
-            Self::Pace(_) => true,
+            Self::Provider(_) => true,
         }
     }
 }

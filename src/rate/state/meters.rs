@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::bucket::Bucket;
 use super::meter::Meter;
-use super::pace::{Pace, Spacing};
+use super::provider::Provider;
 use crate::limit::grant::Kinds;
 use crate::limit::interface::Refund;
 use crate::limit::usage::Levels;
@@ -219,7 +219,7 @@ impl Meters {
                     }
                 }
                 Meter::Window(window) => window.put_back(now, refund),
-                Meter::Pace(_) => {}
+                Meter::Provider(_) => {}
             }
         }
         self.renew_pause(now);
@@ -232,15 +232,17 @@ impl Meters {
 
     /// Charges the meters of these kinds, whichever quota they belong to.
     pub(crate) fn take_from(&mut self, kinds: Kinds, at: Time, cost: u64) {
-        let is_charged = |meter: &&mut Meter| meter.is_of(kinds) || matches!(meter, Meter::Pace(_));
-        self.all
-            .iter_mut()
-            .filter(is_charged)
-            .for_each(|meter| meter.take(at, cost));
+        for meter in &mut self.all {
+            match meter {
+                Meter::Provider(provider) => provider.charge_more(at, cost),
+                meter if meter.is_of(kinds) => meter.take(at, cost),
+                _ => {}
+            }
+        }
     }
 
     pub(super) fn refill(&mut self) {
-        self.set_pace(None);
+        self.forget_provider();
         self.paused_until = Time::EPOCH;
         self.all.truncate(self.present.into());
         self.parked = 0;
@@ -248,7 +250,7 @@ impl Meters {
             match meter {
                 Meter::Bucket(bucket) => bucket.mark = 0,
                 Meter::Window(window) => window.clear(),
-                Meter::Pace(_) => {}
+                Meter::Provider(_) => {}
             }
         }
     }
@@ -290,7 +292,7 @@ impl Meters {
         let time = |meter: &Meter| match meter {
             Meter::Bucket(bucket) => now + bucket.until_full(now).unwrap_or(Nanos::FOREVER),
             Meter::Window(window) => window.last_expiry(now).unwrap_or(now),
-            Meter::Pace(_) => now,
+            Meter::Provider(_) => now,
         };
         self.all.iter().map(time).fold(now, Time::max)
     }
@@ -320,8 +322,7 @@ impl Meters {
             _ if now < self.paused_until => 0,
             Meter::Bucket(bucket) => bucket.available(now),
             Meter::Window(window) => window.available(now),
-            Meter::Pace(pace) if pace.due(now) > now => 0,
-            Meter::Pace(_) => u64::MAX,
+            Meter::Provider(provider) => provider.available(now),
         };
         let unlimited = if now < self.paused_until { 0 } else { u64::MAX };
         self.present()
@@ -335,7 +336,7 @@ impl Meters {
         let level = |meter: &Meter| match meter {
             Meter::Bucket(bucket) => Some(bucket.level(now, cost)),
             Meter::Window(window) => Some(window.level(now, cost)),
-            Meter::Pace(_) => None,
+            Meter::Provider(_) => None,
         };
         self.present().iter().filter_map(level).collect()
     }
@@ -350,7 +351,7 @@ impl Meters {
         let spent = |meter: &Meter| match meter {
             Meter::Bucket(bucket) => bucket.spent(now),
             Meter::Window(window) => window.spent(now),
-            Meter::Pace(_) => 1.0,
+            Meter::Provider(_) => 1.0,
         };
         self.all
             .iter()
@@ -394,27 +395,31 @@ impl Meters {
         refilling.max_by(|a, b| a.earned(b.rate.period).cmp(&b.earned(a.rate.period)))
     }
 
-    /// Lets the next grant have the turn of one that was made `at` that time and never used.
-    pub(super) fn undo_pace(&mut self, at: Time) {
-        if let Some(Meter::Pace(pace)) = self.present_mut().last_mut() {
-            pace.undo(at);
+    #[inline]
+    pub(super) fn provider(&self) -> Option<&Provider> {
+        match self.present().last() {
+            Some(Meter::Provider(provider)) => Some(provider),
+            _ => None,
         }
     }
 
-    /// Spaces grants out, or stops doing so.
-    pub(super) fn set_pace(&mut self, spacing: Option<Spacing>) {
-        match (self.present_mut().last_mut(), spacing) {
-            (Some(Meter::Pace(pace)), Some(spacing)) => pace.set_spacing(spacing),
-            (Some(Meter::Pace(_)), None) => {
-                self.present -= 1;
-                self.all.remove(self.present.into());
-            }
-            (_, Some(spacing)) => {
-                self.all
-                    .insert(self.present.into(), Meter::Pace(Pace::new(spacing)));
-                self.present += 1;
-            }
-            (_, None) => {}
+    /// It adds that meter if there is none.
+    pub(super) fn provider_mut(&mut self) -> &mut Provider {
+        if self.provider().is_none() {
+            self.all
+                .insert(self.present.into(), Meter::Provider(Box::default()));
+            self.present += 1;
+        }
+        match self.present_mut().last_mut() {
+            Some(Meter::Provider(provider)) => provider,
+            _ => unreachable!("it comes last"),
+        }
+    }
+
+    pub(super) fn forget_provider(&mut self) {
+        if self.provider().is_some() {
+            self.present -= 1;
+            self.all.remove(self.present.into());
         }
     }
 }

@@ -8,9 +8,11 @@ pub(crate) mod meter;
 pub(crate) mod meters;
 pub(crate) mod pace;
 mod plans;
+pub(crate) mod provider;
 #[cfg(feature = "state")]
 pub(crate) mod record;
 pub(crate) mod refunds;
+mod remaining;
 pub(crate) mod shortage;
 pub(super) mod stored;
 pub(crate) mod table;

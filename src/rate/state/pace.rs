@@ -29,10 +29,10 @@ const BACKOFF: u64 = 4;
 /// One call in ten minutes.
 const SLOWEST: f64 = 1.0 / 600.0;
 /// After this long without an answer, or without a refusal at the ceiling, the rate is forgotten.
-const MEMORY: Nanos = Nanos::from_millis(1_200_000);
+pub(super) const MEMORY: Nanos = Nanos::from_millis(1_200_000);
 
 /// How far apart grants must be.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct Spacing {
     nanos_per_token: f64,
     /// The least gap, whatever the cost.
@@ -40,8 +40,8 @@ pub(super) struct Spacing {
 }
 
 /// Spaces grants out evenly. Unlike a bucket it admits any cost, and the next grant waits it out.
-#[derive(Clone, Copy)]
-pub(crate) struct Pace {
+#[derive(Clone, Copy, Default)]
+pub(super) struct Pace {
     last_at: Time,
     /// `None` if the last grant was given back.
     last_cost: Option<u64>,
@@ -51,14 +51,6 @@ pub(crate) struct Pace {
 impl Pace {
     /// Timers tick in milliseconds, so a caller that is this late may catch up.
     const SLACK: Nanos = Nanos::from_millis(2);
-
-    pub(super) fn new(spacing: Spacing) -> Self {
-        Self {
-            last_at: Time::EPOCH,
-            last_cost: None,
-            spacing,
-        }
-    }
 
     pub(super) fn set_spacing(&mut self, spacing: Spacing) {
         self.spacing = spacing;
@@ -107,7 +99,7 @@ struct Stretch {
     accepted: f64,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct PaceFinder {
     /// The rate that the last measurement gave, in tokens a second.
     base: f64,

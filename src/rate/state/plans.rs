@@ -78,7 +78,7 @@ impl Meters {
                 *heir = Some(converted);
             }
             match meter {
-                Meter::Pace(_) => self.all.push(meter),
+                Meter::Provider(_) => self.all.push(meter),
                 Meter::Bucket(_) if quota.is_unlimited() => {}
                 _ if !meter.is_of(Kinds::of(quota)) => parked.push(meter),
                 Meter::Window(_) if !meter.is_full(now) => dormant.push(meter),
@@ -206,12 +206,16 @@ impl KeyState {
 
     /// The meters as a request on `plan` would find them. The key stays on its present plan.
     pub(crate) fn preview(&mut self, access: &mut Access<'_>, plan: Option<&Quota>) -> Meters {
-        let mut meters = self.behind_waiters(access).clone();
+        let meters = self.behind_waiters(access).clone();
+        self.under_plan(meters, access.now, plan)
+    }
+
+    pub(super) fn under_plan(&self, mut meters: Meters, now: Time, plan: Option<&Quota>) -> Meters {
         if let Some(plan) = plan.filter(|plan| !meters.follows(plan)) {
-            if !self.remembers_buckets(access.now) {
-                meters.forget_full_buckets(access.now);
+            if !self.remembers_buckets(now) {
+                meters.forget_full_buckets(now);
             }
-            meters.set_quota(access.now, plan);
+            meters.set_quota(now, plan);
         }
         meters
     }

@@ -1,7 +1,7 @@
 //! Keys as a state file holds them.
 //!
 //! Users have stored these types, in postcard's encoding, so any change to them makes a new format. They leave
-//! out what ends with a process: waiters, the serial numbers of receipts, and a learned pace.
+//! out what ends with a process: waiters, the serial numbers of receipts, and what a provider has taught.
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
@@ -125,15 +125,15 @@ impl Page {
                 Meter::Window(window) => {
                     Used::Charges(window.charges().map(|(at, cost)| (at.0, cost)).collect())
                 }
-                Meter::Pace(_) => return None,
+                Meter::Provider(_) => return None,
             };
             Some((self.position_of(meter.part()?), used))
         };
         let all: SmallVec<_> = meters.all.iter().filter_map(record).collect();
-        let paces = (meters.all.len() - all.len()) as u8;
+        let providers = (meters.all.len() - all.len()) as u8;
         MetersRecord {
             all,
-            present: meters.present - paces,
+            present: meters.present - providers,
             parked: meters.parked,
             on_plan: meters.on_plan,
             paused_until: meters.paused_until().0,

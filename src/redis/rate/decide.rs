@@ -268,7 +268,7 @@ impl RateLimit for Arc<SharedRate> {
                 self.keep(&target, at, demand.cost, keep)
             }
             (Adjustment::Pause(length), _) => self.pause(target.key, &target.quota, length),
-            // Layers rule out learning a pace.
+            // Layers rule out learning a pace and following a count.
             _ => {}
         }
     }

@@ -84,7 +84,7 @@ fn used(meter: &Meter, now: Time) -> f64 {
     match meter {
         Meter::Bucket(bucket) => bucket.owed(now) as f64 / bucket.rate.period.as_f64(),
         Meter::Window(window) => window.used(now) as f64,
-        Meter::Pace(_) => 0.0,
+        Meter::Provider(_) => 0.0,
     }
 }
 

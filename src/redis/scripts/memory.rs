@@ -157,7 +157,7 @@ fn charge(meter: &mut Meter, tokens: f64, now: Time) {
             *bucket = Bucket::owing(bucket.rate, now, bucket.owed(now).saturating_add(units));
         }
         Meter::Window(window) => window.take(now, tokens as u64),
-        Meter::Pace(_) => {}
+        Meter::Provider(_) => {}
     }
 }
 
@@ -173,7 +173,7 @@ fn used(meter: &Meter, cost: u64, now: Time) -> Option<Used> {
                 (now.until(empty_at), rest),
             ]))
         }
-        Meter::Pace(_) => None,
+        Meter::Provider(_) => None,
     }
 }
 
