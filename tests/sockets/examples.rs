@@ -117,7 +117,7 @@ async fn in_the_streams_example_a_handler_returns_a_rejection() {
 #[cfg(feature = "axum")]
 #[tokio::test]
 async fn the_plans_example_tells_its_clients_apart() {
-    let server = Example::serve("plans", &[]).await;
+    let server = Example::serve("gateway", &[]).await;
     for (key, refused) in [
         ("free-key", 7),
         ("paid-key", 0),

@@ -1,6 +1,7 @@
-//! An API with free, paid and exempt plans: `cargo run --features axum --example plans`
+//! An API with free, paid and exempt plans: `cargo run --features axum --example gateway`
 
 #[allow(dead_code)]
+#[path = "../shop/mod.rs"]
 mod shop;
 
 use axum::extract::Request;
