@@ -30,11 +30,11 @@ groups:
         annotations:
           summary: "{{ $labels.limit }} refuses over 1% as many requests as it admits"
 
-      # Each replica has a local bulkhead to itself.
+      # Each replica has a local bulkhead to itself. One with plans has no limit to compare with, or a limit of 0.
       - alert: BulkheadNearlyFull
         for: 10m
         expr: >
-          avg_over_time(weir_in_flight{kind="bulkhead"}[5m]) > 0.8 * weir_limit
+          avg_over_time(weir_in_flight{kind="bulkhead"}[5m]) > 0.8 * (weir_limit > 0)
           unless on (limit) weir:keyed_bulkhead
           unless on (limit) weir:shared_bulkhead
         labels:
@@ -50,7 +50,7 @@ groups:
         for: 10m
         expr: >
           avg_over_time(weir:bulkhead_in_flight:sum[5m])
-          > 0.8 * max by (job, limit) (weir_limit{kind="bulkhead"})
+          > 0.8 * max by (job, limit) (weir_limit{kind="bulkhead"} > 0)
           and on (limit) weir:shared_bulkhead
         labels:
           scope: fleet

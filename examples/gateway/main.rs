@@ -1,86 +1,182 @@
-//! An API with free, paid and exempt plans: `cargo run --features axum --example gateway`
+//! A small AI gateway: `cargo run --features axum,calendar --example gateway`
+//!
+//! Each API key has limits on requests and tokens, and its organisation has a monthly cap. The provider behind
+//! it is a stand-in that this program starts.
 
+mod openai;
+mod provider;
 #[allow(dead_code)]
 #[path = "../shop/mod.rs"]
 mod shop;
 
-use axum::extract::Request;
-use axum::http::StatusCode;
-use axum::routing::{get, post};
+use std::time::Duration;
+
+use axum::body::Body;
+use axum::extract::{Request, State};
+use axum::http::{StatusCode, header, request::Parts};
+use axum::response::Response;
+use axum::routing::post;
 use axum::{Router, middleware};
+use futures::TryStreamExt;
+use hyper::body::Incoming;
+use hyper_util::{client::legacy::Client, rt::TokioExecutor};
+use tower::util::BoxCloneSyncService;
+use tower::{BoxError, Layer, ServiceExt};
 use tower_weir::{BulkheadLayer, Charge, ClientAddress, Key, Quota, RateLayer, RateLimiter};
 
-const FREE: Quota = Quota::per_minute(5).and(Quota::per_hour(100));
+struct Organisation {
+    name: &'static str,
+    monthly_tokens: Quota,
+    /// This stands for your ledger, which is what you bill from.
+    used_this_month: u64,
+}
+
+static ACME: Organisation = Organisation {
+    name: "acme",
+    monthly_tokens: Quota::per_calendar_month(1_000_000),
+    used_this_month: 2730,
+};
+static HOBBY: Organisation = Organisation {
+    name: "hobby",
+    monthly_tokens: Quota::per_calendar_month(1000),
+    used_this_month: 700,
+};
 
 #[derive(Clone)]
 struct Account {
-    name: &'static str,
-    plan: Option<Quota>,
+    api_key: Key,
+    organisation: &'static Organisation,
 }
 
 async fn authenticate(mut req: Request) -> Result<Request, StatusCode> {
-    let account = match req.headers().get("x-api-key").map(|key| key.as_bytes()) {
-        Some(b"free-key") => Account {
-            name: "hobby",
-            plan: None,
-        },
-        Some(b"paid-key") => Account {
-            name: "business",
-            plan: Some(Quota::per_minute(600)),
-        },
-        Some(b"staff-key") => Account {
-            name: "staff",
-            plan: Some(Quota::UNLIMITED),
-        },
+    let secret = req
+        .headers()
+        .get("x-api-key")
+        .ok_or(StatusCode::UNAUTHORIZED)?;
+    let organisation = match secret.as_bytes() {
+        b"acme-web" | b"acme-batch" => &ACME,
+        b"hobby" => &HOBBY,
         _ => return Err(StatusCode::UNAUTHORIZED),
     };
-    req.extensions_mut().insert(account);
+    let api_key = Key::new(secret);
+    req.extensions_mut().insert(Account {
+        api_key,
+        organisation,
+    });
     Ok(req)
 }
 
-fn account(req: &axum::http::request::Parts) -> Option<Key> {
-    req.extensions
-        .get::<Account>()
-        .map(|account| Key::new(account.name))
+fn api_key(req: &Parts) -> Option<Key> {
+    Some(req.extensions.get::<Account>()?.api_key)
 }
 
-/// Stands in for a language model, whose cost is known only once it has answered.
-async fn complete(charge: Charge, prompt: String) -> String {
-    let tokens = 2 * prompt.split_whitespace().count() as u64;
-    charge.settle(tokens);
-    format!("that used {tokens} tokens\n")
+fn organisation(req: &Parts) -> Option<&'static Organisation> {
+    Some(req.extensions.get::<Account>()?.organisation)
+}
+
+fn organisation_key(req: &Parts) -> Option<Key> {
+    Some(Key::new(organisation(req)?.name))
+}
+
+/// About four bytes make a token, and the answer may be as long as the provider allows.
+fn estimate(prompt_bytes: u64) -> u64 {
+    prompt_bytes / 4 + provider::LONGEST_ANSWER
+}
+
+fn estimate_request(req: &Parts) -> u64 {
+    let length = req.headers.get(header::CONTENT_LENGTH);
+    let length = length.and_then(|length| length.to_str().ok()?.parse().ok());
+    estimate(length.unwrap_or(0))
+}
+
+type Upstream = BoxCloneSyncService<String, Response<Incoming>, BoxError>;
+
+/// Its quotas are only ceilings. The provider's own counts hold it back, whoever else uses the account.
+fn upstream(url: String) -> Upstream {
+    let cap = Duration::from_secs(20);
+    let patient = |quota| RateLayer::new(quota).wait(2 * cap).typed();
+    let requests = patient(Quota::per_second(1000)).obey_remaining(
+        cap,
+        |result: &Result<Response<Incoming>, BoxError>| {
+            openai::read(result.as_ref().ok()?.headers(), openai::REQUESTS)
+        },
+    );
+    let tokens = patient(Quota::per_second(1_000_000))
+        .cost(|prompt: &String| estimate(prompt.len() as u64))
+        .obey_remaining(cap, |result| {
+            openai::read(result.as_ref().ok()?.headers(), openai::TOKENS)
+        });
+    let client = Client::builder(TokioExecutor::new()).build_http();
+    let call = tower::service_fn(move |prompt: String| {
+        let (client, req) = (client.clone(), Request::post(&url).body(prompt));
+        async move { Ok(client.request(req?).await?) }
+    });
+    Upstream::new(requests.and(tokens).layer(call))
+}
+
+async fn complete(
+    State(upstream): State<Upstream>,
+    charge: Charge,
+    prompt: String,
+) -> Result<Body, StatusCode> {
+    // A call that fails, or whose client leaves before the answer starts, costs no tokens.
+    charge.record(0);
+    let mut tokens = prompt.len() as u64 / 4;
+    let answer = match upstream.oneshot(prompt).await {
+        Ok(answer) if answer.status().is_success() => Body::new(answer.into_body()),
+        _ => return Err(StatusCode::SERVICE_UNAVAILABLE),
+    };
+    let metered = answer.into_data_stream().inspect_ok(move |text| {
+        tokens += text.iter().filter(|&&byte| byte == b' ').count() as u64;
+        charge.record(tokens);
+    });
+    Ok(Body::from_stream(metered))
 }
 
 async fn run() -> Result<(), shop::Error> {
     let [listen] = shop::flags([("listen", "127.0.0.1:3000")])?;
-    let named =
-        |name, quota| RateLayer::from(RateLimiter::new(quota).named(name)).rate_limit_headers();
 
-    let tokens = named("tokens", Quota::per_hour(1000))
-        .key(account)
-        .cost(|_| 100)
-        .with_handle();
-    // Anyone can make up an API key, so the limits by account come after authentication, and a
-    // limit by address guards authentication itself. It counts only the attempts that fail, and
-    // those that are still running.
-    let failed_logins = named("failed-logins", Quota::per_minute(10))
+    let requests = RateLayer::new(Quota::per_minute(20))
+        .key(api_key)
+        .usage_headers(openai::write(openai::REQUESTS));
+    let tokens = RateLayer::new(Quota::per_minute(2000))
+        .key(api_key)
+        .cost(estimate_request)
+        .with_handle()
+        .usage_headers(openai::write(openai::TOKENS));
+
+    let monthly = RateLimiter::new(Quota::per_calendar_month(0));
+    for organisation in [&ACME, &HOBBY] {
+        let key = monthly.for_key(Key::new(organisation.name));
+        key.with_plan(organisation.monthly_tokens)
+            .set_used(organisation.used_this_month);
+    }
+    let monthly = RateLayer::from(monthly)
+        .key(organisation_key)
+        .plan(|req| Some(organisation(req)?.monthly_tokens))
+        .cost(estimate_request)
+        .with_handle()
+        .usage_headers(|usage, headers| {
+            headers.insert("x-monthly-tokens-used", usage[0].used().into());
+        });
+    let streams = BulkheadLayer::new(8).key(organisation_key);
+
+    // Anyone can make up an API key, so a limit by address guards authentication itself.
+    let failed_logins = RateLayer::new(Quota::per_minute(30))
         .key_by_address(ClientAddress::new())
         .count([StatusCode::UNAUTHORIZED]);
     let app = Router::new()
-        .route("/data", get("some data\n"))
-        .route("/complete", post(complete).layer(tokens))
+        .route("/complete", post(complete))
         .route_layer((
             failed_logins,
             middleware::map_request(authenticate),
-            named("plan", FREE)
-                .key(account)
-                .plan(|req| req.extensions.get::<Account>()?.plan),
-            BulkheadLayer::new(4).key(account),
-        ));
+            requests.and(tokens).and(monthly).and(streams),
+        ))
+        .with_state(upstream(provider::start().await?));
 
-    let hints = "\nThe keys are free-key, paid-key and staff-key:
-  curl -i -H 'x-api-key: free-key' URL/data
-  curl -i -H 'x-api-key: paid-key' -d 'a short prompt' URL/complete\n";
+    let hints =
+        "\nThe keys are acme-web, acme-batch and hobby. Hang up early, and see what that cost:
+  curl -iN -H 'x-api-key: acme-web' -d 'a short prompt' URL/complete\n";
     shop::serve(app, &listen, hints).await
 }
 

@@ -192,7 +192,7 @@ impl RateLimiter {
         self.scope().usage()
     }
 
-    /// Grants nothing to any key for `length`. Use it when a provider announces a reset in a header
+    /// Grants nothing to any key for `length`. Use it when a provider announces a pause in a way
     /// of its own. [`RateScope::pause`] pauses one key.
     ///
     /// Those who waited then resume at the steady rate, and not all at once. A pause never shortens

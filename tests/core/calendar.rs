@@ -15,6 +15,50 @@ fn starting_at(quota: &str, unix: u64) -> RateLimiter {
     RateLimiter::with_start_time(quota.parse().unwrap(), UNIX_EPOCH + secs(unix))
 }
 
+#[test]
+fn a_calendar_made_in_code_is_the_one_that_its_text_gives() {
+    const MONTHLY: Quota = Quota::per_calendar_month(5);
+    let rows = [
+        (Quota::per_calendar_minute(5), "minute"),
+        (Quota::per_calendar_hour(5), "hour"),
+        (Quota::per_calendar_day(5), "day"),
+        (Quota::per_calendar_week(5), "week"),
+        (MONTHLY, "month"),
+        (Quota::per_calendar_year(5), "year"),
+    ];
+    for (quota, unit) in rows {
+        assert_eq!(Ok(quota), format!("5 per calendar {unit}").parse());
+        assert_eq!(quota.in_time_zone("UTC"), Ok(quota));
+        for zone in ["Europe/Berlin", " europe/BERLIN\n"] {
+            let text = format!("9/s and 5 per calendar {unit} in Europe/Berlin");
+            assert_eq!(
+                Quota::per_second(9).and(quota).in_time_zone(zone),
+                text.parse()
+            );
+        }
+    }
+    let error = |quota: Quota, zone| quota.in_time_zone(zone).unwrap_err().to_string();
+    assert!(error(MONTHLY, "Berlin").contains("is not a time zone"));
+    assert!(error(Quota::per_day(5), "Europe/Berlin").contains("per_calendar_day"));
+    assert_eq!(
+        Quota::UNLIMITED.in_time_zone("Asia/Tokyo"),
+        Ok(Quota::UNLIMITED)
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_count_that_is_set_ends_with_its_period() {
+    let rate = starting_at("1000 per calendar month", END_OF_JANUARY);
+    let acme = rate.for_key(Key::new("acme"));
+    acme.set_used(2730);
+    assert_eq!(
+        acme.try_acquire(1).unwrap_err().retry_after(),
+        Some(secs(60))
+    );
+    advance(secs(60)).await;
+    assert_eq!(acme.usage()[0].used(), 0);
+}
+
 #[tokio::test(start_paused = true)]
 async fn periods_start_when_pythons_zoneinfo_says() {
     let lines = include_str!("../data/calendar_starts.txt").lines();

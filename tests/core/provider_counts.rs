@@ -37,27 +37,45 @@ fn obeying() -> (RateLimiter, RateLayer) {
 fn allowance(rate: &RateLimiter) -> (u64, u64) {
     let left = rate.available();
     let beyond = rate.try_acquire(left + 1).unwrap_err().retry_after();
-    (left, beyond.unwrap_or_default().as_secs_f64().round() as u64)
+    (
+        left,
+        beyond.unwrap_or_default().as_secs_f64().round() as u64,
+    )
 }
 
 #[tokio::test(start_paused = true)]
 async fn every_standard_spelling_is_read_and_nothing_else() {
     const UNTOLD: (u64, u64) = (1000, 0);
-    let x = |left, reset| vec![("x-ratelimit-remaining", left), ("x-ratelimit-reset", reset)];
+    let x = |left, reset| {
+        vec![
+            ("x-ratelimit-remaining", left),
+            ("x-ratelimit-reset", reset),
+        ]
+    };
     let field = |text| vec![("ratelimit", text)];
     let in_half_a_minute = SystemTime::now() + secs(30);
     let unix = in_half_a_minute.duration_since(UNIX_EPOCH).unwrap();
     let unix = format!("{:.3}", unix.as_secs_f64());
-    let dated = [x("3", "1445412500"), vec![("date", "Wed, 21 Oct 2015 07:28:00 GMT")]].concat();
+    let dated = [
+        x("3", "1445412500"),
+        vec![("date", "Wed, 21 Oct 2015 07:28:00 GMT")],
+    ]
+    .concat();
     let rows = [
         (field(r#""api";a=3;w=9"#), (3, 9)),
         (field(r#""api"; r=3; t=9; pk=:YQ==:"#), (3, 9)),
         (field("limit=100, remaining=3, reset=9"), (3, 9)),
         (field(r#""s";a=7;w=1, "h";a=3;w=50, "m";a=3;w=9"#), (3, 50)),
         (field(r#""a;a=0;w=5,";a=3;w=9"#), (3, 9)),
-        ([field(r#""s";a=7;w=1"#), field(r#""h";a=3;w=9"#)].concat(), (3, 9)),
+        (
+            [field(r#""s";a=7;w=1"#), field(r#""h";a=3;w=9"#)].concat(),
+            (3, 9),
+        ),
         ([field(r#""s";a=7;w=1"#), x("3", "9")].concat(), (3, 9)),
-        (vec![("ratelimit-remaining", "3"), ("ratelimit-reset", "9")], (3, 9)),
+        (
+            vec![("ratelimit-remaining", "3"), ("ratelimit-reset", "9")],
+            (3, 9),
+        ),
         (x(" 3 ", "8.75"), (3, 9)),
         (x("3", &unix), (3, 30)),
         (dated, (3, 20)),
@@ -123,7 +141,11 @@ async fn an_older_or_a_missing_count_changes_nothing_and_a_newer_one_does() {
 #[tokio::test(start_paused = true)]
 async fn after_the_reset_one_call_fetches_the_count_for_the_others() {
     // The first call's count lets 3 go, has nothing to say, or takes longer than the others will wait.
-    let rows = [(told(3, 30, 100), 3), (get("/200?100"), 8), (told(0, 30, 9000), 8)];
+    let rows = [
+        (told(3, 30, 100), 3),
+        (get("/200?100"), 8),
+        (told(0, 30, 9000), 8),
+    ];
     for (first, expected) in rows {
         let (started, layer) = (Meter::default(), obeying().1.wait(secs(120)));
         send(&layer.layer(provider()), told(0, 10, 0)).await;
@@ -147,7 +169,10 @@ async fn what_was_left_can_be_spent_after_the_reset_but_never_above_the_quota() 
         send(&client, told(left, 1, 0)).await;
         sleep(secs(5)).await;
         let going_ahead = usize::from(left == 10);
-        assert_eq!(passing(&client, 64, |_| get("/200?100")).await, expected + going_ahead);
+        assert_eq!(
+            passing(&client, 64, |_| get("/200?100")).await,
+            expected + going_ahead
+        );
         sleep(secs(5)).await;
     }
 }
@@ -182,7 +207,9 @@ async fn direct_calls_spend_the_count_but_are_not_taken_off_later_ones() {
 #[tokio::test(start_paused = true)]
 async fn each_key_follows_its_own_count_even_without_a_quota() {
     let layer = RateLayer::new(Quota::UNLIMITED).obey_remaining(CAP);
-    let client = layer.key(|req| req.uri.query().map(Key::new)).layer(provider());
+    let client = layer
+        .key(|req| req.uri.query().map(Key::new))
+        .layer(provider());
     send(&client, told(0, 30, 1)).await;
     assert_eq!(status(&client, get("/200?1")).await, 429);
     assert_eq!(status(&client, get("/200?2")).await, 200);
@@ -211,7 +238,12 @@ async fn a_typed_layer_reads_any_dialect_in_the_unit_of_its_cost() {
         .layer(provider);
     let start = Instant::now();
     let mut started = Vec::new();
-    for call in [(100, Some(900)), (600, None), (300, Some(250)), (300, Some(0))] {
+    for call in [
+        (100, Some(900)),
+        (600, None),
+        (300, Some(250)),
+        (300, Some(0)),
+    ] {
         _ = client.clone().oneshot(call).await;
         started.push(start.elapsed().as_secs());
     }

@@ -47,7 +47,9 @@ fn provider(kind: Provider, limit: u64, period: u64) -> Handler {
     let own = |quota| {
         let layer = RateLayer::new(quota).cost(|req| cost_of(&req.uri));
         let server = layer.rate_limit_headers().layer(hello());
-        handler(move |req| futures::FutureExt::map(send(&server, req), |res| res.map(axum::body::Body::new)))
+        handler(move |req| {
+            futures::FutureExt::map(send(&server, req), |res| res.map(axum::body::Body::new))
+        })
     };
     match kind {
         Provider::OwnBucket => return own(Quota::new(limit, secs(period))),
@@ -170,19 +172,43 @@ async fn run(setup: Setup) -> (f64, f64) {
 async fn worst(provider: Provider, allowance: (u64, u64), latency: u64) -> (f64, f64) {
     let (mut used, mut refused) = (f64::MAX, 0.0);
     for (counts_tokens, stranger) in [(false, 0.0), (false, 0.3), (true, 0.0), (true, 0.3)] {
-        let shares = run(Setup { provider, allowance, latency, counts_tokens, stranger }).await;
+        let shares = run(Setup {
+            provider,
+            allowance,
+            latency,
+            counts_tokens,
+            stranger,
+        })
+        .await;
         (used, refused) = (used.min(shares.0), shares.1.max(refused));
     }
-    println!("{provider:?} {allowance:?} {latency} ms: {:.1}% used, {:.1}% refused", 100.0 * used, 100.0 * refused);
+    println!(
+        "{provider:?} {allowance:?} {latency} ms: {:.1}% used, {:.1}% refused",
+        100.0 * used,
+        100.0 * refused
+    );
     (used, refused)
 }
 
 #[tokio::test(start_paused = true)]
 async fn it_uses_nine_tenths_of_the_rest_with_under_two_percent_refused() {
-    use Provider::*;
-    for provider in [FixedWindow, Bucket, OwnBucket, OwnSlidingWindow] {
-        for allowance in [(20,10), (100, 10), (300, 60), (1000,10),(100,1)] { for latency in [50,200,1000] {
-            let (_used, _refused) = worst(provider, allowance, latency).await;
-        }}
+    for provider in [Provider::FixedWindow, Provider::Bucket, Provider::OwnBucket] {
+        for (allowance, latency) in [((100, 10), 200), ((120, 60), 1000)] {
+            let (used, refused) = worst(provider, allowance, latency).await;
+            assert!(used >= 0.9 && refused < 0.02);
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn harder_cases_cost_no_more_than_the_guide_says() {
+    let rows = [
+        (Provider::FixedWindow, (100, 10), 1000, (0.9, 0.03)),
+        (Provider::FixedWindow, (100, 1), 50, (0.8, 0.02)),
+        (Provider::OwnSlidingWindow, (100, 10), 200, (0.8, 0.02)),
+    ];
+    for (provider, allowance, latency, (least_used, most_refused)) in rows {
+        let (used, refused) = worst(provider, allowance, latency).await;
+        assert!(used >= least_used && refused < most_refused);
     }
 }

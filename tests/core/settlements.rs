@@ -1,7 +1,7 @@
 //! Refunds and settlements in a local limit.
 
 use tokio::time::advance;
-use tower_weir::{Key, Quota, RateLayer, RateLimiter, RateScope};
+use tower_weir::{Key, Quota, RateLayer, RateLimiter, RateScope, Usage};
 
 use crate::support::settlements::*;
 use crate::support::*;
@@ -29,6 +29,14 @@ impl Account for Local {
 
     async fn reset(&self) {
         self.key().reset();
+    }
+
+    async fn set_used(&self, plan: Quota, used: u64) {
+        self.key().with_plan(plan).set_used(used);
+    }
+
+    async fn usage(&self, plan: Quota) -> Vec<Usage> {
+        self.key().with_plan(plan).usage()
     }
 
     fn settle(&self, charged: u64, actual: u64) {

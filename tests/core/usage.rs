@@ -15,7 +15,10 @@ fn limiter(quota: &str) -> RateLimiter {
 }
 
 fn counts(usage: &[Usage]) -> Vec<(u64, u64)> {
-    usage.iter().map(|one| (one.used(), one.remaining())).collect()
+    usage
+        .iter()
+        .map(|one| (one.used(), one.remaining()))
+        .collect()
 }
 
 #[tokio::test(start_paused = true)]
@@ -62,7 +65,10 @@ async fn setting_used_leaves_a_pause_in_force() {
     let acme = rate.for_key(Key::new("acme"));
     acme.pause(secs(60));
     acme.set_used(0);
-    assert_eq!(acme.try_acquire(1).unwrap_err().retry_after(), Some(secs(60)));
+    assert_eq!(
+        acme.try_acquire(1).unwrap_err().retry_after(),
+        Some(secs(60))
+    );
 }
 
 fn show(usage: &[Usage], headers: &mut HeaderMap) {
@@ -76,27 +82,40 @@ async fn own_headers_go_on_the_responses_that_get_the_built_in_ones() {
         .except(["/204"])
         .settle(|res| (res.status == 201).then_some(2));
     let own = layer.clone().usage_headers(show).layer(mirror());
-    let both = layer.usage_headers(show).rate_limit_headers().layer(mirror());
+    let both = layer
+        .usage_headers(show)
+        .rate_limit_headers()
+        .layer(mirror());
     let shown = async |req| {
         let response = send(&both, req).await;
         let usage = header(&response, "x-usage").map(str::to_owned);
-        assert_eq!(usage.is_some(), response.headers().contains_key("ratelimit"));
+        assert_eq!(
+            usage.is_some(),
+            response.headers().contains_key("ratelimit")
+        );
         (response.status().as_u16(), usage.unwrap_or_default())
     };
     assert_eq!(shown(get("/204")).await, (204, "".into()));
     assert_eq!(shown(get("/302")).await, (302, "".into()));
-    assert_eq!(shown(with_headers("/200", &[("cache-control", "public")])).await, (200, "".into()));
+    assert_eq!(
+        shown(with_headers("/200", &[("cache-control", "public")])).await,
+        (200, "".into())
+    );
     assert_eq!(shown(get("/201")).await, (201, "[(4, 0), (4, 96)]".into()));
     assert_eq!(shown(get("/200")).await, (429, "[(4, 0), (4, 96)]".into()));
 
     let response = send(&own, get("/200")).await;
-    assert!(response.headers().contains_key("x-usage") && !response.headers().contains_key("ratelimit"));
+    assert!(
+        response.headers().contains_key("x-usage") && !response.headers().contains_key("ratelimit")
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn each_joined_limit_shows_its_own_usage_and_none_in_shadow() {
     let layer = |quota: &str| RateLayer::from(limiter(quota)).usage_headers(show);
-    let joined = layer("9/h").and(layer("1/h")).and(layer("7/h").shadow(true));
+    let joined = layer("9/h")
+        .and(layer("1/h"))
+        .and(layer("7/h").shadow(true));
     let service = joined.layer(hello());
     for expected in [200, 429] {
         let response = send(&service, get("/")).await;
@@ -109,7 +128,8 @@ async fn each_joined_limit_shows_its_own_usage_and_none_in_shadow() {
 #[tokio::test(start_paused = true)]
 async fn an_exact_wait_is_given_in_milliseconds_too() {
     let waits = |response: &Response<_>| {
-        ["retry-after", "retry-after-ms"].map(|name| header(response, name).unwrap_or("").to_owned())
+        ["retry-after", "retry-after-ms"]
+            .map(|name| header(response, name).unwrap_or("").to_owned())
     };
     let quota = Quota::per_minute(225).burst(1);
     let service = RateLayer::new(quota).layer(hello());
@@ -156,7 +176,12 @@ fn model() -> Handler {
 #[tokio::test(start_paused = true)]
 async fn a_client_that_hangs_up_pays_for_what_it_got() {
     // The chunks that are read, then what is used meanwhile and afterwards.
-    for (read, expected) in [(0, [100, 100]), (1, [100, 40]), (4, [160, 160]), (6, [1, 1])] {
+    for (read, expected) in [
+        (0, [100, 100]),
+        (1, [100, 40]),
+        (4, [160, 160]),
+        (6, [1, 1]),
+    ] {
         let rate = limiter("1000 in any 1h");
         let layer = RateLayer::from(rate.clone()).cost(|_| 100).with_handle();
         let mut body = send(&layer.layer(model()), get("/")).await.into_body();

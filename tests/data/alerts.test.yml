@@ -51,6 +51,18 @@ tests:
         eval_time: 20m
         exp_alerts: []
 
+  - name: a bulkhead that has been given plans is not judged
+    interval: 1m1ms
+    input_series:
+      - series: 'weir_in_flight{job="api", instance="a", kind="bulkhead", limit="db"}'
+        values: 9x30
+      - series: 'weir_limit{job="api", instance="a", kind="bulkhead", limit="db"}'
+        values: 0x30
+    alert_rule_test:
+      - alertname: BulkheadNearlyFull
+        eval_time: 20m
+        exp_alerts: []
+
   - name: a local bulkhead is judged on each replica
     interval: 1m1ms
     input_series:

@@ -1,4 +1,4 @@
-//! No `Retry-After` or gRPC pushback pauses a client past its cap, and a number is obeyed exactly.
+//! No `Retry-After`, gRPC pushback or count pauses a client past its cap, and a number is obeyed exactly.
 
 #![no_main]
 
@@ -16,6 +16,7 @@ async fn pause_after(response: Response<String>) -> Duration {
     let inner = service_fn(|_| std::future::ready(Ok::<_, Infallible>(response.clone())));
     let client = RateLayer::from(rate.clone())
         .obey_retry_after(CAP)
+        .obey_remaining(CAP)
         .layer(inner);
     client.oneshot(Request::new(String::new())).await.unwrap();
     rate.reserve(1).unwrap().delay()
@@ -30,6 +31,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let http = Response::builder()
         .status(429)
         .header("retry-after", &value);
+    let count = Response::builder()
+        .header("ratelimit", &value)
+        .header("x-ratelimit-remaining", 0)
+        .header("x-ratelimit-reset", &value);
     let grpc = Response::builder()
         .header("grpc-status", 8)
         .header("grpc-retry-pushback-ms", value);
@@ -43,8 +48,9 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
             let asked = [
                 number.map(Duration::from_secs),
                 number.map(Duration::from_millis),
+                None,
             ];
-            for (response, asked) in [http, grpc].into_iter().zip(asked) {
+            for (response, asked) in [http, grpc, count].into_iter().zip(asked) {
                 let pause = pause_after(response.body(String::new()).unwrap()).await;
                 assert!(pause <= CAP && asked.is_none_or(|asked| pause == asked.min(CAP)));
             }

@@ -72,6 +72,19 @@ async fn values_are_read_as_people_type_them() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_client_follows_a_count_for_as_long_as_the_file_says() {
+    let limits = load("rate.api = { quota = '9/s', obey_remaining = '2s' }").unwrap();
+    let client = limits.rate("api").unwrap().layer(mirror());
+    send(
+        &client,
+        with_headers("/200", &[("ratelimit", "api;a=0;w=60")]),
+    )
+    .await;
+    let refusal = send(&client, get("/200")).await;
+    assert_eq!(header(&refusal, "retry-after"), Some("2"));
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_other_fields_reach_their_layers() {
     let limits = load(
         "rate.api = { quota = '9/s', headers = true, x_headers = true, obey_retry_after = '2s', handle = true }

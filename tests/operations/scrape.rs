@@ -151,3 +151,86 @@ async fn a_request_that_lost_its_slots_is_counted_apart_from_refusals() {
     .map(|name| total(&page, name, &[]));
     assert_eq!(totals, [1.0, 0.0, 0.0]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn cost_is_counted_through_settlements_and_slots_are_timed() {
+    let recorder = PrometheusBuilder::new().build_recorder();
+    let _installed = metrics::set_default_local_recorder(&recorder);
+    let rate = RateLimiter::new(Quota::per_hour(9000)).named("tokens");
+    let db = Bulkhead::new(9).named("db");
+    let tokens = RateLayer::from(rate.clone())
+        .cost(|_| 500)
+        .settle(|res| Some(res.status.as_u16().into()));
+    let service = tokens
+        .and(BulkheadLayer::from(db.clone()).cost(|_| 5))
+        .layer(echo_status());
+
+    let streaming = send(&service, get("/200")).await;
+    assert_eq!(status(&service, get("/200")).await, 503);
+    tokio::time::sleep(secs(3)).await;
+    drop(streaming);
+    assert_eq!(status(&service, get("/599")).await, 599);
+    rate.try_acquire(40).unwrap();
+    rate.settle(40, 30);
+    let mut permit = db.try_acquire(1).unwrap();
+    permit.try_resize(9).unwrap();
+    assert_eq!(db.in_flight(), 9);
+    tokio::time::sleep(secs(2)).await;
+    drop(permit);
+
+    let page = recorder.handle().render();
+    let rows = [
+        ("weir_admitted_cost_total", "tokens", 1139.0),
+        ("weir_refunded_cost_total", "tokens", 310.0),
+        ("weir_admitted_cost_total", "db", 11.0),
+        ("weir_held_seconds_count", "", 3.0),
+        ("weir_held_seconds_sum", "db", 5.0),
+        ("weir_in_flight", "db", 0.0),
+    ];
+    for (name, limit, value) in rows {
+        assert_eq!(total(&page, name, &[limit]), value, "{name} {limit}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_limit_with_plans_reports_no_limit() {
+    let recorder = PrometheusBuilder::new().build_recorder();
+    let _installed = metrics::set_default_local_recorder(&recorder);
+    let file = |plans| {
+        format!("bulkhead.reloaded = {{ match = 'all', limit = 3, key = 'host', {plans} }}
+        rate.file = {{ match = 'all', quota = '1/s', key = 'host', plan = 'header:plan', plans.pro = '9/s' }}")
+    };
+    let limits = Limits::new(file("overrides.acme = 9").parse().unwrap());
+    let in_code = RateLayer::from(RateLimiter::new(Quota::per_second(1)).named("code"));
+    let service = (
+        in_code.plan(|_| Some(Quota::per_second(9))),
+        limits.layer().unwrap(),
+    )
+        .layer(hello());
+    assert_eq!(status(&service, get("/")).await, 200);
+    let direct = Bulkhead::new(1).named("direct");
+    drop(
+        direct
+            .for_key(Key::new("acme"))
+            .with_plan(9)
+            .try_acquire(5)
+            .unwrap(),
+    );
+
+    let shown = || {
+        let page = recorder.handle().render();
+        let lines = page.lines().filter(|line| line.starts_with("weir_limit{"));
+        lines.map(str::to_owned).collect::<Vec<_>>()
+    };
+    assert_eq!(
+        shown(),
+        [r#"weir_limit{limit="reloaded",kind="bulkhead"} 3"#]
+    );
+    limits
+        .reload(file("plan = 'header:plan', plans.pro = 9").parse().unwrap())
+        .unwrap();
+    assert_eq!(
+        shown(),
+        [r#"weir_limit{limit="reloaded",kind="bulkhead"} 0"#]
+    );
+}

@@ -42,7 +42,7 @@ async fn usage_charges_nothing_and_the_list_has_the_counts() {
         request("GET /200", &[("user", "acme"), ("plan", "pro")])
     })
     .await;
-    let usage = json!([{ "quota": "600/min", "limit": 600, "remaining": 598, "resets_in": 0.2 }]);
+    let usage = json!([{ "quota": "600/min", "limit": 600, "used": 2, "remaining": 598, "resets_in": 0.2 }]);
     for _ in 0..2 {
         assert_eq!(
             ask(&limits, "GET /rate/tokens/usage?key=acme&plan=pro").await,
@@ -54,6 +54,84 @@ async fn usage_charges_nothing_and_the_list_has_the_counts() {
         [&list[1]["name"], &list[1]["admitted"], &list[2]["name"]],
         [&json!("rate.tokens"), &json!(2), &json!("bulkhead.db")]
     );
+    // The limit with plans has no one limit.
+    assert_eq!(
+        [&list[1]["limit"], &list[2]["limit"]],
+        [&Value::Null, &json!(1)]
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn support_sets_what_a_customer_has_used() {
+    let limits = load(FILE);
+    let service = limits.layer().unwrap().layer(echo_status());
+    let call = || {
+        status(
+            &service,
+            request("GET /200", &[("user", "a+b"), ("plan", "pro")]),
+        )
+    };
+    // Once the key has a count, a plain plus finds it.
+    for (key, used, expected) in [("a%2Bb", 2730, 429), ("a+b", 599, 200)] {
+        let path = format!("/rate/tokens/usage?key={key}&plan=pro");
+        assert_eq!(
+            ask(&limits, &format!("PUT {path}&used={used}")).await.0,
+            204
+        );
+        assert_eq!(
+            ask(&limits, &format!("GET {path}")).await.1[0]["used"],
+            used
+        );
+        assert_eq!([call().await, call().await], [expected, 429]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_count_is_set_and_followed_whichever_key_the_code_makes_of_its_text() {
+    let limits = load("rate.api.quota = '1000 in any 30d'\nrate.free.quota = 'unlimited'");
+    let by_number = limits.rate_with("api", |layer| layer.key(|_| Some(Key::from(42u64))));
+    let service = by_number.unwrap().layer(hello());
+    assert_eq!(
+        ask(&limits, "PUT /rate/api/usage?used=700&key=42").await.0,
+        204
+    );
+    assert_eq!(status(&service, get("/")).await, 200);
+    assert_eq!(
+        ask(&limits, "GET /rate/api/usage?key=42").await.1[0]["used"],
+        701
+    );
+
+    let (status, body) = ask(&limits, "PUT /rate/free/usage?used=5").await;
+    assert!(status == 400 && body.to_string().contains("unlimited"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn own_headers_are_told_the_name_of_each_limit_through_reloads() {
+    let file = |quota| {
+        format!(
+            "rate.all = {{ match = 'all', quota = '{quota}' }}\nrate.named.quota = '5/h'\nbulkhead.db = {{ match = 'all', limit = 9 }}"
+        )
+    };
+    let limits = load(&file("9/h")).usage_headers(|name, usage, headers| {
+        let line = format!("{name} {}/{}", usage[0].used(), usage[0].limit());
+        headers.append("x-usage", line.try_into().unwrap());
+    });
+    let service = (limits.layer().unwrap(), limits.rate("named").unwrap()).layer(hello());
+    for (quota, expected) in [
+        ("9/h", ["named 1/5", "all 1/9"]),
+        ("3/h", ["named 2/5", "all 1/3"]),
+    ] {
+        limits.reload(file(quota).parse().unwrap()).unwrap();
+        let response = send(&service, get("/")).await;
+        assert_eq!(
+            response
+                .headers()
+                .get_all("x-usage")
+                .iter()
+                .collect::<Vec<_>>(),
+            expected
+        );
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -128,6 +206,16 @@ async fn a_bad_request_names_its_cause() {
         ("GET /rate/tokens/usage?key=a&plna=pro", 400, "plna"),
         ("GET /explain?method=GET", 400, "`path`"),
         ("GET /explain?path=/&app:usr=a", 400, "usr"),
+        ("PUT /rate/tokens/usage?key=a", 400, "`used`"),
+        ("PUT /rate/tokens/usage?key=a&used=1&used=2", 400, "once"),
+        ("PUT /rate/tokens/usage?key=a&used=-1", 400, "whole number"),
+        (
+            "PUT /rate/tokens/usage?key=a&used=2.730",
+            400,
+            "whole number",
+        ),
+        ("PUT /rate/tokens/usage?key=a+b&used=1", 400, "%2B"),
+        ("GET /rate/tokens/usage?key=a&used=1", 400, "used"),
         ("POST /limits", 405, "method"),
     ];
     for (line, expected, cause) in rows {

@@ -31,4 +31,5 @@ mod support;
 #[cfg(feature = "test-util")]
 mod tenants;
 mod tls;
+mod usage;
 mod windows;

@@ -147,7 +147,7 @@ async fn the_scripts_run_on_lua_5_4() {
 }
 
 #[tokio::test]
-async fn the_status_and_a_metric_say_that_keys_are_evicted() {
+async fn the_status_and_metrics_show_evictions_and_an_outage() {
     #[cfg(feature = "metrics")]
     let metrics = metrics_exporter_prometheus::PrometheusBuilder::new()
         .install_recorder()
@@ -168,13 +168,30 @@ async fn the_status_and_a_metric_say_that_keys_are_evicted() {
 
     #[cfg(feature = "metrics")]
     {
-        let (page, host) = (metrics.render(), format!(":{}\"", server.port));
-        let is_ours =
-            |line: &&str| line.starts_with("weir_store_evictions_total") && line.contains(&host);
-        assert!(
-            !page.lines().find(is_ours).unwrap().ends_with(" 0"),
-            "{page}"
-        );
+        let value = |name: &str, port: u16| {
+            let (page, host) = (metrics.render(), format!(":{port}\""));
+            let is_ours = |line: &&str| line.starts_with(name) && line.contains(&host);
+            let line = page
+                .lines()
+                .find(is_ours)
+                .unwrap_or_else(|| panic!("{page}"));
+            line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()
+        };
+        assert!(value("weir_store_evictions_total", server.port) > 0.0);
+
+        let mut alone = Server::start().await;
+        let (store, port) = (alone.store(), alone.port);
+        until_up(&store).await;
+        let rate = api(&store, Quota::per_hour(5));
+        rate.try_acquire(1).await.unwrap();
+        assert!(value("weir_store_call_seconds_count", port) >= 1.0);
+        assert!(value("weir_store_call_seconds_sum", port) > 0.0);
+        assert_eq!(value("weir_store_up", port), 1.0);
+        alone.kill();
+        eventually("the gauge shows the outage", async || {
+            value("weir_store_up", port) == 0.0
+        })
+        .await;
     }
 }
 

@@ -71,6 +71,21 @@ async fn a_retry_waits_out_the_pause_that_the_server_asked_for() {
 }
 
 #[tokio::test]
+async fn a_client_that_follows_our_own_headers_is_never_refused() {
+    for with_headers in [
+        RateLayer::rate_limit_headers,
+        RateLayer::x_rate_limit_headers,
+    ] {
+        let provider = with_headers(RateLayer::new(Quota::sliding(10, secs(1))));
+        let url = serve(Router::new().fallback("hello").layer(provider)).await;
+        let polite = RateLayer::new(Quota::per_second(1000)).wait(secs(30));
+        let client = polite.obey_remaining(secs(5)).layer(client());
+        assert_eq!(status(&client, get(&url)).await, 200);
+        assert_eq!(passing(&client, 19, |_| get(&url)).await, 19);
+    }
+}
+
+#[tokio::test]
 async fn load_shed_turns_backpressure_into_its_own_error() {
     let (url, db) = (
         serve(Router::new().fallback("hello")).await,

@@ -114,32 +114,56 @@ async fn in_the_streams_example_a_handler_returns_a_rejection() {
     assert!(text(refusal).await.contains(r#""status":503"#));
 }
 
-#[cfg(feature = "axum")]
+#[cfg(all(feature = "axum", feature = "calendar"))]
 #[tokio::test]
-async fn the_plans_example_tells_its_clients_apart() {
+async fn the_gateway_charges_what_was_streamed_and_keeps_within_its_provider() {
+    use http_body_util::BodyExt;
+
     let server = Example::serve("gateway", &[]).await;
-    for (key, refused) in [
-        ("free-key", 7),
-        ("paid-key", 0),
-        ("staff-key", 0),
-        ("made-up", 2),
-    ] {
-        let mut statuses = Vec::new();
-        for _ in 0..12 {
-            statuses.push(
-                status(
-                    &client(),
-                    with_headers(&format!("{}/data", server.url), &[("x-api-key", key)]),
-                )
-                .await,
-            );
-        }
-        assert_eq!(
-            statuses.iter().filter(|&&status| status == 429).count(),
-            refused,
-            "{key}"
-        );
-    }
+    let ask = |key: &str, prompt: &str| {
+        let req = http::Request::post(format!("{}/complete", server.url)).header("x-api-key", key);
+        send(&client(), req.body(prompt.to_owned().into()).unwrap())
+    };
+    let used = |response: &http::Response<_>| -> u64 {
+        header(response, "x-monthly-tokens-used")
+            .unwrap()
+            .parse()
+            .unwrap()
+    };
+    // This estimate never fits, so its refusal shows the count and adds nothing to it.
+    let too_long = "a".repeat(9000);
+    assert_eq!(ask("made-up", "hi").await.status(), 401);
+
+    let first = ask("acme-web", "12345678").await;
+    let names = first.headers().keys();
+    assert_eq!(
+        names
+            .filter(|name| name.as_str().starts_with("x-ratelimit-"))
+            .count(),
+        6
+    );
+    assert_eq!(header(&first, "x-ratelimit-remaining-tokens"), Some("1798"));
+    assert_eq!(text(first).await, "word ".repeat(10));
+    eventually("the organisation is charged 12 tokens", async || {
+        used(&ask("acme-batch", &too_long).await) == 2742
+    })
+    .await;
+
+    // The estimate is 210 tokens.
+    let mut stream = ask("hobby", &"a ".repeat(20)).await.into_body();
+    stream.frame().await.unwrap().unwrap();
+    let refusal = ask("hobby", "hi").await;
+    assert_eq!((refusal.status().as_u16(), used(&refusal)), (429, 910));
+    drop(stream);
+    eventually("a client that hangs up pays for what it got", async || {
+        (711..910).contains(&used(&ask("hobby", &too_long).await))
+    })
+    .await;
+
+    // The provider allows five calls in two seconds, and the gateway would turn its 429 into a 503.
+    assert_eq!(ask("acme-web", "").await.status(), 200);
+    let more = futures::future::join_all([(); 6].map(|()| ask("acme-web", ""))).await;
+    assert!(more.iter().all(|response| response.status() == 200));
 }
 
 #[tokio::test]

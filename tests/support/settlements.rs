@@ -84,7 +84,10 @@ async fn used(account: &impl Account, plan: &str) -> Vec<u64> {
     usage.iter().map(Usage::used).collect()
 }
 
-async fn a_count_that_is_set_takes_further_charges_but_no_refunds(account: &impl Account, plan: &str) {
+async fn a_count_that_is_set_takes_further_charges_but_no_refunds(
+    account: &impl Account,
+    plan: &str,
+) {
     account.set_used(plan.parse().unwrap(), 2730).await;
     assert_eq!(used(account, plan).await, [2730], "{plan}");
     assert!(charge(account, plan, 1).await.is_none(), "{plan}");
@@ -112,7 +115,10 @@ async fn setting_a_count_ends_a_lock_out(account: &impl Account) {
     let layer = account.layer().lock_out(secs(900)).cost(|_| 600);
     let service = layer.plan(|_| MONTH.parse().ok()).layer(hello());
     assert_eq!(status(&service, get("/")).await, 200);
-    assert_eq!((used(account, MONTH).await, left(account, MONTH).await), (vec![600], 0));
+    assert_eq!(
+        (used(account, MONTH).await, left(account, MONTH).await),
+        (vec![600], 0)
+    );
     account.set_used(MONTH.parse().unwrap(), 400).await;
     assert_eq!(status(&service, get("/")).await, 200);
 }

@@ -137,27 +137,18 @@ impl Remaining {
             .map(|(_, cost)| u128::from(cost))
             .sum::<u128>();
 
-        let mut left = count.left;
-        let mut resets_at = now.after(count.resets_in);
-        match self.bound {
+        let left = match self.bound {
             // The provider has refilled, or else has counted this call before some that are already answered.
-            Some(old) if left > old.left => {
+            Some(old) if count.left > old.left => {
                 let overlap = u64::try_from(*overlap).unwrap_or(u64::MAX);
-                left = left.saturating_sub(overlap).max(old.left);
+                count.left.saturating_sub(overlap).max(old.left)
             }
-            // Each answer gives a window's end late by its way back and by its rounding, so the earliest is the best.
-            Some(old) if left < old.left && now < old.resets_at => {
-                let rounding = Nanos::SECOND * u64::from(count.resets_in.subsec_nanos() == 0);
-                if resets_at < old.resets_at + rounding + round_trip {
-                    resets_at = resets_at.min(old.resets_at);
-                }
-            }
-            _ => {}
-        }
+            _ => count.left,
+        };
         let patience = (self.round_trip * ROUND_TRIPS).max(SHORTEST_PATIENCE);
         self.bound = Some(Bound {
             left,
-            resets_at,
+            resets_at: now.after(count.resets_in),
             patience: patience.min(count.cap.into()),
             probed_at: None,
         });

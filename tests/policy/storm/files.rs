@@ -104,6 +104,7 @@ impl Table<'_> {
         let locks = self.maybe(4, "lock", TIMES);
         if !is_shared {
             self.maybe(4, "obey_retry_after", TIMES);
+            self.maybe(4, "obey_remaining", TIMES);
         } else if !locks && !self.text.contains(" in any ") && !self.text.contains("calendar") {
             self.set("prefetch", &["'1ns'", "'50ms'", "'10s'"]);
         }
