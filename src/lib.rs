@@ -52,7 +52,8 @@
 //! | a limit by address, on a server that supplies none or behind a proxy that is not listed | 500 | `INTERNAL` |
 //!
 //! An HTTP refusal has an `application/problem+json` body and a `Retry-After` header. The header is
-//! rounded up, is never 0, and is left out when waiting cannot help.
+//! rounded up, is never 0, and is left out when waiting cannot help. Unless the wait is a guess,
+//! `retry-after-ms` gives it in milliseconds too.
 //!
 //! A layer recognises a gRPC request by its content type, and sends a trailers-only reply. Its
 //! `grpc-retry-pushback-ms` is negative when waiting cannot help. A pushback replaces the client's
