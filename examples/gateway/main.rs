@@ -12,8 +12,8 @@ mod shop;
 use std::time::Duration;
 
 use axum::body::Body;
-use axum::extract::{Request, State};
-use axum::http::{StatusCode, header, request::Parts};
+use axum::extract::{DefaultBodyLimit, Request, State, rejection::StringRejection};
+use axum::http::{StatusCode, request::Parts};
 use axum::response::Response;
 use axum::routing::post;
 use axum::{Router, middleware};
@@ -22,24 +22,32 @@ use hyper::body::Incoming;
 use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 use tower::util::BoxCloneSyncService;
 use tower::{BoxError, Layer, ServiceExt};
-use tower_weir::{BulkheadLayer, Charge, ClientAddress, Key, Quota, RateLayer, RateLimiter};
+use tower_weir::{
+    BulkheadLayer, Charge, ClientAddress, Key, Quota, RateLayer, RateLimiter, Reason, Rejection,
+};
+
+/// About four bytes make a token.
+const LONGEST_PROMPT: usize = 400;
+/// What a request is charged until its real cost is known.
+const ESTIMATE: u64 = LONGEST_PROMPT as u64 / 4 + provider::LONGEST_ANSWER;
 
 struct Organisation {
     name: &'static str,
-    monthly_tokens: Quota,
+    /// `None` is the free plan.
+    plan: Option<Quota>,
     /// This stands for your ledger, which is what you bill from.
     used_this_month: u64,
 }
 
 static ACME: Organisation = Organisation {
     name: "acme",
-    monthly_tokens: Quota::per_calendar_month(1_000_000),
+    plan: Some(Quota::per_calendar_month(1_000_000)),
     used_this_month: 2730,
 };
 static HOBBY: Organisation = Organisation {
     name: "hobby",
-    monthly_tokens: Quota::per_calendar_month(1000),
-    used_this_month: 700,
+    plan: None,
+    used_this_month: 600,
 };
 
 #[derive(Clone)]
@@ -78,17 +86,6 @@ fn organisation_key(req: &Parts) -> Option<Key> {
     Some(Key::new(organisation(req)?.name))
 }
 
-/// About four bytes make a token, and the answer may be as long as the provider allows.
-fn estimate(prompt_bytes: u64) -> u64 {
-    prompt_bytes / 4 + provider::LONGEST_ANSWER
-}
-
-fn estimate_request(req: &Parts) -> u64 {
-    let length = req.headers.get(header::CONTENT_LENGTH);
-    let length = length.and_then(|length| length.to_str().ok()?.parse().ok());
-    estimate(length.unwrap_or(0))
-}
-
 type Upstream = BoxCloneSyncService<String, Response<Incoming>, BoxError>;
 
 /// Its quotas are only ceilings. The provider's own counts hold it back, whoever else uses the account.
@@ -102,7 +99,7 @@ fn upstream(url: String) -> Upstream {
         },
     );
     let tokens = patient(Quota::per_second(1_000_000))
-        .cost(|prompt: &String| estimate(prompt.len() as u64))
+        .cost(|prompt: &String| prompt.len() as u64 / 4 + provider::LONGEST_ANSWER)
         .obey_remaining(cap, |result| {
             openai::read(result.as_ref().ok()?.headers(), openai::TOKENS)
         });
@@ -117,14 +114,15 @@ fn upstream(url: String) -> Upstream {
 async fn complete(
     State(upstream): State<Upstream>,
     charge: Charge,
-    prompt: String,
-) -> Result<Body, StatusCode> {
+    prompt: Result<String, StringRejection>,
+) -> axum::response::Result<Body> {
     // A call that fails, or whose client leaves before the answer starts, costs no tokens.
     charge.record(0);
+    let prompt = prompt?;
     let mut tokens = prompt.len() as u64 / 4;
     let answer = match upstream.oneshot(prompt).await {
         Ok(answer) if answer.status().is_success() => Body::new(answer.into_body()),
-        _ => return Err(StatusCode::SERVICE_UNAVAILABLE),
+        _ => return Err(Rejection::new(Reason::Full, Some(Duration::from_secs(5))).into()),
     };
     let metered = answer.into_data_stream().inspect_ok(move |text| {
         tokens += text.iter().filter(|&&byte| byte == b' ').count() as u64;
@@ -141,20 +139,20 @@ async fn run() -> Result<(), shop::Error> {
         .usage_headers(openai::write(openai::REQUESTS));
     let tokens = RateLayer::new(Quota::per_minute(2000))
         .key(api_key)
-        .cost(estimate_request)
+        .cost(|_| ESTIMATE)
         .with_handle()
         .usage_headers(openai::write(openai::TOKENS));
 
-    let monthly = RateLimiter::new(Quota::per_calendar_month(0));
+    let monthly = RateLimiter::new(Quota::per_calendar_month(1000));
     for organisation in [&ACME, &HOBBY] {
         let key = monthly.for_key(Key::new(organisation.name));
-        key.with_plan(organisation.monthly_tokens)
-            .set_used(organisation.used_this_month);
+        let key = organisation.plan.map_or(key, |plan| key.with_plan(plan));
+        key.set_used(organisation.used_this_month);
     }
     let monthly = RateLayer::from(monthly)
         .key(organisation_key)
-        .plan(|req| Some(organisation(req)?.monthly_tokens))
-        .cost(estimate_request)
+        .plan(|req| organisation(req)?.plan)
+        .cost(|_| ESTIMATE)
         .with_handle()
         .usage_headers(|usage, headers| {
             headers.insert("x-monthly-tokens-used", usage[0].used().into());
@@ -169,6 +167,7 @@ async fn run() -> Result<(), shop::Error> {
         .route("/complete", post(complete))
         .route_layer((
             failed_logins,
+            DefaultBodyLimit::max(LONGEST_PROMPT),
             middleware::map_request(authenticate),
             requests.and(tokens).and(monthly).and(streams),
         ))

@@ -100,6 +100,12 @@ impl Bill {
         }
     }
 
+    pub(super) fn settle_as_recorded(&mut self) {
+        if let Some(cost) = self.settled.get_mut().running {
+            self.settle(cost);
+        }
+    }
+
     fn correct(&self, mut settled: MutexGuard<'_, Settled>, actual: u64) {
         settled.cost = actual;
         if let Charged::Undecided(task) = &self.charged {
@@ -166,9 +172,7 @@ impl Issuer for AwaitedStatus {
 impl Drop for Bill {
     fn drop(&mut self) {
         self.end_call(None);
-        if let Some(cost) = self.settled.get_mut().running {
-            self.settle(cost);
-        }
+        self.settle_as_recorded();
         let tokens = self.settled.get_mut().cost;
         if let Some(lock) = self.lock_out
             && tokens > 0

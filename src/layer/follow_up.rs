@@ -182,6 +182,10 @@ impl FollowUp<Responses> {
         {
             let gate = &self.policy.rules[*rule].gate;
             if let Some(bill) = bill {
+                // Without a handle nothing more can be recorded, and the headers should show the cost.
+                if let Some(bill) = Arc::get_mut(bill) {
+                    bill.settle_as_recorded();
+                }
                 bill.settle_by_status(response, guard);
                 // A store has yet to hear of a settlement, so its levels show the estimate.
                 if bill.is_settled() && !levels.is_empty() && !gate.is_shared() {

@@ -1,8 +1,8 @@
 //! The names and labels of one limit's metrics.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use metrics::{Key, Label, Level, Metadata, Unit};
@@ -56,7 +56,9 @@ pub(super) struct Metrics {
     /// By `Enforcement`, then by `Reason`.
     refused: [[Key; REASONS.len()]; 2],
     gauges: [metrics::Gauge; GAUGES.len()],
-    limit: metrics::Gauge,
+    labels: Vec<Label>,
+    /// It is registered once there is a limit to show.
+    limit: OnceLock<metrics::Gauge>,
     /// What this limiter has added to `limit`.
     shown_limit: AtomicU64,
 }
@@ -185,16 +187,11 @@ impl Metrics {
             ]
             .map(by_reason),
             gauges: GAUGES.map(gauge),
-            limit: match limit {
-                Some(_) => gauge((
-                    "weir_limit",
-                    "A bulkhead's limit, or a rate limit's smallest burst",
-                )),
-                None => metrics::Gauge::noop(),
-            },
+            labels: labels(),
+            limit: OnceLock::new(),
             shown_limit: AtomicU64::new(0),
         };
-        metrics.set_limit(limit.unwrap_or(0));
+        metrics.set_limit(limit);
         metrics
     }
 
@@ -235,15 +232,23 @@ impl Metrics {
     }
 
     /// Two steps, because the difference between a small limit and an unlimited one would round.
-    pub(super) fn set_limit(&self, limit: u64) {
-        self.limit
-            .decrement(self.shown_limit.swap(limit, Relaxed) as f64);
-        self.limit.increment(limit as f64);
+    pub(super) fn set_limit(&self, limit: Option<u64>) {
+        const NAME: &str = "weir_limit";
+        if limit.is_none() && self.limit.get().is_none() {
+            return;
+        }
+        let gauge = self.limit.get_or_init(|| {
+            metrics::describe_gauge!(NAME, "A bulkhead's limit, or a rate limit's smallest burst");
+            metrics::gauge!(NAME, self.labels.clone())
+        });
+        let limit = limit.unwrap_or(0);
+        gauge.decrement(self.shown_limit.swap(limit, Relaxed) as f64);
+        gauge.increment(limit as f64);
     }
 }
 
 impl Drop for Metrics {
     fn drop(&mut self) {
-        self.set_limit(0);
+        self.set_limit(None);
     }
 }

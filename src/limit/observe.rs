@@ -25,7 +25,8 @@ pub(crate) struct Observer {
     reclaimed: AtomicU64,
     store_failures: AtomicU64,
     limit: AtomicU64,
-    has_plans: AtomicBool,
+    has_plans_in_code: AtomicBool,
+    has_plans_in_file: AtomicBool,
     #[cfg(feature = "metrics")]
     metrics: OnceLock<Box<Metrics>>,
     #[cfg(feature = "tracing")]
@@ -47,7 +48,8 @@ impl Observer {
             reclaimed: AtomicU64::new(0),
             store_failures: AtomicU64::new(0),
             limit: AtomicU64::new(limit),
-            has_plans: AtomicBool::new(false),
+            has_plans_in_code: AtomicBool::new(false),
+            has_plans_in_file: AtomicBool::new(false),
             #[cfg(feature = "metrics")]
             metrics: OnceLock::new(),
             #[cfg(feature = "tracing")]
@@ -74,16 +76,24 @@ impl Observer {
     /// Notes that requests bring their own limits, so that the default may be only a placeholder.
     #[inline]
     pub(crate) fn note_plans(&self) {
-        if !self.has_plans.load(Relaxed) {
-            self.has_plans.store(true, Relaxed);
+        if !self.has_plans_in_code.load(Relaxed) {
+            self.has_plans_in_code.store(true, Relaxed);
             self.show_limit();
         }
+    }
+
+    #[cfg(feature = "config")]
+    pub(crate) fn set_plans_in_file(&self, has_plans: bool) {
+        self.has_plans_in_file.store(has_plans, Relaxed);
+        self.show_limit();
     }
 
     /// The limit, if it holds for everyone.
     #[cfg_attr(not(any(feature = "metrics", feature = "admin")), expect(dead_code))]
     pub(crate) fn common_limit(&self) -> Option<u64> {
-        (!self.has_plans.load(Relaxed)).then(|| self.limit())
+        let has_plans =
+            self.has_plans_in_code.load(Relaxed) || self.has_plans_in_file.load(Relaxed);
+        (!has_plans).then(|| self.limit())
     }
 
     pub(crate) fn name(&self) -> Option<&str> {
@@ -263,7 +273,7 @@ impl Observer {
         assert_unlocked();
         #[cfg(feature = "metrics")]
         if let Some(metrics) = self.metrics.get() {
-            metrics.set_limit(self.common_limit().unwrap_or(0));
+            metrics.set_limit(self.common_limit());
         }
     }
 

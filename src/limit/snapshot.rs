@@ -53,7 +53,8 @@ impl Snapshot {
         self.store_failures
     }
 
-    /// A bulkhead's limit, or the largest cost that a rate limit's default quota admits.
+    /// A bulkhead's limit, or the largest cost that a rate limit's default quota admits. It says nothing
+    /// about requests that bring a plan.
     pub fn limit(&self) -> u64 {
         self.limit
     }

@@ -52,12 +52,13 @@ impl Usage {
     }
 
     /// How many tokens count against the limit. It is above the limit if a request has turned out to cost more than
-    /// was left. For a bucket, it is the tokens that the bucket is short of full.
+    /// was left. For a bucket, it is what the bucket is short of full, which a pause or a move to a larger burst
+    /// also raises.
     pub fn used(&self) -> u64 {
         self.used
     }
 
-    /// How many tokens the key could take now. It is 0 while the key is locked out.
+    /// How many tokens the key could take now. It is 0 while the key is locked out or paused.
     pub fn remaining(&self) -> u64 {
         self.remaining
     }

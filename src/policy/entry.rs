@@ -119,9 +119,8 @@ impl RunningLimit {
             }
             (shared, ..) => shared::tune(shared, file, new),
         }
-        if !new.plans.is_empty() {
-            self.base.limit.common().observer.note_plans();
-        }
+        let observer = &self.base.limit.common().observer;
+        observer.set_plans_in_file(!new.plans.is_empty());
         if old.max_keys != new.max_keys {
             self.base
                 .limit

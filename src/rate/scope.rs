@@ -186,7 +186,8 @@ impl<'a> RateScope<'a> {
     ///
     /// Of several quotas, it sets the one with the longest period, and lowers any other that has used more.
     /// The tokens count as if they were taken now. Requests that are running can still be charged more, but are no
-    /// longer refunded. Give the key's [plan](Self::with_plan) if it has one.
+    /// longer refunded. Without [`with_plan`](Self::with_plan), it sets whichever plan the key is on, and a new
+    /// key is on the default quota.
     ///
     /// ```
     /// use tower_weir::{Key, RateLimiter};

@@ -140,10 +140,10 @@ async fn an_older_or_a_missing_count_changes_nothing_and_a_newer_one_does() {
 
 #[tokio::test(start_paused = true)]
 async fn after_the_reset_one_call_fetches_the_count_for_the_others() {
-    // The first call's count lets 3 go, has nothing to say, or takes longer than the others will wait.
+    // The first call's count lets 3 go, or it has none and one more call asks, or it takes too long.
     let rows = [
         (told(3, 30, 100), 3),
-        (get("/200?100"), 8),
+        (get("/200?100"), 1),
         (told(0, 30, 9000), 8),
     ];
     for (first, expected) in rows {
@@ -156,9 +156,50 @@ async fn after_the_reset_one_call_fetches_the_count_for_the_others() {
         }
         sleep(ms(10_050)).await;
         assert_eq!(started.total(), 0);
-        sleep(ms(250)).await;
+        sleep(ms(220)).await;
         assert_eq!(started.total(), expected);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_others_wait_as_long_as_the_slowest_calls_take_however_quick_refusals_are() {
+    let (started, layer) = (Meter::default(), obeying().1.wait(secs(120)));
+    let client = layer.layer(provider());
+    let accepted = queued(send(&client, told(1, 60, 5000)));
+    for _ in 0..3 {
+        join_all([(); 20].map(|()| send(&client, told(900, 60, 20)))).await;
+    }
+    send(&client, told(0, 10, 20)).await;
+    accepted.await;
+    for _ in 0..8 {
+        tokio::spawn(status(&layer.layer(started.service(secs(9))), get("/")));
+    }
+    sleep(secs(11)).await;
+    assert_eq!(started.total(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_count_outlasts_a_few_calls_without_one_but_not_many() {
+    let client = obeying().1.layer(provider());
+    send(&client, told(0, 10, 0)).await;
+    sleep(secs(10)).await;
+    drop(queued(send(&client, get("/200?100"))));
+    for expected in [1, 1, 64] {
+        assert_eq!(passing(&client, 64, |_| get("/200?100")).await, expected);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn late_answers_from_the_last_window_take_nothing_from_this_one() {
+    let (rate, layer) = obeying();
+    let client = layer.layer(provider());
+    let old: Vec<_> = (0..25)
+        .map(|left| queued(send(&client, told(left, 1, 5000))))
+        .collect();
+    sleep(secs(2)).await;
+    send(&client, told(49, 60, 0)).await;
+    join_all(old.into_iter().rev()).await;
+    assert_eq!(rate.available(), 49);
 }
 
 #[tokio::test(start_paused = true)]

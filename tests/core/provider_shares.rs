@@ -125,7 +125,13 @@ async fn run(setup: Setup) -> (f64, f64) {
                         false => tally.refused += 1.0,
                     }
                 }
-                sleep(back).await;
+                // A refusal takes no work, so it overtakes the calls that were accepted.
+                sleep(if response.status() == 200 {
+                    back
+                } else {
+                    back / 10
+                })
+                .await;
                 response
             }
         })
@@ -193,7 +199,7 @@ async fn worst(provider: Provider, allowance: (u64, u64), latency: u64) -> (f64,
 #[tokio::test(start_paused = true)]
 async fn it_uses_nine_tenths_of_the_rest_with_under_two_percent_refused() {
     for provider in [Provider::FixedWindow, Provider::Bucket, Provider::OwnBucket] {
-        for (allowance, latency) in [((100, 10), 200), ((120, 60), 1000)] {
+        for (allowance, latency) in [((100, 10), 200), ((120, 60), 1000), ((20, 60), 1000)] {
             let (used, refused) = worst(provider, allowance, latency).await;
             assert!(used >= 0.9 && refused < 0.02);
         }
@@ -205,6 +211,7 @@ async fn harder_cases_cost_no_more_than_the_guide_says() {
     let rows = [
         (Provider::FixedWindow, (100, 10), 1000, (0.9, 0.03)),
         (Provider::FixedWindow, (100, 1), 50, (0.8, 0.02)),
+        (Provider::FixedWindow, (50, 60), 30_000, (0.75, 0.1)),
         (Provider::OwnSlidingWindow, (100, 10), 200, (0.8, 0.02)),
     ];
     for (provider, allowance, latency, (least_used, most_refused)) in rows {

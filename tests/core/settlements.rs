@@ -31,8 +31,9 @@ impl Account for Local {
         self.key().reset();
     }
 
-    async fn set_used(&self, plan: Quota, used: u64) {
-        self.key().with_plan(plan).set_used(used);
+    async fn set_used(&self, plan: Option<Quota>, used: u64) {
+        let key = self.key();
+        plan.map_or(key, |plan| key.with_plan(plan)).set_used(used);
     }
 
     async fn usage(&self, plan: Quota) -> Vec<Usage> {

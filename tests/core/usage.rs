@@ -60,11 +60,41 @@ async fn setting_used_serves_waiters_and_reaches_one_key_on_its_plan() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_count_that_is_set_on_a_full_bucket_takes_no_old_refund() {
+    let rate = limiter("1000/s");
+    let layer = RateLayer::from(rate.clone())
+        .key(|_| Some(Key::new("acme")))
+        .cost(|_| 100);
+    let slow = queued(send(&layer.count([500]).layer(taking(secs(1))), get("/")));
+    sleep(secs(1)).await;
+    let acme = rate.for_key(Key::new("acme"));
+    acme.set_used(900);
+    slow.await;
+    assert_eq!(acme.usage()[0].used(), 900);
+}
+
+#[tokio::test(start_paused = true)]
+async fn headers_show_a_recorded_cost_once_the_charge_is_dropped() {
+    let layer = RateLayer::from(limiter("1000/h"))
+        .cost(|_| 500)
+        .with_handle();
+    let service = layer.usage_headers(show).layer(handler(async |req| {
+        req.extensions().get::<Charge>().unwrap().record(7);
+        Response::default()
+    }));
+    assert_eq!(
+        header(&send(&service, get("/")).await, "x-usage"),
+        Some("[(7, 993)]")
+    );
+}
+
+#[tokio::test(start_paused = true)]
 async fn setting_used_leaves_a_pause_in_force() {
-    let rate = limiter("10/s");
+    let rate = limiter("10/s and 100 in any 1h");
     let acme = rate.for_key(Key::new("acme"));
     acme.pause(secs(60));
     acme.set_used(0);
+    assert_eq!(counts(&acme.usage())[1], (0, 0));
     assert_eq!(
         acme.try_acquire(1).unwrap_err().retry_after(),
         Some(secs(60))

@@ -233,4 +233,8 @@ async fn a_limit_with_plans_reports_no_limit() {
         shown(),
         [r#"weir_limit{limit="reloaded",kind="bulkhead"} 0"#]
     );
+    let without_plans = "bulkhead.reloaded = { match = 'all', limit = 3, key = 'host' }
+        rate.file = { match = 'all', quota = '2/s', key = 'host' }";
+    limits.reload(without_plans.parse().unwrap()).unwrap();
+    assert_eq!(total(&recorder.handle().render(), "weir_limit", &[]), 5.0);
 }

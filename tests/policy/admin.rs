@@ -214,6 +214,11 @@ async fn a_bad_request_names_its_cause() {
             400,
             "whole number",
         ),
+        (
+            "PUT /rate/tokens/usage?key=a&used=99999999999999999999",
+            400,
+            "whole number",
+        ),
         ("PUT /rate/tokens/usage?key=a+b&used=1", 400, "%2B"),
         ("GET /rate/tokens/usage?key=a&used=1", 400, "used"),
         ("POST /limits", 405, "method"),

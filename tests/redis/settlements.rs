@@ -32,8 +32,12 @@ impl Account for Shared {
         self.key().reset().await.unwrap();
     }
 
-    async fn set_used(&self, plan: Quota, used: u64) {
-        self.key().with_plan(plan).set_used(used).await.unwrap();
+    async fn set_used(&self, plan: Option<Quota>, used: u64) {
+        let key = self.key();
+        plan.map_or(key, |plan| key.with_plan(plan))
+            .set_used(used)
+            .await
+            .unwrap();
     }
 
     async fn usage(&self, plan: Quota) -> Vec<Usage> {

@@ -130,7 +130,7 @@ async fn the_gateway_charges_what_was_streamed_and_keeps_within_its_provider() {
             .parse()
             .unwrap()
     };
-    // This estimate never fits, so its refusal shows the count and adds nothing to it.
+    // This prompt is refused, which shows the count and adds nothing to it.
     let too_long = "a".repeat(9000);
     assert_eq!(ask("made-up", "hi").await.status(), 401);
 
@@ -142,21 +142,21 @@ async fn the_gateway_charges_what_was_streamed_and_keeps_within_its_provider() {
             .count(),
         6
     );
-    assert_eq!(header(&first, "x-ratelimit-remaining-tokens"), Some("1798"));
+    assert_eq!(header(&first, "x-ratelimit-remaining-tokens"), Some("1700"));
     assert_eq!(text(first).await, "word ".repeat(10));
     eventually("the organisation is charged 12 tokens", async || {
         used(&ask("acme-batch", &too_long).await) == 2742
     })
     .await;
 
-    // The estimate is 210 tokens.
+    // The estimate is 300 tokens, and the whole answer would cost 210.
     let mut stream = ask("hobby", &"a ".repeat(20)).await.into_body();
     stream.frame().await.unwrap().unwrap();
     let refusal = ask("hobby", "hi").await;
-    assert_eq!((refusal.status().as_u16(), used(&refusal)), (429, 910));
+    assert_eq!((refusal.status().as_u16(), used(&refusal)), (429, 900));
     drop(stream);
     eventually("a client that hangs up pays for what it got", async || {
-        (711..910).contains(&used(&ask("hobby", &too_long).await))
+        (611..810).contains(&used(&ask("hobby", &too_long).await))
     })
     .await;
 

@@ -13,7 +13,7 @@ pub trait Account {
     fn layer(&self) -> RateLayer;
     async fn available(&self, plan: Quota) -> u64;
     async fn reset(&self);
-    async fn set_used(&self, plan: Quota, used: u64);
+    async fn set_used(&self, plan: Option<Quota>, used: u64);
     async fn usage(&self, plan: Quota) -> Vec<Usage>;
     fn settle(&self, charged: u64, actual: u64);
 }
@@ -59,6 +59,10 @@ pub async fn check_all<A: Account>(new: impl Fn() -> A) {
         a_count_is_set_in_the_longest_quota(&new(), short).await;
     }
     setting_a_count_ends_a_lock_out(&new()).await;
+    let calendar = cfg!(feature = "calendar").then_some("1000 per calendar year");
+    for plan in [MONTH, BUCKET].into_iter().chain(calendar) {
+        a_count_that_is_set_needs_no_plan(&new(), plan).await;
+    }
     a_window_counts_what_another_window_granted(&new()).await;
     for (charged, other) in [(MONTH, BUCKET), (BUCKET, MONTH)] {
         a_refund_goes_only_to_the_kind_of_quota_that_was_charged(&new(), charged, other).await;
@@ -88,14 +92,14 @@ async fn a_count_that_is_set_takes_further_charges_but_no_refunds(
     account: &impl Account,
     plan: &str,
 ) {
-    account.set_used(plan.parse().unwrap(), 2730).await;
+    account.set_used(plan.parse().ok(), 2730).await;
     assert_eq!(used(account, plan).await, [2730], "{plan}");
     assert!(charge(account, plan, 1).await.is_none(), "{plan}");
 
-    account.set_used(plan.parse().unwrap(), 0).await;
+    account.set_used(plan.parse().ok(), 0).await;
     let cheaper = charge(account, plan, 300).await.unwrap();
     let dearer = charge(account, plan, 300).await.unwrap();
-    account.set_used(plan.parse().unwrap(), 500).await;
+    account.set_used(plan.parse().ok(), 500).await;
     cheaper.settle(0);
     dearer.settle(340);
     charge(account, plan, 100).await.unwrap().settle(2);
@@ -106,8 +110,16 @@ async fn a_count_is_set_in_the_longest_quota(account: &impl Account, short: &str
     let plan = &format!("{MONTH} and {short}");
     charge(account, plan, 40).await.unwrap();
     for (count, expected) in [(900, [900, 40]), (7, [7, 7]), (0, [0, 0])] {
-        account.set_used(plan.parse().unwrap(), count).await;
+        account.set_used(plan.parse().ok(), count).await;
         assert_eq!(used(account, plan).await, expected, "{plan}");
+    }
+}
+
+async fn a_count_that_is_set_needs_no_plan(account: &impl Account, plan: &str) {
+    charge(account, plan, 900).await.unwrap();
+    for count in [50, 2730] {
+        account.set_used(None, count).await;
+        assert_eq!(used(account, plan).await, [count], "{plan}");
     }
 }
 
@@ -119,7 +131,7 @@ async fn setting_a_count_ends_a_lock_out(account: &impl Account) {
         (used(account, MONTH).await, left(account, MONTH).await),
         (vec![600], 0)
     );
-    account.set_used(MONTH.parse().unwrap(), 400).await;
+    account.set_used(MONTH.parse().ok(), 400).await;
     assert_eq!(status(&service, get("/")).await, 200);
 }
 

@@ -14,7 +14,6 @@ use super::error::AdminError;
 use super::scope::AdminScope;
 use crate::error::excerpt;
 use crate::http::path;
-use crate::http::text::digits;
 use crate::limit::snapshot::Snapshot;
 use crate::policy::matching::source::Supposition;
 
@@ -188,8 +187,10 @@ impl Admin {
                 "this route needs the parameter `used`, once",
             ));
         };
-        let used = digits(used.trim().as_bytes())
-            .ok_or_else(|| bad_value("used", used, "a whole number of tokens, such as 2730"))?;
+        let used = used
+            .trim()
+            .parse()
+            .map_err(|_| bad_value("used", used, "a whole number of tokens, such as 2730"))?;
         // A key that has used nothing gives no hint of which one is meant.
         if others.contains('+') && scope.used_levels().await?.is_none() {
             let cause = "`+` can be a space or a plus, so write `%20` or `%2B`";

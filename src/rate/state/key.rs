@@ -330,30 +330,28 @@ impl KeyState {
     }
 
     pub(crate) fn reset(&mut self, access: &mut Access<'_>) {
-        self.forget_charges(access);
-        self.meters.refill();
-        self.retime(access);
+        self.overwrite(access, |meters, _| meters.refill());
     }
 
     pub(crate) fn set_used(&mut self, access: &mut Access<'_>, used: u64) {
-        let serial = self.forget_charges(access);
-        self.meters.set_used(access.now, used, serial);
-        self.retime(access);
+        let now = access.now;
+        self.overwrite(access, |meters, serial| meters.set_used(now, used, serial));
     }
 
-    /// Ends a lock-out, and lets no charge so far be refunded. Returns the serial of that event.
-    fn forget_charges(&mut self, access: &mut Access<'_>) -> u64 {
+    /// Lets `change` replace the counts, under a new serial. A lock-out ends, and no earlier charge is refunded.
+    fn overwrite(&mut self, access: &mut Access<'_>, change: impl FnOnce(&mut Meters, u64)) {
         let earlier = self.extras.take().unwrap_or_default();
         let serial = access.refunds.next_serial();
-        let until = self
-            .meters
-            .full_at(access.now)
+        let was_full_at = self.meters.full_at(access.now);
+        change(&mut self.meters, serial);
+        let until = was_full_at
+            .max(self.meters.full_at(access.now))
             .max(earlier.locked_until)
             .max(earlier.reset.1);
         if until > access.now {
             self.extras.get_or_insert_default().reset = (serial, until);
         }
-        serial
+        self.retime(access);
     }
 
     /// How many tokens a request on `plan` could take now.
@@ -383,9 +381,9 @@ impl KeyState {
                 level.available = level.available.min(present.available);
             }
         }
-        if let Some(end) = self.locked_until(now) {
-            hold_back(&mut levels, now.until(end));
-        }
+        let locked_until = self.locked_until(now).unwrap_or(now);
+        let closed_until = locked_until.max(self.meters.paused_until());
+        hold_back(&mut levels, now.until(closed_until));
         levels
     }
 }

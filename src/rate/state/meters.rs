@@ -262,14 +262,14 @@ impl Meters {
         for meter in self.present_mut() {
             let is_longest = period(meter) == longest;
             match meter {
-                Meter::Bucket(bucket) if is_longest || bucket.used(now) > used => bucket.mark = 0,
-                Meter::Window(window) if is_longest || window.used(now) > used => {
-                    window.clear();
-                    window.begin(serial);
+                Meter::Bucket(bucket) if is_longest || bucket.used(now) > used => {
+                    *bucket = Bucket::owing(bucket.rate, now, bucket.units(used));
                 }
-                _ => continue,
+                Meter::Window(window) if is_longest || window.used(now) > used => {
+                    window.set_used(now, used, serial);
+                }
+                _ => {}
             }
-            meter.take(now, used);
         }
         self.renew_pause(now);
     }

@@ -5,7 +5,7 @@
 //! included. Within a window, a call that was counted earlier has the higher count.
 //!
 //! A reset says when to look again, and not how much there will be. So what was left can still be spent after it,
-//! and beyond that one call goes ahead of the others to fetch a new count.
+//! and beyond that one call, the *probe*, goes ahead of the others to fetch a new count.
 
 use std::collections::VecDeque;
 
@@ -13,21 +13,25 @@ use crate::limit::grant::ChargedAt;
 use crate::limit::interface::ProviderCount;
 use crate::time::{Nanos, Time};
 
-/// The others wait this many round trips for the call that has gone ahead, and no less than the shortest patience.
+/// The others wait this many round trips for a probe, and no less than the shortest patience.
 const ROUND_TRIPS: u64 = 3;
 const SHORTEST_PATIENCE: Nanos = Nanos::from_millis(250);
+/// If this many probes bring no count, the provider has stopped sending one.
+const PROBES: u8 = 3;
 
 #[derive(Clone, Default)]
 pub(crate) struct Remaining {
     bound: Option<Bound>,
     in_flight: u64,
     /// Tokens that were taken for calls which have not started, and since when there have been any.
-    granted: (u64, Time),
+    granted: u64,
+    granted_since: Time,
     /// When the newest call that has brought a count was charged.
     newest: (Time, u64),
     /// The time and cost of each count that has come since then, and the sum of those costs.
-    overlapping: (VecDeque<(Time, u64)>, u128),
-    /// About the longest of the last few.
+    answers: VecDeque<(Time, u64)>,
+    answered: u128,
+    /// The longest of late. It fades with each probe and not with each answer, because refusals are many and quick.
     round_trip: Nanos,
 }
 
@@ -36,14 +40,16 @@ struct Bound {
     /// It does not reflect the calls in flight.
     left: u64,
     resets_at: Time,
-    patience: Nanos,
-    /// When a call went ahead after the reset.
+    /// A count that resets before this time is about an earlier window.
+    window_ends_after: Time,
+    cap: Nanos,
     probed_at: Option<Time>,
+    probes_left: u8,
 }
 
 impl Remaining {
     fn spare(&self, bound: &Bound) -> u64 {
-        let promised = self.in_flight.saturating_add(self.granted.0);
+        let promised = self.in_flight.saturating_add(self.granted);
         bound.left.saturating_sub(promised)
     }
 
@@ -51,7 +57,8 @@ impl Remaining {
         let Some(bound) = self.bound.filter(|bound| cost > self.spare(bound)) else {
             return now;
         };
-        let after_probe = bound.probed_at.map(|time| time + bound.patience);
+        let patience = (self.round_trip * ROUND_TRIPS).max(SHORTEST_PATIENCE);
+        let after_probe = bound.probed_at.map(|time| time + patience.min(bound.cap));
         after_probe
             .unwrap_or(bound.resets_at)
             .min(Time::END)
@@ -67,29 +74,27 @@ impl Remaining {
 
     pub(super) fn take(&mut self, at: Time, cost: u64) {
         let is_beyond = self.bound.is_some_and(|bound| cost > self.spare(&bound));
-        if let Some(bound) = self
-            .bound
-            .as_mut()
-            .filter(|bound| is_beyond && at >= bound.resets_at)
+        if let Some(bound) = &mut self.bound
+            && is_beyond
+            && at >= bound.resets_at
         {
             bound.probed_at.get_or_insert(at);
         }
-        let (tokens, since) = self.granted;
-        self.granted = (
-            tokens.saturating_add(cost),
-            if tokens == 0 { at } else { since },
-        );
+        if self.granted == 0 {
+            self.granted_since = at;
+        }
+        self.granted = self.granted.saturating_add(cost);
     }
 
     pub(super) fn undo(&mut self, at: Time, cost: u64) {
-        self.granted.0 = self.granted.0.saturating_sub(cost);
+        self.granted = self.granted.saturating_sub(cost);
         if let Some(bound) = &mut self.bound {
             bound.probed_at.take_if(|time| *time == at);
         }
     }
 
     pub(crate) fn on_start(&mut self, cost: u64) {
-        self.granted.0 = self.granted.0.saturating_sub(cost);
+        self.granted = self.granted.saturating_sub(cost);
         self.in_flight = self.in_flight.saturating_add(cost);
     }
 
@@ -101,57 +106,75 @@ impl Remaining {
         cost: u64,
         count: Option<ProviderCount>,
     ) {
-        let in_flight = self.in_flight;
-        self.in_flight = in_flight.saturating_sub(cost);
-        match (count, &mut self.bound) {
-            (Some(count), _) if (sent.local, sent.serial) >= self.newest => {
-                self.on_newest(now, sent, count)
+        match count {
+            Some(count) => {
+                if (sent.local, sent.serial) >= self.newest {
+                    self.on_newest(now, sent, count);
+                } else {
+                    self.on_older(now, cost, count);
+                }
+                self.round_trip = self.round_trip.max(now - sent.local);
+                self.answers.push_back((now, cost));
+                self.answered += u128::from(cost);
             }
-            (Some(count), Some(bound)) if count.left > bound.left => {}
-            // The calls in flight explain the difference, so this one was overtaken on its way there.
-            (Some(count), Some(bound)) if bound.left - count.left <= in_flight => {
-                bound.left = count.left
-            }
-            (None, Some(bound)) if sent.local >= bound.resets_at => self.bound = None,
-            (_, Some(bound)) => bound.left = bound.left.saturating_sub(cost),
-            (_, None) => {}
+            None => self.on_no_count(sent.local, cost),
         }
-        if count.is_some() {
-            self.overlapping.0.push_back((now, cost));
-            self.overlapping.1 += u128::from(cost);
-        }
+        self.in_flight = self.in_flight.saturating_sub(cost);
     }
 
     fn on_newest(&mut self, now: Time, sent: ChargedAt, count: ProviderCount) {
         self.newest = (sent.local, sent.serial);
-        let round_trip = now - sent.local;
-        self.round_trip = round_trip.max(self.round_trip - self.round_trip / 8);
         // Whoever has not started by now took the tokens without this layer, and will report no end.
-        if self.granted.1 + Nanos::SECOND < sent.local {
-            self.granted.0 = 0;
+        if self.granted_since + Nanos::SECOND < sent.local {
+            self.granted = 0;
         }
-        let (answers, overlap) = &mut self.overlapping;
-        let earlier = answers.partition_point(|&(time, _)| time <= sent.local);
-        *overlap -= answers
-            .drain(..earlier)
-            .map(|(_, cost)| u128::from(cost))
-            .sum::<u128>();
-
+        if self.bound.is_some_and(|old| old.probed_at.is_some()) {
+            self.round_trip = self.round_trip - self.round_trip / 8;
+        }
+        let earlier = self
+            .answers
+            .partition_point(|&(time, _)| time <= sent.local);
+        for (_, cost) in self.answers.drain(..earlier) {
+            self.answered -= u128::from(cost);
+        }
         let left = match self.bound {
             // The provider has refilled, or else has counted this call before some that are already answered.
             Some(old) if count.left > old.left => {
-                let overlap = u64::try_from(*overlap).unwrap_or(u64::MAX);
-                count.left.saturating_sub(overlap).max(old.left)
+                let answered = self.answered.try_into().unwrap_or(u64::MAX);
+                count.left.saturating_sub(answered).max(old.left)
             }
             _ => count.left,
         };
-        let patience = (self.round_trip * ROUND_TRIPS).max(SHORTEST_PATIENCE);
         self.bound = Some(Bound {
             left,
             resets_at: now.after(count.resets_in),
-            patience: patience.min(count.cap.into()),
+            // A reset is rounded up to a second.
+            window_ends_after: sent.local.after(count.resets_in) - Nanos::SECOND,
+            cap: count.cap.into(),
             probed_at: None,
+            probes_left: PROBES,
         });
+    }
+
+    fn on_older(&mut self, now: Time, cost: u64, count: ProviderCount) {
+        let Some(bound) = &mut self.bound else { return };
+        match bound.left.checked_sub(count.left) {
+            _ if now.after(count.resets_in) < bound.window_ends_after => {}
+            // The newer count has this call in it.
+            None => {}
+            // The calls in flight explain the difference, so this one was overtaken on its way there.
+            Some(fall) if fall <= self.in_flight => bound.left = count.left,
+            Some(_) => bound.left = bound.left.saturating_sub(cost),
+        }
+    }
+
+    fn on_no_count(&mut self, sent: Time, cost: u64) {
+        let Some(bound) = &mut self.bound else { return };
+        bound.left = bound.left.saturating_sub(cost);
+        if bound.probed_at.take_if(|time| sent >= *time).is_some() {
+            bound.probes_left -= 1;
+        }
+        self.bound.take_if(|bound| bound.probes_left == 0);
     }
 
     /// Whether nothing is in flight, and the last reset was before `time`.

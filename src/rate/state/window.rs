@@ -290,6 +290,19 @@ impl Window {
         self.entries.iter().position(holds_it)
     }
 
+    /// Replaces its charges by one, which has this serial. A period that has begun keeps its end.
+    pub(super) fn set_used(&mut self, now: Time, used: u64, serial: u64) {
+        let expiry = match (self.rule.span, self.entries.first()) {
+            (Span::Calendar(_), Some(period)) => period.expiry(),
+            _ => self.expiry_of(now),
+        };
+        self.clear();
+        self.begin(serial);
+        if used > 0 {
+            self.take_until(expiry, used);
+        }
+    }
+
     pub(super) fn clear(&mut self) {
         self.used = 0;
         self.entries.clear();

@@ -117,8 +117,8 @@ pub(crate) enum RateVerb {
     Peek { as_plan: bool },
     /// If `is_plan` is false, the key may be on any plan.
     Reset { is_plan: bool },
-    /// Moves the key to the quota, and sets how much of it is used.
-    SetUsed(u64),
+    /// If `is_plan` is true, the key moves to the operation's quota first.
+    SetUsed { used: u64, is_plan: bool },
 }
 
 /// What the store needs to give a grant back without creating tokens.

@@ -171,10 +171,12 @@ impl SharedRate {
     }
 
     pub(crate) async fn set_used(&self, demand: &Demand, used: u64) -> Result<(), Rejection> {
-        if self.resolve(demand).1.is_unlimited() {
+        if demand.quota().is_some_and(Quota::is_unlimited) {
             return Ok(());
         }
-        self.overwrite(demand, RateVerb::SetUsed(used)).await
+        let is_plan = demand.plan.is_some();
+        self.overwrite(demand, RateVerb::SetUsed { used, is_plan })
+            .await
     }
 
     /// Runs an operation that replaces the key's counts, and forgets what this replica knew of the old ones.

@@ -53,9 +53,9 @@ impl Instruction {
                 ..
             }
             | RateVerb::Keep { charge, .. } => (charge.serial, charge.kinds),
-            RateVerb::Settle { is_plan: false, .. } | RateVerb::Reset { is_plan: false } => {
-                (0, Kinds::NONE)
-            }
+            RateVerb::Settle { is_plan: false, .. }
+            | RateVerb::Reset { is_plan: false }
+            | RateVerb::SetUsed { is_plan: false, .. } => (0, Kinds::NONE),
             _ => (0, Kinds::of(quota)),
         };
         let charge = [
@@ -127,16 +127,12 @@ impl Instruction {
             RateVerb::Pause(until) => with(Opcode::Pause, 0.0, micros(until), for_all(0.0)),
             RateVerb::Peek { as_plan } => with(Opcode::Peek, 0.0, as_plan.into(), for_all(0.0)),
             RateVerb::Reset { .. } => with(Opcode::Reset, 0.0, 0.0, for_all(0.0)),
-            RateVerb::SetUsed(used) => {
-                let periods = quota.parts().iter().map(Part::usual_period);
-                let longest = periods.clone().max();
-                let mut is_longest = for_all(0.0);
-                for (flag, period) in is_longest.iter_mut().zip(periods) {
-                    *flag = (Some(period) == longest).into();
-                }
-                let flags = in_script_order(quota, is_longest);
-                with(Opcode::SetUsed, used.min(MOST) as f64, 0.0, flags)
-            }
+            RateVerb::SetUsed { used, is_plan } => with(
+                Opcode::SetUsed,
+                used.min(MOST) as f64,
+                is_plan.into(),
+                for_all(0.0),
+            ),
         }
     }
 }

@@ -39,8 +39,10 @@ pub(crate) fn run_rate_op(
     };
     state.serve(access);
     let is_on_a_quota = !op.quota.is_unlimited();
-    if matches!(op.verb, RateVerb::Take { .. } | RateVerb::SetUsed(_))
-        || (is_on_a_quota && state.is_unused(now))
+    if matches!(
+        op.verb,
+        RateVerb::Take { .. } | RateVerb::SetUsed { is_plan: true, .. }
+    ) || (is_on_a_quota && state.is_unused(now))
     {
         state.follow(access, Some(&op.quota), &op.quota);
     }
@@ -136,7 +138,7 @@ pub(crate) fn run_rate_op(
             answer.available = state.available(access, as_plan.then_some(&op.quota))
         }
         RateVerb::Reset { .. } => state.reset(access),
-        RateVerb::SetUsed(used) => state.set_used(access, used),
+        RateVerb::SetUsed { used, .. } => state.set_used(access, used),
     }
     answer.locked_for = now.until(state.locked_until(now).unwrap_or(now));
     answer.paused_for = now.until(state.meters.paused_until());

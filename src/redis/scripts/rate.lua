@@ -174,15 +174,34 @@ local function add(balance, tokens_for)
   end
 end
 
+-- Whether an operation concerns the key's buckets and its windows, and whether the key is on its quota.
+local function kinds_of(stored, windows, quota, more)
+  if more[6] == 1 or more[7] == 1 then return more[6] == 1, more[7] == 1, true end
+  -- The caller does not know the key's plan. The key is on the default unless it shows signs of another.
+  local is_on_default = (is_idle(stored) or stored.quota == quota) and W.are_as_ruled(windows)
+  return is_on_default or not is_idle(stored), is_on_default or W.are_used(windows), is_on_default
+end
+
+-- Makes `count` what is used of the longest quota. The others are only ever lowered.
+local function set_used(stored, windows, quota, count, more)
+  local has_buckets, has_windows, is_on_quota = kinds_of(stored, windows, quota, more)
+  local rates, was_full_in = has_buckets and (quota ~= '' or not is_idle(stored)) and stored.rates or {}, until_full(stored)
+  local longest = 0
+  for _, r in ipairs(rates) do longest = max(longest, r.period) end
+  if is_on_quota then W.follow(windows) end
+  if has_windows and (#windows.rules > 0 or not is_on_quota) then longest = W.set_used(windows, count, longest) end
+  for i, r in ipairs(rates) do
+    local units = min(MOST, count * r.unit)
+    stored[i], stored.changed = r.period >= longest and units or min(stored[i], units), true
+  end
+  W.forget_charges(windows, max(was_full_in, until_full(stored)))
+end
+
 -- Corrects a charge by `tokens`. `to_buckets` says how much each bucket gets back or is charged.
 local function correct(stored, windows, quota, at, charged, tokens, more, to_buckets)
-  local serial, has_buckets, has_windows = more[5], more[6] == 1, more[7] == 1
+  local serial = more[5]
   if tokens < 0 and W.was_reset_since(windows, serial) then return end
-  if not has_buckets and not has_windows then
-    -- The caller does not know the key's plan. The key is on the default unless it shows signs of another.
-    local is_on_default = (is_idle(stored) or stored.quota == quota) and W.are_as_ruled(windows)
-    has_buckets, has_windows = is_on_default or not is_idle(stored), is_on_default or W.are_used(windows)
-  end
+  local has_buckets, has_windows = kinds_of(stored, windows, quota, more)
   if has_buckets then add(stored, to_buckets) end
   if has_windows then W.correct(windows, at, serial, charged, tokens) end
 end
@@ -215,12 +234,7 @@ local function adjust(verb, stored, windows, quota, cost, argument, more)
     add(stored, function() return -MOST end)
     stored.keep, windows.extras.paused_until = 0, 0
   elseif verb == SET_USED then
-    -- `more` flags the longest quotas. The others are only ever lowered.
-    W.set_used(windows, until_full(stored), cost, function(i) return more[n + i] == 1 end)
-    for i = 1, n do
-      local units = min(MOST, cost * stored.rates[i].unit)
-      stored[i], stored.changed = more[i] == 1 and units or min(stored[i], units), true
-    end
+    set_used(stored, windows, quota, cost, more)
   elseif verb == PAUSE then
     windows.extras.paused_until = max(windows.extras.paused_until, argument)
   elseif verb == PEEK then
@@ -254,7 +268,7 @@ while at <= #ops do
   end
   for k = first, last do
     local balance, left = balances[k] or read(values[k], quota), repeats
-    if n > 0 and balance.quota ~= quota and (verb == TAKE or verb == SET_USED or is_idle(balance)) then
+    if n > 0 and balance.quota ~= quota and (verb == TAKE or verb == SET_USED and argument == 1 or is_idle(balance)) then
       -- Another rate would stretch the debt that stands for a pause, so the caller must send the pause's key.
       local r, i = fastest(balance)
       if not windows and not is_idle(balance) and balance[i] > (r.burst - 1) * r.unit then

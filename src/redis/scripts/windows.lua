@@ -371,26 +371,36 @@ local function load_windows()
   end
 
   -- Buckets and lock-outs have no bounds, so for them the reset is remembered while its charges would count.
-  function W.reset(view, until_buckets_are_full)
+  function W.forget_charges(view, until_buckets_are_full)
     local extras = view.extras
     local matters_until = view.locks == LOCKS_EXPECTED and unused_from(extras) or extras[RESET][2]
     extras[RESET] = { now, max(matters_until, now + ceil(until_buckets_are_full)) }
-    extras[LOCKED_UNTIL], extras[WINDOWS], extras[KEPT_WINDOWS], extras[KEPT_BUCKETS] = 0, {}, {}, {}
+    extras[LOCKED_UNTIL], extras[KEPT_WINDOWS], extras[KEPT_BUCKETS] = 0, {}, {}
     extras.changed = true
   end
 
-  -- Like a reset, but the windows stay. Each one that `is_set`, or that holds more than `count`, then holds just that.
-  function W.set_used(view, until_buckets_are_full, count, is_set)
-    W.follow(view)
+  function W.reset(view, until_buckets_are_full)
+    W.forget_charges(view, until_buckets_are_full)
+    view.extras[WINDOWS] = {}
+  end
+
+  -- Sets the windows in use, beside buckets whose longest period is `longest`. Returns the longest of all.
+  function W.set_used(view, count, longest)
     local windows = view.extras[WINDOWS]
-    W.reset(view, until_buckets_are_full)
-    view.extras[WINDOWS] = windows
-    for i, window in ipairs(view.chosen) do
-      if is_set(i) or used(window[ENTRIES]) > count then
-        window[ENTRIES] = {}
-        take(window, view.rules[i], now, now, count)
+    for _, window in ipairs(windows) do longest = max(longest, window[ACTIVE] * window[LENGTH]) end
+    for _, window in ipairs(windows) do
+      local entries = window[ENTRIES]
+      if window[ACTIVE] == 1 and (window[LENGTH] >= longest or used(entries) > count) then
+        window[ENTRIES], window[BOUNDS] = {}, { now, 0 }
+        -- A period that has begun keeps its end, and the rule may not even be known.
+        if window[CALENDAR] == 1 and count > 0 and #entries > 0 then
+          window[ENTRIES] = { entries[1], count }
+        else
+          take(window, rule_for(window, view.rules), now, now, count)
+        end
       end
     end
+    return longest
   end
 
   -- Returns the value to store and for how long it is needed.
