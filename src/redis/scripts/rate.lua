@@ -185,8 +185,9 @@ end
 -- Makes `count` what is used of the longest quota. The others are only ever lowered.
 local function set_used(stored, windows, quota, count, more)
   local has_buckets, has_windows, is_on_quota = kinds_of(stored, windows, quota, more)
-  local rates, was_full_in = has_buckets and (quota ~= '' or not is_idle(stored)) and stored.rates or {}, until_full(stored)
-  local longest = 0
+  local was_full_in, longest = until_full(stored), 0
+  -- Under a quota without buckets, an idle balance is only left over from an earlier plan.
+  local rates = has_buckets and (quota ~= '' or not is_idle(stored)) and stored.rates or {}
   for _, r in ipairs(rates) do longest = max(longest, r.period) end
   if is_on_quota then W.follow(windows) end
   if has_windows and (#windows.rules > 0 or not is_on_quota) then longest = W.set_used(windows, count, longest) end
