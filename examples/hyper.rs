@@ -15,9 +15,10 @@ use tower::{BoxError, ServiceBuilder, ServiceExt};
 use tower_weir::{BulkheadLayer, ClientAddress, Quota, RateLayer};
 
 async fn serve(listener: TcpListener) {
+    let quota = Quota::sliding(3, Duration::from_secs(1));
     // Made once, outside the loop, so that all connections share the limits.
     let service = ServiceBuilder::new()
-        .layer(RateLayer::new(Quota::per_second(2)).key_by_address(ClientAddress::new()))
+        .layer(RateLayer::new(quota).key_by_address(ClientAddress::new()))
         .layer(BulkheadLayer::new(64).wrap_bodies()) // so that it sees an upload stall
         .service_fn(async |_| Ok::<_, Infallible>(Response::new("hello".to_owned())));
 
