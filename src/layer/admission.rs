@@ -86,10 +86,8 @@ impl<S: Service<Req>, Req, P: Takes<Req>> Admission<S, Req, P> {
         if P::has_upload(&req) {
             req = P::watch_upload(req, &mut held, policy);
         }
-        if let Some(follow_up) = held
-            .follow_up
-            .as_mut()
-            .filter(|follow_up| follow_up.has_handles())
+        if let Some(follow_up) = &mut held.follow_up
+            && follow_up.has_handles()
         {
             req = P::edit(req, |parts| follow_up.attach_handles(&mut parts.extensions));
         }
@@ -102,7 +100,7 @@ impl<S: Service<Req>, Req, P: Takes<Req>> Admission<S, Req, P> {
     #[cold]
     fn refuse(mut req: Req, policy: &Policy<P>, mut refusal: Refusal, bids: &mut [Bid]) -> Self {
         for bid in &mut *bids {
-            bid.look_up_levels(&policy.rules[bid.rule].gate);
+            bid.look_up_levels(policy.gate(bid));
         }
         if let Some(bid) = bids.iter().find(|bid| Some(bid.rule) == refusal.rule) {
             let rule = &policy.rules[bid.rule];
@@ -157,9 +155,8 @@ impl<S: Service<Req>, Req, P: Takes<Req>> Admission<S, Req, P> {
         let Projection::Waiting { waiting: slot } = self.as_mut().project() else {
             return Poll::Ready(Ok(()));
         };
-        let mut waiting = slot.take().expect("polled after it ended");
-        let decided;
-        (waiting, decided) = waiting.poll(cx);
+        let waiting = slot.take().expect("polled after it ended");
+        let (waiting, decided) = waiting.poll(cx);
         let Poll::Ready(decided) = decided else {
             *slot = Some(waiting);
             return Poll::Pending;

@@ -7,7 +7,6 @@ use super::bid::{Bid, Patience, Stage, TimeLeft};
 use super::policy::Policy;
 use super::protocol::Protocol;
 use super::rule::Gate;
-use crate::limit::interface::Limit;
 use crate::rejection::Rejection;
 
 pub(super) enum Progress {
@@ -57,14 +56,15 @@ fn ask_some<P: Protocol>(
     let is_joined = bids.len() > 1;
     let mut place = 0;
     while let Some(bid) = bids.get(place) {
-        let gate = &policy.rules[bid.rule].gate;
+        let gate = policy.gate(bid);
+        // Shared rate limits are asked out of turn, and `place` stays until its own bid has been asked.
         let index = match is_joined && gate.is_shared_rate() && is_asked(gate) {
             true => next_in_a_store(bids, policy).unwrap_or(place),
             false => place,
         };
         place += usize::from(index == place);
         let bid = &mut bids[index];
-        let gate = &policy.rules[bid.rule].gate;
+        let gate = policy.gate(bid);
         if let Stage::Unasked | Stage::Short = bid.stage
             && is_asked(gate)
             && let Err(rejection) = bid.ask(gate, patience, is_joined)
@@ -83,27 +83,21 @@ fn ask_some<P: Protocol>(
 #[cold]
 fn next_in_a_store<P: Protocol>(bids: &[Bid], policy: &Policy<P>) -> Option<usize> {
     let rank = |(index, bid): (usize, &Bid)| {
-        let (gate, demand) = (&policy.rules[bid.rule].gate, &bid.demand);
+        let (gate, demand) = (policy.gate(bid), &bid.demand);
         let is_new = match bid.stage {
             _ if !gate.is_shared_rate() => return None,
             Stage::Granted | Stage::Waived(_) | Stage::Shadowed(_) => return None,
             Stage::Unasked => true,
             Stage::Asking { .. } | Stage::Short | Stage::Queued(_) => false,
         };
-        let last_heard = gate
-            .levels(demand)
-            .iter()
-            .map(|level| level.available)
-            .min();
-        let room = last_heard.unwrap_or_else(|| gate.limit.common().limit_for(demand));
-        Some((
-            is_new,
-            demand.key.is_none(),
-            room / demand.cost.max(1),
-            index,
-        ))
+        let levels = gate.levels(demand);
+        let last_heard = levels.iter().map(|level| level.available).min();
+        let room = last_heard.unwrap_or_else(|| gate.common().limit_for(demand));
+        let requests = room / demand.cost.max(1);
+        Some((is_new, demand.key.is_none(), requests, index))
     };
-    Some(bids.iter().enumerate().filter_map(rank).min()?.3)
+    let (.., index) = bids.iter().enumerate().filter_map(rank).min()?;
+    Some(index)
 }
 
 /// Ends an attempt that the limit of the bid at `index` has refused.
@@ -115,7 +109,7 @@ pub(super) fn refuse<P: Protocol>(
     mut rejection: Rejection,
 ) -> Progress {
     for (at, bid) in bids.iter_mut().enumerate() {
-        let gate = &policy.rules[bid.rule].gate;
+        let gate = policy.gate(bid);
         bid.withdraw(gate);
         if at == index {
             continue;

@@ -122,7 +122,8 @@ impl Bill {
         }
     }
 
-    pub(super) fn is_settled(&self) -> bool {
+    /// Whether the cost now differs from the estimate.
+    pub(super) fn is_corrected(&self) -> bool {
         self.settled.lock().cost != self.demand.cost
     }
 

@@ -131,7 +131,7 @@ fn decide_bids<Req, P: Takes<Req>>(
             Progress::Waiting => {}
         }
     }
-    begin_to_wait(bids, policy, patience, is_in_server)
+    begin_to_wait(bids, policy, patience)
 }
 
 #[cold]
@@ -140,8 +140,8 @@ fn begin_to_wait<P: Protocol>(
     bids: &mut [Bid],
     policy: &Arc<Policy<P>>,
     patience: Patience<impl TimeLeft>,
-    is_in_server: bool,
 ) -> Verdict<P> {
+    let is_in_server = patience.asker == Asker::Server;
     let mut open = Box::new(OpenAttempt::taking(policy, bids));
     match open.begin(patience) {
         Progress::Waiting => Verdict::Wait(open),

@@ -17,7 +17,7 @@ use super::held::Held;
 use super::marker::{Errors, Responses, Typed};
 use super::policy::Policy;
 use super::protocol::Protocol;
-use super::upload::{Refusals, Upload};
+use super::upload::Upload;
 use crate::http::head::{BodyFacts, Head};
 use crate::http::headers::{Role, TakenNames};
 use crate::http::request_body::can_wrap;
@@ -25,17 +25,20 @@ use crate::http::server::was_received;
 use crate::http::{grpc, refusal, refused_body};
 use crate::limit::guard::{Event, Guard};
 
-/// Users can neither name nor implement this.
+/// The defaults are for requests that are not HTTP.
 pub trait Takes<Req>: Protocol {
     /// Shows `f` what the hooks take.
     fn show<T>(req: Req, f: impl FnOnce(&Self::Head) -> T) -> (Req, T);
 
     fn refuse(req: Req, refusal: Refusal, policy: &Policy<Self>, bids: &[Bid]) -> Self::Answer;
 
-    /// Lets `f` change the head of an HTTP request.
-    fn edit(req: Req, f: impl FnOnce(&mut Parts)) -> Req;
+    fn edit(req: Req, _change: impl FnOnce(&mut Parts)) -> Req {
+        req
+    }
 
-    fn grpc_timeout(req: &Self::Head) -> Option<Duration>;
+    fn grpc_timeout(_req: &Self::Head) -> Option<Duration> {
+        None
+    }
 
     /// Whether a server has received the request, so that the layer may act on its client's behaviour.
     #[inline]
@@ -125,11 +128,14 @@ impl<B: Body + Send + 'static> Takes<Request<B>> for Responses {
         if !has_budget && !guards().any(|guard| guard.can_stall()) {
             return req;
         }
-        let refusals = Refusals {
-            have_hook: policy.wording.on_refusal.is_some(),
-            read_bodies: has_budget && reads_refused_body(&req, policy),
-        };
-        let (req, upload) = Upload::start(req, guards(), follow_up.budgets(), refusals);
+        let reads_body = has_budget && reads_refused_body(&req, policy);
+        let (req, upload) = Upload::start(
+            req,
+            guards(),
+            follow_up.budgets(),
+            &policy.wording,
+            reads_body,
+        );
         follow_up.upload = Some(upload);
         req
     }
@@ -185,10 +191,8 @@ fn respond(
     let mut response = match &policy.wording.on_refusal {
         Some(hook) => refusal::complete(hook(&rejection, req), rejection, req),
         None => {
-            let shown = bids
-                .iter()
-                .find(has_refused)
-                .map(|bid| &bid.reply.levels[..]);
+            let refused = bids.iter().find(has_refused);
+            let shown = refused.map(|bid| &bid.reply.levels[..]);
             refusal::respond(&rejection, req, shown.unwrap_or_default())
         }
     };
@@ -200,7 +204,7 @@ fn respond(
         } else {
             Role::Admitted
         };
-        let gate = &policy.rules[bid.rule].gate;
+        let gate = policy.gate(bid);
         gate.headers.write(
             &mut response,
             gate.observer().name(),
@@ -220,14 +224,6 @@ impl<Req> Takes<Req> for Errors {
     fn refuse(_: Req, refusal: Refusal, _: &Policy<Self>, _: &[Bid]) -> Self::Answer {
         Box::new(refusal.rejection)
     }
-
-    fn edit(req: Req, _: impl FnOnce(&mut Parts)) -> Req {
-        req
-    }
-
-    fn grpc_timeout((): &()) -> Option<Duration> {
-        None
-    }
 }
 
 impl<Req, Res, Err> Takes<Req> for Typed<Req, Res, Err> {
@@ -238,13 +234,5 @@ impl<Req, Res, Err> Takes<Req> for Typed<Req, Res, Err> {
 
     fn refuse(_: Req, refusal: Refusal, policy: &Policy<Self>, _: &[Bid]) -> Self::Answer {
         (refusal.rejection, policy.wording.clone())
-    }
-
-    fn edit(req: Req, _: impl FnOnce(&mut Parts)) -> Req {
-        req
-    }
-
-    fn grpc_timeout(_: &Req) -> Option<Duration> {
-        None
     }
 }

@@ -37,6 +37,7 @@ pub(super) struct FollowUp<P: Protocol> {
 struct Duty {
     rule: usize,
     levels: Levels,
+    has_handle: bool,
     /// `None` if no tokens were charged, or nothing will adjust them.
     bill: Option<Arc<Bill>>,
     /// The slots for a handle, until it is attached.
@@ -60,32 +61,27 @@ impl<P: Protocol> FollowUp<P> {
         let rule = &self.policy.rules[bid.rule];
         let gate = &rule.gate;
         bid.look_up_levels(gate);
-        let Grant {
-            tokens,
-            slots: guard,
-        } = &mut bid.reply.grant;
+        let Grant { tokens, slots } = &mut bid.reply.grant;
         let charge = tokens
             .map(|receipt| Charged::At(receipt.at))
             .or(task.map(Charged::Undecided));
         let charge = charge.filter(|_| gate.needs_bill());
         let counts_bytes = bid.demand.unit != Unit::Any;
-        let shares_slots = gate.holds_slots && (counts_bytes || gate.settings.has(Setting::Handle));
+        let wants_handle = gate.settings.has(Setting::Handle);
+        let shares_slots = gate.holds_slots && (counts_bytes || wants_handle);
         self.duties.push(Duty {
             rule: bid.rule,
             levels: take(&mut bid.reply.levels),
+            has_handle: shares_slots || wants_handle,
             bill: charge.map(|charge| Bill::new(gate, bid.demand, charge)),
             shared_slots: shares_slots
-                .then(|| SharedSlots::new(guard, counts_bytes, gate.shadow.clone())),
+                .then(|| SharedSlots::new(slots, counts_bytes, gate.shadow.clone())),
             own_slots: if rule.hooks.outcome.is_some() {
-                take(guard)
+                take(slots)
             } else {
                 Guard::default()
             },
         });
-    }
-
-    fn has_handle(policy: &Policy<P>, duty: &Duty) -> bool {
-        duty.shared_slots.is_some() || policy.rules[duty.rule].gate.settings.has(Setting::Handle)
     }
 
     /// The slots that are not yet in the request's own guard.
@@ -103,17 +99,11 @@ impl<P: Protocol> FollowUp<P> {
     }
 
     pub(super) fn has_handles(&self) -> bool {
-        self.duties
-            .iter()
-            .any(|duty| Self::has_handle(&self.policy, duty))
+        self.duties.iter().any(|duty| duty.has_handle)
     }
 
     pub(super) fn attach_handles(&mut self, extensions: &mut Extensions) {
-        for duty in self
-            .duties
-            .iter_mut()
-            .filter(|duty| Self::has_handle(&self.policy, duty))
-        {
+        for duty in self.duties.iter_mut().filter(|duty| duty.has_handle) {
             match duty.shared_slots.take() {
                 Some(slots) => Slot::attach(extensions, slots),
                 None => Charge::attach(extensions, duty.bill.clone()),
@@ -188,7 +178,7 @@ impl FollowUp<Responses> {
                 }
                 bill.settle_by_status(response, guard);
                 // A store has yet to hear of a settlement, so its levels show the estimate.
-                if bill.is_settled() && !levels.is_empty() && !gate.is_shared() {
+                if bill.is_corrected() && !levels.is_empty() && !gate.is_shared() {
                     *levels = gate.levels(&bill.demand);
                 }
             }

@@ -7,6 +7,8 @@ use std::collections::BTreeSet;
 
 use parking_lot::RwLock;
 
+use super::builder::conflicts::Setting;
+use super::rule::Gate;
 use crate::limit::labels::Kind;
 
 /// Stands for any limit of a kind. No limit has this name.
@@ -27,10 +29,15 @@ static NAMES: [RwLock<Names>; 2] = [const {
     })
 }; 2];
 
-/// A layer gives handles for this limit.
-pub(super) fn add(kind: Kind, name: Option<&str>) {
-    let names = [ANY].into_iter().chain(name).map(Box::from);
-    NAMES[kind as usize].write().given.extend(names);
+pub(super) fn add(gate: &Gate) {
+    if gate
+        .settings
+        .has_any(&[Setting::Handle, Setting::CostByBody])
+    {
+        let observer = gate.observer();
+        let names = [ANY].into_iter().chain(observer.name()).map(Box::from);
+        NAMES[observer.kind as usize].write().given.extend(names);
+    }
 }
 
 /// A handler has asked for the handle of this limit, or of any, and its request has none.

@@ -34,7 +34,7 @@ impl<P: Protocol> Held<P> {
     pub(super) fn start(policy: &Arc<Policy<P>>, bids: &mut [Bid], is_in_server: bool) -> Self {
         let mut held = Self::default();
         for bid in bids {
-            let gate = &policy.rules[bid.rule].gate;
+            let gate = policy.gate(bid);
             let mut task = None;
             match bid.stage {
                 Stage::Granted => {
@@ -46,8 +46,10 @@ impl<P: Protocol> Held<P> {
             }
             if !bid.reply.grant.slots.is_empty() && !gate.shadow.is_on() {
                 bid.reply.grant.slots.stall_timeout = gate.stall_timeout.filter(|_| is_in_server);
-                if gate.layer_id.is_some() && !bid.is_in_batch {
-                    held.yielding = Yielding::new(gate.layer_id, bid.demand.priority);
+                if let Some(layer) = gate.layer_id
+                    && !bid.is_in_batch
+                {
+                    held.yielding = Yielding::new(layer, bid.demand.priority);
                 }
             }
             if gate.follows_up() || bid.demand.unit != Unit::Any {

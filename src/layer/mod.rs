@@ -1,24 +1,24 @@
 //! The layers, and the one admission path that serves all of them.
 
-pub(crate) mod admission;
-pub(crate) mod attempt;
-pub(crate) mod bid;
-pub(crate) mod bill;
+mod admission;
+mod attempt;
+mod bid;
+mod bill;
 pub(crate) mod builder;
-pub(crate) mod cpu;
-pub(crate) mod decide;
-pub(crate) mod exchange;
-pub(crate) mod follow_up;
+mod cpu;
+mod decide;
+mod exchange;
+mod follow_up;
 pub(crate) mod future;
 pub(crate) mod handle;
 #[cfg(feature = "tracing")]
 mod handle_names;
-pub(crate) mod held;
+mod held;
 pub(crate) mod hooks;
 pub(crate) mod limiter;
 pub mod marker;
-pub(crate) mod open_attempt;
-pub(crate) mod pair;
+mod open_attempt;
+mod pair;
 pub(crate) mod policy;
 pub(crate) mod protocol;
 pub(crate) mod readiness;
@@ -26,6 +26,6 @@ pub(crate) mod rule;
 pub(crate) mod service;
 mod stand_by;
 pub(crate) mod typed_service;
-pub(crate) mod upload;
-pub(crate) mod waiting;
+mod upload;
+mod waiting;
 pub(crate) mod wrap_bodies;

@@ -77,7 +77,7 @@ impl<P: Protocol> OpenAttempt<P> {
     }
 
     pub(super) fn gate(&self, index: usize) -> &Gate {
-        &self.policy.rules[self.bids[index].rule].gate
+        self.policy.gate(&self.bids[index])
     }
 
     pub(super) fn queued(&self) -> Option<usize> {
@@ -122,9 +122,10 @@ impl<P: Protocol> OpenAttempt<P> {
     }
 
     pub(super) fn note_arrival(&mut self) -> Arrival {
-        self.since
-            .get_or_insert_with(|| (Instant::now(), Arrival::now()))
-            .1
+        let (_, arrival) = self
+            .since
+            .get_or_insert_with(|| (Instant::now(), Arrival::now()));
+        *arrival
     }
 
     /// The pair in whose line the request would otherwise pass an older one.
@@ -136,13 +137,12 @@ impl<P: Protocol> OpenAttempt<P> {
             return None;
         }
         let arrival = self.since.map_or(Arrival::LAST, |(_, arrival)| arrival);
-        Some(Pair::with_a_line(&self.bids, &self.policy, arrival)?.indexes())
+        Some(Pair::with_a_line(&self.bids, &self.policy, arrival)?.indexes)
     }
 
     pub(super) fn advance(&mut self, patience: Patience<impl TimeLeft>) -> Progress {
         if let Some(indexes) = self.line_to_follow() {
-            self.line = None;
-            self.tally = None;
+            self.leave_line();
             self.awaited = Some(indexes[1]);
             return match self.let_go(0..0, patience) {
                 Progress::Waiting => self.line_up(indexes, patience),
@@ -159,19 +159,22 @@ impl<P: Protocol> OpenAttempt<P> {
                 Some(index) => self.stand_by(index, patience),
                 None => Progress::Waiting,
             },
-            decided => self.end(decided),
+            decided => {
+                self.leave_line();
+                decided
+            }
         }
     }
 
-    fn end(&mut self, decided: Progress) -> Progress {
+    fn leave_line(&mut self) {
         self.line = None;
         self.tally = None;
-        decided
     }
 
     pub(super) fn refuse(&mut self, index: usize, rejection: Rejection) -> Progress {
         let refused = refuse(&mut self.bids, &self.policy, index, rejection);
-        self.end(refused)
+        self.leave_line();
+        refused
     }
 
     /// Gives back what the limits outside `kept` have granted, and refuses the request if one of them
@@ -184,7 +187,7 @@ impl<P: Protocol> OpenAttempt<P> {
         let patience = self.remaining(patience);
         for index in (0..self.bids.len()).filter(|index| !kept.contains(index)) {
             let bid = &mut self.bids[index];
-            let gate = &self.policy.rules[bid.rule].gate;
+            let gate = self.policy.gate(bid);
             bid.withdraw(gate);
             bid.reply.levels.clear();
             if let Err(rejection) = bid.check(gate, patience) {
@@ -241,7 +244,7 @@ impl<P: Protocol> OpenAttempt<P> {
                 poll = Poll::Pending;
                 continue;
             };
-            let gate = &self.policy.rules[bid.rule].gate;
+            let gate = self.policy.gate(bid);
             bid.conclude(gate, outcome)
                 .map_err(|rejection| (index, rejection))?;
         }
@@ -254,7 +257,7 @@ impl<P: Protocol> OpenAttempt<P> {
         let fresh_for = FRESH * (1 << self.renewals.min(10));
         for index in 0..self.bids.len() {
             let bid = &mut self.bids[index];
-            let gate = &self.policy.rules[bid.rule].gate;
+            let gate = self.policy.gate(bid);
             if let Err(rejection) = bid.renew(gate, patience, fresh_for) {
                 return self.refuse(index, rejection);
             }
@@ -305,7 +308,7 @@ impl<P: Protocol> OpenAttempt<P> {
     pub(super) fn withdraw(&mut self) {
         self.tally = None;
         for bid in self.bids.iter_mut().rev() {
-            bid.withdraw(&self.policy.rules[bid.rule].gate);
+            bid.withdraw(self.policy.gate(bid));
             bid.reply.levels.clear();
         }
     }

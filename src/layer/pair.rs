@@ -19,7 +19,7 @@ use crate::limit::queue::Rank;
 
 /// Two of a request's bids, in the order in which they are asked.
 pub(super) struct Pair<'a> {
-    indexes: [usize; 2],
+    pub(super) indexes: [usize; 2],
     gates: [&'a Gate; 2],
     demands: [&'a Demand; 2],
 }
@@ -56,14 +56,7 @@ pub(super) enum Turn {
 /// Whether a request may have to line up before it asks its limits.
 #[inline(always)]
 pub(super) fn may_have_a_line<P: Protocol>(bids: &[Bid], policy: &Policy<P>) -> bool {
-    let has_lines = |bid: &Bid| {
-        policy.rules[bid.rule]
-            .gate
-            .limit
-            .common()
-            .lines
-            .are_in_use()
-    };
+    let has_lines = |bid: &Bid| policy.gate(bid).common().lines.are_in_use();
     policy.has_pairs && bids.iter().any(has_lines)
 }
 
@@ -77,7 +70,7 @@ impl<'a> Pair<'a> {
         let indexes = [one.min(other), one.max(other)];
         Self {
             indexes,
-            gates: indexes.map(|index| &policy.rules[bids[index].rule].gate),
+            gates: indexes.map(|index| policy.gate(&bids[index])),
             demands: indexes.map(|index| &bids[index].demand),
         }
     }
@@ -88,32 +81,25 @@ impl<'a> Pair<'a> {
         policy: &'a Policy<P>,
         arrival: Arrival,
     ) -> Option<Self> {
-        let gate = |index: usize| &policy.rules[bids[index].rule].gate;
+        let gate = |index: usize| policy.gate(&bids[index]);
         let waits =
             |&index: &usize| gate(index).may_wait() && gate(index).limits(&bids[index].demand);
-        let firsts = (0..bids.len()).filter(|&index| gate(index).limit.common().lines.are_in_use());
+        let firsts = (0..bids.len()).filter(|&index| gate(index).common().lines.are_in_use());
         let mut pairs = firsts.filter(waits).flat_map(|first| {
             let others = (first + 1..bids.len()).filter(waits);
             others.map(move |other| Self::new(bids, policy, first, other))
         });
         pairs.find(|pair| {
-            pair.gates[0]
-                .limit
-                .common()
-                .lines
-                .has_one_before(&pair.id(0), arrival)
+            let lines = &pair.gates[0].common().lines;
+            lines.has_one_before(&pair.id(0), arrival)
         })
-    }
-
-    pub(super) fn indexes(&self) -> [usize; 2] {
-        self.indexes
     }
 
     /// What tells the request's equals apart in the limit on this side of the pair.
     fn id(&self, side: usize) -> LineId {
         let [first, second] = self.demands;
         LineId {
-            other_limit: self.gates[1 - side].limit.common().serial,
+            other_limit: self.gates[1 - side].common().serial,
             keys: self.demands.map(Demand::charged_key),
             // Only bulkheads have classes and tenants, and they are asked last.
             priority: second.priority,
@@ -125,7 +111,7 @@ impl<'a> Pair<'a> {
     pub(super) fn tally(&self, queued: usize) -> Standing {
         let side = usize::from(queued == self.indexes[1]);
         let (gate, other) = (self.gates[side], self.gates[1 - side]);
-        let tally = gate.limit.common().lines.tally(self.id(side));
+        let tally = gate.common().lines.tally(self.id(side));
         let time = tally.age.min(gate.max_wait.unwrap_or_default());
         // A request joins the queue of a shared limit only once it is polled.
         let waiters = gate.limit.queued_for(self.demands[side]) + usize::from(gate.is_shared());

@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
+use super::bid::Bid;
 use super::builder::conflicts::READ_REQUESTS;
 use super::protocol::Protocol;
-use super::rule::Rule;
+use super::rule::{Gate, Rule};
 use crate::limit::switch::Switch;
 use crate::rejection::Reason;
 
@@ -34,19 +35,15 @@ pub struct Policy<P: Protocol> {
 }
 
 impl<P: Protocol> Policy<P> {
-    /// `rules` must be sorted by [`Gate::order`](super::rule::Gate::order).
+    /// `rules` must be sorted by [`Gate::order`].
     pub(crate) fn new(
         rules: Vec<Rule<P>>,
         selector: Option<Selector<P::Head>>,
         wording: P::Wording,
     ) -> Arc<Self> {
         #[cfg(feature = "tracing")]
-        for gate in rules
-            .iter()
-            .map(|rule| &rule.gate)
-            .filter(|gate| gate.gives_handle())
-        {
-            super::handle_names::add(gate.observer().kind, gate.observer().name());
+        for rule in &rules {
+            super::handle_names::add(&rule.gate);
         }
         let reads_request = selector.is_some()
             || rules
@@ -61,6 +58,11 @@ impl<P: Protocol> Policy<P> {
             wording,
             reads_request,
         })
+    }
+
+    #[inline(always)]
+    pub(super) fn gate(&self, bid: &Bid) -> &Gate {
+        &self.rules[bid.rule].gate
     }
 }
 

@@ -21,10 +21,14 @@ pub trait Protocol: Sized {
     /// A refusal that is ready to be returned.
     type Answer;
 
-    fn join(first: Self::Wording, second: Self::Wording) -> Self::Wording;
+    fn join(first: Self::Wording, _second: Self::Wording) -> Self::Wording {
+        first
+    }
 
     /// The hooks of a limits file, which can read only HTTP.
-    fn from_file(hooks: &HttpHooks) -> Hooks<Self::Head, Self::Ending>;
+    fn from_file(_hooks: &HttpHooks) -> Hooks<Self::Head, Self::Ending> {
+        Hooks::default()
+    }
 }
 
 pub(crate) type HttpHooks = Hooks<Head, response::Parts>;
@@ -67,12 +71,6 @@ impl Protocol for Errors {
     type Ending = ();
     type Wording = ();
     type Answer = Box<Rejection>;
-
-    fn join((): (), (): ()) {}
-
-    fn from_file(_: &HttpHooks) -> Hooks<(), ()> {
-        Hooks::default()
-    }
 }
 
 impl<Req, Res, Err> Protocol for Typed<Req, Res, Err> {
@@ -82,12 +80,4 @@ impl<Req, Res, Err> Protocol for Typed<Req, Res, Err> {
     /// is `Send` if it awaits a service whose error is a `Box<dyn Error>`.
     type Wording = Arc<dyn Fn(Rejection) -> Err + Send + Sync>;
     type Answer = (Rejection, Self::Wording);
-
-    fn join(first: Self::Wording, _: Self::Wording) -> Self::Wording {
-        first
-    }
-
-    fn from_file(_: &HttpHooks) -> Hooks<Req, Self::Ending> {
-        Hooks::default()
-    }
 }

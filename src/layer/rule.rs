@@ -13,6 +13,7 @@ use super::protocol::Protocol;
 use crate::http::counted::Counted;
 use crate::http::grpc;
 use crate::http::headers::QuotaHeaders;
+use crate::limit::common::Common;
 use crate::limit::decision::{Demand, Order, Terms};
 use crate::limit::guard::Millis;
 use crate::limit::interface::Limit;
@@ -120,23 +121,25 @@ impl Gate {
     /// Tells the limit whether keys can be locked out, by this gate or by one that code has made.
     pub(crate) fn prepare_limit(&self) {
         if let Some(rate) = self.limit.as_rate() {
-            let in_code = self.limit.common().has_lock_out_in_code.load(Relaxed);
+            let in_code = self.common().has_lock_out_in_code.load(Relaxed);
             rate.set_lock_outs(in_code || self.lock_out.is_some());
         }
     }
 
     pub(super) fn set_lock_out_in_code(&mut self, length: Duration) {
         self.lock_out = Some(length);
-        self.limit
-            .common()
-            .has_lock_out_in_code
-            .store(true, Relaxed);
+        self.common().has_lock_out_in_code.store(true, Relaxed);
         self.prepare_limit();
     }
 
     #[inline]
+    pub(super) fn common(&self) -> &Common {
+        self.limit.common()
+    }
+
+    #[inline]
     pub(super) fn observer(&self) -> &Observer {
-        &self.limit.common().observer
+        &self.common().observer
     }
 
     pub(super) fn is_shared(&self) -> bool {
@@ -149,7 +152,8 @@ impl Gate {
     }
 
     fn is_keyed(&self) -> bool {
-        self.settings.has(Setting::Key) || self.settings.has(Setting::KeyByAddress)
+        self.settings
+            .has_any(&[Setting::Key, Setting::KeyByAddress])
     }
 
     #[inline]
@@ -164,12 +168,6 @@ impl Gate {
     /// Whether it can refuse `demand` or make it wait.
     pub(super) fn limits(&self, demand: &Demand) -> bool {
         !demand.is_free() && !self.shadow.is_on()
-    }
-
-    #[cfg(feature = "tracing")]
-    pub(super) fn gives_handle(&self) -> bool {
-        self.settings
-            .has_any(&[Setting::Handle, Setting::CostByBody])
     }
 
     /// Whether its charge can change after the request has started.
@@ -204,7 +202,7 @@ impl Gate {
             self.is_shared_rate(),
             !self.is_keyed(),
             shared_name.map(str::to_owned),
-            self.limit.common().serial,
+            self.common().serial,
         )
     }
 
@@ -244,13 +242,11 @@ impl Gate {
         let tokens = |level: &Level| {
             let earned = u128::from(level.part.count()) * u128::from(Nanos::from(time))
                 / u128::from(level.period);
-            level
-                .part
-                .capacity()
-                .saturating_add(earned.try_into().unwrap_or(u64::MAX))
+            let earned = earned.try_into().unwrap_or(u64::MAX);
+            level.part.capacity().saturating_add(earned)
         };
         let most = self.levels(demand).iter().map(tokens).min();
-        most.unwrap_or_else(|| self.limit.common().limit_for(demand)) / demand.cost.max(1)
+        most.unwrap_or_else(|| self.common().limit_for(demand)) / demand.cost.max(1)
     }
 
     /// Counts a refusal, and puts the limit's name into it.

@@ -7,7 +7,6 @@ use super::bid::{Asker, Patience, TimeLeft};
 use super::open_attempt::{MAX_CONTESTS, OpenAttempt};
 use super::pair::Pair;
 use super::protocol::Protocol;
-use crate::limit::interface::Limit;
 use crate::rejection::{Reason, Rejection};
 
 /// The head of a line may be a service that is never polled again. So after this long in a line,
@@ -28,7 +27,7 @@ impl<P: Protocol> OpenAttempt<P> {
             return self.let_go(index..index + 1, patience);
         };
         let pair = Pair::new(&self.bids, &self.policy, other, index);
-        let indexes = pair.indexes();
+        let indexes = pair.indexes;
         let standing = pair.tally(index);
 
         self.contests = self.contests.saturating_add(standing.has_rivals.into());
@@ -68,7 +67,7 @@ impl<P: Protocol> OpenAttempt<P> {
     fn has_been_granted_by(&self, index: usize) -> bool {
         let pool = |at: usize| {
             (
-                self.gate(at).limit.common().serial,
+                self.gate(at).common().serial,
                 self.bids[at].demand.charged_key(),
             )
         };
@@ -87,7 +86,7 @@ impl<P: Protocol> OpenAttempt<P> {
             let demand = &self.bids[index].demand;
             (
                 demand.key.is_none(),
-                self.gate(index).limit.common().limit_for(demand) / demand.cost,
+                self.gate(index).common().limit_for(demand) / demand.cost,
             )
         })
     }

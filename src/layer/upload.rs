@@ -6,6 +6,7 @@ use http::header::CONTENT_TYPE;
 use http::request::Parts;
 use http::{HeaderValue, Method, Request};
 
+use super::protocol::HttpWording;
 use crate::http::grpc::grpc_content_type;
 use crate::http::upload;
 use crate::http::watch::Watching;
@@ -27,24 +28,18 @@ enum Asked {
     },
 }
 
-/// What the layer has been told about its refusals.
-#[derive(Clone, Copy)]
-pub(super) struct Refusals {
-    pub(super) have_hook: bool,
-    pub(super) read_bodies: bool,
-}
-
 impl Upload {
     pub(super) fn start<'a, B: 'static>(
         req: Request<B>,
         guards: impl IntoIterator<Item = &'a Guard>,
         budgets: impl IntoIterator<Item = &'a Arc<SharedSlots>>,
-        refusals: Refusals,
+        wording: &HttpWording,
+        reads_refused_body: bool,
     ) -> (Request<B>, Self) {
         let (head, body) = req.into_parts();
-        let asked = match refusals.have_hook {
-            true => Asked::Whole(Box::new(head.clone())),
-            false => Asked::Outline {
+        let asked = match wording.on_refusal {
+            Some(_) => Asked::Whole(Box::new(head.clone())),
+            None => Asked::Outline {
                 method: head.method.clone(),
                 grpc_content_type: grpc_content_type(&head.headers),
             },
@@ -53,7 +48,7 @@ impl Upload {
         let budgets = budgets.map(Arc::downgrade).collect();
         let watching = Watching::start(guards);
         let mut req = Request::from_parts(head, body);
-        upload::watch(&mut req, &watching, budgets, refusals.read_bodies);
+        upload::watch(&mut req, &watching, budgets, reads_refused_body);
         (req, Self { watching, asked })
     }
 

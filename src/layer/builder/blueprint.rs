@@ -4,7 +4,6 @@ use std::sync::Arc;
 
 use super::conflicts::{Conflict, Setting};
 use crate::http::address::ClientAddress;
-
 use crate::layer::marker::Responses;
 use crate::layer::policy::{Policy, PolicyRef};
 use crate::layer::protocol::Protocol;
@@ -85,7 +84,7 @@ impl<P: Protocol + 'static> Blueprint<P> {
     }
 
     fn policy(&self) -> Arc<Policy<P>> {
-        for Rule { gate, .. } in self.rules.iter().map(|(rule, _)| rule) {
+        for (Rule { gate, .. }, _) in &self.rules {
             if gate.settings.has(Setting::Plan) {
                 gate.observer().note_plans();
             }

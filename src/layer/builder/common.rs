@@ -69,7 +69,6 @@ impl OneLimit for Rate {}
 impl OneLimit for Concurrency {}
 
 impl<K> LimitLayer<K> {
-    /// `settings` are those of the limiter itself.
     pub(super) fn over(limit: AnyLimiter, settings: Settings) -> Self {
         let gate = Gate::new(limit, settings);
         Self::from_blueprint(Blueprint::new(gate, None, HttpWording::default()))
@@ -100,7 +99,9 @@ impl<K, M, P: Protocol + 'static, W> LimitLayer<K, M, P, W> {
         let mut blueprint = Blueprint::clone(&self.blueprint);
         for (rule, _) in &mut blueprint.rules {
             change(rule);
-            rule.gate.settings = setting.into_iter().fold(rule.gate.settings, Settings::with);
+            if let Some(setting) = setting {
+                rule.gate.settings = rule.gate.settings.with(setting);
+            }
         }
         LimitLayer::from_blueprint(blueprint)
     }
@@ -226,7 +227,8 @@ impl<K, P: Protocol + 'static, W> LimitLayer<K, InCall, P, W> {
 impl<K: OneLimit, M, P: Protocol, W> LimitLayer<K, M, P, W> {
     /// The state and counts of the layer's limiter.
     pub fn snapshot(&self) -> Snapshot {
-        self.blueprint.rules[0].0.gate.limit.snapshot()
+        let (rule, _) = &self.blueprint.rules[0];
+        rule.gate.limit.snapshot()
     }
 }
 

@@ -4,7 +4,7 @@ pub(crate) mod blueprint;
 pub(crate) mod bulkhead;
 pub(crate) mod common;
 pub(crate) mod conflicts;
-pub(crate) mod http;
+mod http;
 pub(crate) mod joined;
 pub(crate) mod rate;
 pub(crate) mod typed;

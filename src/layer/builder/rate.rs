@@ -113,11 +113,8 @@ impl<M, W> RateLayer<M, Responses, W> {
     /// If the list is empty, or has something that is no status.
     #[track_caller]
     pub fn count(self, statuses: impl IntoIterator<Item: Status>) -> Self {
-        let counted = match statuses
-            .into_iter()
-            .map(Status::counted)
-            .collect::<Result<Counted, _>>()
-        {
+        let statuses = statuses.into_iter().map(Status::counted);
+        let counted = match statuses.collect::<Result<Counted, _>>() {
             Ok(counted) => Arc::new(counted),
             Err(error) => panic!("`.count`: {error}"),
         };

@@ -8,7 +8,6 @@ use tower_service::Service;
 
 use super::common::LimitLayer;
 use super::conflicts::Setting;
-
 use crate::key::Key;
 use crate::layer::hooks::{RequestHook, capped, capped_count, for_key};
 use crate::layer::marker::{Concurrency, InCall, Rate, Typed};

@@ -1,5 +1,5 @@
 //! Makes a bulkhead see the queue for the CPU.
 
-pub(crate) mod saturation;
+mod saturation;
 mod scheduler;
 pub(crate) mod yielding;

@@ -61,17 +61,11 @@ impl Saturation {
         if elapsed < WINDOW {
             return;
         }
-        let Tally {
-            busy,
-            served,
-            switches,
-            ..
-        } = self.window;
-        let offered = 1.0 + f64::from(refused()) / f64::from(served.max(1));
-        let load = if switches < 2 {
+        let offered = 1.0 + f64::from(refused()) / f64::from(self.window.served.max(1));
+        let load = if self.window.switches < 2 {
             0.0
         } else {
-            offered * busy.as_f64() / elapsed.as_f64()
+            offered * self.window.busy.as_f64() / elapsed.as_f64()
         };
         self.busy_windows = if load >= 0.95 {
             self.busy_windows.saturating_add(1)

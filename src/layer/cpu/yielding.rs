@@ -84,12 +84,11 @@ pub(crate) struct TimedPoll {
 }
 
 impl Yielding {
-    pub(crate) fn new(layer: Option<LayerId>, priority: Priority) -> Self {
+    pub(crate) fn new(layer: LayerId, priority: Priority) -> Self {
         Self {
-            layer,
+            layer: Some(layer),
             essential: priority == Priority::Essential,
-            turn: 0,
-            queued: 0,
+            ..Self::default()
         }
     }
 
