@@ -19,7 +19,6 @@ use super::readiness::LetGo;
 use super::waiting::Waiting;
 
 pin_project! {
-    /// The state machine in every response future.
     #[project = Projection]
     pub(super) enum Admission<S, Req, P>
     where

@@ -1,7 +1,6 @@
 //! One request's attempt to be admitted by all of its limits, or else by none.
 //!
-//! The limits are asked in the policy's order, until one makes the request wait. If any limit refuses,
-//! every grant goes back.
+//! The limits are asked in the policy's order, until one refuses or makes the request wait.
 
 use super::bid::{Bid, Patience, Stage, TimeLeft};
 use super::policy::Policy;
@@ -23,7 +22,6 @@ pub struct Refusal {
     pub(super) rejection: Rejection,
 }
 
-/// Asks every limit that can be asked now.
 #[inline(always)]
 pub(super) fn ask<P: Protocol>(
     bids: &mut [Bid],
@@ -33,7 +31,7 @@ pub(super) fn ask<P: Protocol>(
     ask_some(bids, policy, patience, |_| true)
 }
 
-/// The same for a request that has waited. It goes to its stores last, because tokens that it took there
+/// A request that has waited goes to its stores last, because tokens that it took there
 /// and gave back could make another waiter book a later time.
 pub(super) fn ask_again<P: Protocol>(
     bids: &mut [Bid],

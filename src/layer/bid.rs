@@ -14,7 +14,6 @@ use crate::limit::interface::Limit;
 use crate::limit::shadow::{Adjustments, decide_in_background};
 use crate::rejection::{Reason, Rejection};
 
-/// What a request wants of one rule, and how far that has got.
 pub struct Bid {
     pub(super) rule: usize,
     pub(super) demand: Demand,
@@ -97,8 +96,8 @@ impl<F: TimeLeft> Patience<F> {
     #[inline(always)]
     fn terms(self, gate: &Gate, may_wait: bool) -> Terms<'_> {
         let is_shadowed = gate.shadow.is_on();
-        // Nobody can know when a slot would have come, so in shadow mode a wait for one is a refusal.
         let mut terms = Terms::now();
+        // Nobody can know when a slot would have come, so in shadow mode a wait for one is a refusal.
         if may_wait && gate.may_wait() && !(is_shadowed && gate.holds_slots) {
             terms = gate.terms((self.time_left)(), self.asker == Asker::Server);
             terms.max_wait = terms.max_wait.min(self.wait_left);
@@ -126,7 +125,6 @@ impl Bid {
         }
     }
 
-    /// `is_joined` says that the request has other limits too.
     #[inline(always)]
     pub(super) fn ask(
         &mut self,
@@ -210,7 +208,6 @@ impl Bid {
         };
     }
 
-    /// Takes the outcome of a wait.
     pub(super) fn conclude(
         &mut self,
         gate: &Gate,
@@ -293,7 +290,6 @@ impl Bid {
         give_back(&*gate.limit, &self.demand, take(&mut self.reply.grant));
     }
 
-    /// Looks up the levels, if the rule sends headers and they did not come with the decision.
     pub(super) fn look_up_levels(&mut self, gate: &Gate) {
         if gate.headers.any() && self.reply.levels.is_empty() {
             self.reply.levels = gate.levels(&self.demand);

@@ -14,7 +14,6 @@ use super::policy::{Policy, Selection};
 use super::protocol::Protocol;
 use crate::rejection::{Reason, Rejection};
 
-/// What the limits have said about a request.
 pub(super) enum Verdict<P: Protocol> {
     Run(Held<P>),
     Wait(Box<OpenAttempt<P>>),

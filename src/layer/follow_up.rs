@@ -33,7 +33,6 @@ pub(super) struct FollowUp<P: Protocol> {
     pub(super) upload: Option<Upload>,
 }
 
-/// What one rule needs in order to follow up.
 struct Duty {
     rule: usize,
     levels: Levels,
@@ -56,7 +55,7 @@ impl<P: Protocol> FollowUp<P> {
         })
     }
 
-    /// `task` is still deciding the bid, if there is one.
+    /// `task` is still deciding the bid.
     pub(super) fn add(&mut self, bid: &mut Bid, task: Option<Adjustments>) {
         let rule = &self.policy.rules[bid.rule];
         let gate = &rule.gate;

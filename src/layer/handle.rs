@@ -160,12 +160,9 @@ impl Charge {
     /// the name is misspelt, the `tracing` feature logs a warning.
     ///
     /// ```
-    /// use axum::Extension;
-    /// use tower_weir::Charge;
-    ///
-    /// async fn complete(Extension(charge): Extension<Charge>) {
-    ///     charge.for_limit("tokens").settle(412); // a limit on requests still counts 1
-    /// }
+    /// # fn complete(charge: tower_weir::Charge) {
+    /// charge.for_limit("tokens").settle(412); // a limit on requests still counts 1
+    /// # }
     /// ```
     #[must_use]
     pub fn for_limit(&self, name: &str) -> Self {

@@ -21,7 +21,7 @@ struct Names {
     reported: BTreeSet<Box<str>>,
 }
 
-/// By `Kind`.
+/// It is indexed by `Kind`.
 static NAMES: [RwLock<Names>; 2] = [const {
     RwLock::new(Names {
         given: BTreeSet::new(),

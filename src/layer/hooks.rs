@@ -108,7 +108,6 @@ pub(crate) fn for_key<Q>(
     Arc::new(move |req| unless_address_failed(|| find(req)))
 }
 
-/// A hook that holds if one of these does.
 pub(crate) fn either<Q: 'static>(
     first: Option<RequestHook<Q, bool>>,
     second: Option<RequestHook<Q, bool>>,
@@ -119,7 +118,6 @@ pub(crate) fn either<Q: 'static>(
     }
 }
 
-/// The hook for a pause that the far side has asked for.
 pub(crate) fn capped<E>(
     cap: Duration,
     asked_for: impl Fn(&E) -> Option<Duration> + Send + Sync + 'static,
@@ -127,7 +125,6 @@ pub(crate) fn capped<E>(
     Arc::new(move |ending| Some(asked_for(ending)?.min(cap)))
 }
 
-/// The hook for a count that the far side has reported.
 pub(crate) fn capped_count<E>(
     cap: Duration,
     reported: impl Fn(&E) -> Option<(u64, Duration)> + Send + Sync + 'static,

@@ -20,7 +20,7 @@ pub(crate) type Selection = SmallVec<[usize; 8]>;
 type Selector<Q> = Arc<dyn Fn(&Q, &mut Selection) -> Result<(), Reason> + Send + Sync>;
 
 pub struct Policy<P: Protocol> {
-    /// In the order in which they are asked.
+    /// They are asked in turn, and must be sorted by [`Gate::order`].
     pub(crate) rules: Vec<Rule<P>>,
     /// Without one, every rule applies.
     pub(super) selector: Option<Selector<P::Head>>,
@@ -35,7 +35,6 @@ pub struct Policy<P: Protocol> {
 }
 
 impl<P: Protocol> Policy<P> {
-    /// `rules` must be sorted by [`Gate::order`].
     pub(crate) fn new(
         rules: Vec<Rule<P>>,
         selector: Option<Selector<P::Head>>,
@@ -66,7 +65,6 @@ impl<P: Protocol> Policy<P> {
     }
 }
 
-/// Where a service finds its policy.
 pub(crate) enum PolicyRef<P: Protocol> {
     Fixed(Arc<Policy<P>>),
     /// A reload replaces it. A request finishes under the policy that admitted it.

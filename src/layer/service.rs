@@ -62,8 +62,7 @@ impl<S, M: Mode, P: Protocol> LimitService<S, M, P> {
         self.inner
     }
 
-    /// A request is large, and is copied by each function that borrows
-    /// it, so this one only passes it on.
+    /// A request is large, and each function that borrows it copies it, so this one only passes it on.
     #[inline(always)]
     pub(super) fn admit<Req>(&mut self, req: Req) -> Admission<S, Req, P>
     where

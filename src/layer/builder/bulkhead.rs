@@ -137,15 +137,7 @@ impl<W> BulkheadLayer<InCall, Responses, W> {
     /// A tenant that is alone can use every slot. Tenants that want more than their fair share get what the
     /// others leave, less a margin for the others' peaks. See the [guide](crate::guide::isolation#noisy-tenants).
     /// Every made-up tenant gets a share, so take it from something that has been verified.
-    ///
-    /// ```
-    /// use tower_weir::{BulkheadLayer, Key};
-    ///
-    /// #[derive(Clone)]
-    /// struct Org(u64); // put there by your authentication layer
-    ///
-    /// let layer = BulkheadLayer::new(100).tenant(|req| req.extensions.get().map(|Org(id)| Key::from(*id)));
-    /// ```
+    /// [`tenant_weight`](Self::tenant_weight) has an example.
     #[track_caller]
     pub fn tenant(
         self,
@@ -164,7 +156,7 @@ impl<W> BulkheadLayer<InCall, Responses, W> {
     /// use tower_weir::{BulkheadLayer, Key};
     ///
     /// #[derive(Clone)]
-    /// struct Org { id: u64, is_paid: bool }
+    /// struct Org { id: u64, is_paid: bool } // put there by your authentication layer
     ///
     /// let layer = BulkheadLayer::new(100)
     ///     .tenant(|req| Some(Key::from(req.extensions.get::<Org>()?.id)))
@@ -189,10 +181,6 @@ impl<M, W> BulkheadLayer<M, Responses, W> {
     /// An upload is stalled when the handler has waited this long for less than 1 KiB. A download is stalled when
     /// the server has been unable to send for three times as long. A stalled request is cut only when another
     /// one needs its slots. See the [guide](crate::guide::isolation#stalled-clients).
-    ///
-    /// ```
-    /// let layer = tower_weir::BulkheadLayer::new(8).stall_timeout(std::time::Duration::from_secs(3));
-    /// ```
     ///
     /// # Panics
     ///
@@ -237,10 +225,6 @@ impl<M, W> BulkheadLayer<M, Responses, W> {
 impl<M, P: Protocol + 'static, W> BulkheadLayer<M, P, W> {
     /// Says whether admitted requests yield while their thread is saturated, which is how the layer
     /// [sees the queue for the CPU](crate::guide::overload). It is on by default.
-    ///
-    /// ```
-    /// let layer = tower_weir::BulkheadLayer::new(8).cpu_shedding(false);
-    /// ```
     pub fn cpu_shedding(self, on: bool) -> Self {
         self.set(None, |rule| rule.gate.layer_id = on.then(LayerId::new))
     }

@@ -21,7 +21,6 @@ use crate::layer::protocol::{HttpWording, Protocol};
 use crate::limit::decision::Unit;
 use crate::rejection::Rejection;
 
-/// A user's closure over the head of a request.
 pub(super) fn hook<T>(f: impl Fn(&Parts) -> T + Send + Sync + 'static) -> RequestHook<Head, T> {
     Arc::new(move |head| Ok(f(&head.parts)))
 }
@@ -208,10 +207,6 @@ impl<K, M, W> LimitLayer<K, M, Responses, W> {
     ///
     /// Otherwise a layer in a server [reads and discards](crate::guide::overload#refused-bodies) that body,
     /// so that the client gets its answer and the connection lives.
-    ///
-    /// ```
-    /// let uploads = tower_weir::BulkheadLayer::new(8).drop_refused_bodies();
-    /// ```
     pub fn drop_refused_bodies(self) -> Self {
         self.reword(|wording| wording.drops_bodies = true)
     }
@@ -220,10 +215,6 @@ impl<K, M, W> LimitLayer<K, M, Responses, W> {
     /// forwards still look like a server's. So does a client that marks its requests as HTTP/2 and sends axum's `Body`.
     ///
     /// The layer then reads no refused body, cuts no stalled request, and keeps its waiters in order.
-    ///
-    /// ```
-    /// let upstream = tower_weir::BulkheadLayer::new(8).client_side();
-    /// ```
     pub fn client_side(self) -> Self {
         self.reword(|wording| wording.is_client_side = true)
     }

@@ -8,8 +8,8 @@ use crate::layer::protocol::Protocol;
 /// Several limits that charge a request together or not at all. [`LimitLayer::and`] makes one.
 ///
 /// Each limit keeps its own key, cost, plan, wait and headers, so give it those settings before you
-/// join it. A setting that you give afterwards applies to all of them. If one limit refuses, or the request is dropped while it waits, the others get back what
-/// they charged. `Retry-After` then allows for all of them.
+/// join it. A setting that you give afterwards applies to all of them. If one limit refuses, or the request is
+/// dropped while it waits, the others get back what they charged. `Retry-After` then allows for all of them.
 ///
 /// The order in which you join limits does not matter. A request waits for one limit at a time, holds
 /// nothing of the others meanwhile, and starts when all have room. Each wait is bounded by its limit's

@@ -153,14 +153,6 @@ impl<M, W> RateLayer<M, Responses, W> {
     /// Adds `RateLimit` and `RateLimit-Policy` to responses, as in
     /// draft-ietf-httpapi-ratelimit-headers-12. The [guide](crate::guide::keys#headers) has the
     /// format.
-    ///
-    /// ```
-    /// use tower_weir::{Quota, RateLayer};
-    ///
-    /// let layer = RateLayer::new(Quota::per_minute(60))
-    ///     .rate_limit_headers()
-    ///     .x_rate_limit_headers();
-    /// ```
     #[track_caller]
     pub fn rate_limit_headers(self) -> Self {
         self.set(Setting::Headers, |rule| rule.gate.headers.standard = true)
@@ -250,15 +242,6 @@ impl<M, W> RateLayer<M, Responses, W> {
     /// refused call in a hundred, and the layer does not retry it. Each key finds its own rate.
     ///
     /// Let calls [`wait`](Self::wait), or the layer itself refuses those that come too fast.
-    ///
-    /// ```
-    /// use std::time::Duration;
-    /// use tower_weir::{Quota, RateLayer};
-    ///
-    /// let paced = RateLayer::new(Quota::per_second(1000))
-    ///     .wait(Duration::from_secs(30))
-    ///     .adapt_to_refusals();
-    /// ```
     #[track_caller]
     pub fn adapt_to_refusals(self) -> Self {
         self.set(Setting::AdaptToRefusals, |rule| {

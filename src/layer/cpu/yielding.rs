@@ -1,4 +1,4 @@
-//! Makes a bulkhead see the queue for the CPU.
+//! When a request yields to the scheduler.
 //!
 //! A handler that computes without awaiting ends before the next request is even read. The queue
 //! then forms in the scheduler and the sockets, where no limit can count it. So while a thread is
@@ -77,7 +77,6 @@ pub(crate) struct Yielding {
     queued: u32,
 }
 
-/// A poll of a handler that is being timed.
 pub(crate) struct TimedPoll {
     start: Time,
     before: Totals,
