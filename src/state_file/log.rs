@@ -87,6 +87,12 @@ pub(super) struct Update {
     pub(super) is_last: bool,
 }
 
+impl Update {
+    pub(super) fn has_changes(&self) -> bool {
+        self.is_last || self.delete_before > 0 || !self.pages.is_empty()
+    }
+}
+
 impl Header {
     pub(super) fn new(identity: Identity) -> Self {
         Self {
@@ -237,7 +243,7 @@ impl Writer {
         let mut keys = Vec::new();
         let has_come_round = loop {
             let has_come_round = self.tidy(now);
-            keys.append(&mut self.core.take_changes());
+            keys.extend(self.core.take_changes().into_iter().map(Some));
             // Keys that have moved to another shard may have slipped past.
             match &self.rewrite {
                 Some(rewrite) if rewrite.reshards != self.core.reshards() => {
@@ -248,18 +254,19 @@ impl Writer {
         };
         self.keys_to_tidy = KEYS_PER_SAVE.max(keys.len() / 2);
 
-        let mut encode = |keys: &mut dyn Iterator<Item = _>| {
+        let mut encode = |keys: &[_]| {
             let mut page = Page::default();
-            keys.for_each(|key| self.core.copy_to(&mut page, now, key));
+            for &key in keys {
+                self.core.copy_to(&mut page, now, key);
+            }
             header.expiry = header.expiry.max(page.expiry.0);
             postcard::to_allocvec(&page)
         };
-        let pages = keys.chunks(KEYS_PER_PAGE);
-        let pages = pages.map(|keys| encode(&mut keys.iter().copied().map(Some)));
+        let pages = keys.chunks(KEYS_PER_PAGE).map(&mut encode);
         let mut pages: Vec<_> = pages.collect::<Result<_, _>>()?;
         header.records += keys.len();
         // These callers take no lock, so only a comparison tells whether they have been here.
-        let keyless = encode(&mut [None].into_iter())?;
+        let keyless = encode(&[None])?;
         if keyless != self.keyless {
             self.keyless = keyless.clone();
             pages.push(keyless);

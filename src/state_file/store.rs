@@ -33,10 +33,8 @@ impl Store {
         let transaction = database.begin_write()?;
         for entry in transaction.open_table(HEADERS)?.iter()? {
             let (number, header) = entry?;
-            logs.insert(
-                number.value(),
-                Log::new(postcard::from_bytes(header.value())?),
-            );
+            let header = postcard::from_bytes(header.value())?;
+            logs.insert(number.value(), Log::new(header));
         }
         transaction.abort()?;
         let mut store = Self {
@@ -82,11 +80,8 @@ impl Store {
         let Some(number) = self.find(&applicant) else {
             let number = self.logs.last_key_value().map_or(0, |(last, _)| last + 1);
             let log = Log::new(Header::new(applicant.identity.clone()));
-            return self
-                .logs
-                .entry(number)
-                .or_insert(log)
-                .attach(applicant, std::iter::empty());
+            let log = self.logs.entry(number).or_insert(log);
+            return log.attach(applicant, std::iter::empty());
         };
         if let Some(core) = self.logs[&number].core() {
             core.set_quota(applicant.quota);
@@ -118,18 +113,14 @@ impl Store {
         let mut updates = Vec::new();
         let mut expired = Vec::new();
         for (&number, log) in &mut self.logs {
-            let is_needed = |update: &Update| {
-                all_headers
-                    || update.is_last
-                    || update.delete_before > 0
-                    || !update.pages.is_empty()
-            };
-            updates.extend(
-                log.update()?
-                    .filter(is_needed)
-                    .map(|update| (number, update)),
-            );
-            expired.extend(log.has_expired().then_some(number));
+            if let Some(update) = log.update()?
+                && (all_headers || update.has_changes())
+            {
+                updates.push((number, update));
+            }
+            if log.has_expired() {
+                expired.push(number);
+            }
         }
         if updates.is_empty() && expired.is_empty() {
             return Ok(());
