@@ -107,8 +107,11 @@ impl AtomicBucket {
             if word >= CLOSED || open_for > TIME {
                 return LockFreeTake::Undecided;
             }
-            let [count, period, burst] =
-                [&self.count, &self.period, &self.burst].map(|n| n.load(Acquire));
+            let rate = Rate {
+                count: self.count.load(Acquire),
+                period: Nanos(self.period.load(Acquire)),
+                burst: self.burst.load(Acquire),
+            };
             let full_at = offset(word, opened);
             let taken = tokens(word);
             let owed = if full_at == Nanos::ZERO {
@@ -118,28 +121,19 @@ impl AtomicBucket {
             };
             // Time starts afresh from the time in the word, so a clock that is behind it earns
             // nothing.
-            let mut bucket = Bucket::owing(
-                Rate {
-                    count,
-                    period: Nanos(period),
-                    burst,
-                },
-                Time::EPOCH,
-                owed.into(),
-            );
+            let mut bucket = Bucket::owing(rate, Time::EPOCH, owed.into());
             bucket.take(Time::EPOCH, taken);
             let since = Time(open_for) - full_at;
 
-            let next = if bucket.is_full(since) && cost <= burst.min(MOST) {
+            let next = if bucket.is_full(since) && cost <= rate.burst.min(MOST) {
                 (word & CLOSED) + ADMISSION + cost * TOKEN + (now.0 & TIME)
             } else if bucket.fits(Time::EPOCH, cost) && cost <= MOST - taken {
                 word + ADMISSION + cost * TOKEN
             } else if taken == 0 && !bucket.fits(since, cost) && self.word.load(Acquire) == word {
-                return bucket
-                    .due(since, cost)
-                    .map_or(LockFreeTake::Undecided, |due| {
-                        LockFreeTake::Short(due - since)
-                    });
+                return match bucket.due(since, cost) {
+                    Some(due) => LockFreeTake::Short(due - since),
+                    None => LockFreeTake::Undecided,
+                };
             } else {
                 return LockFreeTake::Undecided;
             };
@@ -172,16 +166,12 @@ impl AtomicBucket {
         let Ok(owed) = bucket.owed(now).try_into() else {
             return;
         };
-        let Rate {
-            count,
-            period,
-            burst,
-        } = bucket.rate;
+        let rate = bucket.rate;
         self.opened.store(now.0, Release);
         self.owed.store(owed, Release);
-        self.count.store(count, Release);
-        self.period.store(period.0, Release);
-        self.burst.store(burst, Release);
+        self.count.store(rate.count, Release);
+        self.period.store(rate.period.0, Release);
+        self.burst.store(rate.burst, Release);
         self.serial_offset
             .store(last_serial.wrapping_sub(opening.first_count), Release);
         self.word

@@ -67,12 +67,8 @@ impl RateCore {
         wake(wakeups);
     }
 
-    pub(super) fn set_max_keys(&self, max: usize) {
-        let growth = self.reshard(max);
-        self.common.observer.add(Gauge::Keys, growth);
-    }
-
-    fn reshard(&self, max: usize) -> f64 {
+    /// Spreads the keys over the shards that `max` calls for, and returns the change for the gauge.
+    pub(super) fn reshard(&self, max: usize) -> f64 {
         let _changing = self.quota.lock();
         if self.max_keys.swap(max, Relaxed) == max {
             return 0.0;
@@ -88,11 +84,11 @@ impl RateCore {
             .fold(self.clock.now(), Time::max);
         // A receipt may now be redeemed in another shard than the one that issued it.
         let log = RefundLog::after(shards.iter().map(|shard| &shard.refunds));
-        let entries: Vec<_> = shards
+        let tables: Vec<_> = shards
             .iter_mut()
-            .map(|shard| shard.state.take_all())
+            .map(|shard| std::mem::take(&mut shard.state.entries))
             .collect();
-        for entry in entries.into_iter().flatten() {
+        for entry in tables.into_iter().flatten() {
             shards[shard_of(entry.id, in_use)].state.insert(now, entry);
         }
         let is_over = shards.iter().map(|shard| shard.state.len()).sum::<usize>() > max;
@@ -100,8 +96,10 @@ impl RateCore {
         for shard in &mut shards {
             shard.advance(now);
             shard.refunds = log.clone();
-            let excess = shard.state.len().saturating_sub(max / in_use);
-            shard.state.evict(now, if is_over { excess } else { 0 });
+            if is_over {
+                let excess = shard.state.len().saturating_sub(max / in_use);
+                shard.state.evict(now, excess);
+            }
             held += shard.state.len();
         }
         self.recount(self.keys.load(Relaxed), held)

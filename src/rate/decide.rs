@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::atomic::LockFreeTake;
 use super::shard::Shard;
-use super::shards::{OnOtherPlan, RateCore};
+use super::shards::{Lookup, OnOtherPlan, RateCore};
 use super::state::access::Access;
 use super::state::key::KeyState;
 use super::state::pace::ProviderAnswer;
@@ -22,6 +22,7 @@ use crate::limit::common::Common;
 use crate::limit::decision::{Decision, Demand, Reply, Terms};
 use crate::limit::grant::{ChargedAt, Grant, Kinds, Receipt};
 use crate::limit::interface::{Adjustment, Limit, RateLimit, Refund, Sending};
+use crate::limit::labels::Gauge;
 use crate::limit::queue::{Newcomer, QueuePlace, Rank, Signal};
 use crate::limit::snapshot::Snapshot;
 use crate::limit::usage::Levels;
@@ -46,11 +47,8 @@ fn take_or_queue(
     let due = state.due(access, cost, deadline)?;
     if due == now {
         *access.admitted += 1;
-        return Ok(LockedTake::Granted(state.take_with_receipt(
-            access,
-            (now, now),
-            cost,
-        )));
+        let receipt = state.take_with_receipt(access, (now, now), cost);
+        return Ok(LockedTake::Granted(receipt));
     }
     let rank = Rank {
         priority: Priority::Normal,
@@ -63,7 +61,7 @@ fn take_or_queue(
         .wakeups
         .extend(displaced.map(|displaced| displaced.signal));
     let signal = place.signal.clone();
-    let id = state.join(now, cost, (due, deadline), place);
+    let id = state.join(now, cost, due, deadline, place);
     Ok(LockedTake::Queued(id, signal, now))
 }
 
@@ -136,10 +134,10 @@ impl Limit for Arc<RateCore> {
         }
         let now = self.clock.now();
         let Some(key) = demand.key else {
-            return match self
+            let taken = self
                 .atomic
-                .try_take(now, demand.cost, terms.wants_levels, reply)
-            {
+                .try_take(now, demand.cost, terms.wants_levels, reply);
+            return match taken {
                 LockFreeTake::Granted => Decision::Admit,
                 LockFreeTake::Short(wait)
                     if wait > terms.max_wait.into() && !terms.wants_levels =>
@@ -170,11 +168,19 @@ impl Limit for Arc<RateCore> {
     }
 
     fn snapshot(&self) -> Snapshot {
-        RateCore::snapshot(self)
+        let keyless = self.with(Lookup::of(None), |_, access| *access.admitted);
+        let admitted = keyless + self.each_shard().map(|shard| shard.admitted).sum::<u64>();
+        Snapshot {
+            limit: self.quota().max_cost(),
+            queued: self.queued.load(Relaxed) + self.common.lines.waiting(),
+            keys: self.keys.load(Relaxed),
+            ..self.common.observer.snapshot(admitted)
+        }
     }
 
     fn set_max_keys(&self, max: usize) {
-        RateCore::set_max_keys(self, max);
+        let growth = self.reshard(max);
+        self.common.observer.add(Gauge::Keys, growth);
     }
 
     fn send_what_is_owed(&self) -> Option<Sending> {
@@ -205,10 +211,8 @@ impl RateLimit for Arc<RateCore> {
         };
         reply.levels.clear();
         let (now, renewed) = self.with_state_of(demand, |state, access| {
-            (
-                access.now,
-                state.renew(access, &lapsed, access.now.after(max_wait)),
-            )
+            let deadline = access.now.after(max_wait);
+            (access.now, state.renew(access, &lapsed, deadline))
         });
         reply.grant.tokens = renewed.ok();
         match renewed.map(|receipt| now.until(receipt.at.local)) {

@@ -59,8 +59,12 @@ pub(crate) trait Saver: Send + Sync + RefUnwindSafe {
 impl RateLimiter {
     /// Makes a limiter. It needs no runtime, and in tests it follows `tokio::time::pause`.
     pub fn new(quota: Quota) -> Self {
+        Self::with_clock(quota, Clock::for_rates())
+    }
+
+    fn with_clock(quota: Quota, clock: Clock) -> Self {
         Self {
-            core: Arc::new(RateCore::new(quota, Clock::for_rates())),
+            core: Arc::new(RateCore::new(quota, clock)),
             saver: None,
         }
     }
@@ -84,10 +88,7 @@ impl RateLimiter {
     /// ```
     #[cfg(feature = "calendar")]
     pub fn with_start_time(quota: Quota, start: std::time::SystemTime) -> Self {
-        Self {
-            core: Arc::new(RateCore::new(quota, Clock::starting_at(start))),
-            saver: None,
-        }
+        Self::with_clock(quota, Clock::starting_at(start))
     }
 
     /// Names the limiter in its rejections, headers and logs. Only a named limiter reports metrics.

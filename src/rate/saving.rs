@@ -46,8 +46,10 @@ impl RateCore {
         let table = &mut shard.state;
         let before = table.len();
         table.drop_full(now);
-        for entry in table.entries.iter_mut().filter(|_| outdate) {
-            entry.stored.on_disk().outdate();
+        if outdate {
+            for entry in &mut table.entries {
+                entry.stored.on_disk().outdate();
+            }
         }
         let left = table.len();
         let growth = self.recount(before, left);
@@ -63,8 +65,7 @@ impl RateCore {
             });
         };
         let table = &self.lock_shard(id).state;
-        let entry = table.entries.find(id.get(), |entry| entry.id == id);
-        match entry.map(|entry| &entry.stored) {
+        match table.get(id) {
             Some(Stored::Mark(mark, _)) => page.add(now, key, Some(&mark.state(&table.quota))),
             Some(Stored::Whole(state, _)) => page.add(now, key, Some(state)),
             None => page.add(now, key, None),

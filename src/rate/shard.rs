@@ -53,23 +53,14 @@ impl<T> Shard<T> {
         key: Option<Fingerprint>,
         wakeups: &'a mut Wakeups,
     ) -> (&'a mut T, Access<'a>) {
-        let now = self.advance(now);
-        let Self {
-            admitted,
-            state,
-            refunds,
-            ..
-        } = self;
-        (
-            state,
-            Access {
-                now,
-                key,
-                wakeups,
-                refunds,
-                admitted,
-            },
-        )
+        let access = Access {
+            now: self.advance(now),
+            key,
+            wakeups,
+            refunds: &mut self.refunds,
+            admitted: &mut self.admitted,
+        };
+        (&mut self.state, access)
     }
 }
 

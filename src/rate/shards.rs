@@ -22,7 +22,6 @@ use crate::limit::common::{Common, DEFAULT_MAX_KEYS};
 use crate::limit::decision::Demand;
 use crate::limit::labels::{Gauge, Kind};
 use crate::limit::queue::Wakeups;
-use crate::limit::snapshot::Snapshot;
 use crate::quota::value::Quota;
 use crate::sync::{Mutex, MutexGuard};
 use crate::time::Time;
@@ -154,7 +153,8 @@ impl RateCore {
         };
         let result = table.with(
             &mut access,
-            (key, lookup.plan),
+            key,
+            lookup.plan,
             || self.excess(before),
             on_its_plan,
         );
@@ -175,7 +175,7 @@ impl RateCore {
         let shard = &mut *self.keyless.lock();
         let (state, opening) = &mut shard.state;
         if let Some(taken) = self.atomic.close(opening).filter(|taken| taken.tokens > 0) {
-            state.take(taken.at, taken.tokens);
+            state.meters.take(taken.at, taken.tokens);
             shard.admitted += taken.admissions;
             shard.refunds.last_serial += taken.admissions;
             // Those requests may have read the clock after this one did.
@@ -203,9 +203,8 @@ impl RateCore {
         let share = max.div_ceil(shards);
         // A state file can bring far too many keys, and then each shard sheds only its own part of them.
         let over_max = over_max.min(shard_len.saturating_sub(max / shards) + 1);
-        over_max.max(usize::from(
-            self.has_reached_max_keys.load(Relaxed) && shard_len >= share,
-        ))
+        let has_its_share = self.has_reached_max_keys.load(Relaxed) && shard_len >= share;
+        over_max.max(has_its_share.into())
     }
 
     #[inline]
@@ -248,17 +247,6 @@ impl RateCore {
 
     pub(super) fn quota(&self) -> Quota {
         *self.quota.lock()
-    }
-
-    pub(super) fn snapshot(&self) -> Snapshot {
-        let keyless = self.with(Lookup::of(None), |_, access| *access.admitted);
-        let admitted = keyless + self.each_shard().map(|shard| shard.admitted).sum::<u64>();
-        Snapshot {
-            limit: self.quota().max_cost(),
-            queued: self.queued.load(Relaxed) + self.common.lines.waiting(),
-            keys: self.keys.load(Relaxed),
-            ..self.common.observer.snapshot(admitted)
-        }
     }
 }
 

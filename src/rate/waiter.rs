@@ -26,11 +26,6 @@ pub(super) struct Waiter {
     joined: Time,
 }
 
-enum NextStep {
-    Decided(Result<Grant, Rejection>),
-    SleepUntil { now: Time, due: Time },
-}
-
 impl Waiter {
     pub(super) fn new(
         core: Arc<RateCore>,
@@ -57,9 +52,15 @@ impl Waiter {
         poll_fn(|cx| {
             self.signal.register(cx.waker());
             loop {
-                let (now, due) = match self.look(has_come) {
-                    NextStep::Decided(result) => return Poll::Ready(result),
-                    NextStep::SleepUntil { now, due } => (now, due),
+                let (now, progress) = self.look(has_come);
+                let due = match progress {
+                    QueueProgress::SleepUntil(due) => due,
+                    QueueProgress::Decided(result) => {
+                        self.id = None;
+                        self.core.common.observer.waited(self.joined.until(now));
+                        let result = result.map_err(|shortage| shortage.rejection(now));
+                        return Poll::Ready(result.map(Grant::from));
+                    }
                 };
                 if set_for.replace(due) != Some(due) {
                     self.signal.set_due(due);
@@ -76,27 +77,15 @@ impl Waiter {
         .await
     }
 
-    fn look(&mut self, not_before: Time) -> NextStep {
+    fn look(&self, not_before: Time) -> (Time, QueueProgress) {
         let id = self.id.expect("polled after it ended");
         let mut lookup = Lookup::of(self.key);
         lookup.not_before = not_before;
-        let (now, progress) = self.core.with(lookup, |state, access| {
+        self.core.with(lookup, |state, access| {
             let progress = state.poll(access, id);
             *access.admitted += u64::from(matches!(progress, QueueProgress::Decided(Ok(_))));
             (access.now, progress)
-        });
-        match progress {
-            QueueProgress::SleepUntil(due) => NextStep::SleepUntil { now, due },
-            QueueProgress::Decided(result) => {
-                self.id = None;
-                self.core.common.observer.waited(self.joined.until(now));
-                NextStep::Decided(
-                    result
-                        .map(Grant::from)
-                        .map_err(|shortage| shortage.rejection(now)),
-                )
-            }
-        }
+        })
     }
 }
 

@@ -7,9 +7,8 @@ use super::bucket::Bucket;
 use super::meters::Meters;
 use super::pace::{PaceFinder, ProviderAnswer};
 use super::provider::Provider;
-use super::refunds::Change;
 use super::shortage::Shortage;
-use super::wait_queue::WaitQueue;
+use super::wait_queue::{Standing, WaitQueue};
 use crate::limit::grant::{ChargedAt, Kinds, Receipt};
 use crate::limit::interface::Refund;
 use crate::limit::usage::{Levels, hold_back};
@@ -28,8 +27,10 @@ pub(super) struct Extras {
     /// After a plan changes, a key counts as new only once its old bucket would have refilled, which
     /// is at this time. Otherwise switching plans would give free tokens.
     pub(super) keep_until: Time,
-    /// The serial of the last reset, and until when the charges that it wiped would have counted.
-    reset: (u64, Time),
+    /// The serial of the last reset.
+    reset: u64,
+    /// Until when the charges that it wiped would have counted.
+    wiped_until: Time,
     /// The quota again, charged only by requests that have ended and kept their charge. When it is
     /// used up the key is locked out. Requests still in flight may yet get their charge back.
     pub(super) kept: Option<Meters>,
@@ -43,7 +44,7 @@ impl Extras {
         self.keep_until <= now
             && self.booked_until <= now
             && self.locked_until <= now
-            && self.reset.1 <= now
+            && self.wiped_until <= now
             && self.kept.as_ref().is_none_or(|kept| kept.is_full(now))
     }
 }
@@ -62,7 +63,6 @@ impl KeyState {
         Self {
             meters,
             queue: None,
-
             extras: None,
         }
     }
@@ -111,7 +111,7 @@ impl KeyState {
     pub(crate) fn was_reset_since(&self, charge: &ChargedAt) -> bool {
         self.extras
             .as_ref()
-            .is_some_and(|extras| charge.is_before(extras.reset.0))
+            .is_some_and(|extras| charge.is_before(extras.reset))
     }
 
     /// When a newcomer's tokens would come, if that is by `deadline`. It charges nothing.
@@ -131,11 +131,6 @@ impl KeyState {
         }
     }
 
-    /// Takes tokens that have already been granted.
-    pub(crate) fn take(&mut self, now: Time, cost: u64) {
-        self.meters.take(now, cost);
-    }
-
     /// Takes tokens that were awaited from `since` and are due `at` that time.
     pub(crate) fn take_with_receipt(
         &mut self,
@@ -143,10 +138,10 @@ impl KeyState {
         (since, at): (Time, Time),
         cost: u64,
     ) -> Receipt {
-        let mut receipt =
-            access
-                .refunds
-                .issue(at, self.meters.kinds(), cost, self.meters.until_full(at));
+        let until_full = self.meters.until_full(at);
+        let mut receipt = access
+            .refunds
+            .issue(at, self.meters.kinds(), cost, until_full);
         self.meters.begin(receipt.at.serial);
         receipt.booked_until = self.booked_until();
         self.meters.take_when_due(since, at, cost);
@@ -161,7 +156,7 @@ impl KeyState {
                     .refunds
                     .issue(due, self.meters.kinds(), cost, Default::default());
             receipt.booked_until = due;
-            let queued_as = Some(self.book_in_queue(access.now, cost, due));
+            let queued_as = Some(self.push(access.now, cost, due, Standing::Booked));
             return Booking {
                 receipt,
                 queued_as,
@@ -198,15 +193,13 @@ impl KeyState {
     }
 
     pub(crate) fn cancel(&mut self, access: &mut Access<'_>, booking: &Booking) {
-        match booking
-            .queued_as
-            .filter(|&id| self.is_booked_in_queue(id, &booking.receipt))
+        if let Some(id) = booking.queued_as
+            && self.is_booked_in_queue(id, &booking.receipt)
         {
-            Some(id) => self.leave(access, id),
-            None => {
-                self.undo(access, &booking.receipt, booking.previous);
-                self.rebalance(access);
-            }
+            self.leave(access, id);
+        } else {
+            self.undo(access, &booking.receipt, booking.previous);
+            self.rebalance(access);
         }
     }
 
@@ -232,18 +225,15 @@ impl KeyState {
         let forfeit = |index, bucket: &Bucket| {
             Some(history.overflow(receipt, now, index, bucket)? + needed_by_bookings)
         };
-        self.meters.put_back(
-            now,
-            receipt.at.kinds,
-            &Refund::whole(receipt.at, receipt.cost),
-            forfeit,
-        );
+        let refund = Refund::whole(receipt.at, receipt.cost);
+        self.meters
+            .put_back(now, receipt.at.kinds, &refund, forfeit);
         if self.meters.provider().is_some() {
             self.meters
-                .provider_mut()
+                .provider_or_insert()
                 .undo(receipt.at.local, receipt.cost);
         }
-        access.refunds.record_refund(access.key, receipt);
+        access.refunds.record_undo(access.key, receipt);
     }
 
     /// Moves an old grant to the first time at which it fits, ahead of those who wait.
@@ -292,11 +282,7 @@ impl KeyState {
             }
             self.meters
                 .refund(access.now, Kinds::of_charge(refund.at, plan), refund);
-            let change = Change::Refund {
-                serial: 0,
-                tokens: refund.tokens,
-            };
-            access.refunds.record(access.key, change);
+            access.refunds.record_refund(access.key, 0, refund.tokens);
         }
         self.rebalance(access);
     }
@@ -318,7 +304,7 @@ impl KeyState {
         access: &mut Access<'_>,
         f: impl FnOnce(&mut Provider),
     ) {
-        f(self.meters.provider_mut());
+        f(self.meters.provider_or_insert());
         self.rebalance(access);
     }
 
@@ -347,9 +333,11 @@ impl KeyState {
         let until = was_full_at
             .max(self.meters.full_at(access.now))
             .max(earlier.locked_until)
-            .max(earlier.reset.1);
+            .max(earlier.wiped_until);
         if until > access.now {
-            self.extras.get_or_insert_default().reset = (serial, until);
+            let extras = self.extras.get_or_insert_default();
+            extras.reset = serial;
+            extras.wiped_until = until;
         }
         self.retime(access);
     }

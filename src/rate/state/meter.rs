@@ -7,7 +7,6 @@ use crate::limit::grant::Kinds;
 use crate::quota::value::Part;
 use crate::time::Time;
 
-/// What a key has used of one part of its quota.
 #[derive(Clone)]
 pub(crate) enum Meter {
     Bucket(Bucket),
@@ -56,6 +55,10 @@ impl Meter {
         }
     }
 
+    pub(super) fn kinds(meters: &[Self]) -> Kinds {
+        meters.iter().map(Self::kind).fold(Kinds::NONE, Kinds::or)
+    }
+
     pub(super) fn is_of(&self, kinds: Kinds) -> bool {
         match self {
             Self::Bucket(_) => kinds.buckets,
@@ -67,7 +70,7 @@ impl Meter {
     pub(super) fn is_full(&self, now: Time) -> bool {
         match self {
             Self::Bucket(bucket) => bucket.is_full(now),
-            Self::Window(window) => window.is_empty(now),
+            Self::Window(window) => window.last_expiry(now).is_none(),
             Self::Provider(_) => true,
         }
     }

@@ -8,7 +8,7 @@ use super::provider::Provider;
 use crate::limit::grant::Kinds;
 use crate::limit::interface::Refund;
 use crate::limit::usage::Levels;
-use crate::quota::value::{Quota, Span};
+use crate::quota::value::{Part, Quota, Span};
 use crate::time::{Nanos, Time};
 
 /// A meter for each part of a quota, in the quota's order. An unlimited quota has none.
@@ -25,7 +25,12 @@ pub(crate) struct Meters {
 
 impl FromIterator<Meter> for Meters {
     fn from_iter<I: IntoIterator<Item = Meter>>(meters: I) -> Self {
-        let all: SmallVec<_> = meters.into_iter().collect();
+        Self::new(meters.into_iter().collect())
+    }
+}
+
+impl Meters {
+    fn new(all: SmallVec<[Meter; 1]>) -> Self {
         Self {
             present: all.len() as u8,
             all,
@@ -34,21 +39,13 @@ impl FromIterator<Meter> for Meters {
             paused_until: Time::EPOCH,
         }
     }
-}
 
-impl Meters {
     pub(crate) fn full(quota: &Quota) -> Self {
         quota.parts().iter().copied().map(Meter::new).collect()
     }
 
     pub(super) fn of_bucket(bucket: Bucket) -> Self {
-        Self {
-            all: SmallVec::from_buf([Meter::Bucket(bucket)]),
-            present: 1,
-            parked: 0,
-            on_plan: false,
-            paused_until: Time::EPOCH,
-        }
+        Self::new(SmallVec::from_buf([Meter::Bucket(bucket)]))
     }
 
     /// The bucket, if there is no other meter and no pause.
@@ -73,53 +70,41 @@ impl Meters {
         &mut self.all[..self.present.into()]
     }
 
+    #[inline]
+    pub(super) fn first_dormant(&self) -> usize {
+        (self.present + self.parked).into()
+    }
+
     pub(super) fn kinds(&self) -> Kinds {
-        self.present()
-            .iter()
-            .fold(Kinds::NONE, |kinds, meter| kinds.or(meter.kind()))
+        Meter::kinds(self.present())
     }
 
-    fn buckets(&mut self) -> impl Iterator<Item = &mut Bucket> {
-        self.present_mut()
-            .iter_mut()
-            .filter_map(|meter| match meter {
-                Meter::Bucket(bucket) => Some(bucket),
-                _ => None,
-            })
-    }
-
-    #[allow(dead_code, reason = "only a shared store needs it")]
     pub(crate) fn iter(&self) -> impl Iterator<Item = &Meter> {
         self.present().iter()
     }
 
+    fn parts(&self) -> impl Iterator<Item = Part> {
+        self.iter().filter_map(Meter::part)
+    }
+
     pub(crate) fn quota(&self) -> Quota {
-        self.present()
-            .iter()
-            .filter_map(Meter::part)
+        self.parts()
             .map(Quota::of)
             .fold(Quota::UNLIMITED, Quota::and)
     }
 
     pub(crate) fn follows(&self, quota: &Quota) -> bool {
-        self.present()
-            .iter()
-            .filter_map(Meter::part)
-            .eq(quota.parts().iter().copied())
+        self.parts().eq(quota.parts().iter().copied())
     }
 
     pub(super) fn can_ever_fit(&self, cost: u64) -> bool {
-        self.present()
-            .iter()
-            .filter_map(Meter::part)
-            .all(|part| cost <= part.capacity())
+        self.parts().all(|part| cost <= part.capacity())
     }
 
     /// The first time from `now` on at which every meter has `cost` tokens.
     pub(crate) fn due(&self, now: Time, cost: u64) -> Option<Time> {
         let start = now.max(self.paused_until);
-        self.present()
-            .iter()
+        self.iter()
             .try_fold(start, |due, meter| Some(due.max(meter.due(now, cost)?)))
     }
 
@@ -151,7 +136,7 @@ impl Meters {
     }
 
     fn take_from_dormant(&mut self, at: Time, cost: u64) {
-        let first = usize::from(self.present + self.parked);
+        let first = self.first_dormant();
         if first < self.all.len() && self.kinds().windows {
             self.all[first..]
                 .iter_mut()
@@ -258,7 +243,7 @@ impl Meters {
     /// Makes `used` the count of the longest quota. A shorter one cannot have used more, but may have used less.
     pub(super) fn set_used(&mut self, now: Time, used: u64, serial: u64) {
         let period = |meter: &Meter| meter.part().map(|part| part.usual_period());
-        let longest = self.present().iter().map(period).max().flatten();
+        let longest = self.iter().map(period).max().flatten();
         for meter in self.present_mut() {
             let is_longest = period(meter) == longest;
             match meter {
@@ -314,22 +299,19 @@ impl Meters {
             },
             _ => now,
         };
-        self.present().iter().map(time).max().unwrap_or(now)
+        self.iter().map(time).max().unwrap_or(now)
     }
 
     pub(crate) fn available(&self, now: Time) -> u64 {
+        if now < self.paused_until {
+            return 0;
+        }
         let available = |meter: &Meter| match meter {
-            _ if now < self.paused_until => 0,
             Meter::Bucket(bucket) => bucket.available(now),
             Meter::Window(window) => window.available(now),
             Meter::Provider(provider) => provider.available(now),
         };
-        let unlimited = if now < self.paused_until { 0 } else { u64::MAX };
-        self.present()
-            .iter()
-            .map(available)
-            .min()
-            .unwrap_or(unlimited)
+        self.iter().map(available).min().unwrap_or(u64::MAX)
     }
 
     pub(crate) fn levels(&self, now: Time, cost: u64) -> Levels {
@@ -338,7 +320,7 @@ impl Meters {
             Meter::Window(window) => Some(window.level(now, cost)),
             Meter::Provider(_) => None,
         };
-        self.present().iter().filter_map(level).collect()
+        self.iter().filter_map(level).collect()
     }
 
     /// Whether nothing of the quota is used.
@@ -353,10 +335,8 @@ impl Meters {
             Meter::Window(window) => window.spent(now),
             Meter::Provider(_) => 1.0,
         };
-        self.all
-            .iter()
-            .map(spent)
-            .fold(if now < self.paused_until { 1.0 } else { 0.0 }, f64::max)
+        let least = if now < self.paused_until { 1.0 } else { 0.0 };
+        self.all.iter().map(spent).fold(least, f64::max)
     }
 
     /// A pause is stored as debt, and a slower rate would stretch it.
@@ -391,7 +371,11 @@ impl Meters {
     }
 
     fn fastest_bucket(&mut self) -> Option<&mut Bucket> {
-        let refilling = self.buckets().filter(|bucket| bucket.rate.count > 0);
+        let meters = self.present_mut().iter_mut();
+        let refilling = meters.filter_map(|meter| match meter {
+            Meter::Bucket(bucket) if bucket.rate.count > 0 => Some(bucket),
+            _ => None,
+        });
         refilling.max_by(|a, b| a.earned(b.rate.period).cmp(&b.earned(a.rate.period)))
     }
 
@@ -403,8 +387,7 @@ impl Meters {
         }
     }
 
-    /// It adds that meter if there is none.
-    pub(super) fn provider_mut(&mut self) -> &mut Provider {
+    pub(super) fn provider_or_insert(&mut self) -> &mut Provider {
         if self.provider().is_none() {
             self.all
                 .insert(self.present.into(), Meter::Provider(Box::default()));

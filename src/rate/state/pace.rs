@@ -45,16 +45,12 @@ pub(super) struct Pace {
     last_at: Time,
     /// `None` if the last grant was given back.
     last_cost: Option<u64>,
-    spacing: Spacing,
+    pub(super) spacing: Spacing,
 }
 
 impl Pace {
     /// Timers tick in milliseconds, so a caller that is this late may catch up.
     const SLACK: Nanos = Nanos::from_millis(2);
-
-    pub(super) fn set_spacing(&mut self, spacing: Spacing) {
-        self.spacing = spacing;
-    }
 
     fn next(&self) -> Time {
         let Some(last_cost) = self.last_cost else {

@@ -10,7 +10,6 @@ use super::access::Access;
 use super::key::KeyState;
 use super::meter::Meter;
 use super::meters::Meters;
-use super::refunds::Change;
 use crate::limit::grant::Kinds;
 use crate::quota::value::{Part, Quota};
 use crate::time::{Nanos, Time};
@@ -56,7 +55,7 @@ impl Meters {
         self.lift_pause_from_bucket(now);
         self.drop_empty_dormant(now);
         let mut old = std::mem::take(&mut self.all).into_vec();
-        let mut dormant = old.split_off((self.present + self.parked).into());
+        let mut dormant = old.split_off(self.first_dormant());
 
         let mut heirs = SmallVec::<[Option<Meter>; Quota::MAX_PARTS]>::new();
         for &part in quota.parts() {
@@ -98,7 +97,7 @@ impl Meters {
 
     #[inline]
     pub(super) fn drop_empty_dormant(&mut self, now: Time) {
-        for index in (usize::from(self.present + self.parked)..self.all.len()).rev() {
+        for index in (self.first_dormant()..self.all.len()).rev() {
             if self.all[index].is_full(now) {
                 self.all.remove(index);
             }
@@ -128,13 +127,10 @@ impl Meters {
 
     /// Parks the parts of `quota` that are of these kinds, where the key has no meter of the kind left.
     pub(crate) fn park_missing(&mut self, quota: &Quota, kinds: Kinds) {
-        let known = self
-            .all
-            .iter()
-            .fold(Kinds::NONE, |kinds, meter| kinds.or(meter.kind()));
+        let known = Meter::kinds(&self.all);
         let meters = quota.parts().iter().copied().map(Meter::new);
         for meter in meters.filter(|meter| meter.is_of(kinds) && !meter.is_of(known)) {
-            self.all.insert((self.present + self.parked).into(), meter);
+            self.all.insert(self.first_dormant(), meter);
             self.parked += 1;
         }
     }
@@ -156,9 +152,7 @@ impl KeyState {
         if self.meters.follows(quota) {
             return;
         }
-        access
-            .refunds
-            .record(access.key, Change::Quota { at: access.now });
+        access.refunds.record_new_quota(access.key, access.now);
         self.forget_full_buckets(access.now);
         let refill_time = self.meters.refill_time();
         if refill_time > Nanos::ZERO && self.meters.would_convert_buckets(quota) {
@@ -185,7 +179,7 @@ impl KeyState {
 
     /// A key whose buckets have refilled could have been forgotten, and then it would start full. Call
     /// [`convert`](Self::convert) next.
-    pub(super) fn forget_full_buckets(&mut self, now: Time) {
+    fn forget_full_buckets(&mut self, now: Time) {
         if !self.remembers_buckets(now) {
             self.meters.forget_full_buckets(now);
         }
@@ -193,13 +187,11 @@ impl KeyState {
 
     /// Changes the default quota of the key that stands for "no key".
     pub(crate) fn set_quota(&mut self, access: &mut Access<'_>, quota: &Quota) {
-        access
-            .refunds
-            .record(access.key, Change::Quota { at: access.now });
+        access.refunds.record_new_quota(access.key, access.now);
         self.convert(access, quota);
     }
 
-    pub(super) fn convert(&mut self, access: &mut Access<'_>, quota: &Quota) {
+    fn convert(&mut self, access: &mut Access<'_>, quota: &Quota) {
         self.meters.set_quota(access.now, quota);
         self.retime(access);
     }

@@ -60,7 +60,7 @@ impl Provider {
             return;
         };
         match finder.on_answer(now, answer, paused_until, ceiling) {
-            Some(spacing) => pace.set_spacing(spacing),
+            Some(spacing) => pace.spacing = spacing,
             None => self.pace = None,
         }
     }

@@ -21,13 +21,13 @@ const MAX_EVENTS: usize = 64;
 #[derive(Clone, Default)]
 pub(crate) struct RefundLog {
     pub(crate) last_serial: u64,
-    events: VecDeque<Record>,
+    events: VecDeque<Event>,
     /// The serial of the newest event that has been dropped.
     forgotten: u64,
 }
 
 #[derive(Clone)]
-struct Record {
+struct Event {
     serial: u64,
     /// `None` concerns every key.
     key: Option<Fingerprint>,
@@ -35,21 +35,15 @@ struct Record {
 }
 
 #[derive(Clone)]
-pub(super) enum Change {
-    /// Tokens came back, from the grant with this serial or from an unknown one if it is 0.
-    Refund {
-        serial: u64,
-        tokens: u64,
-    },
-    Quota {
-        at: Time,
-    },
+enum Change {
+    Refund { serial: u64, tokens: u64 },
+    Quota { at: Time },
 }
 
 /// What has happened to a key since a receipt was issued.
 #[derive(Default)]
 pub(super) struct History {
-    /// The tokens of earlier grants that have come back.
+    /// The tokens of earlier grants that have come back, or `u64::MAX` if that is not known.
     refunded: u64,
     quota_changed_at: Time,
 }
@@ -87,28 +81,31 @@ impl RefundLog {
         }
     }
 
-    pub(super) fn record(&mut self, key: Option<Fingerprint>, change: Change) {
+    fn record(&mut self, key: Option<Fingerprint>, change: Change) {
         if self.events.len() == MAX_EVENTS {
             self.forgotten = self.events.pop_front().map_or(0, |event| event.serial);
         }
         let serial = self.next_serial();
-        self.events.push_back(Record {
+        self.events.push_back(Event {
             serial,
             key,
             change,
         });
     }
 
+    pub(super) fn record_new_quota(&mut self, key: Option<Fingerprint>, at: Time) {
+        self.record(key, Change::Quota { at });
+    }
+
+    /// The tokens come from the grant with this `serial`, or from an unknown one if it is 0.
+    pub(super) fn record_refund(&mut self, key: Option<Fingerprint>, serial: u64, tokens: u64) {
+        self.record(key, Change::Refund { serial, tokens });
+    }
+
     /// Records that a grant has been given back, unless no later receipt can exist.
-    pub(super) fn record_refund(&mut self, key: Option<Fingerprint>, receipt: &Receipt) {
+    pub(super) fn record_undo(&mut self, key: Option<Fingerprint>, receipt: &Receipt) {
         if receipt.at.serial != self.last_serial {
-            self.record(
-                key,
-                Change::Refund {
-                    serial: receipt.at.serial,
-                    tokens: receipt.cost,
-                },
-            );
+            self.record_refund(key, receipt.at.serial, receipt.cost);
         }
     }
 

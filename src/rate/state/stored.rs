@@ -7,7 +7,8 @@ use crate::quota::value::{Part, Quota};
 use crate::time::Time;
 
 /// The rank of a locked key starts here, above that of any key in debt.
-pub(super) const LOCKED: f64 = 1e9;
+const LOCKED: f64 = 1e9;
+pub(super) const HIGHEST_UNLOCKED: f64 = LOCKED / 2.0;
 
 /// Most keys have one bucket on the default quota and no waiters, and need only its mark.
 pub(crate) enum Stored {
@@ -120,11 +121,11 @@ impl Stored {
     /// The lowest rank is evicted first. A key with waiters must stay, so its rank is infinite.
     pub(super) fn rank(&self, quota: &Quota, now: Time) -> f64 {
         match self {
-            Self::Mark(mark, _) => mark.bucket(quota).spent(now).min(LOCKED / 2.0),
+            Self::Mark(mark, _) => mark.bucket(quota).spent(now).min(HIGHEST_UNLOCKED),
             Self::Whole(state, _) if state.queue.is_some() => f64::INFINITY,
             Self::Whole(state, _) => match state.locked_until(now) {
                 Some(end) => LOCKED + (end - now).as_f64(),
-                None => state.meters.spent(now).min(LOCKED / 2.0),
+                None => state.meters.spent(now).min(HIGHEST_UNLOCKED),
             },
         }
     }

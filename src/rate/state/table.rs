@@ -9,8 +9,7 @@ use hashbrown::HashTable;
 use super::access::Access;
 use super::key::KeyState;
 use super::meters::Meters;
-use super::refunds::Change;
-use super::stored::{LOCKED, Mark, OnDisk, Stored};
+use super::stored::{HIGHEST_UNLOCKED, Mark, OnDisk, Stored};
 use super::traces::Traces;
 use crate::key::Fingerprint;
 use crate::limit::usage::Levels;
@@ -60,6 +59,11 @@ impl Table {
         self.entries.len()
     }
 
+    pub(crate) fn get(&self, id: Fingerprint) -> Option<&Stored> {
+        let entry = self.entries.find(id.get(), |entry| entry.id == id)?;
+        Some(&entry.stored)
+    }
+
     /// Takes tokens if the key is stored as a mark and has them, which needs no [`KeyState`].
     #[inline]
     pub(crate) fn take_from_mark(
@@ -93,7 +97,8 @@ impl Table {
     pub(crate) fn with<T>(
         &mut self,
         access: &mut Access<'_>,
-        (id, plan): (Fingerprint, Option<&Quota>),
+        id: Fingerprint,
+        plan: Option<&Quota>,
         excess: impl FnOnce() -> usize,
         f: impl FnOnce(&mut KeyState, &mut Access<'_>, &Quota) -> T,
     ) -> T {
@@ -116,13 +121,8 @@ impl Table {
         if !state.is_idle(now) {
             self.make_room(now, excess());
             self.newest = Some(id);
-            self.insert(
-                now,
-                StoredKey {
-                    id,
-                    stored: Stored::new(state, now, OnDisk::Missing),
-                },
-            );
+            let stored = Stored::new(state, now, OnDisk::Missing);
+            self.insert(now, StoredKey { id, stored });
         }
         result
     }
@@ -144,10 +144,6 @@ impl Table {
             }
         }
         self.entries.insert_unique(hash(&entry), entry, hash);
-    }
-
-    pub(crate) fn take_all(&mut self) -> impl Iterator<Item = StoredKey> + use<> {
-        std::mem::take(&mut self.entries).into_iter()
     }
 
     pub(crate) fn drop_full(&mut self, now: Time) {
@@ -198,17 +194,11 @@ impl Table {
         // Where evicted keys leave traces, nothing is given away.
         let similar = match self.traces {
             Some(_) => f64::INFINITY,
-            None => least.midpoint(least.max(1.0)).min(LOCKED / 2.0),
+            None => least.midpoint(least.max(1.0)).min(HIGHEST_UNLOCKED),
         };
         let like_the_first = victims.partition_point(|(rank, _)| *rank <= similar);
-        self.lone_victim = (
-            least,
-            if like_the_first <= 1 && batch > 1 {
-                64
-            } else {
-                0
-            },
-        );
+        let is_lone = like_the_first <= 1 && batch > 1;
+        self.lone_victim = (least, if is_lone { 64 } else { 0 });
         for &(_, id) in victims.iter().take(needed.max(like_the_first)) {
             self.remove(now, id);
         }
@@ -236,9 +226,10 @@ impl Table {
         };
         self.lone_victim.1 = times - 1;
         // The margin allows for what the last victim had refilled before the pass.
-        let highest = (rank * 1.1).min(LOCKED / 2.0);
-        let entry = self.entries.find(id.get(), |entry| entry.id == id);
-        let is_victim = entry.is_some_and(|entry| entry.stored.rank(&self.quota, now) <= highest);
+        let highest = (rank * 1.1).min(HIGHEST_UNLOCKED);
+        let is_victim = self
+            .get(id)
+            .is_some_and(|stored| stored.rank(&self.quota, now) <= highest);
         if is_victim {
             self.remove(now, id);
         }
@@ -255,9 +246,7 @@ impl Table {
                 state.follow_default(access, &quota);
             });
         }
-        access
-            .refunds
-            .record(None, Change::Quota { at: access.now });
+        access.refunds.record_new_quota(None, access.now);
         self.quota = quota;
     }
 
@@ -283,7 +272,10 @@ impl Table {
 
     pub(crate) fn set_lock_outs(&mut self, on: bool) {
         self.traces = on.then(Traces::default);
-        for entry in self.entries.iter_mut().filter(|_| !on) {
+        if on {
+            return;
+        }
+        for entry in &mut self.entries {
             if let Some(state) = entry.stored.whole() {
                 state.unlock();
             }

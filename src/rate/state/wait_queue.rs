@@ -19,7 +19,7 @@ const ALWAYS_EXACT: usize = 64;
 const WAITERS_PER_CHANGE: usize = 8;
 
 pub(super) struct WaitQueue {
-    pub(super) entries: Nodes<Ticket>,
+    pub(super) tickets: Nodes<Ticket>,
     pub(super) order: List,
     /// When the queue was last served. Nobody who is still in it was due before then.
     pub(super) since: Time,
@@ -72,7 +72,7 @@ impl Ticket {
 impl WaitQueue {
     pub(super) fn new(since: Time, tail: Meters) -> Self {
         Self {
-            entries: Nodes::default(),
+            tickets: Nodes::default(),
             order: List::default(),
             since,
             tail,
@@ -83,9 +83,9 @@ impl WaitQueue {
     }
 
     pub(super) fn unlink(&mut self, id: usize) {
-        self.entries.unlink(&mut self.order, id);
-        self.cost -= u128::from(self.entries[id].cost);
-        self.bookings -= usize::from(matches!(self.entries[id].standing, Standing::Booked));
+        self.tickets.unlink(&mut self.order, id);
+        self.cost -= u128::from(self.tickets[id].cost);
+        self.bookings -= usize::from(matches!(self.tickets[id].standing, Standing::Booked));
     }
 
     pub(super) fn decide(
@@ -96,8 +96,8 @@ impl WaitQueue {
     ) {
         self.unlink(id);
         self.changes += usize::from(result.is_err());
-        self.entries[id].wake(wakeups);
-        self.entries[id].standing = Standing::Decided(result);
+        self.tickets[id].wake(wakeups);
+        self.tickets[id].standing = Standing::Decided(result);
     }
 
     pub(super) fn can_afford_a_pass(&self) -> bool {
@@ -127,13 +127,13 @@ impl WaitQueue {
         let mut next = self.order.front();
         let mut since = access.now;
         while let Some(id) = next {
-            next = self.entries.after(id);
-            let entry = &mut self.entries[id];
-            match entry.check(&self.tail, since) {
-                None => self.tail.take(entry.due, entry.cost),
+            next = self.tickets.after(id);
+            let ticket = &mut self.tickets[id];
+            match ticket.check(&self.tail, since) {
+                None => self.tail.take(ticket.due, ticket.cost),
                 Some(Ok(due)) => {
-                    self.tail.project(since, due, entry.cost);
-                    entry.due = entry.due.max(due);
+                    self.tail.project(since, due, ticket.cost);
+                    ticket.due = ticket.due.max(due);
                     since = due;
                 }
                 Some(Err(shortage)) => self.decide(id, Err(shortage), access.wakeups),

@@ -22,24 +22,24 @@ impl KeyState {
             return;
         };
         while let Some(first) = queue.order.front() {
-            let entry = &mut queue.entries[first];
-            match entry.check(&self.meters, queue.since) {
+            let ticket = &mut queue.tickets[first];
+            match ticket.check(&self.meters, queue.since) {
                 None => {
-                    self.meters.take(entry.due, entry.cost);
-                    self.note_booking(entry.due);
+                    self.meters.take(ticket.due, ticket.cost);
+                    self.note_booking(ticket.due);
                     queue.unlink(first);
-                    queue.entries.remove(first);
+                    queue.tickets.remove(first);
                 }
                 Some(Ok(due)) if due > access.now => {
-                    if due < entry.due {
-                        entry.wake(access.wakeups);
+                    if due < ticket.due {
+                        ticket.wake(access.wakeups);
                     }
-                    entry.due = due;
+                    ticket.due = due;
                     break;
                 }
                 Some(Ok(due)) => {
                     self.meters.expire(due);
-                    let receipt = self.take_with_receipt(access, (queue.since, due), entry.cost);
+                    let receipt = self.take_with_receipt(access, (queue.since, due), ticket.cost);
                     queue.since = due;
                     queue.decide(first, Ok(receipt), access.wakeups);
                 }
@@ -47,7 +47,7 @@ impl KeyState {
             }
         }
         queue.since = access.now;
-        self.queue = (!queue.entries.is_empty()).then_some(queue);
+        self.queue = (!queue.tickets.is_empty()).then_some(queue);
     }
 
     pub(crate) fn waiters(&self) -> usize {
@@ -70,7 +70,7 @@ impl KeyState {
     /// The earliest time at which a newcomer can be served, since it cannot pass those who wait.
     pub(super) fn first_due(&self) -> Option<Time> {
         let queue = self.queue.as_ref()?;
-        Some(queue.entries[queue.order.front()?].due)
+        Some(queue.tickets[queue.order.front()?].due)
     }
 
     /// Joins the queue for tokens that [`due`](Self::due) has just promised.
@@ -78,58 +78,44 @@ impl KeyState {
         &mut self,
         now: Time,
         cost: u64,
-        (due, deadline): (Time, Time),
+        due: Time,
+        deadline: Time,
         place: QueuePlace,
     ) -> usize {
-        self.push(
-            now,
-            Ticket {
-                cost,
-                due,
-                standing: Standing::Waiting { deadline, place },
-            },
-        )
+        self.push(now, cost, due, Standing::Waiting { deadline, place })
     }
 
-    pub(super) fn book_in_queue(&mut self, now: Time, cost: u64, due: Time) -> usize {
-        self.push(
-            now,
-            Ticket {
-                cost,
-                due,
-                standing: Standing::Booked,
-            },
-        )
-    }
-
-    fn push(&mut self, now: Time, entry: Ticket) -> usize {
+    pub(super) fn push(&mut self, now: Time, cost: u64, due: Time, standing: Standing) -> usize {
         let queue = self
             .queue
             .get_or_insert_with(|| Box::new(WaitQueue::new(now, self.meters.clone())));
-        if queue.order.len() == 0 && !queue.entries.is_empty() {
+        if queue.order.len() == 0 && !queue.tickets.is_empty() {
             queue.tail = self.meters.clone();
             queue.changes = 0;
         }
-        if let Standing::Booked = entry.standing {
+        if let Standing::Booked = standing {
             queue.bookings += 1;
-            queue.tail.take(entry.due, entry.cost);
+            queue.tail.take(due, cost);
         } else {
-            queue.tail.project(now, entry.due, entry.cost);
+            queue.tail.project(now, due, cost);
         }
-        queue.cost += u128::from(entry.cost);
-        queue.entries.push(&mut queue.order, entry)
+        queue.cost += u128::from(cost);
+        let ticket = Ticket {
+            cost,
+            due,
+            standing,
+        };
+        queue.tickets.push(&mut queue.order, ticket)
     }
 
     /// Once this returns `Decided`, `id` is no longer in use.
     pub(crate) fn poll(&mut self, access: &mut Access<'_>, id: usize) -> QueueProgress {
         let queue = self.queue.as_mut().expect("a waiter keeps its queue");
-        let Ticket {
-            due, ref standing, ..
-        } = queue.entries[id];
+        let due = queue.tickets[id].due;
         if let Standing::Waiting {
             deadline,
             ref place,
-        } = *standing
+        } = queue.tickets[id].standing
         {
             if place.signal.is_displaced() {
                 queue.decide(id, Err(Shortage::QueueFull(due)), access.wakeups);
@@ -140,34 +126,29 @@ impl KeyState {
                     queue.project(&self.meters, access);
                 } else if deadline > access.now {
                     // It will be woken when it reaches the front.
-                    queue.entries[id].due = deadline;
+                    queue.tickets[id].due = deadline;
                 } else {
-                    let due = queue.tail.due(access.now, queue.entries[id].cost);
+                    let due = queue.tail.due(access.now, queue.tickets[id].cost);
                     queue.decide(id, Err(Shortage::TooLate(due)), access.wakeups);
                 }
             }
         }
-        match queue.entries[id] {
-            Ticket {
-                standing: Standing::Decided(result),
-                ..
-            } => {
-                queue.entries.remove(id);
-                self.serve_queue(access);
-                QueueProgress::Decided(result)
-            }
-            Ticket { due, .. } => QueueProgress::SleepUntil(due),
-        }
+        let Standing::Decided(result) = queue.tickets[id].standing else {
+            return QueueProgress::SleepUntil(queue.tickets[id].due);
+        };
+        queue.tickets.remove(id);
+        self.serve_queue(access);
+        QueueProgress::Decided(result)
     }
 
     /// Takes a waiter or a booking out of the queue, and gives back whatever it was granted.
     pub(crate) fn leave(&mut self, access: &mut Access<'_>, id: usize) {
         let queue = self.queue.as_mut().expect("a waiter keeps its queue");
-        if !matches!(queue.entries[id].standing, Standing::Decided(_)) {
+        if !matches!(queue.tickets[id].standing, Standing::Decided(_)) {
             queue.changes += 1;
             queue.unlink(id);
         }
-        if let Standing::Decided(Ok(receipt)) = queue.entries.remove(id).standing {
+        if let Standing::Decided(Ok(receipt)) = queue.tickets.remove(id).standing {
             self.give_back(access, &receipt);
         }
         self.serve_queue(access);
@@ -177,10 +158,10 @@ impl KeyState {
     pub(super) fn is_booked_in_queue(&self, id: usize, receipt: &Receipt) -> bool {
         self.queue
             .as_ref()
-            .and_then(|queue| queue.entries.get(id))
-            .is_some_and(|entry| {
-                matches!(entry.standing, Standing::Booked)
-                    && (entry.cost, entry.due) == (receipt.cost, receipt.at.local)
+            .and_then(|queue| queue.tickets.get(id))
+            .is_some_and(|ticket| {
+                matches!(ticket.standing, Standing::Booked)
+                    && (ticket.cost, ticket.due) == (receipt.cost, receipt.at.local)
             })
     }
 
@@ -188,8 +169,8 @@ impl KeyState {
         let Some(queue) = &mut self.queue else { return };
         let mut next = queue.order.front();
         while let Some(id) = next {
-            next = queue.entries.after(id);
-            if let Standing::Waiting { .. } = queue.entries[id].standing {
+            next = queue.tickets.after(id);
+            if let Standing::Waiting { .. } = queue.tickets[id].standing {
                 queue.decide(id, Err(shortage), access.wakeups);
             }
         }
@@ -210,11 +191,11 @@ impl KeyState {
         // They are woken in their order, in which they may go on to ask another limit.
         let mut next = queue.order.front();
         while let Some(id) = next {
-            next = queue.entries.after(id);
-            let entry = &mut queue.entries[id];
-            if let Standing::Waiting { .. } = entry.standing {
-                entry.due = Time::EPOCH;
-                entry.wake(access.wakeups);
+            next = queue.tickets.after(id);
+            let ticket = &mut queue.tickets[id];
+            if let Standing::Waiting { .. } = ticket.standing {
+                ticket.due = Time::EPOCH;
+                ticket.wake(access.wakeups);
             }
         }
         queue.project(&self.meters, access);

@@ -241,25 +241,20 @@ impl Window {
     /// A caller that does not know when they were charged most likely means the newest charge that
     /// is large enough.
     pub(crate) fn put_back(&mut self, now: Time, refund: &Refund) {
-        let Refund {
-            at,
-            charged,
-            tokens,
-        } = *refund;
         self.expire(now);
-        let first = match at {
+        let first = match refund.at {
             Some(at) => self.entry_of(at, now),
             None => {
                 let newest = self
                     .entries
                     .iter()
-                    .rposition(|entry| entry.cost() >= charged);
-                newest.or((charged <= self.used).then_some(0))
+                    .rposition(|entry| entry.cost() >= refund.charged);
+                newest.or((refund.charged <= self.used).then_some(0))
             }
         };
         let Some(first) = first else { return };
         let earlier: u64 = self.entries[..first].iter().map(|entry| entry.cost()).sum();
-        let mut left = tokens.min(self.used.saturating_sub(earlier));
+        let mut left = refund.tokens.min(self.used.saturating_sub(earlier));
         self.used -= left;
         for entry in &mut self.entries[first..] {
             let returned = left.min(entry.cost());
@@ -314,10 +309,6 @@ impl Window {
             .last()
             .map(|last| last.expiry())
             .filter(|&expiry| expiry > now)
-    }
-
-    pub(super) fn is_empty(&self, now: Time) -> bool {
-        self.last_expiry(now).is_none()
     }
 
     pub(super) fn available(&self, now: Time) -> u64 {
