@@ -69,7 +69,6 @@ fn tokens(word: u64) -> u64 {
     (word / TOKEN) & MOST
 }
 
-/// What the word says about a request.
 pub(super) enum LockFreeTake {
     Granted,
     /// The tokens come after this long.

@@ -30,7 +30,6 @@ use crate::rejection::Rejection;
 use crate::sync::MutexGuard;
 use crate::time::Time;
 
-/// What a demand got under the lock.
 enum LockedTake {
     Granted(Receipt),
     Queued(usize, Arc<Signal>, Time),

@@ -1,4 +1,4 @@
-//! How often work may start.
+//! The public handle of a local rate limit.
 
 use std::fmt;
 use std::panic::RefUnwindSafe;
@@ -19,7 +19,8 @@ use crate::rejection::Rejection;
 /// A rate limit that you call yourself. Clones share it, and [`RateLayer::from`](crate::RateLayer)
 /// makes a layer of it.
 ///
-/// Each key has a [`Quota`] of its own. Callers that give no key share one more.
+/// Each key has a [`Quota`] of its own. Callers that give no key share one more, which is not a limit on
+/// the sum of all keys.
 ///
 /// | To | Call |
 /// |---|---|
@@ -178,7 +179,7 @@ impl RateLimiter {
         self.scope().reserve(cost)
     }
 
-    /// Corrects a charge, now that the `actual` cost is known. See [`RateScope::settle`].
+    /// Corrects a charge, as [`RateScope::settle`] does for one key.
     pub fn settle(&self, charged: u64, actual: u64) {
         self.scope().settle(charged, actual);
     }
@@ -212,8 +213,6 @@ impl RateLimiter {
     }
 
     /// The same methods, for one key.
-    ///
-    /// Callers without a key have a quota of their own. It is not a limit on the sum of all keys.
     #[inline]
     pub fn for_key(&self, key: Key) -> RateScope<'_> {
         RateScope::new(&self.core, Some(key))

@@ -64,8 +64,8 @@ impl<'a> RateScope<'a> {
 
     /// Uses `plan` in place of the limiter's quota. [`Quota::UNLIMITED`] exempts the key.
     ///
-    /// When a key's plan changes, a bucket keeps its balance, capped at the new burst. A window
-    /// keeps the amount used, so an upgrade makes room at once.
+    /// When a key's plan changes, its counts carry over as in [`set_quota`](crate::RateLimiter::set_quota).
+    /// So an upgrade makes room in a window at once.
     ///
     /// ```
     /// use tower_weir::{Key, Quota, RateLimiter};

@@ -21,7 +21,6 @@ const KEYS_PER_SHARD: usize = 1000;
 
 pub(super) type KeyShard = CachePadded<Mutex<Shard<Table>>>;
 
-/// The contents of one lock.
 pub(super) struct Shard<T> {
     /// Threads race from the clock to the lock, so the time that never goes back is kept here.
     pub(super) now: Time,

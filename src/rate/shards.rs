@@ -115,7 +115,7 @@ impl RateCore {
         }
     }
 
-    /// Runs `f` on a key's state, which is up to date. Then it wakes whoever that concerned.
+    /// Runs `f` on a key's state, which is up to date, and wakes waiters after unlocking.
     pub(super) fn with<T>(
         &self,
         lookup: Lookup<'_>,

@@ -60,7 +60,6 @@ impl Bucket {
             .filter(|&span| span <= Nanos::FOREVER)
     }
 
-    /// The first time from `now` on at which `cost` tokens are available.
     pub(crate) fn due(&self, now: Time, cost: u64) -> Option<Time> {
         let spare = self.units(self.rate.burst.checked_sub(cost)?);
         // Dividing what is owed, and not the mark, usually keeps the division in 64 bits.
@@ -68,13 +67,11 @@ impl Bucket {
         Some(now + wait).filter(|&time| time <= Time::END)
     }
 
-    /// How long it takes to be full, if that ever happens.
     #[inline]
     pub(crate) fn until_full(&self, now: Time) -> Option<Nanos> {
         self.time_to_earn(self.owed(now))
     }
 
-    /// Takes tokens whether or not they are available.
     #[inline]
     pub(crate) fn take(&mut self, at: Time, cost: u64) {
         self.mark = self

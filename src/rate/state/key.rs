@@ -31,8 +31,7 @@ pub(super) struct Extras {
     reset: u64,
     /// Until when the charges that it wiped would have counted.
     wiped_until: Time,
-    /// The quota again, charged only by requests that have ended and kept their charge. When it is
-    /// used up the key is locked out. Requests still in flight may yet get their charge back.
+    /// The quota again, charged only by requests that have ended, because those in flight may yet be refunded.
     pub(super) kept: Option<Meters>,
     pub(super) locked_until: Time,
     /// The time of the latest booking that has been charged. Each one moves it, if only by 1 ns.
@@ -92,7 +91,7 @@ impl KeyState {
         self.meters.only_bucket(now).filter(|_| !has_more)
     }
 
-    /// Brings the state up to date, and grants every waiter whose time has come.
+    /// Brings the state up to date.
     pub(crate) fn serve(&mut self, access: &mut Access<'_>) {
         if self.queue.is_some() {
             self.serve_queue(access);

@@ -24,8 +24,7 @@ impl KeyState {
         Some(self.extras.as_ref()?.locked_until).filter(|&end| end > now)
     }
 
-    /// Counts a request that has ended. The key is locked out if another that costs `attempt` would
-    /// not fit beside those that have ended.
+    /// Counts a request that has ended, and locks the key out if another `attempt` would not fit.
     pub(crate) fn keep(
         &mut self,
         access: &mut Access<'_>,

@@ -48,7 +48,6 @@ impl Meters {
         Self::new(SmallVec::from_buf([Meter::Bucket(bucket)]))
     }
 
-    /// The bucket, if there is no other meter and no pause.
     pub(crate) fn only_bucket(&self, now: Time) -> Option<&Bucket> {
         let [Meter::Bucket(only)] = &self.all[..] else {
             return None;
@@ -178,7 +177,6 @@ impl Meters {
         self.paused_until = self.paused_until.max(due);
     }
 
-    /// How long each bucket takes to be full.
     pub(crate) fn until_full(&self, now: Time) -> [Nanos; Quota::MAX_PARTS] {
         std::array::from_fn(|index| match self.present().get(index) {
             Some(Meter::Bucket(bucket)) => bucket.until_full(now).unwrap_or(Nanos::FOREVER),

@@ -75,7 +75,6 @@ impl Pace {
     }
 }
 
-/// How a provider answered a call.
 #[derive(Clone, Copy)]
 pub(crate) struct ProviderAnswer {
     pub(crate) sent: Time,
@@ -112,7 +111,7 @@ pub(super) struct PaceFinder {
 }
 
 impl PaceFinder {
-    /// The quota's fastest rate.
+    /// The quota's fastest rate, in tokens a second.
     pub(super) fn ceiling(quota: &Quota) -> f64 {
         let rates = quota
             .parts()

@@ -47,8 +47,6 @@ impl Meter {
 }
 
 impl Meters {
-    /// Moves to another quota.
-    ///
     /// Each new part takes over the old meter of its kind and period. The other parts take over
     /// the remaining meters of their kind in order, and any that find none start full.
     pub(crate) fn set_quota(&mut self, now: Time, quota: &Quota) {

@@ -30,7 +30,7 @@ pub(crate) struct Table {
     /// After a pass that could free only one key: that key's rank, and how many more times the
     /// newest key may be evicted without a pass, if it ranks no higher.
     lone_victim: (f64, u8),
-    /// After a pass that found too few keys without waiters, this many evictions are skipped.
+    /// It is set by a pass that found too few keys without waiters.
     evictions_to_skip: usize,
     /// `None` unless keys can be locked out.
     traces: Option<Traces>,

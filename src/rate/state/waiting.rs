@@ -9,7 +9,6 @@ use crate::limit::grant::Receipt;
 use crate::limit::queue::QueuePlace;
 use crate::time::Time;
 
-/// What a waiter learns when it looks.
 pub(crate) enum QueueProgress {
     Decided(Result<Receipt, Shortage>),
     SleepUntil(Time),

@@ -142,7 +142,6 @@ impl Window {
         }
     }
 
-    /// The first time from `now` on at which `cost` tokens are available.
     pub(crate) fn due(&self, now: Time, cost: u64) -> Option<Time> {
         let room = self.rule.count.checked_sub(cost)?;
         if self.used <= room {
@@ -152,7 +151,6 @@ impl Window {
         Some(expiry.max(now)).filter(|&due| due <= Time::END)
     }
 
-    /// Notes the serial of the charge that follows, if that will be its first.
     pub(super) fn begin(&mut self, serial: u64) {
         if self.entries.is_empty() {
             self.since = Since(serial);
@@ -164,7 +162,6 @@ impl Window {
         self.expiry_of(at) > now
     }
 
-    /// Takes tokens whether or not they are available.
     pub(crate) fn take(&mut self, at: Time, cost: u64) {
         if cost == 0 {
             return;
@@ -180,7 +177,6 @@ impl Window {
         }
     }
 
-    /// Takes tokens that stop counting at `expiry`.
     pub(crate) fn take_until(&mut self, expiry: Time, cost: u64) {
         self.used = self.used.saturating_add(cost);
         let is_full = self.entries.len() == MAX_ENTRIES;
