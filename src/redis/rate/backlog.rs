@@ -5,6 +5,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::sync::{Notify, Semaphore};
 
+use super::claim::Claim;
 use super::tokens::SharedTokens;
 use crate::quota::value::{Part, Quota};
 use crate::time::{Nanos, Time};
@@ -12,7 +13,6 @@ use crate::time::{Nanos, Time};
 /// How much of the rate one replica books ahead. It must cover a round trip.
 pub(super) const BOOK_AHEAD: Nanos = Nanos::from_millis(50);
 
-/// What the waiters for one key share.
 pub(super) struct Backlog {
     /// The quota of the latest arrival, for which `due` holds.
     quota: Option<Quota>,
@@ -32,7 +32,6 @@ pub(super) struct Backlog {
 
 impl Default for Backlog {
     fn default() -> Self {
-        let outage_turn = Arc::new(Semaphore::new(1));
         Self {
             quota: None,
             unbooked: 0,
@@ -40,7 +39,7 @@ impl Default for Backlog {
             spare: Vec::new(),
             given_back: Arc::default(),
             looked_at: Time::EPOCH,
-            outage_turn,
+            outage_turn: Arc::new(Semaphore::new(1)),
         }
     }
 }
@@ -55,7 +54,8 @@ pub(super) fn interval<'a>(parts: impl Iterator<Item = &'a Part>) -> f64 {
 
 impl Backlog {
     /// Returns the earliest time at which the newcomer's tokens could come.
-    pub(super) fn join(&mut self, quota: &Quota, cost: u64, first_due: Option<Time>) -> Time {
+    pub(super) fn join(&mut self, claim: &Claim, first_due: Option<Time>) -> Time {
+        let (quota, cost) = (&claim.quota, claim.cost);
         let is_same_quota = self.quota.replace(*quota) == Some(*quota);
         self.due = self
             .due
@@ -82,11 +82,11 @@ impl Backlog {
     /// The earliest spare booking that suits a waiter. If none does, all are returned to be dropped.
     pub(super) fn adopt(
         &mut self,
-        quota: &Quota,
-        cost: u64,
-        (now, deadline): (Time, Time),
+        claim: &Claim,
+        now: Time,
+        deadline: Time,
     ) -> Result<SharedTokens, Vec<SharedTokens>> {
-        self.take_suitable(quota, cost, (now, deadline))
+        self.take_suitable(&claim.quota, claim.cost, now, deadline)
             .ok_or_else(|| self.take_spare())
     }
 
@@ -94,7 +94,8 @@ impl Backlog {
         &mut self,
         quota: &Quota,
         cost: u64,
-        (now, deadline): (Time, Time),
+        now: Time,
+        deadline: Time,
     ) -> Option<SharedTokens> {
         // One that is long past would let its tokens out on top of later ones.
         let suits = |spare: &SharedTokens| {
@@ -108,8 +109,7 @@ impl Backlog {
     /// Swaps `booking` for an earlier spare one, if there is one that suits.
     pub(super) fn trade_in(&mut self, booking: &mut SharedTokens, now: Time) {
         let sooner = booking.due() - Nanos(1);
-        if let Some(earlier) =
-            self.take_suitable(&booking.quota, booking.receipt.cost, (now, sooner))
+        if let Some(earlier) = self.take_suitable(&booking.quota, booking.receipt.cost, now, sooner)
         {
             self.keep_spare(std::mem::replace(booking, earlier));
         }

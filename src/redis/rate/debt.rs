@@ -1,5 +1,6 @@
 //! The tokens that one key has been granted without the store.
 
+use super::claim::Claim;
 use super::ops::{RateOp, RateVerb};
 use crate::limit::grant::{ChargedAt, Kinds};
 use crate::limit::interface::Refund;
@@ -33,15 +34,10 @@ impl Debts {
     }
 
     /// Takes a refund off the debt that its charge went to. Returns how much it took.
-    pub(super) fn put_back(
-        &mut self,
-        now: Time,
-        (quota, is_plan): (&Quota, bool),
-        refund: &Refund,
-    ) -> Option<Refund> {
-        let under_quota = self.0.iter().position(|debt| debt.quota == *quota);
+    pub(super) fn put_back(&mut self, now: Time, claim: &Claim, refund: &Refund) -> Option<Refund> {
+        let under_quota = self.0.iter().position(|debt| debt.quota == claim.quota);
         let last = self.0.len().checked_sub(1);
-        let index = match (is_plan, refund.at) {
+        let index = match (claim.is_plan, refund.at) {
             (true, _) => under_quota,
             // A request without a plan was charged under the default, unless that has changed since.
             (false, Some(_)) => under_quota.or(last),

@@ -8,13 +8,13 @@ use std::time::Duration;
 
 use futures_util::future::{Either, TryFutureExt, select};
 
+use super::claim::Claim;
 use super::known::Known;
 use super::ops::Locks;
 use super::recovery::{Step, Taken};
 use super::shared::SharedRate;
 use super::stock::{Errand, Supply};
 use super::tokens::{SharedTokens, local_receipt};
-use crate::key::Key;
 use crate::limit::admit::wait;
 use crate::limit::common::Common;
 use crate::limit::decision::{Decision, Demand, Reply, Terms};
@@ -22,7 +22,6 @@ use crate::limit::grant::{ChargedAt, Grant, Kinds, Receipt};
 use crate::limit::interface::{Adjustment, Limit, RateLimit, Refund, Sending};
 use crate::limit::snapshot::Snapshot;
 use crate::limit::usage::{Levels, hold_back};
-use crate::quota::value::Quota;
 use crate::rate::state::shortage::Shortage;
 use crate::redis::replica::attended;
 use crate::redis::scripts::rate_units;
@@ -40,14 +39,12 @@ enum Local {
 
 impl Known {
     /// Repeats the last refusal, if that still holds for this request.
-    fn repeat_refusal(&self, now: Time, quota: &Quota, cost: u64) -> Option<Time> {
-        let meters = self
-            .meters
-            .as_ref()
-            .filter(|_| now < self.refusal.holds_until)?;
-        if cost < self.refusal.cost || !meters.follows(quota) {
+    fn repeat_refusal(&self, now: Time, claim: &Claim) -> Option<Time> {
+        let cost = claim.cost;
+        if now >= self.refusal.holds_until || cost < self.refusal.cost {
             return None;
         }
+        let meters = self.meters_under(&claim.quota)?;
         let later = meters.due(now, cost).filter(|_| cost > self.refusal.cost);
         Some(self.refusal.due.max(later.unwrap_or_default()))
     }
@@ -55,23 +52,17 @@ impl Known {
 
 impl SharedRate {
     #[inline]
-    fn decide_locally(
-        self: &Arc<Self>,
-        key: Option<Key>,
-        quota: &Quota,
-        cost: u64,
-        now: Time,
-    ) -> Local {
-        let horizon = self.usable_horizon(key);
+    fn decide_locally(self: &Arc<Self>, claim: &Claim, now: Time) -> Local {
+        let horizon = self.usable_horizon(claim.key);
         let mut errand = None;
-        let local = self.with_known(key, |known| {
+        let local = self.with_known(claim.key, |known| {
             let mut due = None;
             if horizon > Nanos::ZERO {
-                let draw = known.take_from_stock(&self.journal, now, quota, cost, horizon);
+                let draw = known.take_from_stock(&self.journal, now, claim, horizon);
                 errand = draw.errand;
                 if let (Some(Errand::Start(_)), Some(stock)) = (&errand, &mut known.stock) {
                     // This is under the key's lock, which `set_quota` takes after its change.
-                    stock.is_default = *quota == self.quota();
+                    stock.is_default = claim.quota == self.quota();
                 }
                 match draw.supply {
                     Supply::Granted => return Local::FromStock,
@@ -79,14 +70,14 @@ impl SharedRate {
                     Supply::AskTheStore => {}
                 }
             }
-            match due.or_else(|| known.repeat_refusal(now, quota, cost)) {
+            match due.or_else(|| known.repeat_refusal(now, claim)) {
                 Some(due) if known.locked_until > now => Local::Short(Shortage::LockedUntil(due)),
                 Some(due) => Local::Short(Shortage::TooLate(Some(due))),
                 None => Local::Unknown,
             }
         });
         if let Some(errand) = errand {
-            self.run_errand(key, errand);
+            self.run_errand(claim.key, errand);
         }
         local.unwrap_or(Local::Unknown)
     }
@@ -108,17 +99,17 @@ impl SharedRate {
         terms: &Terms<'_>,
         reply: &mut Reply,
     ) -> Decision {
-        let (key, quota) = self.resolve(demand);
-        let cost = demand.cost;
+        let claim = self.resolve(demand);
+        let (key, quota, cost) = (claim.key, &claim.quota, claim.cost);
         let now = self.now();
         let local = match quota.max_cost() {
             _ if quota.is_unlimited() => Local::FromStock,
             most if cost > most => Local::Short(Shortage::TooCostly),
-            _ => self.decide_locally(key, &quota, cost, now),
+            _ => self.decide_locally(&claim, now),
         };
         let known_due = match local {
             Local::FromStock => {
-                return self.admit(local_receipt(now, Kinds::of(&quota), cost), reply);
+                return self.admit(local_receipt(now, Kinds::of(quota), cost), reply);
             }
             Local::Short(Shortage::TooLate(Some(due))) if due <= now.after(terms.max_wait) => {
                 Some(due)
@@ -131,7 +122,7 @@ impl SharedRate {
         }
         if terms.max_wait.is_zero()
             && !self.store().is_up(key)
-            && let Step::Decided(taken) = self.fall_back(key, &quota, cost, Duration::ZERO, now)
+            && let Step::Decided(taken) = self.fall_back(&claim, Duration::ZERO, now)
         {
             return match self.conclude(taken) {
                 Ok(tokens) => self.admit(tokens.spend(), reply),
@@ -163,14 +154,14 @@ impl SharedRate {
     ) -> Result<Option<SharedTokens>, Rejection> {
         loop {
             let changed = pin!(self.quota_changed.notified());
-            let (key, quota) = self.resolve(&demand);
-            if quota.is_unlimited() {
+            let claim = self.resolve(&demand);
+            if claim.quota.is_unlimited() {
                 return Ok(None);
-            } else if demand.cost > quota.max_cost() {
+            } else if claim.cost > claim.quota.max_cost() {
                 return Err(Shortage::TooCostly.rejection(self.now()));
             }
-            let waiting = pin!(self.wait(key, &quota, demand.cost, &terms, known_due.take()));
-            if demand.plan.is_some() || !terms.may_wait {
+            let waiting = pin!(self.wait(&claim, &terms, known_due.take()));
+            if claim.is_plan || !terms.may_wait {
                 return self.conclude(waiting.await).map(Some);
             } else if let Either::Left((taken, _)) = select(waiting, changed).await {
                 return self.conclude(taken).map(Some);
@@ -196,25 +187,23 @@ impl Limit for Arc<SharedRate> {
 
     /// Only the store knows more, and asking it would take a round trip.
     fn check(&self, demand: &Demand, _: Duration) -> Result<(), Rejection> {
-        if demand.cost > self.resolve(demand).1.max_cost() {
+        if demand.cost > self.resolve(demand).quota.max_cost() {
             return Err(Shortage::TooCostly.rejection(self.now()));
         }
         Ok(())
     }
 
     fn queued_for(&self, demand: &Demand) -> usize {
-        self.queues.len_of(self.resolve(demand).0)
+        self.queues.len_of(self.resolve(demand).key)
     }
 
     fn snapshot(&self) -> Snapshot {
+        let admitted = self.replica.admitted.load(Relaxed) + self.known.admitted();
         Snapshot {
             limit: self.quota().max_cost(),
             queued: self.queues.len() + self.common().lines.waiting(),
             keys: self.known.len(),
-            ..self
-                .common()
-                .observer
-                .snapshot(self.replica.admitted.load(Relaxed) + self.known.admitted())
+            ..self.common().observer.snapshot(admitted)
         }
     }
 
@@ -234,9 +223,9 @@ impl Limit for Arc<SharedRate> {
 
 impl RateLimit for Arc<SharedRate> {
     fn give_back(&self, demand: &Demand, receipt: &Receipt) {
-        let (key, quota) = self.resolve(demand);
-        if !quota.is_unlimited() {
-            self.pass_on(key, &quota, receipt);
+        let claim = self.resolve(demand);
+        if !claim.quota.is_unlimited() {
+            self.pass_on(&claim, receipt);
         }
     }
 
@@ -246,43 +235,42 @@ impl RateLimit for Arc<SharedRate> {
     }
 
     fn charge_more(&self, demand: &Demand, first: Option<ChargedAt>, tokens: u64) -> ChargedAt {
-        self.charge_further(&self.target(demand), first, tokens)
+        self.charge_further(&self.resolve(demand), first, tokens)
     }
 
     fn refund(&self, demand: &Demand, refunds: &[Refund]) {
-        let target = self.target(demand);
-        refunds
-            .iter()
-            .for_each(|refund| self.refund_one(&target, refund));
+        let claim = self.resolve(demand);
+        for refund in refunds {
+            self.refund_one(&claim, refund);
+        }
     }
 
     fn max_charge(&self, demand: &Demand) -> u64 {
-        rate_units::max_charge(&self.resolve(demand).1)
+        rate_units::max_charge(&self.resolve(demand).quota)
     }
 
     fn adjust(&self, demand: &Demand, at: Option<ChargedAt>, adjustment: Adjustment) {
-        let target = self.target(demand);
+        let claim = self.resolve(demand);
         match (adjustment, at) {
-            _ if target.quota.is_unlimited() => {}
+            _ if claim.quota.is_unlimited() => {}
             (Adjustment::Keep(keep), Some(at)) if self.may_be_locked() => {
-                self.keep(&target, at, demand.cost, keep)
+                self.keep(&claim, at, keep)
             }
-            (Adjustment::Pause(length), _) => self.pause(target.key, &target.quota, length),
+            (Adjustment::Pause(length), _) => self.pause(claim.key, &claim.quota, length),
             // Layers rule out learning a pace and following a count.
             _ => {}
         }
     }
 
     fn levels(&self, demand: &Demand) -> Levels {
-        let ((key, quota), now) = (self.resolve(demand), self.now());
-        let levels = self.with_known(key, |known| {
+        let (claim, now) = (self.resolve(demand), self.now());
+        let levels = self.with_known(claim.key, |known| {
             // During an outage the fleet's balance is not known, so there is nothing true to report.
-            let meters = known.meters.as_ref().filter(|_| known.allowance.is_none());
-            let mut levels = meters
-                .filter(|meters| meters.follows(&quota))?
-                .levels(now, demand.cost);
-            let closed_for = now.until(known.locked_until.max(known.paused_until));
-            hold_back(&mut levels, closed_for);
+            if known.allowance.is_some() {
+                return None;
+            }
+            let mut levels = known.meters_under(&claim.quota)?.levels(now, claim.cost);
+            hold_back(&mut levels, now.until(known.closed_until()));
             Some(levels)
         });
         levels.flatten().unwrap_or_default()

@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::claim::Claim;
 use super::debt::{Debt, Debts};
 use super::ops::{RateOp, RateVerb};
 use crate::clock::{Clock, Deadline};
@@ -75,7 +76,8 @@ impl Journal {
     pub(super) fn borrow(
         self: &Arc<Self>,
         key: Option<Key>,
-        (quota, share): (&Quota, &Meters),
+        quota: &Quota,
+        share: &Meters,
         change: impl FnOnce(&mut Debt),
     ) {
         let entries = &mut *self.entries.lock();
@@ -89,15 +91,10 @@ impl Journal {
     }
 
     /// See [`Debts::put_back`].
-    pub(super) fn put_back(
-        &self,
-        key: Option<Key>,
-        quota: (&Quota, bool),
-        refund: &Refund,
-    ) -> Option<Refund> {
+    pub(super) fn put_back(&self, claim: &Claim, refund: &Refund) -> Option<Refund> {
         let mut entries = self.entries.lock();
-        let debts = &mut entries.by_key.get_mut(&key)?.debts;
-        debts.put_back(self.clock.now(), quota, refund)
+        let debts = &mut entries.by_key.get_mut(&claim.key)?.debts;
+        debts.put_back(self.clock.now(), claim, refund)
     }
 
     pub(super) fn debts(&self, key: Option<Key>) -> Debts {

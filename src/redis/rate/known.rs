@@ -7,6 +7,7 @@ use std::time::Duration;
 use crossbeam_utils::CachePadded;
 use hashbrown::HashTable;
 
+use super::ops::RateAnswer;
 use super::outage::Allowance;
 use super::stock::{DemandRate, Stock};
 use crate::key::Key;
@@ -76,6 +77,26 @@ pub(super) struct LastRefusal {
 }
 
 impl Known {
+    /// Takes the store's word for the key's counts, which ends its outage.
+    pub(super) fn hear(&mut self, answer: &RateAnswer, quota: &Quota, now: Time) {
+        self.meters = Some(answer.meters(quota, now));
+        self.heard_at = now;
+        self.serial = answer.receipt.charge.serial;
+        self.allowance = None;
+    }
+
+    pub(super) fn meters_under(&self, quota: &Quota) -> Option<&Meters> {
+        self.meters.as_ref().filter(|meters| meters.follows(quota))
+    }
+
+    pub(super) fn was_on_other_than(&self, quota: &Quota) -> bool {
+        self.meters.as_ref().is_some_and(|old| !old.follows(quota))
+    }
+
+    pub(super) fn closed_until(&self) -> Time {
+        self.locked_until.max(self.paused_until)
+    }
+
     /// The quota that the key was last on, as far as this replica knows.
     pub(super) fn last_quota(&self) -> Option<Quota> {
         let alone = self.allowance.as_ref().map(|allowance| allowance.quota);
@@ -84,21 +105,13 @@ impl Known {
 
     /// How much would be lost by forgetting the key. At 0, nothing would be.
     fn worth(&self, now: Time) -> f64 {
-        let meters = self.allowance.as_ref().map(|allowance| &allowance.meters);
-        let spent = meters
-            .or(self.meters.as_ref())
-            .map_or(0.0, |meters| meters.spent(now));
+        let (meters, locked_alone) = match &self.allowance {
+            Some(alone) => (Some(&alone.meters), alone.locked_until),
+            None => (self.meters.as_ref(), Time::EPOCH),
+        };
+        let spent = meters.map_or(0.0, |meters| meters.spent(now));
         let is_recent = now < self.heard_at + Nanos::SECOND;
-        let locked_alone = self
-            .allowance
-            .as_ref()
-            .map(|allowance| allowance.locked_until);
-        if self
-            .locked_until
-            .max(self.paused_until)
-            .max(locked_alone.unwrap_or_default())
-            > now
-        {
+        if self.closed_until().max(locked_alone) > now {
             3.0 + spent
         } else if self.stock.is_some() {
             2.0
@@ -169,7 +182,8 @@ impl KnownKeys {
     pub(super) fn update<T>(
         &self,
         common: &Common,
-        (key, now): (Option<Key>, Time),
+        key: Option<Key>,
+        now: Time,
         f: impl FnOnce(&mut Known) -> T,
     ) -> T {
         let (hash, shard) = self.shard(common, key);
@@ -184,10 +198,8 @@ impl KnownKeys {
             key,
             ..Known::default()
         };
-        let result = f(&mut table
-            .insert_unique(hash, (hash, known), |entry| entry.0)
-            .get_mut()
-            .1);
+        let entry = table.insert_unique(hash, (hash, known), |entry| entry.0);
+        let result = f(&mut entry.into_mut().1);
         let growth = table.len() as f64 - before as f64;
         drop(shard);
         common.observer.add(Gauge::Keys, growth);
@@ -196,11 +208,9 @@ impl KnownKeys {
 
     pub(super) fn for_each(&self, mut f: impl FnMut(&mut Known)) {
         for shard in &self.shards {
-            shard
-                .lock()
-                .table
-                .iter_mut()
-                .for_each(|entry| f(&mut entry.1));
+            for (_, known) in &mut shard.lock().table {
+                f(known);
+            }
         }
     }
 }

@@ -9,11 +9,12 @@ use crate::error::ConfigError;
 use crate::key::Key;
 use crate::limit::admit::acquire;
 use crate::limit::decision::Demand;
+use crate::limit::grant::Kinds;
 use crate::limit::interface::{Adjustment, Limit, RateLimit, settle_directly};
 use crate::limit::labels::Kind;
 use crate::limit::snapshot::Snapshot;
 use crate::limit::usage::Usage;
-use crate::quota::value::{Part, Quota};
+use crate::quota::value::Quota;
 use crate::redis::backend::OnFailure;
 use crate::redis::replica::Replica;
 use crate::redis::scripts::rate_units;
@@ -149,14 +150,6 @@ impl RedisRateLimiter {
 
     /// [`RateLimiter::pause`](crate::RateLimiter::pause), for every key on every replica. It is sent in the
     /// background. The other replicas follow at once for requests without a key, and within a second for the rest.
-    ///
-    /// ```
-    /// use std::time::Duration;
-    ///
-    /// fn on_quota_exceeded(provider: &tower_weir::RedisRateLimiter) {
-    ///     provider.pause(Duration::from_secs(30));
-    /// }
-    /// ```
     pub fn pause(&self, length: Duration) {
         self.0.pause_all(length);
     }
@@ -208,11 +201,7 @@ impl RedisRateLimiter {
     }
 
     pub(crate) fn check(quota: &Quota, prefetch: Duration) -> Result<(), ConfigError> {
-        let has_window = quota
-            .parts()
-            .iter()
-            .any(|part| matches!(part, Part::Window(_)));
-        if has_window && !prefetch.is_zero() {
+        if Kinds::of(quota).windows && !prefetch.is_zero() {
             let cause = "tokens that are bought ahead could be spent in another window";
             return Err(ConfigError(format!(
                 r#"`prefetch` cannot be combined with "{quota}": {cause}"#
@@ -297,15 +286,8 @@ impl<'a> RedisRateScope<'a> {
 
     /// [`RedisRateLimiter::usage`] for this key. Give the key's [plan](Self::with_plan) if it has one.
     pub async fn usage(self) -> Result<Vec<Usage>, Rejection> {
-        Ok(self
-            .limiter
-            .0
-            .peek(&self.demand(0))
-            .await?
-            .1
-            .iter()
-            .map(Usage::new)
-            .collect())
+        let (_, levels) = self.limiter.0.peek(&self.demand(0)).await?;
+        Ok(levels.iter().map(Usage::new).collect())
     }
 
     /// [`RateScope::set_used`](crate::RateScope::set_used). Every replica follows within a second.

@@ -1,6 +1,7 @@
 //! A rate limit whose state is in a store.
 
 pub(crate) mod backlog;
+pub(crate) mod claim;
 pub(crate) mod corrections;
 pub(crate) mod debt;
 pub(crate) mod decide;

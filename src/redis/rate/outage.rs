@@ -106,21 +106,18 @@ fn share_of(part: Part, known: Option<&Meter>, replicas: u64, now: Time) -> Mete
     let missing = capacity as f64 - balance;
     match part {
         Part::Bucket(Rate { count, period, .. }) => {
-            let rate = match Some(period * replicas).filter(|&period| period < Nanos(1 << 62)) {
-                Some(period) => Rate {
-                    count,
-                    period,
-                    burst: capacity,
-                },
-                None => Rate {
-                    count: count / replicas,
-                    period,
-                    burst: capacity,
-                },
+            let (count, period) = match period * replicas {
+                longer if longer < Nanos(1 << 62) => (count, longer),
+                _ => (count / replicas, period),
+            };
+            let rate = Rate {
+                count,
+                period,
+                burst: capacity,
             };
             // Whole tokens are converted exactly, so rounding never takes one away.
-            let units = missing as u128 * u128::from(rate.period)
-                + (missing.fract() * rate.period.as_f64()) as u128;
+            let units =
+                missing as u128 * u128::from(period) + (missing.fract() * period.as_f64()) as u128;
             Meter::Bucket(Bucket::owing(rate, now, units))
         }
         Part::Window(rule) => {

@@ -5,6 +5,7 @@
 
 use std::time::Duration;
 
+use super::claim::Claim;
 use super::known::{LastRefusal, end_of};
 use super::ops::RateVerb;
 use super::shared::SharedRate;
@@ -26,11 +27,8 @@ impl SharedRate {
             known.paused_until > before
         });
         if is_longer {
-            self.owe(
-                key,
-                quota,
-                RateVerb::Pause(self.store().now() + Nanos::from(length)),
-            );
+            let until = self.store().now() + Nanos::from(length);
+            self.owe(key, quota, RateVerb::Pause(until));
         }
     }
 
@@ -64,8 +62,7 @@ impl SharedRate {
     /// would stretch or shrink, and under a default of windows alone the key may have no bucket.
     pub(super) fn needs_pause_key(&self, key: Option<Key>, quota: &Quota, now: Time) -> bool {
         let has_doubts = self.with_known(key, |known| {
-            let is_new_quota = known.meters.as_ref().is_some_and(|old| !old.follows(quota));
-            is_new_quota || known.paused_until > now
+            known.was_on_other_than(quota) || known.paused_until > now
         });
         has_doubts == Some(true) || !Kinds::of(&self.quota.read()).buckets
     }
@@ -88,12 +85,11 @@ impl SharedRate {
     }
 
     /// Asks the store whether another replica has paused the key.
-    pub(super) async fn look_for_pause(&self, key: Option<Key>, quota: &Quota) {
-        let peek = self.op(quota, RateVerb::Peek { as_plan: true });
+    pub(super) async fn look_for_pause(&self, claim: &Claim) {
         let asked = self.now();
-        if let Ok(answer) = self.store().ask(key, &peek).await {
+        if let Ok(answer) = self.ask(claim, RateVerb::Peek { as_plan: true }).await {
             let until = end_of(answer.paused_for, asked);
-            self.update_known(key, asked, |known| {
+            self.update_known(claim.key, asked, |known| {
                 known.paused_until = until.max(known.paused_until)
             });
         }

@@ -12,6 +12,7 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
+use super::claim::Claim;
 use super::journal::Journal;
 use super::known::Known;
 use super::shared::SharedRate;
@@ -32,16 +33,16 @@ impl Known {
         &mut self,
         journal: &Arc<Journal>,
         now: Time,
-        quota: &Quota,
-        cost: u64,
+        claim: &Claim,
         horizon: Nanos,
     ) -> Draw {
-        self.demand.record(now, cost, horizon);
-        match self.stock.as_mut().filter(|stock| stock.follows(quota)) {
-            Some(stock) => stock.take(now, cost, self.heard_at),
+        self.demand.record(now, claim.cost, horizon);
+        let stock = self.stock.as_mut();
+        match stock.filter(|stock| stock.follows(&claim.quota)) {
+            Some(stock) => stock.take(now, claim.cost, self.heard_at),
             None => Draw {
                 supply: Supply::AskTheStore,
-                errand: self.start_stock(journal, now, quota, cost, horizon),
+                errand: self.start_stock(journal, now, claim, horizon),
             },
         }
     }
@@ -53,25 +54,25 @@ impl Known {
         &mut self,
         journal: &Arc<Journal>,
         now: Time,
-        quota: &Quota,
-        cost: u64,
+        claim: &Claim,
         horizon: Nanos,
     ) -> Option<Errand> {
-        let smallest = cost.saturating_mul(SMALLEST_BATCH);
+        let smallest = claim.cost.saturating_mul(SMALLEST_BATCH);
         let was_refused = now < self.refusal.holds_until + Nanos::SECOND;
         let is_wanted = was_refused || self.demand.expected(horizon) >= smallest;
         let is_possible = self.stock.is_none() && self.paused_until <= now;
-        if !is_possible || !is_wanted || largest_batch(quota, horizon) < smallest {
+        if !is_possible || !is_wanted || largest_batch(&claim.quota, horizon) < smallest {
             return None;
         }
         let running_low = Arc::new(Notify::new());
         self.stock = Some(Box::new(Stock {
             journal: journal.clone(),
             key: self.key,
-            quota: *quota,
+            quota: claim.quota,
             is_default: false,
             tokens: 0,
-            booked: (0, Time::EPOCH),
+            booked: 0,
+            booked_for: Time::EPOCH,
             last_wait: (self.refusal.due - self.heard_at).min(Nanos::SECOND),
             low_water: None,
             running_low: running_low.clone(),
@@ -129,9 +130,8 @@ impl SharedRate {
         match errand {
             Errand::TopUp(running_low) => running_low.notify_one(),
             Errand::Start(running_low) => {
-                self.store()
-                    .runtime()
-                    .spawn(keep_stocked(Arc::downgrade(self), key, running_low));
+                let task = keep_stocked(Arc::downgrade(self), key, running_low);
+                self.store().runtime().spawn(task);
             }
         }
     }
@@ -177,14 +177,17 @@ impl SharedRate {
                 (stock.quota, stock.next_batch(demand, horizon), stock.tokens)
             })?;
         let order = batch.saturating_sub(held);
+        let claim = Claim {
+            key,
+            quota,
+            is_plan: true,
+            cost: order,
+        };
         let taken = match order {
             0 => None,
-            _ => self
-                .take(key, &quota, order, LONGEST_BOOKING)
-                .await
-                .ok()
-                .and_then(Result::ok),
+            _ => self.take(&claim, LONGEST_BOOKING).await.ok(),
         };
+        let taken = taken.and_then(Result::ok);
         let now = self.now();
         let due = taken.as_ref().map_or(now, SharedTokens::due);
         let expires = self.with_stock(key, running_low, |stock, _| {
@@ -193,7 +196,8 @@ impl SharedRate {
             stock.low_water = (order == 0 || taken.is_some()).then_some(low_water);
             let granted = if taken.is_some() { order } else { 0 };
             if due > now {
-                stock.booked = (granted, due);
+                stock.booked = granted;
+                stock.booked_for = due;
             } else {
                 // As a booking, they would not be due for a request that has read the clock already.
                 stock.tokens += granted;
@@ -218,11 +222,8 @@ async fn keep_stocked(limit: Weak<SharedRate>, key: Option<Key>, running_low: Ar
         };
         let time_left = shared.now().until(expires);
         drop(shared);
-        if Deadline::after(time_left)
-            .limit(running_low.notified())
-            .await
-            .is_none()
-        {
+        let ran_low = Deadline::after(time_left).limit(running_low.notified());
+        if ran_low.await.is_none() {
             break;
         }
     }

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::claim::Claim;
 use super::debt::Debt;
 use super::known::Known;
 use super::outage::Allowance;
 use super::shared::SharedRate;
 use super::tokens::{SharedTokens, local_receipt};
-use crate::key::Key;
 use crate::limit::grant::Kinds;
 use crate::quota::value::Quota;
 use crate::rate::state::shortage::Shortage;
@@ -76,7 +76,7 @@ impl SharedRate {
             debt.add(now, due, tokens);
             debt.is_lifted |= self.replica.on_failure() == OnFailure::Allow;
         };
-        self.journal.borrow(key, (quota, meters), add);
+        self.journal.borrow(key, quota, meters, add);
         add(granted.under(quota, meters));
         meters.take(due, tokens);
     }
@@ -84,19 +84,16 @@ impl SharedRate {
     /// Decides without the store, and books at most `ahead`.
     pub(super) fn fall_back(
         self: &Arc<Self>,
-        key: Option<Key>,
-        quota: &Quota,
-        cost: u64,
+        claim: &Claim,
         ahead: Duration,
         deadline: Time,
     ) -> Step {
-        let retry_time = |due| self.retry_time(key, quota, cost, due);
-        let taken = match self.take_from_allowance(key, quota, cost, ahead) {
-            Some(Ok(due)) => Ok(Ok(self.tokens(
-                key,
-                quota,
-                local_receipt(due, Kinds::of(quota), cost),
-            ))),
+        let retry_time = |due| self.retry_time(claim, due);
+        let taken = match self.take_from_allowance(claim, ahead) {
+            Some(Ok(due)) => {
+                let receipt = local_receipt(due, Kinds::of(&claim.quota), claim.cost);
+                Ok(Ok(self.tokens(claim, receipt)))
+            }
             Some(Err(Shortage::TooLate(Some(due)))) if due <= deadline => {
                 return Step::DueAt(retry_time(due));
             }
@@ -116,9 +113,7 @@ impl SharedRate {
     /// Returns when the tokens are due, or `None` if this limit grants nothing in an outage.
     fn take_from_allowance(
         &self,
-        key: Option<Key>,
-        quota: &Quota,
-        cost: u64,
+        claim: &Claim,
         ahead: Duration,
     ) -> Option<Result<Time, Shortage>> {
         let now = self.now();
@@ -127,10 +122,10 @@ impl SharedRate {
             return None;
         }
         let all_paused_until = now.after(self.all_paused_for());
-        Some(self.update_known(key, now, |known| {
+        Some(self.update_known(claim.key, now, |known| {
             let locked_until = known.locked_until;
             let paused_until = known.paused_until.max(all_paused_until);
-            let allowance = self.allowance(known, quota, now);
+            let allowance = self.allowance(known, &claim.quota, now);
             let locked_until = locked_until.max(allowance.locked_until);
             let is_paused = paused_until > now;
             if is_paused {
@@ -139,9 +134,9 @@ impl SharedRate {
             let due = match on_failure {
                 OnFailure::Allow if !is_paused => now,
                 _ if locked_until > now => return Err(Shortage::LockedUntil(locked_until)),
-                _ => Shortage::check(&allowance.meters, now, cost, now.after(ahead))?,
+                _ => Shortage::check(&allowance.meters, now, claim.cost, now.after(ahead))?,
             };
-            self.grant_alone(known, quota, (now, due), cost);
+            self.grant_alone(known, &claim.quota, (now, due), claim.cost);
             Ok(due)
         }))
     }
@@ -150,15 +145,12 @@ impl SharedRate {
     ///
     /// A share can be days from its next token while the store, once it is back, has plenty. So only
     /// what the store itself last said can send a client away for long.
-    pub(super) fn retry_time(&self, key: Option<Key>, quota: &Quota, cost: u64, due: Time) -> Time {
+    pub(super) fn retry_time(&self, claim: &Claim, due: Time) -> Time {
         let now = self.now();
-        let last_heard = self.with_known(key, |known| {
-            let meters = known.meters.as_ref().filter(|meters| meters.follows(quota));
-            meters
-                .and_then(|meters| meters.due(now, cost))
-                .unwrap_or_default()
-                .max(known.locked_until)
-                .max(known.paused_until)
+        let last_heard = self.with_known(claim.key, |known| {
+            let meters = known.meters_under(&claim.quota);
+            let due = meters.and_then(|meters| meters.due(now, claim.cost));
+            due.unwrap_or_default().max(known.closed_until())
         });
         let soon = now.after(self.all_paused_for()).max(now + RETRY_WITHIN);
         due.min(last_heard.unwrap_or_default().max(soon))

@@ -9,16 +9,17 @@ use crossbeam_utils::atomic::AtomicCell;
 use parking_lot::RwLock;
 use tokio::sync::Notify;
 
+use super::claim::Claim;
 use super::journal::Journal;
 use super::known::{Known, KnownKeys, LastRefusal, end_of};
-use super::ops::{Locks, RateOp, RateVerb};
+use super::ops::{Locks, RateAnswer, RateOp, RateVerb};
 use super::queue::Queues;
 use crate::key::Key;
 use crate::limit::decision::Demand;
 use crate::limit::labels::Gauge;
 use crate::limit::usage::{Levels, hold_back};
 use crate::quota::value::Quota;
-use crate::redis::link::{Store, store_down};
+use crate::redis::link::{Failure, Store, store_down};
 use crate::redis::replica::Replica;
 use crate::redis::store::Flush;
 use crate::rejection::Rejection;
@@ -64,7 +65,6 @@ impl SharedRate {
         self.journal.clock.now()
     }
 
-    /// Runs `f` under a lock, if the key is known.
     #[inline]
     pub(super) fn with_known<T>(
         &self,
@@ -74,14 +74,13 @@ impl SharedRate {
         self.known.get(&self.replica.common, key, f)
     }
 
-    /// Runs `f` under a lock, on a blank entry if the key is new.
     pub(super) fn update_known<T>(
         &self,
         key: Option<Key>,
         now: Time,
         f: impl FnOnce(&mut Known) -> T,
     ) -> T {
-        self.known.update(&self.replica.common, (key, now), f)
+        self.known.update(&self.replica.common, key, now, f)
     }
 
     pub(crate) fn quota(&self) -> Quota {
@@ -94,10 +93,8 @@ impl SharedRate {
             self.known
                 .for_each(|known| known.stock.iter_mut().for_each(|s| s.is_default = false));
             self.quota_changed.notify_waiters();
-            self.replica
-                .common
-                .observer
-                .configured(quota.max_cost(), quota);
+            let observer = &self.replica.common.observer;
+            observer.configured(quota.max_cost(), quota);
         }
     }
 
@@ -124,14 +121,18 @@ impl SharedRate {
         }
     }
 
-    /// The key that is charged, and its quota. Requests without a key share one for each plan.
+    /// Requests without a key share one for each plan.
     #[inline]
-    pub(super) fn resolve(&self, demand: &Demand) -> (Option<Key>, Quota) {
-        let key = demand.key.or_else(|| demand.quota().map(Key::of_plan_text));
-        (key, demand.quota().copied().unwrap_or_else(|| self.quota()))
+    pub(super) fn resolve(&self, demand: &Demand) -> Claim {
+        Claim {
+            key: demand.key.or_else(|| demand.quota().map(Key::of_plan_text)),
+            quota: demand.quota().copied().unwrap_or_else(|| self.quota()),
+            is_plan: demand.plan.is_some(),
+            cost: demand.cost,
+        }
     }
 
-    pub(super) fn op(&self, quota: &Quota, verb: RateVerb) -> RateOp {
+    fn op(&self, quota: &Quota, verb: RateVerb) -> RateOp {
         RateOp {
             locks: self.locks.load(),
             ..RateOp::new(quota, verb)
@@ -142,25 +143,23 @@ impl SharedRate {
         self.journal.owe(key, self.op(quota, verb));
     }
 
+    pub(super) async fn ask(&self, claim: &Claim, verb: RateVerb) -> Result<RateAnswer, Failure> {
+        let op = self.op(&claim.quota, verb);
+        self.store().ask(claim.key, &op).await
+    }
+
     /// What the key has available, and the levels of its quota. It charges nothing.
-    pub(crate) async fn peek(
-        self: &Arc<Self>,
-        demand: &Demand,
-    ) -> Result<(u64, Levels), Rejection> {
-        let (key, quota) = self.resolve(demand);
-        if quota.is_unlimited() {
+    pub(crate) async fn peek(&self, demand: &Demand) -> Result<(u64, Levels), Rejection> {
+        let claim = self.resolve(demand);
+        if claim.quota.is_unlimited() {
             return Ok((u64::MAX, Levels::new()));
         }
-        self.journal.pay(key);
-        let op = self.op(
-            &quota,
-            RateVerb::Peek {
-                as_plan: demand.plan.is_some(),
-            },
-        );
-        let answer = self.store().ask(key, &op).await.map_err(|_| store_down())?;
+        self.journal.pay(claim.key);
+        let as_plan = claim.is_plan;
+        let peek = RateVerb::Peek { as_plan };
+        let answer = self.ask(&claim, peek).await.map_err(|_| store_down())?;
         let now = self.now();
-        let mut levels = answer.meters(&quota, now).levels(now, 0);
+        let mut levels = answer.meters(&claim.quota, now).levels(now, 0);
         hold_back(&mut levels, answer.locked_for.max(answer.paused_for));
         Ok((answer.available, levels))
     }
@@ -181,23 +180,19 @@ impl SharedRate {
 
     /// Runs an operation that replaces the key's counts, and forgets what this replica knew of the old ones.
     async fn overwrite(&self, demand: &Demand, verb: RateVerb) -> Result<(), Rejection> {
-        let (key, quota) = self.resolve(demand);
-        self.journal.pay(key);
+        let claim = self.resolve(demand);
+        self.journal.pay(claim.key);
         // Tokens that were bought ahead would otherwise be spent on top of the new count.
-        self.with_known(key, |known| known.stock = None);
-        let op = self.op(&quota, verb);
-        let answer = self.store().ask(key, &op).await.map_err(|_| store_down())?;
+        self.with_known(claim.key, |known| known.stock = None);
+        let answer = self.ask(&claim, verb).await.map_err(|_| store_down())?;
         let now = self.now();
         let serial = answer.receipt.charge.serial;
         self.last_serial.fetch_max(serial, Relaxed);
-        self.update_known(key, now, |known| {
+        self.update_known(claim.key, now, |known| {
+            known.hear(&answer, &claim.quota, now);
             known.refusal = LastRefusal::default();
             known.locked_until = Time::EPOCH;
             known.paused_until = end_of(answer.paused_for, now);
-            known.meters = Some(answer.meters(&quota, now));
-            known.serial = serial;
-            known.heard_at = now;
-            known.allowance = None;
         });
         Ok(())
     }
@@ -211,9 +206,7 @@ impl Flush for SharedRate {
 
 impl Drop for SharedRate {
     fn drop(&mut self) {
-        self.replica
-            .common
-            .observer
-            .add(Gauge::Keys, -(self.known.len() as f64));
+        let observer = &self.replica.common.observer;
+        observer.add(Gauge::Keys, -(self.known.len() as f64));
     }
 }

@@ -58,7 +58,8 @@ pub(super) struct Stock {
     pub(super) is_default: bool,
     pub(super) tokens: u64,
     /// Tokens that the store has granted for a later time, and that time.
-    pub(super) booked: (u64, Time),
+    pub(super) booked: u64,
+    pub(super) booked_for: Time,
     /// How long the last order had to wait.
     pub(super) last_wait: Nanos,
     /// The stock is topped up when it falls to this. `None` while an order is under way.
@@ -70,7 +71,7 @@ pub(super) struct Stock {
 
 impl Drop for Stock {
     fn drop(&mut self) {
-        let charged = self.tokens + self.booked.0;
+        let charged = self.tokens + self.booked;
         if charged > 0 {
             let refund = RateVerb::Settle {
                 charge: None,
@@ -91,7 +92,7 @@ pub(super) struct Draw {
     pub(super) errand: Option<Errand>,
 }
 
-pub(crate) enum Supply {
+pub(super) enum Supply {
     Granted,
     /// The stock is empty until then.
     EmptyUntil(Time),
@@ -137,7 +138,7 @@ impl Stock {
     #[inline]
     pub(super) fn take_surplus(&mut self, cost: u64) -> bool {
         let surplus = self.tokens.saturating_sub(self.low_water.unwrap_or(0));
-        let is_enough = self.booked.0 == 0 && surplus > cost;
+        let is_enough = self.booked == 0 && surplus > cost;
         if is_enough {
             self.tokens -= cost;
         }
@@ -147,18 +148,18 @@ impl Stock {
     /// `heard_at` is when the store last spoke of this key.
     #[inline]
     pub(super) fn take(&mut self, now: Time, cost: u64, heard_at: Time) -> Draw {
-        if self.booked.0 > 0 && self.booked.1 <= now {
-            self.tokens += std::mem::take(&mut self.booked.0);
+        if self.booked > 0 && self.booked_for <= now {
+            self.tokens += std::mem::take(&mut self.booked);
         }
         let supply = if self.tokens >= cost {
             self.tokens -= cost;
             Supply::Granted
-        } else if self.booked.0 >= cost && now < heard_at + Nanos::SECOND {
-            Supply::EmptyUntil(self.booked.1)
+        } else if self.booked >= cost && now < heard_at + Nanos::SECOND {
+            Supply::EmptyUntil(self.booked_for)
         } else {
             Supply::AskTheStore
         };
-        let is_low = |low: &mut u64| self.booked.0 == 0 && self.tokens <= *low;
+        let is_low = |low: &mut u64| self.booked == 0 && self.tokens <= *low;
         let errand = self
             .low_water
             .take_if(is_low)

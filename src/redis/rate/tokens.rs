@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::known::{LastRefusal, end_of};
+use super::claim::Claim;
+use super::known::{Known, LastRefusal, end_of};
 use super::ops::{RateAnswer, RateVerb, StoreReceipt};
 use super::shared::SharedRate;
 use crate::key::Key;
@@ -57,21 +58,16 @@ pub(super) fn local_receipt(due: Time, kinds: Kinds, cost: u64) -> Receipt {
 }
 
 impl SharedRate {
-    pub(super) fn tokens(
-        self: &Arc<Self>,
-        key: Option<Key>,
-        quota: &Quota,
-        receipt: Receipt,
-    ) -> SharedTokens {
+    pub(super) fn tokens(self: &Arc<Self>, claim: &Claim, receipt: Receipt) -> SharedTokens {
         SharedTokens {
             limit: Some(self.clone()),
-            key,
-            quota: *quota,
+            key: claim.key,
+            quota: claim.quota,
             receipt,
         }
     }
 
-    pub(super) fn undo(self: &Arc<Self>, key: Option<Key>, quota: &Quota, receipt: &Receipt) {
+    fn undo(&self, key: Option<Key>, quota: &Quota, receipt: &Receipt) {
         let Receipt {
             cost, until_full, ..
         } = *receipt;
@@ -80,26 +76,22 @@ impl SharedRate {
         }
         self.note_settlement(key, cost, 0);
         let charge = self.in_store(receipt.at);
-        let receipt = StoreReceipt { charge, until_full };
-        self.owe(
-            key,
-            quota,
-            RateVerb::Undo {
-                cost,
-                receipt,
-                arrival: Arrival::InTime,
-            },
-        );
+        let undo = RateVerb::Undo {
+            cost,
+            receipt: StoreReceipt { charge, until_full },
+            arrival: Arrival::InTime,
+        };
+        self.owe(key, quota, undo);
     }
 
     /// Asks the store for tokens that are due within `max_wait`.
     pub(super) async fn take(
         self: &Arc<Self>,
-        key: Option<Key>,
-        quota: &Quota,
-        cost: u64,
+        claim: &Claim,
         max_wait: Duration,
     ) -> Result<Result<SharedTokens, Shortage>, Failure> {
+        let Claim { key, cost, .. } = *claim;
+        let quota = &claim.quota;
         self.close_old_stock(key, quota).await;
         let asked = self.now();
         self.follow_pause_for_all(key, quota);
@@ -110,23 +102,22 @@ impl SharedRate {
                 max_wait,
                 looks_for_pause,
             };
-            async move { self.store().ask(key, &self.op(quota, take)).await }
+            self.ask(claim, take)
         };
         let mut answer = ask(self.needs_pause_key(key, quota, asked)).await?;
         if answer.is_undecided {
             answer = ask(true).await?;
         }
-        Ok(self.receive(key, quota, cost, &answer, asked))
+        Ok(self.receive(claim, &answer, asked))
     }
 
     fn receive(
         self: &Arc<Self>,
-        key: Option<Key>,
-        quota: &Quota,
-        cost: u64,
+        claim: &Claim,
         answer: &RateAnswer,
         asked: Time,
     ) -> Result<SharedTokens, Shortage> {
+        let cost = claim.cost;
         // A top-up runs on the store's thread, whose clock is behind if the caller's is paused.
         let now = self.now().max(asked);
         let due = now.after(answer.wait);
@@ -137,7 +128,9 @@ impl SharedRate {
             cost,
             due,
         });
-        self.remember(key, quota, answer, (asked, now), refusal);
+        self.update_known(claim.key, now, |known| {
+            known.remember(answer, &claim.quota, (asked, now), refusal);
+        });
         let StoreReceipt { charge, until_full } = answer.receipt;
         self.last_serial.fetch_max(charge.serial, Relaxed);
         if answer.granted {
@@ -151,40 +144,35 @@ impl SharedRate {
                 until_full,
                 ..Receipt::default()
             };
-            Ok(self.tokens(key, quota, receipt))
+            Ok(self.tokens(claim, receipt))
         } else if answer.locked_for.is_zero() {
             Err(Shortage::TooLate(Some(due)))
         } else {
             Err(Shortage::LockedUntil(due))
         }
     }
+}
 
+impl Known {
+    /// It leaves out what a later answer or correction has overtaken.
     fn remember(
-        &self,
-        key: Option<Key>,
-        quota: &Quota,
+        &mut self,
         answer: &RateAnswer,
+        quota: &Quota,
         (asked, now): (Time, Time),
         refusal: Option<LastRefusal>,
     ) {
-        let serial = answer.receipt.charge.serial;
-        self.update_known(key, now, |known| {
-            if refusal.is_some() || known.meters.as_ref().is_some_and(|old| !old.follows(quota)) {
-                known.refusal = refusal
-                    .filter(|_| asked > known.corrected_at)
-                    .unwrap_or_default();
-            }
-            if serial < known.serial && asked <= known.heard_at {
-                return;
-            }
-            known.serial = serial;
-            known.meters = Some(answer.meters(quota, now));
-            known.heard_at = now;
-            known.locked_until = end_of(answer.locked_for, now);
-            if asked > known.corrected_at || !answer.paused_for.is_zero() {
-                known.paused_until = end_of(answer.paused_for, now);
-            }
-            known.allowance = None;
-        });
+        let is_after_corrections = asked > self.corrected_at;
+        if refusal.is_some() || self.was_on_other_than(quota) {
+            self.refusal = refusal.filter(|_| is_after_corrections).unwrap_or_default();
+        }
+        if answer.receipt.charge.serial < self.serial && asked <= self.heard_at {
+            return;
+        }
+        self.hear(answer, quota, now);
+        self.locked_until = end_of(answer.locked_for, now);
+        if is_after_corrections || !answer.paused_for.is_zero() {
+            self.paused_until = end_of(answer.paused_for, now);
+        }
     }
 }

@@ -11,14 +11,13 @@ use std::time::Duration;
 use parking_lot::Mutex;
 
 use super::backlog::{BOOK_AHEAD, Backlog, interval, tidy};
+use super::claim::Claim;
 use super::queue::Queue;
 use super::recovery::{Step, Taken};
 use super::shared::SharedRate;
 use super::tokens::SharedTokens;
 use crate::clock::Deadline;
-use crate::key::Key;
 use crate::limit::grant::Receipt;
-use crate::quota::value::Quota;
 use crate::rate::state::shortage::Shortage;
 use crate::redis::link::{Failure, store_down};
 use crate::redis::waiter::OwnedTerms;
@@ -30,20 +29,18 @@ impl SharedRate {
     /// refusal has said so.
     pub(super) async fn wait(
         self: &Arc<Self>,
-        key: Option<Key>,
-        quota: &Quota,
-        cost: u64,
+        claim: &Claim,
         terms: &OwnedTerms,
         mut known_due: Option<Time>,
     ) -> Taken {
         let deadline = self.now().after(terms.deadline.time_left());
         // A request that will not wait has no place in the queue to respect.
-        if known_due.is_none() && (!terms.may_wait || !self.queues.has_waiters(key)) {
-            let step = match self.take(key, quota, cost, Duration::ZERO).await {
+        if known_due.is_none() && (!terms.may_wait || !self.queues.has_waiters(claim.key)) {
+            let step = match self.take(claim, Duration::ZERO).await {
                 Ok(Err(Shortage::TooLate(Some(due)))) if due <= deadline => Step::DueAt(due),
                 Ok(taken) => return Ok(taken),
                 Err(Failure::Backlog) => return Err(self.overloaded()),
-                Err(Failure::Outage) => self.fall_back(key, quota, cost, Duration::ZERO, deadline),
+                Err(Failure::Outage) => self.fall_back(claim, Duration::ZERO, deadline),
             };
             match step {
                 Step::Decided(taken) => return taken,
@@ -51,38 +48,36 @@ impl SharedRate {
             }
         }
         // Most requests never get here, and would otherwise carry this large future around.
-        Box::pin(self.wait_in_queue(key, quota, cost, terms, known_due)).await
+        Box::pin(self.wait_in_queue(claim, terms, known_due)).await
     }
 
     async fn wait_in_queue(
         self: &Arc<Self>,
-        key: Option<Key>,
-        quota: &Quota,
-        cost: u64,
+        claim: &Claim,
         terms: &OwnedTerms,
         known_due: Option<Time>,
     ) -> Taken {
         let deadline = self.now().after(terms.deadline.time_left());
-        let one_turn = interval(quota.parts().iter()) * cost as f64;
+        let Claim { key, cost, .. } = *claim;
+        let one_turn = interval(claim.quota.parts().iter()) * cost as f64;
         let after_one_turn = || {
             let due = self.now() + Nanos(one_turn as u64);
             if self.store().is_up(key) {
                 due
             } else {
-                self.retry_time(key, quota, cost, due)
+                self.retry_time(claim, due)
             }
         };
         let front = (BOOK_AHEAD.as_f64() / one_turn).clamp(1.0, 4096.0) as usize;
         let Some(member) = self.queues.join(&self.replica.common, key, terms, front) else {
-            return Ok(Err(Shortage::QueueFull(
-                known_due.unwrap_or_else(after_one_turn),
-            )));
+            let due = known_due.unwrap_or_else(after_one_turn);
+            return Ok(Err(Shortage::QueueFull(due)));
         };
         let Queue { front, backlog, .. } = &*member.queue;
         // The waiters book for themselves, and tokens in a stock would be ahead of them.
         self.with_known(key, |known| known.stock = None);
         let waiting = async {
-            let earliest = backlog.lock().join(quota, cost, known_due);
+            let earliest = backlog.lock().join(claim, known_due);
             let unbooked = scopeguard::guard((), |()| {
                 tidy(backlog, |all| all.unbooked -= u128::from(cost))
             });
@@ -94,7 +89,7 @@ impl SharedRate {
             };
             let mut unbooked = Some(unbooked);
             loop {
-                let booking = match self.book(key, quota, cost, terms, backlog).await? {
+                let booking = match self.book(claim, terms, backlog).await? {
                     Ok(booking) => booking,
                     Err(shortage) => return Ok(Err(shortage)),
                 };
@@ -103,7 +98,7 @@ impl SharedRate {
                 });
                 backlog.lock().trade_in(&mut booking, self.now());
                 drop(unbooked.take());
-                self.sleep_until_due(key, &mut booking, backlog).await;
+                self.sleep_until_due(claim, &mut booking, backlog).await;
                 let booking = scopeguard::ScopeGuard::into_inner(booking);
                 // A booking that falls into a pause goes back, and the waiter keeps its place.
                 if !self.is_paused(key) {
@@ -123,18 +118,11 @@ impl SharedRate {
         store_down()
     }
 
-    async fn sleep_until(&self, time: Time) {
-        let wait = self.now().until(time);
-        if !wait.is_zero() {
-            Deadline::after(wait).timer().await;
-        }
-    }
-
     /// Meanwhile it takes over any earlier tokens that another request gives back.
     /// Shortly before the end, it asks whether another replica has paused the key.
     async fn sleep_until_due(
-        self: &Arc<Self>,
-        key: Option<Key>,
+        &self,
+        claim: &Claim,
         booking: &mut SharedTokens,
         backlog: &Mutex<Backlog>,
     ) {
@@ -143,7 +131,7 @@ impl SharedRate {
             let is_stale = backlog.lock().looked_at + BOOK_AHEAD <= now;
             if is_stale {
                 backlog.lock().looked_at = now;
-                let looking = self.look_for_pause(key, &booking.quota);
+                let looking = self.look_for_pause(claim);
                 Deadline::after(now.until(booking.due()))
                     .limit(looking)
                     .await;
@@ -173,9 +161,9 @@ impl SharedRate {
 
     /// Gives back a grant, to the next waiter if there is one. That may have booked later tokens already,
     /// and then the store could not take these back.
-    pub(super) fn pass_on(self: &Arc<Self>, key: Option<Key>, quota: &Quota, receipt: &Receipt) {
-        let tokens = self.tokens(key, quota, *receipt);
-        if let Some(queue) = self.queues.get(key) {
+    pub(super) fn pass_on(self: &Arc<Self>, claim: &Claim, receipt: &Receipt) {
+        let tokens = self.tokens(claim, *receipt);
+        if let Some(queue) = self.queues.get(claim.key) {
             let mut backlog = queue.backlog.lock();
             backlog.keep_spare(tokens);
             let given_back = backlog.given_back.clone();
@@ -187,9 +175,7 @@ impl SharedRate {
     /// Gets tokens that are due by the deadline, for a waiter at the front.
     async fn book(
         self: &Arc<Self>,
-        key: Option<Key>,
-        quota: &Quota,
-        cost: u64,
+        claim: &Claim,
         terms: &OwnedTerms,
         backlog: &Mutex<Backlog>,
     ) -> Taken {
@@ -198,12 +184,12 @@ impl SharedRate {
             let now = self.now();
             let time_left = terms.deadline.time_left();
             let deadline = now.after(time_left);
-            let adopted = backlog.lock().adopt(quota, cost, (now, deadline));
+            let adopted = backlog.lock().adopt(claim, now, deadline);
             match adopted {
                 Ok(booking) => return Ok(Ok(booking)),
                 Err(unwanted) => drop(unwanted),
             }
-            match self.take(key, quota, cost, time_left).await {
+            match self.take(claim, time_left).await {
                 Ok(taken) => {
                     if let Some(booking) = taken.as_ref().ok().filter(|b| b.due() > self.now()) {
                         backlog.lock().due = Some((booking.due(), 0));
@@ -214,7 +200,7 @@ impl SharedRate {
                 Err(Failure::Outage) if turn.is_none() => {
                     let outage_turn = backlog.lock().outage_turn.clone();
                     turn = terms.deadline.limit(outage_turn.acquire_owned()).await;
-                    if turn.is_some() && self.store().is_up(key) {
+                    if turn.is_some() && self.store().is_up(claim.key) {
                         continue;
                     }
                 }
@@ -223,9 +209,9 @@ impl SharedRate {
             // It books only a little ahead, so that few waiters depend on the allowance when the store
             // comes back.
             let soon = terms.deadline.time_left().min(BOOK_AHEAD.into());
-            match self.fall_back(key, quota, cost, soon, deadline) {
+            match self.fall_back(claim, soon, deadline) {
                 Step::Decided(taken) => return taken,
-                Step::DueAt(_) => self.sleep_until(self.now() + BOOK_AHEAD / 2).await,
+                Step::DueAt(_) => Deadline::after((BOOK_AHEAD / 2).into()).timer().await,
             }
         }
     }
