@@ -87,12 +87,10 @@ impl SharedBulkhead {
 
     /// Returns whether a stalled request in this replica has lost its slots.
     async fn reclaim_one(&self, key: Option<Key>, terms: &OwnedTerms) -> bool {
-        let common = &self.replica.common;
-        terms.reclaims
-            && common
-                .stalls
-                .reclaim_one(self.pool(key), &common.observer)
-                .await
+        let Common {
+            stalls, observer, ..
+        } = &self.replica.common;
+        terms.reclaims && stalls.reclaim_one(self.pool(key), observer).await
     }
 
     async fn acquire(
@@ -197,10 +195,8 @@ impl Limit for Arc<SharedBulkhead> {
 
     fn check(&self, demand: &Demand, _: Duration) -> Result<(), Rejection> {
         if demand.cost > self.limit_for(demand) {
-            return Err(Rejection::by_capacity(
-                Reason::TooCostly,
-                demand.charged_key().is_some(),
-            ));
+            let has_key = demand.charged_key().is_some();
+            return Err(Rejection::by_capacity(Reason::TooCostly, has_key));
         }
         Ok(())
     }
@@ -214,15 +210,13 @@ impl Limit for Arc<SharedBulkhead> {
 
     fn snapshot(&self) -> Snapshot {
         let local = self.local.snapshot();
+        let admitted = self.replica.admitted.load(Relaxed);
         Snapshot {
             limit: self.limit(),
             queued: local.queued + self.common().lines.waiting(),
             in_flight: local.in_flight,
             keys: local.keys,
-            ..self
-                .common()
-                .observer
-                .snapshot(self.replica.admitted.load(Relaxed))
+            ..self.common().observer.snapshot(admitted)
         }
     }
 

@@ -22,7 +22,6 @@ const RENEWALS_AT_ONCE: usize = 200;
 /// it can be released even if the answer never arrives.
 pub(super) struct Lease {
     limit: Arc<SharedBulkhead>,
-    serial: u64,
     record: LeaseRecord,
     /// The same slots in the replica's own bulkhead. `None` until the lease is granted.
     slots: Option<Guard>,
@@ -30,15 +29,14 @@ pub(super) struct Lease {
 
 impl Lease {
     pub(super) fn new(limit: &Arc<SharedBulkhead>, key: Option<Key>, cost: u64) -> Self {
-        let serial = limit.serials.fetch_add(1, Relaxed);
         let record = LeaseRecord {
+            serial: limit.serials.fetch_add(1, Relaxed),
             key,
             cost,
             is_sent: false,
         };
         Self {
             limit: limit.clone(),
-            serial,
             record,
             slots: None,
         }
@@ -56,7 +54,7 @@ impl Lease {
         self.record.is_sent = true;
         let op = LeaseOp {
             limit,
-            ..self.record.op(verb, self.serial)
+            ..self.record.op(verb)
         };
         let granted = shared.store.ask(key, &op).await? == 1;
         self.record.is_sent = was_sent || granted || verb == LeaseVerb::Wait;
@@ -66,25 +64,21 @@ impl Lease {
     /// Gives up its place among the fleet's waiters, if it has one.
     pub(super) fn stop_waiting(&mut self) {
         if std::mem::take(&mut self.record.is_sent) {
-            self.limit.release(self.serial, self.record);
+            self.limit.release(self.record);
         }
     }
 
     pub(super) fn grant(mut self, slots: Guard) -> Self {
         self.slots = Some(slots);
         let limit = &self.limit;
-        limit
-            .replica
-            .common
-            .observer
-            .add(Gauge::InFlight, self.record.cost as f64);
+        let observer = &limit.replica.common.observer;
+        observer.add(Gauge::InFlight, self.record.cost as f64);
         let mut running = limit.running.lock();
-        running.leases.insert(self.serial, self.record);
+        running.leases.insert(self.record.serial, self.record);
         if !std::mem::replace(&mut running.has_renewer, true) {
-            limit
-                .store
-                .runtime()
-                .spawn(renew(Arc::downgrade(limit), limit.lease_time));
+            let lease_time = limit.replica.store.settings.lease;
+            let renewer = renew(Arc::downgrade(limit), lease_time);
+            limit.store.runtime().spawn(renewer);
         }
         drop(running);
         self
@@ -111,12 +105,8 @@ impl Issuer for Lease {
         match change {
             Resize::To(cost) | Resize::AtLeast(cost) if cost > self.record.cost => {
                 let rejection = Rejection::by_capacity(Reason::TooCostly, false);
-                Err(self
-                    .limit
-                    .replica
-                    .common
-                    .observer
-                    .enforce(rejection, enforcement))
+                let observer = &self.limit.replica.common.observer;
+                Err(observer.enforce(rejection, enforcement))
             }
             _ => Ok(self.record.cost),
         }
@@ -127,40 +117,34 @@ impl Drop for Lease {
     fn drop(&mut self) {
         let limit = &*self.limit;
         let record = match self.slots {
-            Some(_) => limit.running.lock().leases.remove(&self.serial),
+            Some(_) => limit.running.lock().leases.remove(&self.record.serial),
             None => Some(self.record),
         };
         if let Some(record) = record.filter(|record| record.is_sent) {
-            limit.release(self.serial, record);
+            limit.release(record);
         }
         if let Some(slots) = self.slots.take() {
             limit.forget_refusal(self.record.key);
             drop(slots);
-            limit
-                .replica
-                .common
-                .observer
-                .add(Gauge::InFlight, -(self.record.cost as f64));
-            limit.replica.common.on_release();
+            let (common, cost) = (&limit.replica.common, self.record.cost);
+            common.observer.add(Gauge::InFlight, -(cost as f64));
+            common.on_release();
         }
     }
 }
 
 impl SharedBulkhead {
-    fn release(&self, serial: u64, record: LeaseRecord) {
-        let op = record.op(LeaseVerb::Release, serial);
+    fn release(&self, record: LeaseRecord) {
+        let op = record.op(LeaseVerb::Release);
         self.store.send(record.key, op, Delivery::Owed);
     }
 
     /// Renewals are sent under the lock, so that none can come after its lease's release.
-    fn send_renewal(&self, serial: u64, record: &mut LeaseRecord) {
+    fn send_renewal(&self, record: &mut LeaseRecord) {
         if self.store.is_up(record.key) {
             record.is_sent = true;
-            self.store.send(
-                record.key,
-                record.op(LeaseVerb::Renew, serial),
-                Delivery::IfUp,
-            );
+            let op = record.op(LeaseVerb::Renew);
+            self.store.send(record.key, op, Delivery::IfUp);
         }
     }
 
@@ -170,10 +154,9 @@ impl SharedBulkhead {
         let connections = *self.connections.borrow();
         let running = &mut *self.running.lock();
         if std::mem::replace(&mut running.sent_on, connections) != connections {
-            running
-                .leases
-                .iter_mut()
-                .for_each(|(&serial, record)| self.send_renewal(serial, record));
+            for record in running.leases.values_mut() {
+                self.send_renewal(record);
+            }
         }
     }
 
@@ -183,7 +166,7 @@ impl SharedBulkhead {
             let mut last_key = None;
             for &serial in group {
                 if let Some(record) = self.running.lock().leases.get_mut(&serial) {
-                    self.send_renewal(serial, record);
+                    self.send_renewal(record);
                     last_key = record.key;
                 }
             }
@@ -197,14 +180,10 @@ impl SharedBulkhead {
 
 impl Flush for SharedBulkhead {
     fn give_everything_back(&self) {
-        for (serial, record) in self
-            .running
-            .lock()
-            .leases
-            .drain()
-            .filter(|(_, record)| record.is_sent)
-        {
-            self.release(serial, record);
+        for (_, record) in self.running.lock().leases.drain() {
+            if record.is_sent {
+                self.release(record);
+            }
         }
     }
 }

@@ -46,7 +46,7 @@ impl RedisBulkhead {
         Self::check(limit)?;
         let replica = Replica::new(store, Kind::Bulkhead, name, limit)?;
         let link = store.backend().leases(&store.settings, name);
-        let bulkhead = SharedBulkhead::new(replica, link, limit, store.settings.lease);
+        let bulkhead = SharedBulkhead::new(replica, link, limit);
         store.include_in_flush(Arc::downgrade(&bulkhead));
         Ok(Self(bulkhead))
     }

@@ -35,7 +35,7 @@ pub(crate) enum LeaseVerb {
     Peek,
 }
 
-/// The leases whose work is running.
+/// The leases whose work is running, by serial.
 #[derive(Default)]
 pub(super) struct Running {
     pub(super) leases: HashMap<u64, LeaseRecord>,
@@ -46,6 +46,7 @@ pub(super) struct Running {
 
 #[derive(Clone, Copy)]
 pub(super) struct LeaseRecord {
+    pub(super) serial: u64,
     pub(super) key: Option<Key>,
     pub(super) cost: u64,
     /// Whether the store may know of it, and so must be told when it ends.
@@ -53,10 +54,10 @@ pub(super) struct LeaseRecord {
 }
 
 impl LeaseRecord {
-    pub(super) fn op(self, verb: LeaseVerb, serial: u64) -> LeaseOp {
+    pub(super) fn op(self, verb: LeaseVerb) -> LeaseOp {
         LeaseOp {
             verb,
-            serial,
+            serial: self.serial,
             cost: self.cost,
             limit: 0,
         }

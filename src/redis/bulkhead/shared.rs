@@ -30,7 +30,6 @@ pub(crate) struct SharedBulkhead {
     pub(crate) replica: Replica,
     pub(super) store: Box<dyn Store<LeaseOp>>,
     pub(super) connections: watch::Receiver<u64>,
-    pub(super) lease_time: Duration,
     pub(super) serials: AtomicU64,
     pub(super) running: Mutex<Running>,
     limit: AtomicU64,
@@ -46,18 +45,12 @@ struct RecentRefusal {
 }
 
 impl SharedBulkhead {
-    pub(crate) fn new(
-        replica: Replica,
-        store: Box<dyn Store<LeaseOp>>,
-        limit: u64,
-        lease_time: Duration,
-    ) -> Arc<Self> {
+    pub(crate) fn new(replica: Replica, store: Box<dyn Store<LeaseOp>>, limit: u64) -> Arc<Self> {
         Arc::new(Self {
             local: BulkheadCore::gated(),
             replica,
             connections: store.connections(),
             store,
-            lease_time,
             serials: AtomicU64::new(0),
             running: Mutex::default(),
             limit: limit.into(),
@@ -101,14 +94,12 @@ impl SharedBulkhead {
     }
 
     pub(super) fn is_known_to_be_full(&self, demand: &Demand, limit: u64) -> bool {
-        self.refusals
-            .lock()
-            .get(&demand.key)
-            .is_some_and(|refusal| {
-                refusal.holds_until > Instant::now()
-                    && refusal.cost <= demand.cost
-                    && refusal.limit >= limit
-            })
+        let refusals = self.refusals.lock();
+        refusals.get(&demand.key).is_some_and(|refusal| {
+            refusal.holds_until > Instant::now()
+                && refusal.cost <= demand.cost
+                && refusal.limit >= limit
+        })
     }
 
     pub(super) fn remember_refusal(&self, demand: &Demand, limit: u64) {
@@ -116,15 +107,12 @@ impl SharedBulkhead {
         if refusals.len() >= MAX_REFUSALS {
             refusals.clear();
         }
-        let holds_until = Instant::now() + REFUSAL_HOLDS;
-        refusals.insert(
-            demand.key,
-            RecentRefusal {
-                holds_until,
-                cost: demand.cost,
-                limit,
-            },
-        );
+        let refusal = RecentRefusal {
+            holds_until: Instant::now() + REFUSAL_HOLDS,
+            cost: demand.cost,
+            limit,
+        };
+        refusals.insert(demand.key, refusal);
     }
 }
 
