@@ -26,7 +26,7 @@ impl StoreClock {
     }
 
     pub(super) fn set(&self, now: StoreTime) {
-        self.offset
-            .store(now.0 as i64 - self.local.now().0 as i64, Relaxed);
+        let offset = now.0 as i64 - self.local.now().0 as i64;
+        self.offset.store(offset, Relaxed);
     }
 }

@@ -52,11 +52,8 @@ impl Fleet {
     /// Ends when the store has this pause, whose end it rounds.
     pub(super) async fn announced(&self, until: StoreTime) {
         let least = (until - Nanos::from_millis(1)).0;
-        _ = self
-            .announced
-            .subscribe()
-            .wait_for(|&end| end >= least)
-            .await;
+        let mut announced = self.announced.subscribe();
+        _ = announced.wait_for(|&end| end >= least).await;
     }
 
     pub(super) fn pause(&self, until: StoreTime) {

@@ -84,7 +84,10 @@ impl<Op: Operation> Delivery<Op> {
     /// Passes on the answer to `op`. Returns what the store is owed if nobody takes it.
     pub(super) fn answer(self, op: &Op, answer: Op::Answer) -> Option<Op> {
         match self {
-            Self::Reply(caller) => op.undo(&caller.send(Ok(answer)).err()?.ok()?, Arrival::InTime),
+            Self::Reply(caller) => match caller.send(Ok(answer)) {
+                Err(Ok(unheard)) => op.undo(&unheard, Arrival::InTime),
+                _ => None,
+            },
             Self::Failed => op.undo(&answer, Arrival::Late),
             Self::Owed | Self::IfUp => None,
         }
@@ -100,7 +103,7 @@ pub(crate) struct Asking<'a, Op: Operation> {
 }
 
 impl<Op: Operation> dyn Store<Op> {
-    /// Sends an operation now.
+    /// The operation is sent now, and not when the result is first polled.
     pub(crate) fn ask<'a>(&'a self, key: Option<Key>, op: &'a Op) -> Asking<'a, Op> {
         let (caller, answer) = oneshot::channel();
         if self.is_up(key) {

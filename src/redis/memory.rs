@@ -132,13 +132,11 @@ impl Server {
 
     /// It runs when something has changed. A timer would make a test that skips a month run for long.
     fn call_roll(&self) {
-        for (members, pause) in self
-            .data
-            .lock()
-            .fleets
-            .values_mut()
-            .filter(|_| self.is_up())
-        {
+        let mut data = self.data.lock();
+        if !self.is_up() {
+            return;
+        }
+        for (members, pause) in data.fleets.values_mut() {
             members.retain(|member| member.strong_count() > 0);
             let fleets = || members.iter().filter_map(Weak::upgrade);
             *pause = fleets()
@@ -185,40 +183,27 @@ impl Backend for Client {
     fn rates(self: Arc<Self>, settings: &StoreSettings, name: &str) -> Box<dyn Store<RateOp>> {
         self.link(settings, name, |data: &mut Data, key, op: &RateOp, now| {
             let new = || KeyState::new(Meters::full(&op.quota), true);
-            run_rate_op(
-                data.rates.entry(key).or_insert_with(new),
-                op,
-                now,
-                &mut data.last_serial,
-            )
+            let state = data.rates.entry(key).or_insert_with(new);
+            run_rate_op(state, op, now, &mut data.last_serial)
         })
     }
 
     fn leases(self: Arc<Self>, settings: &StoreSettings, name: &str) -> Box<dyn Store<LeaseOp>> {
         let owner = fastrand::u64(..);
         let lease_time = settings.lease;
-        self.link(
-            settings,
-            name,
-            move |data: &mut Data, key, op: &LeaseOp, now| {
-                data.pools
-                    .entry(key)
-                    .or_default()
-                    .run(owner, op, now, lease_time)
-            },
-        )
+        let run = move |data: &mut Data, key, op: &LeaseOp, now| {
+            let pool = data.pools.entry(key).or_default();
+            pool.run(owner, op, now, lease_time)
+        };
+        self.link(settings, name, run)
     }
 
     fn enlist(&self, settings: &StoreSettings, kind: Kind, name: &str, fleet: Weak<Fleet>) {
         let limit = format!("{}{{{}:{name}", settings.prefix, kind.label());
-        self.server
-            .data
-            .lock()
-            .fleets
-            .entry(limit)
-            .or_default()
-            .0
-            .push(fleet);
+        let mut data = self.server.data.lock();
+        let (members, _) = data.fleets.entry(limit).or_default();
+        members.push(fleet);
+        drop(data);
         self.call_roll();
     }
 

@@ -19,7 +19,6 @@ use crate::limit::grant::Grant;
 use crate::limit::labels::Kind;
 use crate::rejection::Rejection;
 
-/// What both kinds of shared limit keep in this process.
 pub(crate) struct Replica {
     pub(crate) common: Common,
     pub(super) fleet: Arc<Fleet>,
@@ -48,7 +47,6 @@ impl Replica {
         })
     }
 
-    /// How many replicas share the limit.
     pub(super) fn fleet_size(&self) -> u64 {
         self.fleet.size().max(self.store.settings.replicas).into()
     }

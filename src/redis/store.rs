@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt;
+use std::ops::RangeInclusive;
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -85,7 +86,7 @@ fn unusable(error: redis::RedisError) -> ConfigError {
     ConfigError(format!("{error}; {hint}"))
 }
 
-/// There is at least one.
+/// The list that it returns is never empty.
 fn parse(urls: impl IntoIterator<Item: AsRef<str>>) -> Result<Vec<ConnectionInfo>, ConfigError> {
     let infos = urls
         .into_iter()
@@ -105,11 +106,6 @@ fn without_delay(info: ConnectionInfo) -> ConnectionInfo {
     info.set_tcp_settings(tcp)
 }
 
-fn server(info: ConnectionInfo) -> (Target, String) {
-    let host = info.addr().to_string();
-    (Target::Server(info), host)
-}
-
 impl RedisStore {
     /// Uses one server, or the one endpoint of a sharded service. `rediss://` needs the `redis-tls`
     /// feature.
@@ -118,10 +114,7 @@ impl RedisStore {
     ///
     /// If the URL cannot be read.
     pub fn new(url: &str) -> Result<Self, ConfigError> {
-        Ok(Self::over(Connector::new(
-            parse([url])?.into_iter().map(server).collect(),
-            false,
-        )))
+        Ok(Self::over_servers(parse([url])?, false))
     }
 
     /// Uses a Redis Cluster, given some of its nodes. If a node is down, only its keys are affected.
@@ -133,10 +126,7 @@ impl RedisStore {
         let infos = parse(urls)?;
         // The `redis` crate's own checks, although its client is not used.
         redis::cluster::ClusterClient::new(infos.clone()).map_err(unusable)?;
-        Ok(Self::over(Connector::new(
-            infos.into_iter().map(server).collect(),
-            true,
-        )))
+        Ok(Self::over_servers(infos, true))
     }
 
     /// Uses the primary that these sentinels know as `name`.
@@ -152,21 +142,25 @@ impl RedisStore {
         name: &str,
     ) -> Result<Self, ConfigError> {
         let infos = parse(urls)?;
-        let hosts = infos
-            .iter()
-            .map(|info| info.addr().to_string())
-            .collect::<Vec<_>>()
-            .join(", ");
-        Ok(Self::over(Connector::new(
-            vec![(Target::Sentinels(Sentinels::new(infos, name)), hosts)],
-            false,
-        )))
+        let hosts: Vec<_> = infos.iter().map(|info| info.addr().to_string()).collect();
+        let target = Target::Sentinels(Sentinels::new(infos, name));
+        let seeds = vec![(target, hosts.join(", "))];
+        Ok(Self::over(Connector::new(seeds, false)))
+    }
+
+    fn over_servers(infos: Vec<ConnectionInfo>, is_cluster: bool) -> Self {
+        let seed = |info: ConnectionInfo| {
+            let host = info.addr().to_string();
+            (Target::Server(info), host)
+        };
+        let seeds = infos.into_iter().map(seed).collect();
+        Self::over(Connector::new(seeds, is_cluster))
     }
 
     pub(super) fn over(backend: Arc<impl Backend + 'static>) -> Self {
         let settings = StoreSettings {
             timeout: None,
-            on_failure: OnFailure::Local,
+            on_failure: OnFailure::default(),
             replicas: 1,
             prefix: "weir".into(),
             lease: Duration::from_secs(10),
@@ -184,7 +178,6 @@ impl RedisStore {
         self.shared.backend.clone()
     }
 
-    /// Counts this replica among those that share a limit, for as long as the result is kept.
     pub(super) fn enlist(&self, kind: Kind, name: &str) -> Arc<Fleet> {
         let fleet = Fleet::new(self.shared.last_fleet_size.clone());
         self.backend()
@@ -327,9 +320,9 @@ impl RedisStore {
         limits.push(limit);
     }
 
-    pub(crate) const TIMEOUTS: std::ops::RangeInclusive<Duration> =
+    pub(crate) const TIMEOUTS: RangeInclusive<Duration> =
         Duration::from_nanos(1)..=Duration::from_secs(60);
-    pub(crate) const LEASES: std::ops::RangeInclusive<Duration> =
+    pub(crate) const LEASES: RangeInclusive<Duration> =
         Duration::from_millis(100)..=Duration::from_secs(86_400);
 }
 
@@ -338,18 +331,16 @@ impl RedisStore {
 impl From<redis::Client> for RedisStore {
     fn from(client: redis::Client) -> Self {
         let info = without_delay(client.get_connection_info().clone());
-        Self::over(Connector::new(vec![server(info)], false))
+        Self::over_servers(vec![info], false)
     }
 }
 
 /// Build the client with `TCP_NODELAY`, or calls can stall for tens of milliseconds.
 impl From<SentinelClient> for RedisStore {
     fn from(client: SentinelClient) -> Self {
-        let target = (
-            Target::SentinelClient(client.into()),
-            "the sentinels' primary".into(),
-        );
-        Self::over(Connector::new(vec![target], false))
+        let target = Target::SentinelClient(client.into());
+        let seeds = vec![(target, "the sentinels' primary".into())];
+        Self::over(Connector::new(seeds, false))
     }
 }
 

@@ -65,12 +65,8 @@ impl Unfinished {
         loop {
             let before = self.state();
             if timeout(patience, &mut answered).await.is_ok() {
-                return self
-                    .first_loss
-                    .get()
-                    .copied()
-                    .map(failure)
-                    .map_or(Ok(()), Err);
+                let loss = self.first_loss.get();
+                return loss.map_or(Ok(()), |&reason| Err(failure(reason)));
             } else if self.state() == before {
                 return Err(failure(Reason::StoreDown));
             }

@@ -25,7 +25,6 @@ pub(super) enum Opcode {
     SetUsed,
 }
 
-/// An operation as the script takes it.
 pub(super) struct Instruction {
     pub(super) opcode: Opcode,
     pub(super) cost: f64,
@@ -84,12 +83,8 @@ impl Instruction {
                 ..
             } => {
                 let difference = (i128::from(actual) - i128::from(charged)) as f64;
-                with(
-                    Opcode::Settle,
-                    difference,
-                    charge.map_or(0.0, |charge| micros(charge.at)),
-                    for_all(charged as f64),
-                )
+                let at = charge.map_or(0.0, |charge| micros(charge.at));
+                with(Opcode::Settle, difference, at, for_all(charged as f64))
             }
             RateVerb::Undo {
                 cost,
@@ -101,12 +96,8 @@ impl Instruction {
                     Arrival::Late => Opcode::UndoLate,
                 };
                 let until_full = receipt.until_full.map(|span| length(span.into()));
-                with(
-                    opcode,
-                    cost as f64,
-                    micros(receipt.charge.at),
-                    in_script_order(quota, until_full),
-                )
+                let arguments = in_script_order(quota, until_full);
+                with(opcode, cost as f64, micros(receipt.charge.at), arguments)
             }
             RateVerb::Charge(tokens) => {
                 with(Opcode::Charge, 0.0, 0.0, in_script_order(quota, tokens))

@@ -45,28 +45,16 @@ impl Script for LeaseScript {
         _: &mut Vec<String>,
     ) -> Vec<u8> {
         let mut bytes = Vec::new();
-        for &Run {
-            key,
-            op:
-                &LeaseOp {
-                    verb,
-                    serial,
-                    cost,
-                    limit,
-                },
-            repeats,
-        } in runs
-        {
-            let key = key as u64 + 1;
-            let millis = self.lease_time.as_millis() as u64;
+        let millis = self.lease_time.as_millis() as u64;
+        for &Run { key, op, repeats } in runs {
             let fields = [
-                key,
+                key as u64 + 1,
                 repeats as u64,
-                verb as u64,
+                op.verb as u64,
                 self.owner,
-                serial,
-                cost,
-                limit,
+                op.serial,
+                op.cost,
+                op.limit,
                 millis,
             ];
             push(&mut bytes, fields.map(|number| number as f64));

@@ -190,6 +190,15 @@ struct PoolMember {
     is_waiting: bool,
 }
 
+fn cost_of(members: &[PoolMember], is_waiting: bool) -> u64 {
+    let counts = |member: &&PoolMember| member.is_waiting == is_waiting;
+    members
+        .iter()
+        .filter(counts)
+        .map(|member| member.cost)
+        .sum()
+}
+
 impl LeasePool {
     pub(crate) fn run(&mut self, owner: u64, op: &LeaseOp, now: Time, lease_time: Duration) -> u64 {
         const PATIENCE: Duration = Duration::from_millis(250);
@@ -201,23 +210,14 @@ impl LeasePool {
         } = *op;
         let name = (owner, serial);
         self.0.retain(|member| member.expiry > now);
-        let held = self
-            .0
-            .iter()
-            .filter(|member| !member.is_waiting)
-            .map(|member| member.cost)
-            .sum();
+        let held = cost_of(&self.0, false);
         if verb == LeaseVerb::Peek {
             return held;
         }
         let known = self.0.iter().position(|member| member.name == name);
         let was_held = known.is_some_and(|place| !self.0.remove(place).is_waiting);
         let place = known.unwrap_or(self.0.len());
-        let ahead: u64 = self.0[..place]
-            .iter()
-            .filter(|member| member.is_waiting)
-            .map(|member| member.cost)
-            .sum();
+        let ahead = cost_of(&self.0[..place], true);
         let is_granted = verb == LeaseVerb::Renew || was_held || held + ahead + cost <= limit;
         if verb != LeaseVerb::Release && (is_granted || verb == LeaseVerb::Wait) {
             let expiry = now.after(if is_granted { lease_time } else { PATIENCE });

@@ -11,7 +11,7 @@ use super::rate_units::{MOST, Units};
 use super::script::{CallHeader, MAX_DOUBT, Run, Script, micros, numbers, push};
 use crate::limit::grant::Kinds;
 use crate::limit::labels::Kind;
-use crate::quota::value::{Part, Quota, Span, WindowRule};
+use crate::quota::value::{Part, Quota, Rate, Span, WindowRule};
 use crate::redis::clock::StoreClock;
 use crate::redis::rate::ops::{
     Locks, RateAnswer, RateOp, RateVerb, StoreCharge, StoreReceipt, Used,
@@ -27,6 +27,13 @@ pub(crate) struct RateScript {
     prefix: String,
     /// The quota of the last operation, which is nearly always that of the next.
     last: Mutex<(Quota, SmallVec<[Units; Quota::MAX_PARTS]>)>,
+}
+
+fn buckets(quota: &Quota) -> impl Iterator<Item = Rate> {
+    quota.parts().iter().filter_map(|part| match *part {
+        Part::Bucket(rate) => Some(rate),
+        Part::Window(_) => None,
+    })
 }
 
 fn windows(quota: &Quota) -> impl Iterator<Item = WindowRule> {
@@ -49,53 +56,28 @@ impl RateScript {
     fn units(&self, quota: &Quota) -> SmallVec<[Units; Quota::MAX_PARTS]> {
         let mut last = self.last.lock();
         if last.0.parts() != quota.parts() {
-            let units = quota.parts().iter().filter_map(|part| match *part {
-                Part::Bucket(rate) => Some(Units::new(rate)),
-                Part::Window(_) => None,
-            });
-            *last = (*quota, units.collect());
+            *last = (*quota, buckets(quota).map(Units::new).collect());
         }
         last.1.clone()
     }
 
     fn push_quota(&self, bytes: &mut Vec<u8>, quota: &Quota) {
         let units = self.units(quota);
-        let windows = || windows(quota);
-        push(
-            bytes,
-            [units.len(), windows().count()].map(|count| count as f64),
-        );
-        let buckets = quota
-            .parts()
-            .iter()
-            .filter(|part| matches!(part, Part::Bucket(_)));
-        for (part, Units { unit, rate, burst }) in buckets.zip(units) {
-            push(
-                bytes,
-                [
-                    part.usual_period().as_f64() / 1000.0,
-                    unit as f64,
-                    rate,
-                    burst as f64,
-                ],
-            );
+        let counts = [units.len(), windows(quota).count()];
+        push(bytes, counts.map(|count| count as f64));
+        for (bucket, Units { unit, rate, burst }) in buckets(quota).zip(units) {
+            let period = bucket.period.as_f64() / 1000.0;
+            push(bytes, [period, unit as f64, rate, burst as f64]);
         }
-        for WindowRule { count, span } in windows() {
+        for WindowRule { count, span } in windows(quota) {
             // Lua knows no time zones, so it is told the boundaries around the server's time.
             let (is_calendar, boundaries) = match span {
                 Span::Sliding(_) => (0.0, [Time::EPOCH; 4]),
                 Span::Calendar(calendar) => {
                     let this = calendar.period_at(Time(self.clock.now().0));
                     let before = calendar.period_at(this.start - Nanos(1)).start;
-                    (
-                        1.0,
-                        [
-                            before,
-                            this.start,
-                            this.end,
-                            calendar.period_at(this.end).end,
-                        ],
-                    )
+                    let after = calendar.period_at(this.end).end;
+                    (1.0, [before, this.start, this.end, after])
                 }
             };
             let length = span.usual_length().0.div_ceil(1000) as f64;
@@ -191,14 +173,8 @@ impl Script for RateScript {
     ) -> Vec<u8> {
         let memory = if call.owes { MAX_DOUBT } else { SHORT_MEMORY };
         let mut bytes = Vec::with_capacity(24 + 96 * runs.len());
-        push(
-            &mut bytes,
-            [
-                call.serial as f64,
-                memory.as_millis() as f64,
-                call.is_stripped.into(),
-            ],
-        );
+        let (serial, memory) = (call.serial as f64, memory.as_millis() as f64);
+        push(&mut bytes, [serial, memory, call.is_stripped.into()]);
         // The index of each key's second key, which holds its windows and its lock-out, or 0. Its pause is next.
         let mut second_keys = vec![0; keys.len()];
         let is_plain = |op: &RateOp| {
@@ -232,17 +208,9 @@ impl Script for RateScript {
                 argument,
                 more,
             } = Instruction::new(verb, quota);
-            push(
-                &mut bytes,
-                [
-                    key + alike.len(),
-                    key + 1,
-                    windows,
-                    repeats,
-                    opcode as usize,
-                ]
-                .map(|number| number as f64),
-            );
+            let (first, last) = (key + 1, key + alike.len());
+            let header = [last, first, windows, repeats, opcode as usize];
+            push(&mut bytes, header.map(|number| number as f64));
             push(&mut bytes, [cost, argument, f64::from(*locks as u8)]);
             self.push_quota(&mut bytes, quota);
             if let Some(More { arguments, charge }) = more {

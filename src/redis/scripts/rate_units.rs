@@ -25,18 +25,12 @@ fn gcd(a: u128, b: u128) -> u128 {
 impl Units {
     /// A plan cannot be refused when a request brings it. So a burst above [`MOST`] is lowered to
     /// that, and a bucket that never refills gets one token in a hundred years.
-    pub(super) fn new(
-        Rate {
-            count,
-            period,
-            burst,
-        }: Rate,
-    ) -> Self {
+    pub(super) fn new(bucket: Rate) -> Self {
         const CENTURY: u128 = 100 * 365 * 86_400 * 1_000_000_000;
-        let burst = burst.min(MOST);
-        let (period, per_micro) = match count {
+        let burst = bucket.burst.min(MOST);
+        let (period, per_micro) = match bucket.count {
             0 => (CENTURY, 1000),
-            _ => (u128::from(period), u128::from(count) * 1000),
+            count => (u128::from(bucket.period), u128::from(count) * 1000),
         };
         let divisor = gcd(period, per_micro);
         let exact = (period / divisor, per_micro / divisor);

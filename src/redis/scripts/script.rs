@@ -15,7 +15,7 @@ pub(crate) trait Script: Send + Sync + 'static {
 
     const KIND: Kind;
     const SOURCE: &'static str;
-    /// What it needs besides `TIME`, `SET`, `MGET` and `DEL`.
+    /// What it needs besides `TIME`, `SET`, `MGET` and `DEL`, in the order in which a probe must try them.
     const COMMANDS: &'static [&'static str];
 
     /// Appends the keys of the call, and returns its one argument.
@@ -55,9 +55,9 @@ pub(crate) struct Run<'a, Op> {
 
 /// Scripts compute in doubles, so that is what they are sent and what they return.
 pub(crate) fn push(bytes: &mut Vec<u8>, numbers: impl IntoIterator<Item = f64>) {
-    numbers
-        .into_iter()
-        .for_each(|number| bytes.extend(number.to_le_bytes()));
+    for number in numbers {
+        bytes.extend(number.to_le_bytes());
+    }
 }
 
 pub(crate) fn micros(time: StoreTime) -> f64 {

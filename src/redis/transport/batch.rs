@@ -34,7 +34,7 @@ struct Batcher<S: Script> {
 impl<S: Script> Batcher<S> {
     fn new(connector: Arc<Connector>, store: &StoreSettings, name: &str, script: S) -> Self {
         let prefix = &store.prefix;
-        connector.prepare(store, S::COMMANDS);
+        let runtime = connector.prepare(store, S::COMMANDS).clone();
         let channel = Arc::new(Channel {
             script,
             hash: redis::Script::new(S::SOURCE).get_hash().into(),
@@ -45,10 +45,7 @@ impl<S: Script> Batcher<S> {
             backlog: AtomicUsize::new(0),
         });
         let (inbox, ops) = mpsc::unbounded_channel();
-        channel
-            .connector
-            .started()
-            .spawn(Sender::new(channel.clone()).run(ops));
+        runtime.spawn(Sender::new(channel.clone()).run(ops));
         Self { channel, inbox }
     }
 }
@@ -91,12 +88,8 @@ impl Backend for Connector {
     }
 
     fn leases(self: Arc<Self>, settings: &StoreSettings, name: &str) -> Box<dyn Store<LeaseOp>> {
-        Box::new(Batcher::new(
-            self,
-            settings,
-            name,
-            LeaseScript::new(settings.lease),
-        ))
+        let script = LeaseScript::new(settings.lease);
+        Box::new(Batcher::new(self, settings, name, script))
     }
 
     fn enlist(&self, settings: &StoreSettings, kind: Kind, name: &str, fleet: Weak<Fleet>) {
@@ -118,8 +111,7 @@ impl Backend for Connector {
     }
 
     fn start(self: Arc<Self>, settings: &StoreSettings) -> Handle {
-        self.prepare(settings, &[]);
-        self.started().clone()
+        self.prepare(settings, &[]).clone()
     }
 
     fn status(&self) -> watch::Receiver<StoreStatus> {

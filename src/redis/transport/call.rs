@@ -38,10 +38,8 @@ impl ScriptCall<'_> {
     fn command(&self, hash: Option<&str>) -> Cmd {
         let mut command = redis::cmd(hash.map_or("EVAL", |_| "EVALSHA"));
         command.arg(hash.unwrap_or(self.source));
-        command
-            .arg(self.keys.len())
-            .arg(self.keys)
-            .arg(self.arguments);
+        command.arg(self.keys.len()).arg(self.keys);
+        command.arg(self.arguments);
         command
     }
 
@@ -70,11 +68,8 @@ impl ScriptCall<'_> {
                     continue;
                 }
                 None => {
-                    return Err(fail(
-                        &node,
-                        None,
-                        format!("no connection within {patience:.0?}"),
-                    ));
+                    let cause = format!("no connection within {patience:.0?}");
+                    return Err(fail(&node, None, cause));
                 }
             };
             if !may_have_run && connector.is_sharded.load(Relaxed) && self.spans_keys() {

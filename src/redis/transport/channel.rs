@@ -101,7 +101,7 @@ impl<S: Script> Channel<S> {
     }
 }
 
-/// What the keys of one limit have in common after their kind.
+/// A limit's name as it stands in its keys.
 pub(super) fn escape_name(name: &str) -> String {
     escape(name, &[':'])
 }

@@ -36,13 +36,8 @@ impl Connector {
         if let Some(known) = routes.nodes.iter().find(|node| node.host == host) {
             return Some(known.clone());
         }
-        let node = Node::new(
-            Target::Node {
-                info,
-                seed: seed.clone(),
-            },
-            host,
-        );
+        let seed = seed.clone();
+        let node = Node::new(Target::Node { info, seed }, host);
         routes.nodes.push(node.clone());
         tokio::spawn(self.clone().supervise(node.clone()));
         Some(node)
@@ -89,31 +84,24 @@ impl Connector {
             return None;
         };
         let host: String = redis::from_redis_value_ref(host).unwrap_or_default();
-        Some((
-            *first as u16,
-            *last as u16,
-            self.node_at(from, &host, *port as u16)?,
-        ))
+        let owner = self.node_at(from, &host, *port as u16)?;
+        Some((*first as u16, *last as u16, owner))
     }
 
     fn set_layout(&self, ranges: Vec<(u16, u16, Arc<Node>)>) {
         let mut slots = HashMap::new();
         let mut owners = Vec::<Arc<Node>>::new();
         for (first, last, node) in ranges {
-            slots.extend(
-                (first..=last)
-                    .filter_map(Slot::new)
-                    .map(|slot| (slot, node.clone())),
-            );
-            if !owners.iter().any(|owner| Arc::ptr_eq(owner, &node)) {
+            let range = (first..=last).filter_map(Slot::new);
+            slots.extend(range.map(|slot| (slot, node.clone())));
+            if !node.is_among(&owners) {
                 owners.push(node);
             }
         }
         let mut routes = self.routes.write();
         let seeds = routes.seeds;
         let mut learnt = routes.nodes.split_off(seeds);
-        learnt
-            .retain(|node| !node.is_down() || owners.iter().any(|owner| Arc::ptr_eq(owner, node)));
+        learnt.retain(|node| !node.is_down() || node.is_among(&owners));
         routes.nodes.extend(learnt);
         let has_moved = !owners
             .iter()

@@ -1,6 +1,6 @@
 //! The connections of one store, and whether they are up.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock, Weak};
@@ -43,7 +43,7 @@ pub(crate) struct Connector {
     /// The longest timeout that has been set for any store that uses this, in nanoseconds, or 0.
     longest_timeout: AtomicU64,
     /// For each key prefix in use, the commands that its scripts need.
-    pub(super) probes: Mutex<HashMap<String, BTreeSet<&'static str>>>,
+    pub(super) probes: Mutex<HashMap<String, Vec<&'static str>>>,
     pub(super) clock: Arc<StoreClock>,
     pub(crate) unfinished: Unfinished,
     /// The limits that the roll call has yet to take up.
@@ -60,11 +60,8 @@ pub(super) struct Member {
 
 impl Connector {
     pub(crate) fn new(seeds: Vec<(Target, String)>, is_cluster: bool) -> Arc<Self> {
-        let hosts = seeds
-            .iter()
-            .map(|seed| &*seed.1)
-            .collect::<Vec<_>>()
-            .join(", ");
+        let hosts: Vec<_> = seeds.iter().map(|(_, host)| host.as_str()).collect();
+        let hosts = hosts.join(", ");
         let nodes: Vec<_> = seeds
             .into_iter()
             .map(|(target, host)| Node::new(target, host))
@@ -72,7 +69,11 @@ impl Connector {
         Arc::new(Self {
             hosts,
             thread: OnceLock::new(),
-            routes: RwLock::new(Routes::new(nodes)),
+            routes: RwLock::new(Routes {
+                seeds: nodes.len(),
+                nodes,
+                ..Routes::default()
+            }),
             credentials: Mutex::default(),
             layout_changed: Notify::new(),
             is_sharded: true.into(),
@@ -90,16 +91,22 @@ impl Connector {
     }
 
     /// Notes what a store needs, and starts to connect.
-    pub(crate) fn prepare(self: &Arc<Self>, settings: &StoreSettings, commands: &[&'static str]) {
+    pub(crate) fn prepare(
+        self: &Arc<Self>,
+        settings: &StoreSettings,
+        commands: &[&'static str],
+    ) -> &Handle {
         let timeout = Nanos::from(settings.timeout.unwrap_or_default());
         self.longest_timeout.fetch_max(timeout.0, Relaxed);
         let mut probes = self.probes.lock();
-        probes
-            .entry(settings.prefix.clone())
-            .or_default()
-            .extend(commands);
+        let needed = probes.entry(settings.prefix.clone()).or_default();
+        for command in commands {
+            if !needed.contains(command) {
+                needed.push(command);
+            }
+        }
         drop(probes);
-        self.started();
+        self.started()
     }
 
     pub(crate) fn started(self: &Arc<Self>) -> &Handle {
@@ -161,24 +168,17 @@ impl Connector {
 
     pub(super) fn node_for(&self, key: &str) -> Arc<Node> {
         let routes = self.routes.read();
-        let owner = (!routes.slots.is_empty()).then(|| routes.slots.get(&Slot::for_key(key)));
-        owner
-            .flatten()
-            .unwrap_or_else(|| &routes.deciding()[0])
-            .clone()
+        if !routes.slots.is_empty()
+            && let Some(owner) = routes.slots.get(&Slot::for_key(key))
+        {
+            return owner.clone();
+        }
+        routes.deciding()[0].clone()
     }
 
     /// `key` is worked out only if some node is down.
     pub(super) fn is_up(&self, key: impl FnOnce() -> String) -> bool {
         !self.is_any_down.load(Acquire) || !self.node_for(&key()).is_down()
-    }
-
-    pub(super) fn uses(&self, node: &Arc<Node>) -> bool {
-        self.routes
-            .read()
-            .nodes
-            .iter()
-            .any(|known| Arc::ptr_eq(known, node))
     }
 
     pub(super) fn on_connection(&self) {
@@ -255,6 +255,7 @@ impl Connector {
     }
 }
 
+#[derive(Default)]
 pub(super) struct Routes {
     /// The first `seeds` are those that the user named.
     pub(super) nodes: Vec<Arc<Node>>,
@@ -265,26 +266,13 @@ pub(super) struct Routes {
 }
 
 impl Routes {
-    pub(super) fn new(seeds: Vec<Arc<Node>>) -> Self {
-        Self {
-            seeds: seeds.len(),
-            nodes: seeds,
-            slots: HashMap::new(),
-            owners: Vec::new(),
-        }
-    }
-
     /// The nodes that decide requests. Until a cluster's layout is known, any seed will do.
     pub(super) fn deciding(&self) -> &[Arc<Node>] {
         if !self.owners.is_empty() {
             return &self.owners;
         }
         let seeds = &self.nodes[..self.seeds];
-        std::slice::from_ref(
-            seeds
-                .iter()
-                .find(|node| !node.is_down())
-                .unwrap_or(&seeds[0]),
-        )
+        let up = seeds.iter().find(|node| !node.is_down());
+        std::slice::from_ref(up.unwrap_or(&seeds[0]))
     }
 }

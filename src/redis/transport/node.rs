@@ -58,6 +58,10 @@ impl Node {
         })
     }
 
+    pub(super) fn is_among(self: &Arc<Self>, nodes: &[Arc<Self>]) -> bool {
+        nodes.iter().any(|node| Arc::ptr_eq(node, self))
+    }
+
     pub(super) fn is_down(&self) -> bool {
         matches!(*self.health.borrow(), Health::Down(_))
     }
@@ -65,11 +69,8 @@ impl Node {
     /// Waits while a connection is being made. `None` means that the server is down.
     pub(super) async fn connection(&self) -> Option<Arc<Connection>> {
         let mut health = self.health.subscribe();
-        match &*health
-            .wait_for(|health| !matches!(health, Health::Connecting))
-            .await
-            .ok()?
-        {
+        let settled = health.wait_for(|health| !matches!(health, Health::Connecting));
+        match &*settled.await.ok()? {
             Health::Up(connection) => Some(connection.clone()),
             _ => None,
         }

@@ -9,9 +9,8 @@ use super::connector::Connector;
 use super::node::Node;
 use crate::time::StoreTime;
 
-/// In this order, each command finds the scratch key as it needs it.
-const ORDER: &str =
-    "TIME SET MGET DEL ZADD ZSCORE ZRANGE ZRANGEBYSCORE ZREVRANGEBYSCORE PEXPIREAT ZREM";
+/// Every script needs these. In this order, each finds the scratch key as it needs it.
+const COMMON: [&str; 4] = ["TIME", "SET", "MGET", "DEL"];
 
 impl Connector {
     /// Checks that the scripts would run, and measures the round trip. A server that is demoted, full or
@@ -28,8 +27,7 @@ impl Connector {
         let probes = self.probes.lock().clone();
         let mut evicted = None;
         for (prefix, needed) in probes {
-            let is_needed = |name: &&str| !name.starts_with(['Z', 'P']) || needed.contains(name);
-            let commands: Vec<_> = ORDER.split(' ').filter(is_needed).collect();
+            let commands: Vec<_> = COMMON.into_iter().chain(needed).collect();
             let run = async |keys: &[String], commands: &[&str]| {
                 let mut script = redis::cmd("EVAL");
                 script.arg(include_str!("../scripts/probe.lua"));

@@ -35,7 +35,6 @@ const RETRY_INTERVAL: Duration = Duration::from_millis(500);
 /// An operation for another key or node waits no longer than this for an answer that does not concern it.
 const LONGEST_GATHERING: Duration = Duration::from_millis(1);
 
-/// The task that turns a limit's operations into calls.
 pub(super) struct Sender<S: Script> {
     channel: Arc<Channel<S>>,
     /// A key has an entry while it has operations to send, or is in a call.
@@ -222,9 +221,9 @@ impl<S: Script> Sender<S> {
 
     fn finish(&mut self, mut call: Call<S>, ending: Ending) {
         if let Ending::InDoubt = ending {
-            call.keys
-                .iter()
-                .for_each(|&key| self.fail_requests_for(key));
+            for &key in &call.keys {
+                self.fail_requests_for(key);
+            }
             return self.in_doubt.push(call);
         }
         if let Some(sequence) = call.sequence {

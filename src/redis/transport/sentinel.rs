@@ -113,11 +113,6 @@ async fn ask(sentinel: &ConnectionInfo, name: &str) -> RedisResult<Address> {
         .arg(name)
         .to_owned();
     let primary: Option<_> = connection.query(&command).await?;
-    primary.ok_or_else(|| {
-        (
-            ErrorKind::Client,
-            "the sentinel knows no primary of that name",
-        )
-            .into()
-    })
+    let unknown = "the sentinel knows no primary of that name";
+    primary.ok_or_else(|| (ErrorKind::Client, unknown).into())
 }

@@ -22,7 +22,7 @@ impl Connector {
     pub(super) async fn supervise(self: Arc<Self>, node: Arc<Node>) {
         let mut health = node.health.subscribe();
         let mut pause = FIRST_RETRY;
-        while self.uses(&node) {
+        while node.is_among(&self.routes.read().nodes) {
             let current = health.borrow_and_update().clone();
             if let Health::Up(connection) = current {
                 let moved = pin!(node.target.until_moved(self.lookup_timeout()));

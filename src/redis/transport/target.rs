@@ -21,7 +21,6 @@ pub(crate) enum Target {
 }
 
 impl Target {
-    /// `patience` is how long one sentinel gets before the next is asked.
     pub(super) async fn connect(
         &self,
         config: AsyncConnectionConfig,
