@@ -72,7 +72,6 @@ impl<Op: Operation> Delivery<Op> {
         }
     }
 
-    /// Tells the caller, if there is one.
     pub(super) fn fail(&mut self, failure: Failure) {
         if let Self::Reply(_) = self
             && let Self::Reply(caller) = std::mem::replace(self, Self::Failed)

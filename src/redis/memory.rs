@@ -160,7 +160,7 @@ struct Client {
     unfinished: Unfinished,
 }
 
-/// One limit's connection. `run` is its script.
+/// `run` is the limit's script.
 struct Link<F> {
     client: Arc<Client>,
     prefix: String,

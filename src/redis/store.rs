@@ -86,7 +86,7 @@ fn unusable(error: redis::RedisError) -> ConfigError {
     ConfigError(format!("{error}; {hint}"))
 }
 
-/// The list that it returns is never empty.
+/// The result is never empty.
 fn parse(urls: impl IntoIterator<Item: AsRef<str>>) -> Result<Vec<ConnectionInfo>, ConfigError> {
     let infos = urls
         .into_iter()

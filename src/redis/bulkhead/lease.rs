@@ -18,8 +18,7 @@ use crate::rejection::{Reason, Rejection};
 /// Routine renewals go out in groups of this size, so that requests get a turn between them.
 const RENEWALS_AT_ONCE: usize = 200;
 
-/// A lease from the first time that it is asked for. It has its name before the store is asked, so
-/// it can be released even if the answer never arrives.
+/// It has its name before the store is asked, so it can be released even if the answer never arrives.
 pub(super) struct Lease {
     limit: Arc<SharedBulkhead>,
     record: LeaseRecord,
@@ -188,7 +187,6 @@ impl Flush for SharedBulkhead {
     }
 }
 
-/// Renews three times in each lease time, and as soon as there is a new connection.
 async fn renew(limit: Weak<SharedBulkhead>, lease_time: Duration) {
     let Some(mut connections) = limit.upgrade().map(|limit| limit.connections.clone()) else {
         return;

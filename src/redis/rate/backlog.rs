@@ -115,7 +115,6 @@ impl Backlog {
         }
     }
 
-    /// Keeps the booking of a waiter that has left.
     pub(super) fn keep_spare(&mut self, booking: SharedTokens) {
         let index = self
             .spare

@@ -120,7 +120,6 @@ impl Debt {
         owed
     }
 
-    /// Returns `None` if nothing is left to pay.
     pub(super) fn payment(&self, now: Time) -> Option<RateOp> {
         let tokens = self.tokens(now);
         let is_owed = tokens.iter().any(|&tokens| tokens > 0.0);

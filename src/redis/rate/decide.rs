@@ -38,7 +38,6 @@ enum Local {
 }
 
 impl Known {
-    /// Repeats the last refusal, if that still holds for this request.
     fn repeat_refusal(&self, now: Time, claim: &Claim) -> Option<Time> {
         let cost = claim.cost;
         if now >= self.refusal.holds_until || cost < self.refusal.cost {
@@ -92,7 +91,6 @@ impl SharedRate {
         Decision::Admit
     }
 
-    /// Decides what the stock's surplus could not.
     fn decide_in_full(
         self: &Arc<Self>,
         demand: &Demand,

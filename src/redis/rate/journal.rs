@@ -72,7 +72,7 @@ impl Journal {
         }
     }
 
-    /// Changes the key's debt under `quota`. A new one starts from `share`.
+    /// Changes the key's debt under `quota`.
     pub(super) fn borrow(
         self: &Arc<Self>,
         key: Option<Key>,
@@ -90,7 +90,6 @@ impl Journal {
         }
     }
 
-    /// See [`Debts::put_back`].
     pub(super) fn put_back(&self, claim: &Claim, refund: &Refund) -> Option<Refund> {
         let mut entries = self.entries.lock();
         let debts = &mut entries.by_key.get_mut(&claim.key)?.debts;

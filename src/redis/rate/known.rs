@@ -77,7 +77,7 @@ pub(super) struct LastRefusal {
 }
 
 impl Known {
-    /// Takes the store's word for the key's counts, which ends its outage.
+    /// An answer ends the key's outage.
     pub(super) fn hear(&mut self, answer: &RateAnswer, quota: &Quota, now: Time) {
         self.meters = Some(answer.meters(quota, now));
         self.heard_at = now;
@@ -97,7 +97,6 @@ impl Known {
         self.locked_until.max(self.paused_until)
     }
 
-    /// The quota that the key was last on, as far as this replica knows.
     pub(super) fn last_quota(&self) -> Option<Quota> {
         let alone = self.allowance.as_ref().map(|allowance| allowance.quota);
         alone.or_else(|| Some(self.meters.as_ref()?.quota()))

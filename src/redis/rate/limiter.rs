@@ -59,15 +59,6 @@ impl RedisRateLimiter {
 
     /// Chooses what this limit does while Redis does not answer, in place of the
     /// [store's choice](RedisStore::on_failure). It holds for all clones.
-    ///
-    /// ```
-    /// use tower_weir::{OnFailure, Quota, RedisRateLimiter, RedisStore};
-    ///
-    /// let store = RedisStore::new("redis://127.0.0.1:6379")?;
-    /// let credits = RedisRateLimiter::new(&store, "credits", Quota::per_day(50))?
-    ///     .on_failure(OnFailure::Refuse);
-    /// # Ok::<(), tower_weir::ConfigError>(())
-    /// ```
     #[must_use]
     pub fn on_failure(self, on_failure: OnFailure) -> Self {
         self.0.replica.set_on_failure(on_failure);

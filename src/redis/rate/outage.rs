@@ -88,7 +88,6 @@ fn used(meter: &Meter, now: Time) -> f64 {
     }
 }
 
-/// What a key is assumed to have left if nothing is known about it.
 fn assumed_balance(part: Part) -> u64 {
     let in_a_minute =
         u128::from(part.count()) * 60 * u128::from(Nanos::SECOND) / u128::from(part.usual_period());

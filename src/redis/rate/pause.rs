@@ -67,24 +67,20 @@ impl SharedRate {
         has_doubts == Some(true) || !Kinds::of(&self.quota.read()).buckets
     }
 
-    /// What is left of the key's own pause, as far as this replica knows.
     fn key_paused_for(&self, key: Option<Key>) -> Duration {
         let until = self.with_known(key, |known| known.paused_until);
         self.now().until(until.unwrap_or_default())
     }
 
-    /// What is left of a pause for every key.
     #[inline]
     pub(super) fn all_paused_for(&self) -> Duration {
         self.replica.fleet.paused_for(|| self.store().now())
     }
 
-    /// Whether this replica knows of a pause for the key.
     pub(super) fn is_paused(&self, key: Option<Key>) -> bool {
         !self.key_paused_for(key).is_zero() || !self.all_paused_for().is_zero()
     }
 
-    /// Asks the store whether another replica has paused the key.
     pub(super) async fn look_for_pause(&self, claim: &Claim) {
         let asked = self.now();
         if let Ok(answer) = self.ask(claim, RateVerb::Peek { as_plan: true }).await {

@@ -23,7 +23,6 @@ const RETRY_WITHIN: Nanos = Nanos::from_millis(5000);
 /// The tokens or why there are none, unless the request cannot be decided at all.
 pub(super) type Taken = Result<Result<SharedTokens, Shortage>, Rejection>;
 
-/// How far an attempt to take tokens has got.
 #[expect(
     clippy::large_enum_variant,
     reason = "it is returned once and never stored"

@@ -85,7 +85,6 @@ impl Drop for Stock {
     }
 }
 
-/// What the stock did for a request.
 pub(super) struct Draw {
     pub(super) supply: Supply,
     /// It must be carried out once the lock is released.
@@ -94,7 +93,6 @@ pub(super) struct Draw {
 
 pub(super) enum Supply {
     Granted,
-    /// The stock is empty until then.
     EmptyUntil(Time),
     AskTheStore,
 }
@@ -104,7 +102,7 @@ pub(super) enum Errand {
     TopUp(Arc<Notify>),
 }
 
-/// The most that one replica may hold: what the quota earns in `horizon`, and a quarter of its burst.
+/// The most that one replica may hold.
 pub(super) fn largest_batch(quota: &Quota, horizon: Nanos) -> u64 {
     let of_part = |part: &Part| match part {
         Part::Bucket(rate) => {
@@ -134,7 +132,6 @@ impl Stock {
         }
     }
 
-    /// Takes tokens if that leaves enough.
     #[inline]
     pub(super) fn take_surplus(&mut self, cost: u64) -> bool {
         let surplus = self.tokens.saturating_sub(self.low_water.unwrap_or(0));

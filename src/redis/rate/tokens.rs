@@ -29,7 +29,6 @@ pub(super) struct SharedTokens {
 }
 
 impl SharedTokens {
-    /// When they may be used.
     pub(super) fn due(&self) -> Time {
         self.receipt.at.local
     }
@@ -84,7 +83,6 @@ impl SharedRate {
         self.owe(key, quota, undo);
     }
 
-    /// Asks the store for tokens that are due within `max_wait`.
     pub(super) async fn take(
         self: &Arc<Self>,
         claim: &Claim,

@@ -25,8 +25,7 @@ use crate::rejection::Rejection;
 use crate::time::{Nanos, Time};
 
 impl SharedRate {
-    /// Takes tokens, and waits for them if it must. `known_due` is when they are due, if a recent
-    /// refusal has said so.
+    /// `known_due` is when the tokens are due, if a recent refusal has said so.
     pub(super) async fn wait(
         self: &Arc<Self>,
         claim: &Claim,

@@ -50,7 +50,6 @@ impl Connector {
         self.layout_changed.notify_one();
     }
 
-    /// Asks one of the nodes that are up which node has which slots.
     async fn read_layout(self: &Arc<Self>) {
         let nodes = self.routes.read().nodes.clone();
         for node in &nodes {

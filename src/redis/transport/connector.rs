@@ -27,7 +27,6 @@ pub(super) const MAX_KEYS: usize = 32;
 
 pub(crate) struct Connector {
     pub(crate) hosts: String,
-    /// It starts on first use.
     thread: OnceLock<Thread>,
     pub(super) credentials: Mutex<Option<Credentials>>,
     pub(super) routes: RwLock<Routes>,
@@ -90,7 +89,6 @@ impl Connector {
         })
     }
 
-    /// Notes what a store needs, and starts to connect.
     pub(crate) fn prepare(
         self: &Arc<Self>,
         settings: &StoreSettings,
@@ -187,7 +185,6 @@ impl Connector {
         self.roll_is_due.notify_one();
     }
 
-    /// Works out the status from the health of the nodes.
     pub(super) fn on_change(&self) {
         let routes = self.routes.read();
         let nodes = routes.deciding();

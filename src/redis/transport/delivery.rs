@@ -21,7 +21,6 @@ pub(super) struct Call<S: Script> {
     /// Its calls are sent one at a time, so one record remembers them all. On a sharded store each key
     /// has its own record, in its own slot.
     pub(super) sequence: Option<usize>,
-    /// When it failed, if it did.
     pub(super) in_doubt_since: Option<Instant>,
     /// It may be granted something that must go back, so a flush waits for it.
     pub(super) _unfinished: TaskTrackerToken,

@@ -17,7 +17,7 @@ use tokio::time::timeout;
 use super::connection::Connection;
 use super::target::Target;
 
-/// A timeout that follows the round trip is this many round trips, within the range below.
+/// The default timeout is this many round trips, within the range below.
 const ROUND_TRIPS: u32 = 4;
 const SHORTEST_TIMEOUT: Duration = Duration::from_millis(50);
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(2);

@@ -16,8 +16,7 @@ type Address = (String, u16);
 pub(crate) struct Sentinels {
     all: Vec<ConnectionInfo>,
     name: String,
-    /// Which of them to ask first.
-    first: AtomicUsize,
+    first_to_ask: AtomicUsize,
     /// The primary that they last named.
     primary: Mutex<Option<Address>>,
 }
@@ -27,7 +26,7 @@ impl Sentinels {
         Self {
             all,
             name: name.into(),
-            first: 0.into(),
+            first_to_ask: 0.into(),
             primary: Mutex::default(),
         }
     }
@@ -70,13 +69,13 @@ impl Sentinels {
     }
 
     pub(super) fn ask_another_first(&self) {
-        self.first.fetch_add(1, Relaxed);
+        self.first_to_ask.fetch_add(1, Relaxed);
     }
 
     async fn find_primary(&self, patience: Duration) -> RedisResult<Address> {
         let mut failure = (ErrorKind::Io, "no answer from a sentinel").into();
         for _ in &self.all {
-            let sentinel = &self.all[self.first.load(Relaxed) % self.all.len()];
+            let sentinel = &self.all[self.first_to_ask.load(Relaxed) % self.all.len()];
             match timeout(patience, ask(sentinel, &self.name)).await {
                 Ok(Ok(primary)) => return Ok(primary),
                 Ok(Err(error)) => failure = error,

@@ -23,7 +23,6 @@ pub(super) struct Thread {
 }
 
 impl Thread {
-    /// `last_task` runs when the thread is told to stop.
     pub(super) fn start(last_task: impl Future<Output = ()> + Send + 'static) -> Self {
         let runtime = Builder::new_current_thread().enable_all().build();
         let runtime = runtime.expect("the system has resources for one more runtime");
