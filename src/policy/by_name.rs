@@ -5,7 +5,6 @@ use std::sync::{Arc, Weak};
 use parking_lot::Mutex;
 
 use crate::http::address::ClientAddress;
-
 use crate::layer::builder::blueprint::Origin;
 use crate::layer::builder::conflicts::{Conflict, Setting};
 use crate::layer::marker::Responses;
@@ -19,7 +18,6 @@ pub(crate) struct NamedRule {
     pub(crate) in_code: Mutex<Vec<Setting>>,
     /// The settings of its key by address, if code has given it one.
     pub(crate) address: Mutex<Option<Arc<ClientAddress>>>,
-
     followers: Mutex<Vec<Weak<Follower>>>,
 }
 
@@ -29,7 +27,6 @@ impl NamedRule {
             rule: rule.into(),
             in_code: Mutex::default(),
             address: Mutex::default(),
-
             followers: Mutex::default(),
         })
     }

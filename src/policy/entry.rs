@@ -12,6 +12,7 @@ use super::rules::{Compiler, count_refusals, gate};
 use super::saved::StateSlot;
 use super::top_keys::TopKeys;
 use super::{replan, shared};
+use crate::bulkhead::limiter::{Bulkhead, Size};
 use crate::layer::builder::conflicts::Settings;
 use crate::layer::limiter::AnyLimiter;
 use crate::layer::marker::Responses;
@@ -47,9 +48,18 @@ impl RunningLimit {
         // A limiter changes its saved counts as it takes them up, so all that can fail comes first.
         let reading = compiler.reading()?;
         let hooks = compiler.hooks(&reading)?;
-        let limiter = match &config.file.redis {
-            Some(redis) if section.shared => store.limiter(redis, name, section)?,
-            _ => AnyLimiter::local(compiler, &reading, state)?,
+        let limiter = match (&config.file.redis, section.size()) {
+            (Some(redis), _) if section.shared => store.limiter(redis, name, section)?,
+            (_, Some(Size::Fixed(limit))) => AnyLimiter::Bulkhead(Bulkhead::new(limit).named(name)),
+            (_, Some(Size::Adaptive(range))) => {
+                AnyLimiter::Bulkhead(Bulkhead::adaptive(range).named(name))
+            }
+            (_, None) => {
+                let quota = section
+                    .quota()
+                    .expect("the file was checked when it was read");
+                AnyLimiter::Rate(state.limiter(compiler, &reading, quota)?.named(name))
+            }
         };
         let base = Gate::new(limiter, Settings::default());
         let mut running = Self {
@@ -60,11 +70,7 @@ impl RunningLimit {
             named: None,
         };
         running.compile(compiler, hooks);
-        running.tune(
-            &config.file,
-            (&Section::default(), &running.reading),
-            section,
-        );
+        running.tune(&config.file, &Section::default(), &running.reading, section);
         Ok(running)
     }
 
@@ -78,12 +84,13 @@ impl RunningLimit {
     }
 
     fn compile(&mut self, compiler: &Compiler<'_>, mut hooks: HttpHooks) {
-        let kept = self.top_keys.take();
         if compiler.section.show_keys {
             let top_keys = self
                 .top_keys
-                .insert(kept.unwrap_or_else(|| Arc::new(TopKeys::new().into())));
+                .get_or_insert_with(|| Arc::new(TopKeys::new().into()));
             count_refusals(&mut hooks, self.reading.clone(), top_keys.clone());
+        } else {
+            self.top_keys = None;
         }
         self.rule = Rule {
             gate: gate(&self.base, compiler.section),
@@ -99,13 +106,8 @@ impl RunningLimit {
     }
 
     /// Applies the section under running requests. Setting what is already set does nothing.
-    pub(super) fn tune(
-        &self,
-        file: &File,
-        (old, old_reading): (&Section, &Reading),
-        new: &Section,
-    ) {
-        // The way out comes first, so that a limit which is being switched off refuses nobody more.
+    pub(super) fn tune(&self, file: &File, old: &Section, old_reading: &Reading, new: &Section) {
+        // Shadow mode starts first and ends last, so that a limit which is switched off refuses nobody more.
         // Code can set this and `max_keys` too, and keeps its say until the file's value changes.
         if new.shadow && !old.shadow {
             self.base.shadow.set(true);

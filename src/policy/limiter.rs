@@ -1,10 +1,6 @@
-//! Makes the limiter of a section, and hands it to code that asks for it.
+//! The types of limiter that code can ask for by name.
 
-use super::file::fault::Fault;
-use super::reading::Reading;
-use super::rules::Compiler;
-use super::saved::StateSlot;
-use crate::bulkhead::limiter::{Bulkhead, Size};
+use crate::bulkhead::limiter::Bulkhead;
 use crate::layer::limiter::AnyLimiter;
 use crate::rate::limiter::RateLimiter;
 #[cfg(feature = "redis")]
@@ -41,21 +37,3 @@ limiter!(Bulkhead, Bulkhead, is_rate = false);
 limiter!(RedisRateLimiter, RedisRate, is_rate = true);
 #[cfg(feature = "redis")]
 limiter!(RedisBulkhead, RedisBulkhead, is_rate = false);
-
-impl AnyLimiter {
-    pub(super) fn local(
-        compiler: &Compiler<'_>,
-        reading: &Reading,
-        state: &mut StateSlot,
-    ) -> Result<Self, Fault> {
-        let Compiler { name, section, .. } = *compiler;
-        Ok(match (section.size(), section.quota()) {
-            (Some(Size::Fixed(limit)), _) => Self::Bulkhead(Bulkhead::new(limit).named(name)),
-            (Some(Size::Adaptive(range)), _) => {
-                Self::Bulkhead(Bulkhead::adaptive(range).named(name))
-            }
-            (None, Some(quota)) => Self::Rate(state.limiter(compiler, reading, quota)?.named(name)),
-            (None, None) => unreachable!("the file was checked when it was read"),
-        })
-    }
-}

@@ -52,9 +52,9 @@ use crate::rejection::Rejection;
 /// # Ok::<(), tower_weir::ConfigError>(())
 /// ```
 #[derive(Clone)]
-pub struct Limits(Arc<Shared>);
+pub struct Limits(Arc<Inner>);
 
-struct Shared {
+struct Inner {
     /// Requests never take this lock.
     registry: Mutex<Registry>,
     /// Keeps policies from coming into force in the wrong order.
@@ -67,7 +67,7 @@ impl Limits {
     pub fn new(config: LimitsConfig) -> Self {
         #[cfg(feature = "tracing")]
         log(|| config.warnings());
-        Self(Arc::new(Shared {
+        Self(Arc::new(Inner {
             registry: Registry::new(config).into(),
             reloading: Mutex::default(),
         }))
@@ -123,6 +123,7 @@ impl Limits {
         self,
         hook: impl Fn(&Rejection, &Parts) -> Response<Bytes> + Send + Sync + 'static,
     ) -> Self {
+        // The old hook is foreign code, so it is dropped after the lock.
         let _replaced = self.registry().wording.on_refusal.replace(Arc::new(hook));
         self
     }
@@ -381,17 +382,13 @@ impl Limits {
         let has_layer = registry.live_policy.is_some();
         let mut unused = Vec::new();
         for (kind, name, section) in config.file.sections() {
-            let is_in_code = || {
-                registry
-                    .running
-                    .get(&(kind, name.into()))
-                    .is_some_and(|running| running.named.is_some())
-            };
+            let running = registry.running.get(&(kind, name.into()));
+            let is_in_code = running.is_some_and(|running| running.named.is_some());
             let cause = match section.matches {
                 Some(_) if !has_layer => {
                     "this has no effect, because the code does not use `limits.layer()`"
                 }
-                None if !is_in_code() => {
+                None if !is_in_code => {
                     "this has no effect, because it has no `match` and no code asks for it"
                 }
                 _ => continue,

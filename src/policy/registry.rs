@@ -7,7 +7,6 @@ use std::sync::Arc;
 use super::entry::RunningLimit;
 use super::file::config::LimitsConfig;
 use super::file::fault::Fault;
-use super::file::schema::{File, Section};
 use super::matching::source::AppValues;
 use super::rules::Compiler;
 use super::saved::StateSlot;
@@ -25,6 +24,7 @@ use crate::limit::labels::Kind;
 /// A limit's kind and name.
 pub(crate) type LimitId = (Kind, String);
 
+#[derive(Clone)]
 pub(crate) struct Registry {
     pub(crate) config: Arc<LimitsConfig>,
     /// A limit is made when it is first needed.
@@ -60,21 +60,10 @@ impl Registry {
     }
 
     pub(crate) fn limit(&mut self, kind: Kind, name: &str) -> Result<&mut RunningLimit, Fault> {
-        let config = &*self.config;
-        let section = config
-            .file
-            .section(kind, name)
-            .ok_or_else(|| unknown(&config.file, kind, name))?;
+        let compiler = Compiler::new(&self.config, &self.values, kind, name)?;
         let vacant = match self.running.entry((kind, name.into())) {
             Entry::Occupied(running) => return Ok(running.into_mut()),
             Entry::Vacant(vacant) => vacant,
-        };
-        let compiler = Compiler {
-            config,
-            kind,
-            name,
-            section,
-            values: &self.values,
         };
         let running = RunningLimit::new(&compiler, &mut self.store, &mut self.state)?;
         running.base.limit.common().draining.set(self.is_draining);
@@ -98,28 +87,13 @@ impl Registry {
     /// Checks that every value which the file names is registered, and makes no limiter.
     pub(super) fn check_values(&self) -> Result<(), Fault> {
         let sections = self.config.file.sections();
-        let limits = sections.map(|(kind, name, section)| self.check_section(kind, name, section));
-        Matcher::new(
-            &self.config,
-            limits.collect::<Result<_, _>>()?,
-            &self.values,
-        )
-        .map(drop)
+        let limits = sections.map(|(kind, name, _)| self.check_section(kind, name));
+        let limits = limits.collect::<Result<_, _>>()?;
+        Matcher::new(&self.config, limits, &self.values).map(drop)
     }
 
-    fn check_section(
-        &self,
-        kind: Kind,
-        name: &str,
-        section: &Section,
-    ) -> Result<MatchedLimit, Fault> {
-        let compiler = Compiler {
-            config: &self.config,
-            kind,
-            name,
-            section,
-            values: &self.values,
-        };
+    fn check_section(&self, kind: Kind, name: &str) -> Result<MatchedLimit, Fault> {
+        let compiler = Compiler::new(&self.config, &self.values, kind, name)?;
         let reading = compiler.reading()?;
         compiler.hooks(&reading)?;
         Ok(MatchedLimit {
@@ -139,18 +113,19 @@ impl Registry {
         let mut limits = Vec::new();
         for (kind, name, section) in config.file.sections() {
             if section.matches.is_none() {
-                self.check_section(kind, name, section)?;
+                self.check_section(kind, name)?;
                 continue;
             }
             let RunningLimit {
                 mut rule, reading, ..
             } = self.limit(kind, name)?.clone();
             rule.gate.headers.custom = self.usage_headers_for(kind);
+            let name = name.into();
             limits.push((
                 rule,
                 MatchedLimit {
                     kind,
-                    name: name.into(),
+                    name,
                     reading,
                 },
             ));
@@ -171,24 +146,4 @@ impl Registry {
         }
         Ok(self.matcher.clone().expect("it has just been built"))
     }
-}
-
-fn unknown(file: &File, kind: Kind, name: &str) -> Fault {
-    let sections = file.sections().take(20);
-    let known: Vec<_> = sections
-        .map(|(kind, name, _)| format!("[{}.{name}]", kind.label()))
-        .collect();
-    let known = if known.is_empty() {
-        "none".into()
-    } else {
-        known.join(", ")
-    };
-    let name: String = name.escape_debug().take(80).collect();
-    Fault::new(
-        &[],
-        format!(
-            "there is no [{}.{name}]; the known limits are: {known}",
-            kind.label()
-        ),
-    )
 }

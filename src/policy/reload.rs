@@ -34,8 +34,9 @@ impl Reload {
             return Err(Fault::new(&["redis"], change::NOT_LIVE));
         }
         let mut limits = registry.running.values();
-        let is_counting = limits.any(|running| matches!(*running.base.limit, AnyLimiter::Rate(_)));
-        if (is_counting || registry.state.is_open())
+        let has_local_rate =
+            limits.any(|running| matches!(*running.base.limit, AnyLimiter::Rate(_)));
+        if (has_local_rate || registry.state.is_open())
             && registry.config.file.state != config.file.state
         {
             return Err(Fault::new(&["state"], change::NOT_LIVE));
@@ -54,15 +55,9 @@ impl Reload {
         let mut next = Registry {
             config: config.clone(),
             running: kept.clone(),
-            values: registry.values.clone(),
-            wording: registry.wording.clone(),
-            usage_headers: registry.usage_headers.clone(),
-            store: registry.store.clone(),
-            state: registry.state.clone(),
-            live_policy: registry.live_policy.clone(),
             matcher: None,
             retired,
-            is_draining: registry.is_draining,
+            ..registry.clone()
         };
         let policy = match registry.live_policy {
             Some(_) => Some(next.build_policy()?),
@@ -84,7 +79,7 @@ impl Reload {
             if let Some(old) = self.old.config.file.section(*kind, name)
                 && let Some(new) = file.section(*kind, name)
             {
-                running.tune(file, (old, &self.old.running[id].reading), new);
+                running.tune(file, old, &self.old.running[id].reading, new);
             }
         }
         if let Some(live) = &self.old.live_policy
@@ -120,12 +115,6 @@ fn carry_over(
     if old.shared != section.shared || (old.key != section.key && running.named.is_none()) {
         return Ok(None);
     }
-    let compiler = Compiler {
-        config,
-        kind,
-        name,
-        section,
-        values: &registry.values,
-    };
+    let compiler = Compiler::new(config, &registry.values, kind, name)?;
     running.under(&compiler, old).map(Some)
 }

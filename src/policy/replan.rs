@@ -20,32 +20,27 @@ pub(super) fn counted(plan: &Plan) -> Option<Quota> {
 
 /// `quota` is the new default.
 pub(super) fn apply(rate: &RateLimiter, quota: Quota, old: &Reading, new: &Reading) {
+    let old_keys = &old.overrides.by_key;
+    let new_keys = &new.overrides.by_key;
     // These move first, so that the new default does not cap their balances on the way.
-    for (&key, plan) in &new.overrides.by_key {
-        if let Some(plan) = counted(plan).filter(|_| old.overrides.by_key.get(&key) != Some(plan)) {
+    for (&key, plan) in new_keys {
+        if old_keys.get(&key) != Some(plan)
+            && let Some(plan) = counted(plan)
+        {
             rate.core.move_key(key, Some(&plan));
         }
     }
     rate.set_quota(quota);
 
     // Where requests name plans, only the key's next request can say which one it has without its override.
-    let dropped = old
-        .overrides
-        .by_key
-        .keys()
-        .filter(|key| !new.overrides.by_key.contains_key(key));
-    for &key in dropped.filter(|_| new.plans.is_empty()) {
-        rate.core.move_key(key, None);
+    if new.plans.is_empty() {
+        for &key in old_keys.keys().filter(|key| !new_keys.contains_key(key)) {
+            rate.core.move_key(key, None);
+        }
     }
     let moves = successors(old, new);
     if !moves.is_empty() {
-        let overridden: Vec<Key> = old
-            .overrides
-            .by_key
-            .keys()
-            .chain(new.overrides.by_key.keys())
-            .copied()
-            .collect();
+        let overridden: Vec<Key> = old_keys.keys().chain(new_keys.keys()).copied().collect();
         rate.core.move_plans(&moves, &overridden);
     }
 }
@@ -55,16 +50,17 @@ pub(super) fn apply(rate: &RateLimiter, quota: Quota, old: &Reading, new: &Readi
 fn successors(old: &Reading, new: &Reading) -> HashMap<Quota, Option<Quota>> {
     let mut heirs = HashMap::new();
     for (name, plan) in &old.plans {
+        let Some(quota) = counted(plan) else { continue };
         let heir = new.plans.get(name);
-        let agreed = heirs.entry(counted(plan)).or_insert(Some(heir));
+        let agreed = heirs.entry(quota).or_insert(Some(heir));
         agreed.take_if(|agreed| *agreed != heir);
     }
-    let moves = heirs.into_iter().filter_map(|(quota, heir)| match heir? {
-        Some(plan) => Some((
-            quota?,
-            Some(counted(plan).filter(|&heir| Some(heir) != quota)?),
-        )),
-        None => Some((quota?, None)),
+    let moves = heirs.into_iter().filter_map(|(quota, agreed)| {
+        let heir = match agreed? {
+            Some(plan) => Some(counted(plan)?),
+            None => None,
+        };
+        (heir != Some(quota)).then_some((quota, heir))
     });
     moves.collect()
 }

@@ -10,7 +10,7 @@ use super::file::config::LimitsConfig;
 use super::file::fault::Fault;
 use super::file::forms::{AnyForm, List, Text};
 use super::file::matches::{Matches, clauses};
-use super::file::schema::Section;
+use super::file::schema::{File, Section};
 use super::file::values::Cost;
 use super::matching::param::Param;
 use super::matching::set::MatchSet;
@@ -37,13 +37,30 @@ use crate::limit::stalls::DEFAULT_STALL_TIMEOUT;
 /// One section, with what is needed to make sense of it.
 pub(super) struct Compiler<'a> {
     pub(super) config: &'a LimitsConfig,
-    pub(super) kind: Kind,
+    kind: Kind,
     pub(super) name: &'a str,
     pub(super) section: &'a Section,
-    pub(super) values: &'a AppValues,
+    values: &'a AppValues,
 }
 
-impl Compiler<'_> {
+impl<'a> Compiler<'a> {
+    pub(super) fn new(
+        config: &'a LimitsConfig,
+        values: &'a AppValues,
+        kind: Kind,
+        name: &'a str,
+    ) -> Result<Self, Fault> {
+        let section = config.file.section(kind, name);
+        let section = section.ok_or_else(|| unknown(&config.file, kind, name))?;
+        Ok(Self {
+            config,
+            kind,
+            name,
+            section,
+            values,
+        })
+    }
+
     fn fault(&self, field: &str, cause: String) -> Fault {
         Fault::at(&[self.kind.label(), self.name], field, cause)
     }
@@ -160,7 +177,9 @@ impl Compiler<'_> {
         };
         let plan = self.optional_value("plan", &section.plan)?;
         let day = self.optional_value("billing_day", &section.billing_day)?;
-        if let Some(plan) = plan.clone().filter(|_| settings.has(Setting::TenantWeight)) {
+        if settings.has(Setting::TenantWeight)
+            && let Some(plan) = plan.clone()
+        {
             let reading = reading.clone();
             let weights = self.by_plan(&section.tenant_weights, |weight| weight.0);
             hooks.tenant_weight = Some(Arc::new(move |head| {
@@ -203,7 +222,7 @@ impl Compiler<'_> {
         Ok(hooks)
     }
 
-    /// By the names as a request gives them.
+    /// The table, with its names spelt as requests are read.
     fn by_plan<T, U>(
         &self,
         table: &BTreeMap<String, T>,
@@ -219,6 +238,23 @@ impl Compiler<'_> {
             .map(|(name, entry)| (spell(name.trim()), value(entry)))
             .collect()
     }
+}
+
+fn unknown(file: &File, kind: Kind, name: &str) -> Fault {
+    let header = |kind: Kind, name: &str| format!("[{}.{name}]", kind.label());
+    let sections = file.sections().take(20);
+    let known: Vec<_> = sections.map(|(kind, name, _)| header(kind, name)).collect();
+    let known = if known.is_empty() {
+        "none".into()
+    } else {
+        known.join(", ")
+    };
+    let name: String = name.escape_debug().take(80).collect();
+    let cause = format!(
+        "there is no {}; the known limits are: {known}",
+        header(kind, &name)
+    );
+    Fault::new(&[], cause)
 }
 
 /// `base` with the fields of `section` that need no request.

@@ -8,7 +8,7 @@ use super::file::matches::clauses;
 use super::matching::set::MatchSet;
 use super::matching::source::{AppValues, Facts};
 #[cfg(feature = "metrics")]
-use super::metrics::EarlyRefusals;
+use super::metrics;
 use super::reading::Reading;
 use crate::http::address::{ClientAddress, Unidentified};
 use crate::http::head::Head;
@@ -26,8 +26,9 @@ pub(crate) struct Matcher {
     /// In the order of the policy's rules.
     #[cfg_attr(not(feature = "admin"), expect(dead_code))]
     pub(crate) limits: Vec<MatchedLimit>,
+    /// As a limit's counters do, these start at 0 with the first request.
     #[cfg(feature = "metrics")]
-    refusals: EarlyRefusals,
+    counters: std::sync::Once,
     #[cfg(feature = "tracing")]
     unidentified: crate::warning::Warning,
 }
@@ -58,19 +59,16 @@ impl Matcher {
         };
         let tagged = limits.iter().enumerate().flat_map(|(index, limit)| {
             let section = file.section(limit.kind, &limit.name);
-            section
+            let own = section
                 .into_iter()
-                .flat_map(|section| clauses(&section.matches))
-                .map(move |c| (c, index))
+                .flat_map(|section| clauses(&section.matches));
+            own.map(move |clause| (clause, index))
         });
-        let matches =
-            MatchSet::new(Strictness::AnyReading, tagged, values).map_err(|(cause, index)| {
-                Fault::at(
-                    &[limits[index].kind.label(), &limits[index].name],
-                    "match",
-                    cause,
-                )
-            })?;
+        let blame = |(cause, index): (String, usize)| {
+            let MatchedLimit { kind, name, .. } = &limits[index];
+            Fault::at(&[kind.label(), name], "match", cause)
+        };
+        let matches = MatchSet::new(Strictness::AnyReading, tagged, values).map_err(blame)?;
         Ok(Self {
             client: config.client.clone(),
             block: list("block", Strictness::AnyReading, &file.requests.block)?,
@@ -78,7 +76,7 @@ impl Matcher {
             matches,
             limits,
             #[cfg(feature = "metrics")]
-            refusals: EarlyRefusals::new(),
+            counters: std::sync::Once::new(),
             #[cfg(feature = "tracing")]
             unidentified: crate::warning::Warning::new(),
         })
@@ -103,7 +101,7 @@ impl Matcher {
 
     pub(super) fn select(&self, head: &Head, selection: &mut Selection) -> Result<(), Reason> {
         #[cfg(feature = "metrics")]
-        self.refusals.on_request();
+        self.counters.call_once_force(|_| metrics::register());
         let reason = match self.judge(&Facts::new(head, &self.client), selection) {
             Ok(Judgement::Limited | Judgement::Exempt) => return Ok(()),
             Ok(Judgement::Blocked) => Reason::Blocked,
@@ -115,7 +113,7 @@ impl Matcher {
             tracing::warn!(target: "tower_weir", limit = "requests", kind = "policy", reason, "refusing requests");
         }
         #[cfg(feature = "metrics")]
-        self.refusals.on_refusal(reason);
+        metrics::count(reason, 1);
         Err(reason)
     }
 }

@@ -3,9 +3,9 @@
 use std::time::Duration;
 
 use super::file::fault::{Fault, enforce};
+use super::file::forms::Text;
 use super::file::schema::{File, Redis, Section};
 use super::file::values::Fallback;
-use crate::bulkhead::limiter::Size;
 use crate::error::ConfigError;
 use crate::layer::limiter::AnyLimiter;
 use crate::limit::decision::Plan;
@@ -18,34 +18,30 @@ use crate::redis::store::RedisStore;
 #[derive(Clone, Default)]
 pub(super) struct StoreSlot(pub(super) Option<RedisStore>);
 
-fn open(r: &Redis) -> Result<RedisStore, Fault> {
-    let urls: Vec<_> = r.url.0.iter().map(|url| &url.0.0).collect();
-    let store = match (&r.sentinel, &urls[..]) {
+fn open(redis: &Redis) -> Result<RedisStore, Fault> {
+    let urls: Vec<_> = redis.url.0.iter().map(|url| &url.0.0).collect();
+    let store = match (&redis.sentinel, &urls[..]) {
         (Some(primary), _) => RedisStore::sentinel(urls, primary),
-        (None, [url]) if !r.cluster => RedisStore::new(url),
+        (None, [url]) if !redis.cluster => RedisStore::new(url),
         (None, _) => RedisStore::cluster(urls),
     };
     let mut store = store.map_err(|error| Fault::new(&["redis", "url"], error))?;
-    if let Some(timeout) = r.timeout {
+    if let Some(timeout) = redis.timeout {
         store = store.timeout(timeout.0);
     }
-    if let Some(lease) = r.lease {
+    if let Some(lease) = redis.lease {
         store = store.lease(lease.0);
     }
-    if let Some(prefix) = &r.prefix {
+    if let Some(prefix) = &redis.prefix {
         store = store.prefix(prefix);
     }
     Ok(store
-        .on_failure(on_failure(r, None))
-        .replicas(r.replicas.unwrap_or(1)))
+        .on_failure(on_failure(redis, None))
+        .replicas(redis.replicas.unwrap_or(1)))
 }
 
-fn on_failure(r: &Redis, section: Option<&Section>) -> OnFailure {
-    match section
-        .and_then(|section| section.on_failure)
-        .or(r.on_failure)
-        .map(|choice| choice.0)
-    {
+fn on_failure(redis: &Redis, of_section: Option<Text<Fallback>>) -> OnFailure {
+    match of_section.or(redis.on_failure).map(|choice| choice.0) {
         None | Some(Fallback::Local) => OnFailure::Local,
         Some(Fallback::Allow) => OnFailure::Allow,
         Some(Fallback::Refuse) => OnFailure::Refuse,
@@ -56,11 +52,11 @@ fn prefetch(section: &Section) -> Duration {
     section.prefetch.map_or(Duration::ZERO, |horizon| horizon.0)
 }
 
-pub(super) fn check_table(r: &Redis) -> Result<(), Fault> {
-    let bad_timeout = r
+pub(super) fn check_table(redis: &Redis) -> Result<(), Fault> {
+    let bad_timeout = redis
         .timeout
         .is_some_and(|time| !RedisStore::TIMEOUTS.contains(&time.0));
-    let bad_lease = r
+    let bad_lease = redis
         .lease
         .is_some_and(|time| !RedisStore::LEASES.contains(&time.0));
     enforce(
@@ -74,7 +70,7 @@ pub(super) fn check_table(r: &Redis) -> Result<(), Fault> {
             (bad_lease, "lease", "this must be from 100 ms to a day"),
         ],
     )?;
-    open(r).map(drop)
+    open(redis).map(drop)
 }
 
 pub(super) fn check_limit(path: &[&str], section: &Section) -> Result<(), Fault> {
@@ -88,11 +84,12 @@ pub(super) fn check_limit(path: &[&str], section: &Section) -> Result<(), Fault>
             }
         }
     };
-    match (section.quota(), section.size()) {
-        (Some(quota), _) => check("quota", Plan::Quota(quota))?,
-        (_, Some(Size::Fixed(limit))) => check("limit", Plan::Slots(limit))?,
-        _ => {}
-    }
+    let field = if section.quota.is_some() {
+        "quota"
+    } else {
+        "limit"
+    };
+    check(field, section.default_plan())?;
     section
         .all_plans()
         .try_for_each(|(field, _, plan)| check(field, plan))
@@ -105,35 +102,34 @@ impl StoreSlot {
 
     pub(super) fn limiter(
         &mut self,
-        r: &Redis,
+        redis: &Redis,
         name: &str,
         section: &Section,
     ) -> Result<AnyLimiter, Fault> {
-        let store = self.0.take().map_or_else(|| open(r), Ok)?;
+        let store = self.0.take().map_or_else(|| open(redis), Ok)?;
         let store = self.0.insert(store);
-        let limit = match (section.quota(), section.size()) {
-            (Some(quota), _) => {
+        let limit = match section.default_plan() {
+            Plan::Quota(quota) => {
                 RedisRateLimiter::new(store, name, quota).map(AnyLimiter::RedisRate)
             }
-            (_, Some(Size::Fixed(limit))) => {
+            Plan::Slots(limit) => {
                 RedisBulkhead::new(store, name, limit).map(AnyLimiter::RedisBulkhead)
             }
-            _ => unreachable!("the file was checked when it was read"),
         };
         limit.map_err(|error| Fault::new(&["redis"], error))
     }
 }
 
 pub(super) fn tune(limiter: &AnyLimiter, file: &File, section: &Section) {
-    let Some(r) = &file.redis else { return };
-    let on_failure = on_failure(r, Some(section));
-    match (limiter, section.quota(), section.size()) {
-        (AnyLimiter::RedisRate(RedisRateLimiter(rate)), Some(quota), _) => {
+    let Some(redis) = &file.redis else { return };
+    let on_failure = on_failure(redis, section.on_failure);
+    match (limiter, section.default_plan()) {
+        (AnyLimiter::RedisRate(RedisRateLimiter(rate)), Plan::Quota(quota)) => {
             rate.set_quota(quota);
             rate.set_prefetch_horizon(prefetch(section));
             rate.replica.set_on_failure(on_failure);
         }
-        (AnyLimiter::RedisBulkhead(RedisBulkhead(bulkhead)), _, Some(Size::Fixed(size))) => {
+        (AnyLimiter::RedisBulkhead(RedisBulkhead(bulkhead)), Plan::Slots(size)) => {
             bulkhead.set_limit(size);
             bulkhead.replica.set_on_failure(on_failure);
         }

@@ -66,19 +66,20 @@ impl TopKeys {
         }
         let earlier = self.shared[counter(id)];
         let is_full = self.entries.len() == COUNTED_KEYS;
-        let mut least = None;
+        let mut to_evict = None;
         if is_full && earlier >= self.least {
-            least = (0..COUNTED_KEYS).min_by_key(|&index| self.entries[index].estimate());
-            self.least = least.map_or(0, |index| self.entries[index].estimate());
+            to_evict = (0..COUNTED_KEYS).min_by_key(|&index| self.entries[index].estimate());
+            self.least = to_evict.map_or(0, |index| self.entries[index].estimate());
         }
         if is_full && earlier < self.least {
             self.shared[counter(id)] += 1;
             return true;
         }
         let Some(text) = text else { return false };
-        if let Some(index) = least {
-            let shared = &mut self.shared[counter(self.ids.swap_remove(index))];
-            *shared = self.entries.swap_remove(index).estimate().max(*shared);
+        if let Some(index) = to_evict {
+            let slot = counter(self.ids.swap_remove(index));
+            let evicted = self.entries.swap_remove(index);
+            self.shared[slot] = self.shared[slot].max(evicted.estimate());
         }
         self.ids.push(id);
         self.entries.push(CountedKey {

@@ -69,14 +69,14 @@ impl Limits {
         let config = source.parse()?;
         let has_limits = |file: &File| file.sections().next().is_some();
         let had_limits = has_limits(&self.registry().config.file);
-        let cause = if has_limits(&config.file) {
-            return self.reload(config);
-        } else if config.file.requests == Default::default() {
-            "the file is empty, and applying it would drop every limit"
-        } else if had_limits {
-            "the file has no limits, as if it had been cut short, and applying it would drop them all"
-        } else {
-            return self.reload(config);
+        let cause = match has_limits(&config.file) {
+            false if config.file.requests == Default::default() => {
+                "the file is empty, and applying it would drop every limit"
+            }
+            false if had_limits => {
+                "the file has no limits, as if it had been cut short, and applying it would drop them all"
+            }
+            _ => return self.reload(config),
         };
         Err(config.error(&Fault::new(&[], cause)))
     }
