@@ -15,6 +15,7 @@ use super::file::config::LimitsConfig;
 use super::file::fault::Fault;
 use super::layer::PolicyLayer;
 use super::limiter::Limiter;
+use super::matching::source::Read;
 use super::registry::Registry;
 use super::reload::Reload;
 use crate::error::ConfigError;
@@ -100,7 +101,7 @@ impl Limits {
         name: &str,
         read: impl for<'a> Fn(&'a Parts) -> Option<Cow<'a, str>> + Send + Sync + 'static,
     ) -> Self {
-        self.registry().values.add_text(name, Arc::new(read));
+        self.registry().values.add(name, Read::Text(Arc::new(read)));
         self
     }
 
@@ -112,7 +113,9 @@ impl Limits {
         name: &str,
         read: impl Fn(&Parts) -> Option<u64> + Send + Sync + 'static,
     ) -> Self {
-        self.registry().values.add_number(name, Arc::new(read));
+        self.registry()
+            .values
+            .add(name, Read::Number(Arc::new(read)));
         self
     }
 
@@ -396,7 +399,7 @@ impl Limits {
             unused.push(Fault::new(&[kind.label(), name], cause));
         }
         drop(registry);
-        [config.warnings(), config.describe(&unused)].concat()
+        [config.warnings(), config.source.describe(&unused)].concat()
     }
 
     /// The store of the `[redis]` table, once a shared limit is in use.

@@ -13,7 +13,7 @@ use super::overrides::Overrides;
 use super::top_keys::MAX_TEXT;
 use crate::http::address::{ClientAddress, Unidentified};
 use crate::http::head::Head;
-use crate::http::{cookies, credentials};
+use crate::http::{cookies, credentials, host};
 use crate::key::Key;
 use crate::layer::hooks::RequestHook;
 use crate::limit::decision::Plan;
@@ -54,7 +54,7 @@ impl Value {
             Self::Address => facts
                 .address()?
                 .map(|address| f(address.to_string().as_bytes())),
-            Self::Host => facts.with_host(f),
+            Self::Host => host::hosts(facts.req()).next().map(|host| f(&host)),
             Self::Header(name) => {
                 let line = facts.req().headers.get(name);
                 line.map(|line| f(&credentials::normalize(name, line.as_bytes())))
@@ -87,10 +87,6 @@ impl Value {
     fn key(&self, facts: &Facts<'_>) -> Result<Option<Key>, Unidentified> {
         self.with_text(facts, |text| Key::new(text))
     }
-
-    fn is_address(&self) -> bool {
-        matches!(self, Self::Address)
-    }
 }
 
 impl Reading {
@@ -108,11 +104,15 @@ impl Reading {
             key,
             ..Client::default()
         };
-        if !self.overrides.is_empty() && self.key.iter().any(Value::is_address) {
+        let is_address = |part| matches!(part, &Value::Address);
+        if !self.overrides.is_empty() && self.key.iter().any(is_address) {
             client.address = facts.address().ok().flatten();
         }
         if self.overrides.has_ranges() {
-            let other = |part: &Value| (!part.is_address()).then(|| part.key(facts).ok()?)?;
+            let other = |part: &Value| match part {
+                Value::Address => None,
+                _ => part.key(facts).ok().flatten(),
+            };
             client.others = Key::of_parts(self.key.iter().map(other));
         }
         client

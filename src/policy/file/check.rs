@@ -29,21 +29,20 @@ pub(super) fn file(file: &File) -> Result<(), Fault> {
     for (kind, name, section) in file.sections() {
         let path = [kind.label(), name];
         check_name(name).map_err(|error| Fault::new(&path, error))?;
-        if kind == Kind::Rate {
-            rate(&path, section)
-        } else {
-            bulkhead(&path, section)
-        }?;
-        if section.matches.is_some() {
-            matched(&path, section)
-        } else {
-            named(&path, section, &file.requests)
-        }?;
+        match kind {
+            Kind::Rate => rate(&path, section)?,
+            Kind::Bulkhead => bulkhead(&path, section)?,
+        }
+        match section.matches {
+            Some(_) => matched(&path, section)?,
+            None => named(&path, section, &file.requests)?,
+        }
         section
             .settings()
             .check()
             .map_err(|conflict| contradiction(&path, conflict))?;
-        either(&path, section, file.redis.is_some())?;
+        any_limit(&path, section, file.redis.is_some())?;
+        params(&path, section)?;
         plans(&path, kind, section)?;
         if section.shared {
             shared::check_limit(&path, section)?;
@@ -54,29 +53,21 @@ pub(super) fn file(file: &File) -> Result<(), Fault> {
 
 fn size(file: &File) -> Result<(), Fault> {
     let entries = |matches: &Option<Matches>| clauses(matches).map(Clause::entries).sum::<usize>();
-    let in_limits = file.sections().map(|(.., s)| {
-        let in_matches: usize = s
-            .all_matches()
-            .iter()
-            .map(|(_, matches)| entries(matches))
-            .sum();
-        in_matches + s.all_plans().count() + s.tenant_weights.len()
-    });
-    let all =
-        in_limits.sum::<usize>() + entries(&file.requests.block) + entries(&file.requests.exempt);
-    if file.sections().count() > MAX_LIMITS {
-        Err(Fault::new(
-            &[],
-            format_args!("a file can have at most {MAX_LIMITS} limits"),
-        ))
-    } else if all > MAX_ENTRIES {
-        Err(Fault::new(
-            &[],
-            format_args!("a file's lists can have at most {MAX_ENTRIES} entries"),
-        ))
-    } else {
-        Ok(())
+    let mut all = entries(&file.requests.block) + entries(&file.requests.exempt);
+    for (.., s) in file.sections() {
+        all += s.all_plans().count() + s.tenant_weights.len();
+        for (_, matches) in s.all_matches() {
+            all += entries(matches);
+        }
     }
+    let cause = if file.sections().count() > MAX_LIMITS {
+        format!("a file can have at most {MAX_LIMITS} limits")
+    } else if all > MAX_ENTRIES {
+        format!("a file's lists can have at most {MAX_ENTRIES} entries")
+    } else {
+        return Ok(());
+    };
+    Err(Fault::new(&[], cause))
 }
 
 fn contradiction(path: &[&str], Conflict { between, because }: Conflict) -> Fault {
@@ -203,7 +194,7 @@ fn bulkhead(path: &[&str], s: &Section) -> Result<(), Fault> {
     )
 }
 
-fn either(path: &[&str], s: &Section, has_redis: bool) -> Result<(), Fault> {
+fn any_limit(path: &[&str], s: &Section, has_redis: bool) -> Result<(), Fault> {
     const NEEDS_KEY: &str = "this needs a `key` in the file";
     let key_parts = s.key_sources().count();
     enforce(
@@ -237,7 +228,10 @@ fn either(path: &[&str], s: &Section, has_redis: bool) -> Result<(), Fault> {
             ),
             (s.show_keys && s.key.is_none(), "show_keys", NEEDS_KEY),
         ],
-    )?;
+    )
+}
+
+fn params(path: &[&str], s: &Section) -> Result<(), Fault> {
     for (field, source) in s.sources() {
         let Source::Param(name) = source else {
             continue;

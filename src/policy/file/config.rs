@@ -48,7 +48,7 @@ pub struct LimitsConfig {
 }
 
 /// Kept so that a fault found at reload can name its line too.
-#[derive(Clone, Default, PartialEq)]
+#[derive(Clone, Default)]
 pub(crate) struct FileText {
     name: Option<String>,
     /// What its paths are relative to. It is empty for a text that has no file.
@@ -87,7 +87,7 @@ impl LimitsConfig {
     /// # Ok::<(), tower_weir::ConfigError>(())
     /// ```
     pub fn warnings(&self) -> Vec<String> {
-        self.describe(&warnings::of(&self.file))
+        self.source.describe(&warnings::of(&self.file))
     }
 
     pub(crate) fn error(&self, fault: &Fault) -> ConfigError {
@@ -101,10 +101,6 @@ impl LimitsConfig {
         } else {
             self.error(fault)
         }
-    }
-
-    pub(crate) fn describe(&self, faults: &[Fault]) -> Vec<String> {
-        self.source.describe(faults)
     }
 }
 
@@ -123,7 +119,7 @@ impl FromStr for LimitsConfig {
 impl<'de> Deserialize<'de> for LimitsConfig {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let file = File::deserialize(deserializer)?;
-        check::file(&file).map_err(|fault| serde::de::Error::custom(with_example(&fault)))?;
+        check::file(&file).map_err(|fault| serde::de::Error::custom(with_example(fault)))?;
         Ok(Self::new(file, FileText::default()))
     }
 }
@@ -159,10 +155,10 @@ impl FileText {
         let toml = toml::Deserializer::parse(&self.text).map_err(|error| {
             let field = self.field_at(error.span());
             let fault = Fault::new(field.as_slice(), error.message());
-            self.error(&with_example(&fault), error.span().map(|span| span.start))
+            self.error(&with_example(fault), error.span().map(|span| span.start))
         })?;
         let file = serde_path_to_error::deserialize(toml).map_err(|error| self.misread(&error))?;
-        check::file(&file).map_err(|fault| self.locate(&with_example(&fault)))?;
+        check::file(&file).map_err(|fault| self.locate(&with_example(fault)))?;
         Ok(LimitsConfig::new(file, self))
     }
 
@@ -179,11 +175,11 @@ impl FileText {
         let root = DeTable::parse(&self.text).ok();
         let by_path = root.and_then(|root| find(root.get_ref(), error.path().iter().cloned()));
         let by_span = error.inner().span().map(|span| span.start);
-        self.error(&with_example(&fault), by_path.max(by_span))
+        self.error(&with_example(fault), by_path.max(by_span))
     }
 
     /// Describes the first hundred, with their lines.
-    fn describe(&self, faults: &[Fault]) -> Vec<String> {
+    pub(crate) fn describe(&self, faults: &[Fault]) -> Vec<String> {
         let root = faults.first().and_then(|_| DeTable::parse(&self.text).ok());
         let offset = |fault: &Fault| {
             let path = fault
@@ -216,12 +212,8 @@ impl FileText {
 
     fn error(&self, fault: &Fault, offset: Option<usize>) -> ConfigError {
         let line = offset.map(|offset| {
-            1 + self
-                .text
-                .bytes()
-                .take(offset)
-                .filter(|&byte| byte == b'\n')
-                .count()
+            let before = self.text.bytes().take(offset);
+            1 + before.filter(|&byte| byte == b'\n').count()
         });
         ConfigError(match (&self.name, line) {
             (Some(name), Some(line)) => format!("{name}, line {line}: {fault}"),
@@ -251,8 +243,7 @@ fn find(root: &DeTable<'_>, path: impl Iterator<Item = Segment>) -> Option<usize
     offset
 }
 
-fn with_example(fault: &Fault) -> Fault {
-    let mut cause = fault.cause.clone();
+fn with_example(mut fault: Fault) -> Fault {
     // A burst is part of the quota's text, but people give it a line of its own.
     let field = match &fault.path[..] {
         [.., field] if field == "burst" => Some("quota"),
@@ -260,12 +251,9 @@ fn with_example(fault: &Fault) -> Fault {
         path => path.last().map(String::as_str),
     };
     if let Some((field, value)) = field.and_then(|field| Some((field, example(field)?))) {
-        _ = write!(cause, " (example: {field} = {value})");
+        _ = write!(fault.cause, " (example: {field} = {value})");
     }
-    Fault {
-        cause,
-        ..fault.clone()
-    }
+    fault
 }
 
 impl fmt::Debug for LimitsConfig {

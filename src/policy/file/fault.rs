@@ -3,12 +3,11 @@
 use std::fmt;
 
 /// What is wrong, and at which field.
-#[derive(Clone)]
 pub(crate) struct Fault {
     pub(super) path: Vec<String>,
     pub(super) cause: String,
     /// The path's last part is a client's key, which finds the line but is not shown.
-    pub(super) ends_in_key: bool,
+    ends_in_key: bool,
 }
 
 impl Fault {

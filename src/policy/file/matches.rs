@@ -71,7 +71,7 @@ impl FromText for Method {
 
 impl FromText for Route {
     fn from_text(text: &str) -> Result<Self, String> {
-        Self::parse(text)
+        Self::parse(text).map_err(|cause| format!("the path {} {cause}", excerpt(text)))
     }
 }
 
@@ -142,7 +142,7 @@ fn equal_to(
 }
 
 fn containing(source: &str, words: List<AnyForm<Word>>) -> Result<(Field, Values), String> {
-    let source = Source::parse(source)?;
+    let source = Source::from_text(source)?;
     let folded = |word: AnyForm<Word>| fold_case(word.0.0.as_bytes()).to_ascii_lowercase();
     let words: Values = filled("contains", Some(words), folded)?;
     if matches!(source, Source::Address | Source::Param(_)) {

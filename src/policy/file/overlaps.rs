@@ -59,7 +59,7 @@ impl<'a> Overlaps<'a> {
                 && !self.covers(&[&limit.matches], &other.matches)
                 && !clauses(&limit.matches).any(|clause| self.excepts_some(other, clause))
             {
-                return Some(name).filter(|_| self.steps_left > 0);
+                return (self.steps_left > 0).then_some(name);
             }
         }
         None

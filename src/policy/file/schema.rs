@@ -238,12 +238,10 @@ impl File {
     }
 
     pub(crate) fn section(&self, kind: Kind, name: &str) -> Option<&Section> {
-        if kind == Kind::Rate {
-            &self.rate
-        } else {
-            &self.bulkhead
+        match kind {
+            Kind::Rate => self.rate.get(name),
+            Kind::Bulkhead => self.bulkhead.get(name),
         }
-        .get(name)
     }
 }
 
@@ -276,10 +274,6 @@ impl Section {
 
     pub(super) fn counts_bytes(&self) -> bool {
         matches!(self.cost, Some(AnyForm(Cost::Body)))
-    }
-
-    fn has_app_cost(&self) -> bool {
-        matches!(self.cost, Some(AnyForm(Cost::App(_))))
     }
 
     /// The key that an entry of `overrides` names.
@@ -371,30 +365,23 @@ impl Section {
         calendars.map(|part| part.usual_period()).max()
     }
 
-    fn is_by_address_alone(&self) -> bool {
-        self.key_sources().eq([&Source::Address])
-    }
-
     pub(crate) fn settings(&self) -> Settings {
+        let by_address_alone = self.key_sources().eq([&Source::Address]);
+        let has_plans = self.all_plans().next().is_some();
+        let has_priorities = self.essential.is_some() || self.optional.is_some();
+        let is_adaptive = matches!(self.size(), Some(Size::Adaptive(_)));
+        let has_app_cost = matches!(self.cost, Some(AnyForm(Cost::App(_))));
+        let gives_handle = self.handle || (has_app_cost && self.quota.is_some());
         Settings::from_iter([
-            (self.is_by_address_alone(), Setting::KeyByAddress),
-            (
-                self.key.is_some() && !self.is_by_address_alone(),
-                Setting::Key,
-            ),
+            (by_address_alone, Setting::KeyByAddress),
+            (self.key.is_some() && !by_address_alone, Setting::Key),
             (self.only.is_some(), Setting::Only),
             (self.cost.is_some(), Setting::Cost),
             (self.counts_bytes(), Setting::CostByBody),
             (!self.tenant_weights.is_empty(), Setting::TenantWeight),
             (self.stall_timeout.is_some(), Setting::StallTimeout),
-            (
-                self.all_plans().next().is_some() || self.billing_day.is_some(),
-                Setting::Plan,
-            ),
-            (
-                self.essential.is_some() || self.optional.is_some(),
-                Setting::Priority,
-            ),
+            (has_plans || self.billing_day.is_some(), Setting::Plan),
+            (has_priorities, Setting::Priority),
             (self.tenant.is_some(), Setting::Tenant),
             (self.headers, Setting::Headers),
             (self.x_headers, Setting::XHeaders),
@@ -402,17 +389,11 @@ impl Section {
             (self.obey_retry_after.is_some(), Setting::ObeyRetryAfter),
             (self.obey_remaining.is_some(), Setting::ObeyRemaining),
             (self.lock.is_some(), Setting::LockOut),
-            (
-                matches!(self.size(), Some(Size::Adaptive(_))),
-                Setting::Adaptive,
-            ),
+            (is_adaptive, Setting::Adaptive),
             (self.shared, Setting::Shared),
             (self.reserved > 0, Setting::Reserved),
             (self.except.is_some(), Setting::Except),
-            (
-                self.handle || self.has_app_cost() && self.quota.is_some(),
-                Setting::Handle,
-            ),
+            (gives_handle, Setting::Handle),
             (self.prefetch.is_some(), Setting::Prefetch),
         ])
     }

@@ -57,7 +57,23 @@ impl FromText for HeaderName {
 
 impl FromText for Source {
     fn from_text(text: &str) -> Result<Self, String> {
-        Self::parse(text)
+        let (kind, name) = text.split_once(':').unwrap_or((text, ""));
+        Ok(match (kind.trim().to_lowercase().as_str(), name.trim()) {
+            ("ip", "") => Self::Address,
+            ("host", "") => Self::Host,
+            ("method", "") => Self::Method,
+            ("path", "") => Self::Path,
+            ("header", name) if name.eq_ignore_ascii_case("host") => Self::Host,
+            ("header", name) => Self::Header(HeaderName::from_text(name)?),
+            ("query", name) if !name.is_empty() => Self::Query(name.into()),
+            ("cookie", name) if !name.is_empty() => Self::Cookie(name.into()),
+            ("param", name) if !name.is_empty() => Self::Param(name.into()),
+            ("app", name) if !name.is_empty() => Self::App(name.into()),
+            _ => {
+                let kinds = r#""ip", "host", "method", "path", "header:NAME", "query:NAME", "cookie:NAME", "param:NAME" or "app:NAME""#;
+                return Err(format!("{} is not {kinds}", excerpt(text)));
+            }
+        })
     }
 }
 
@@ -190,7 +206,7 @@ impl Flexible for Cost {
     type Table = NoTable;
 
     fn from_text(text: &str) -> Option<Result<Self, String>> {
-        match Source::parse(text) {
+        match Source::from_text(text) {
             Ok(Source::App(name)) => Some(Ok(Self::App(name))),
             _ if text.eq_ignore_ascii_case("body") => Some(Ok(Self::Body)),
             _ => quoted_number(text).filter(Result::is_ok),

@@ -107,11 +107,9 @@ fn of_plans(kind: Kind, section: &Section, warn: &mut impl FnMut(&[&str], &str))
     if has_no_key && !section.plans.is_empty() {
         let cause = "without a `key`, all requests of a plan share one limit, on top of those of the other plans; \
             give each client its own with `key`";
-        let for_slots = ", or divide one `limit` with `tenant` and `tenant_weights`";
-        let for_slots = if kind == Kind::Bulkhead {
-            for_slots
-        } else {
-            ""
+        let for_slots = match kind {
+            Kind::Rate => "",
+            Kind::Bulkhead => ", or divide one `limit` with `tenant` and `tenant_weights`",
         };
         warn(&["plans"], &format!("{cause}{for_slots}"));
     }

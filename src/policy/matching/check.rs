@@ -70,19 +70,14 @@ impl Check {
             return Ok(false);
         }
         // An empty value is present to one server and absent to another, so it counts against the client.
-        let limits = findings.strictness == Strictness::AnyReading;
-        let has = (!self.has.is_empty()).then(|| findings.has_one_of(&self.has, limits));
-        let lacks = findings.has_one_of(&self.lacks, !limits).map(|has| !has);
+        let restricts = findings.strictness == Strictness::AnyReading;
+        let has = (!self.has.is_empty()).then(|| findings.has_one_of(&self.has, restricts));
+        let lacks = findings.has_one_of(&self.lacks, !restricts).map(|has| !has);
         let texts = self.texts.iter().map(|wanted| findings.fit(wanted));
-        let mut all_known = Ok(());
-        for holds in texts.chain(has).chain([lacks]) {
-            match holds {
-                Ok(true) => {}
-                Ok(false) => return Ok(false),
-                Err(cause) => all_known = Err(cause),
-            }
+        let failures = texts.chain(has).chain([lacks]).map(|holds| Ok(!holds?));
+        if any(failures)? {
+            return Ok(false);
         }
-        all_known?;
         if self.ranges.is_empty() {
             return Ok(true);
         }
@@ -104,17 +99,30 @@ impl Findings<'_> {
     }
 
     fn has_one_of(&self, fields: &[usize], even_if_empty: bool) -> Result<bool, Unidentified> {
-        let mut if_none_is_present = Ok(false);
-        for &field in fields {
-            match self.fields.readings_of(field) {
-                Ok([]) => {}
-                Ok([(_, EMPTY), ..]) if !even_if_empty => {}
-                Ok(_) => return Ok(true),
-                Err(cause) => if_none_is_present = Err(cause),
-            }
-        }
-        if_none_is_present
+        any(fields.iter().map(|&field| {
+            Ok(match self.fields.readings_of(field)? {
+                [] => false,
+                [(_, EMPTY), ..] => even_if_empty,
+                _ => true,
+            })
+        }))
     }
+}
+
+/// Whether any answer is yes. One that is unknown matters only if none is.
+#[inline]
+pub(super) fn any(
+    answers: impl Iterator<Item = Result<bool, Unidentified>>,
+) -> Result<bool, Unidentified> {
+    let mut otherwise = Ok(false);
+    for answer in answers {
+        match answer {
+            Ok(true) => return Ok(true),
+            Ok(false) => {}
+            Err(cause) => otherwise = Err(cause),
+        }
+    }
+    otherwise
 }
 
 /// Both are in ascending order. It takes one search for each item of the shorter.

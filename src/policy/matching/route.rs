@@ -1,6 +1,5 @@
 //! Paths as axum writes routes.
 
-use crate::error::excerpt;
 use crate::http::path::{self, MAX_SEGMENTS, decode};
 use crate::http::pattern::{Pattern, Segment, Tail};
 
@@ -14,11 +13,8 @@ pub(crate) struct Route {
 }
 
 impl Route {
-    pub(crate) fn parse(text: &str) -> Result<Self, String> {
-        Self::read(text).map_err(|cause| format!("the path {} {cause}", excerpt(text)))
-    }
-
-    fn read(text: &str) -> Result<Self, &'static str> {
+    /// An error completes a sentence that starts with the path.
+    pub(crate) fn parse(text: &str) -> Result<Self, &'static str> {
         if !text.starts_with('/') {
             return Err("does not start with `/`");
         } else if text.contains(['?', '#']) {

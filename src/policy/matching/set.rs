@@ -2,7 +2,7 @@
 
 use smallvec::SmallVec;
 
-use super::check::{Check, Findings};
+use super::check::{Check, Findings, any};
 use super::clause::Clause;
 use super::index::Index;
 use super::source::{AppValues, Facts};
@@ -58,15 +58,10 @@ impl MatchSet {
             return Ok(false);
         }
         let findings = self.find(facts);
-        let mut if_none_holds = Ok(false);
-        for position in self.index.candidates(&findings) {
-            match self.checks[position].holds(&findings) {
-                Ok(true) => return Ok(true),
-                Ok(false) => {}
-                Err(cause) => if_none_holds = Err(cause),
-            }
-        }
-        if_none_holds
+        let candidates = self.index.candidates(&findings);
+        any(candidates
+            .iter()
+            .map(|&position| self.checks[position].holds(&findings)))
     }
 
     /// The tags of the clauses that hold, in ascending order and each once.

@@ -32,29 +32,6 @@ pub(crate) enum Source {
 }
 
 impl Source {
-    pub(crate) fn parse(text: &str) -> Result<Self, String> {
-        let (kind, name) = text.split_once(':').unwrap_or((text, ""));
-        Ok(match (kind.trim().to_lowercase().as_str(), name.trim()) {
-            ("ip", "") => Self::Address,
-            ("host", "") => Self::Host,
-            ("method", "") => Self::Method,
-            ("path", "") => Self::Path,
-            ("header", name) if name.eq_ignore_ascii_case("host") => Self::Host,
-            ("header", name) => Self::Header(
-                name.parse()
-                    .map_err(|_| format!("{} is not a header's name", excerpt(name)))?,
-            ),
-            ("query", name) if !name.is_empty() => Self::Query(name.into()),
-            ("cookie", name) if !name.is_empty() => Self::Cookie(name.into()),
-            ("param", name) if !name.is_empty() => Self::Param(name.into()),
-            ("app", name) if !name.is_empty() => Self::App(name.into()),
-            _ => {
-                let kinds = r#""ip", "host", "method", "path", "header:NAME", "query:NAME", "cookie:NAME", "param:NAME" or "app:NAME""#;
-                return Err(format!("{} is not {kinds}", excerpt(text)));
-            }
-        })
-    }
-
     /// A value as an operator writes it, in the one spelling that requests are read into.
     pub(crate) fn spell(&self, text: &str) -> Result<Vec<u8>, String> {
         let bytes = text.as_bytes();
@@ -106,7 +83,7 @@ pub(crate) struct AppValue {
 }
 
 #[derive(Clone)]
-enum Read {
+pub(crate) enum Read {
     Text(Arc<ReadText>),
     Number(Arc<ReadNumber>),
 }
@@ -124,24 +101,12 @@ impl AppValue {
 pub(crate) struct AppValues(BTreeMap<String, AppValue>);
 
 impl AppValues {
-    pub(crate) fn add_text(&mut self, name: &str, read: Arc<ReadText>) {
-        self.0.insert(
-            name.into(),
-            AppValue {
-                name: name.into(),
-                read: Read::Text(read),
-            },
-        );
-    }
-
-    pub(crate) fn add_number(&mut self, name: &str, read: Arc<ReadNumber>) {
-        self.0.insert(
-            name.into(),
-            AppValue {
-                name: name.into(),
-                read: Read::Number(read),
-            },
-        );
+    pub(crate) fn add(&mut self, name: &str, read: Read) {
+        let value = AppValue {
+            name: name.into(),
+            read,
+        };
+        self.0.insert(name.into(), value);
     }
 
     pub(crate) fn get(&self, name: &str) -> Result<AppValue, String> {
@@ -195,10 +160,6 @@ impl<'a> Facts<'a> {
             Some(supposed) => Ok(supposed.address),
             None => self.head.address(self.client).map(Some),
         }
-    }
-
-    pub(crate) fn with_host<T>(&self, f: impl FnOnce(&[u8]) -> T) -> Option<T> {
-        host::hosts(self.req()).next().map(|host| f(&host))
     }
 
     /// The method that picks the handler: in upper case, and `GET` for `HEAD`.
