@@ -22,6 +22,8 @@ use crate::limit::decision::Plan;
 pub(crate) struct Reading {
     pub(crate) client: Arc<ClientAddress>,
     pub(super) key: Vec<Value>,
+    #[cfg(feature = "admin")]
+    pub(crate) key_sources: Vec<super::matching::source::Source>,
     pub(crate) except: MatchSet,
     /// Only the operator chooses what is stored here, so a quick hash is safe.
     pub(super) plans: FxHashMap<Vec<u8>, Plan>,

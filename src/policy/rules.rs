@@ -128,6 +128,8 @@ impl<'a> Compiler<'a> {
         Ok(Arc::new(Reading {
             client,
             key: key.collect::<Result<_, _>>()?,
+            #[cfg(feature = "admin")]
+            key_sources: section.key_sources().cloned().collect(),
             except: self.match_set("except", Strictness::EveryReading, &section.except)?,
             plans: self.by_plan(&section.plans, plan_of),
             overrides,

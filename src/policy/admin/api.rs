@@ -1,4 +1,4 @@
-//! Tells an operator who is being limited and why, and lets them put it right.
+//! What the admin routes do, as methods.
 
 use http::StatusCode;
 use http::request::Parts;
@@ -14,7 +14,7 @@ use crate::limit::labels::Kind;
 use crate::limit::snapshot::Snapshot;
 use crate::policy::entry::RunningLimit;
 use crate::policy::limits::Limits;
-use crate::policy::matching::source::{Facts, Source, Supposition};
+use crate::policy::matching::source::{Facts, Supposition};
 use crate::policy::selector::{Judgement, MatchedLimit};
 use crate::rejection::Rejection;
 
@@ -68,33 +68,21 @@ pub enum Explanation {
 }
 
 impl Admin {
-    pub(super) fn running(
-        &self,
-        kind: Kind,
-        name: &str,
-    ) -> Result<(RunningLimit, Vec<Source>), AdminError> {
+    fn running(&self, kind: Kind, name: &str) -> Result<RunningLimit, AdminError> {
         let mut registry = self.0.registry();
-        let sources = registry
-            .config
-            .file
-            .section(kind, name)
-            .map(|s| s.key_sources().cloned().collect());
-        let status = if sources.is_some() {
-            StatusCode::INTERNAL_SERVER_ERROR
-        } else {
-            StatusCode::NOT_FOUND
+        let status = match registry.config.file.section(kind, name) {
+            Some(_) => StatusCode::INTERNAL_SERVER_ERROR,
+            None => StatusCode::NOT_FOUND,
         };
-        let running = registry
-            .limit(kind, name)
-            .map_err(|fault| AdminError::new(status, fault))?;
-        Ok((running.clone(), sources.unwrap_or_default()))
+        let running = registry.limit(kind, name).cloned();
+        running.map_err(|fault| AdminError::new(status, fault))
     }
 
     /// Every limit of the file, by a name such as `rate.api`, with this replica's counts.
     pub fn snapshots(&self) -> Vec<(String, Snapshot)> {
         let config = self.0.registry().config.clone();
         let snapshot = |(kind, name, _)| {
-            let (running, _) = self.running(kind, name).ok()?;
+            let running = self.running(kind, name).ok()?;
             Some((
                 format!("{}.{name}", kind.label()),
                 running.base.limit.snapshot(),
@@ -105,7 +93,7 @@ impl Admin {
 
     pub(super) fn common_limit(&self, limit: &str) -> Option<u64> {
         let (kind, name) = kind_and_name(limit);
-        let (running, _) = self.running(kind, name).ok()?;
+        let running = self.running(kind, name).ok()?;
         running.base.limit.common().observer.common_limit()
     }
 
@@ -126,10 +114,10 @@ impl Admin {
         let (Kind::Rate, name) = kind_and_name(limit) else {
             return Err(no_usage());
         };
-        let (running, sources) = self.running(Kind::Rate, name)?;
+        let running = self.running(Kind::Rate, name)?;
         let texts: Vec<String> = parts.into_iter().map(|part| part.as_ref().into()).collect();
         let is_keyed_by_code = spellings::is_keyed_by_code(&running);
-        let clients = spellings::clients(&running, sources, &texts)
+        let clients = spellings::clients(&running, &texts)
             .map_err(|cause| AdminError::bad_query(format_args!("`key`: {cause}")))?;
         Ok(AdminScope {
             limiter: running.base.limit,
@@ -152,12 +140,11 @@ impl Admin {
     /// If there is no such limit, or it does not have `show_keys = true`.
     pub fn most_refused(&self, limit: &str) -> Result<Vec<(Vec<String>, u64)>, AdminError> {
         let (kind, name) = kind_and_name(limit);
-        let top_keys = self.running(kind, name)?.0.top_keys.ok_or_else(|| {
-            AdminError::new(
-                StatusCode::NOT_FOUND,
+        let Some(top_keys) = self.running(kind, name)?.top_keys else {
+            return Err(AdminError::not_found(
                 "this limit does not have `show_keys = true`",
-            )
-        })?;
+            ));
+        };
         Ok(top_keys.lock().list())
     }
 

@@ -31,6 +31,10 @@ impl AdminError {
         Self::new(StatusCode::BAD_REQUEST, message)
     }
 
+    pub(super) fn not_found(message: impl ToString) -> Self {
+        Self::new(StatusCode::NOT_FOUND, message)
+    }
+
     /// 404 for an unknown limit, 400 for a bad key or query, and 503 if Redis does not answer.
     pub fn status(&self) -> StatusCode {
         self.status
@@ -52,5 +56,5 @@ impl fmt::Display for AdminError {
 impl std::error::Error for AdminError {}
 
 pub(super) fn no_usage() -> AdminError {
-    AdminError::new(StatusCode::NOT_FOUND, "a bulkhead has no usage to show")
+    AdminError::not_found("a bulkhead has no usage to show")
 }

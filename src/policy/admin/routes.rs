@@ -63,7 +63,7 @@ async fn reset(scope: AdminScope) -> Result<(), AdminError> {
     if has_missed {
         let cause = "nothing was counted under this text; if the code makes its keys with `Key::join` or from \
             bytes, no text names them, so reset them through `Limits::limiter`";
-        return Err(AdminError::new(StatusCode::NOT_FOUND, cause));
+        return Err(AdminError::not_found(cause));
     }
     Ok(())
 }
@@ -116,28 +116,26 @@ impl Admin {
             .collect();
         let segments: Vec<_> = segments.iter().map(String::as_str).collect();
         let reads = method == Method::GET || method == Method::HEAD;
-        let no_query = || {
-            query
-                .first()
-                .map_or(Ok(()), |(name, _)| Err(unknown_parameter(name, "none")))
+        let no_query = || match query.first() {
+            Some((name, _)) => Err(unknown_parameter(name, "none")),
+            None => Ok(()),
         };
         Ok(Some(match segments[..] {
-            ["limits"] if reads => no_query().map(|()| {
-                self.snapshots()
-                    .iter()
-                    .map(|limit| self.limit_json(limit))
-                    .collect()
-            })?,
+            ["limits"] if reads => {
+                no_query()?;
+                let limits = self.snapshots();
+                limits.iter().map(|limit| self.limit_json(limit)).collect()
+            }
             ["rate", name, "usage"] if reads => {
                 json!(self.key_in(name, raw_query).await?.usage().await?)
             }
             ["rate", name, "usage"] if method == Method::DELETE => {
-                return reset(self.key_in(name, raw_query).await?)
-                    .await
-                    .map(|()| None);
+                reset(self.key_in(name, raw_query).await?).await?;
+                return Ok(None);
             }
             ["rate", name, "usage"] if method == Method::PUT => {
-                return self.set_used(name, raw_query).await.map(|()| None);
+                self.set_used(name, raw_query).await?;
+                return Ok(None);
             }
             [kind @ ("rate" | "bulkhead"), name, "top"] if reads => {
                 let keys = self.most_refused(&format!("{kind}.{name}"))?.into_iter();
@@ -153,12 +151,8 @@ impl Admin {
                 ));
             }
             _ => {
-                let routes =
-                    "/limits, /rate/NAME/usage, /rate/NAME/top, /bulkhead/NAME/top and /explain";
-                return Err(AdminError::new(
-                    StatusCode::NOT_FOUND,
-                    format_args!("the routes are {routes}"),
-                ));
+                let cause = "the routes are /limits, /rate/NAME/usage, /rate/NAME/top, /bulkhead/NAME/top and /explain";
+                return Err(AdminError::not_found(cause));
             }
         }))
     }
@@ -214,23 +208,25 @@ impl Admin {
 
     fn scope_of(&self, name: &str, query: &Query) -> Result<AdminScope, AdminError> {
         let parts = query.iter().filter(|(name, _)| name == "key");
-        let scope = self.for_key(&format!("rate.{name}"), parts.map(|(_, part)| part))?;
-        query
-            .iter()
-            .try_fold(scope, |key, (name, value)| match name.as_str() {
-                "key" => Ok(key),
-                "plan" => Ok(key.with_plan(value.trim())),
+        let mut scope = self.for_key(&format!("rate.{name}"), parts.map(|(_, part)| part))?;
+        for (name, value) in query {
+            scope = match name.as_str() {
+                "key" => scope,
+                "plan" => scope.with_plan(value.trim()),
                 "billing_day" => match value.trim().parse() {
-                    Ok(day @ 1..=31) => Ok(key.with_billing_day(day)),
-                    _ => Err(bad_value(name, value, "a day from 1 to 31")),
+                    Ok(day @ 1..=31) => scope.with_billing_day(day),
+                    _ => return Err(bad_value(name, value, "a day from 1 to 31")),
                 },
-                _ => Err(unknown_parameter(name, "`key`, `plan` and `billing_day`")),
-            })
+                _ => return Err(unknown_parameter(name, "`key`, `plan` and `billing_day`")),
+            };
+        }
+        Ok(scope)
     }
 
     fn explain_query(&self, query: &Query) -> Result<Explanation, AdminError> {
         const KNOWN: &str = "`method`, `path`, `address`, `host`, `header:NAME`, `query:NAME`, `cookie:NAME` and `app:NAME`";
-        let ((mut req, ()), mut supposed) = (Request::new(()).into_parts(), Supposition::default());
+        let (mut req, ()) = Request::new(()).into_parts();
+        let mut supposed = Supposition::default();
         let mut parameters = form_urlencoded::Serializer::new(String::new());
         let mut path = None;
         for (name, value) in query {
@@ -300,10 +296,9 @@ fn encode_path(text: &str) -> Option<Uri> {
 fn explanation_json(explanation: Explanation) -> Value {
     let exempt = explanation == Explanation::Exempt;
     let blocked = explanation == Explanation::Blocked;
-    let limits = if let Explanation::Limited(limits) = explanation {
-        limits
-    } else {
-        Vec::new()
+    let limits = match explanation {
+        Explanation::Limited(limits) => limits,
+        _ => Vec::new(),
     };
     json!({ "exempt": exempt, "blocked": blocked, "limits": limits })
 }

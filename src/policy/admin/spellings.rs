@@ -25,13 +25,10 @@ pub(super) fn is_keyed_by_code(limit: &RunningLimit) -> bool {
     named.is_some_and(|named| named.in_code.lock().contains(&Setting::Key))
 }
 
-/// `sources` are those of the file's `key`. The likeliest client comes first.
-pub(super) fn clients(
-    limit: &RunningLimit,
-    sources: Vec<Source>,
-    texts: &[String],
-) -> Result<Vec<Client>, String> {
-    let mut origins: Vec<_> = sources.into_iter().map(Origin::File).collect();
+/// The likeliest client comes first.
+pub(super) fn clients(limit: &RunningLimit, texts: &[String]) -> Result<Vec<Client>, String> {
+    let sources = limit.reading.key_sources.iter().cloned();
+    let mut origins: Vec<_> = sources.map(Origin::File).collect();
     let mut settings = limit.reading.client.clone();
     if let Some(named) = &limit.named
         && let Some(in_code) = named.address.lock().clone()
@@ -76,14 +73,13 @@ fn readings(origin: &Origin, text: &str, settings: &ClientAddress) -> Result<Vec
     let mut parts = match origin {
         Origin::File(source) => vec![Part::parse(source, text)?],
         Origin::Code => {
+            let address = text.parse::<IpAddr>().ok();
             let keys = [
                 Some(Key::new(text)),
                 text.parse::<u128>().ok().map(Key::from),
                 text.parse::<i64>().ok().filter(|&n| n < 0).map(Key::from),
-                text.parse::<IpAddr>().ok().map(Key::from),
-                text.parse::<IpAddr>()
-                    .ok()
-                    .map(|address| Key::of_address(address, 64)),
+                address.map(Key::from),
+                address.map(|address| Key::of_address(address, 64)),
                 text.parse::<Ipv6Net>()
                     .ok()
                     .map(|net| Key::of_address(net.addr().into(), net.prefix_len())),
