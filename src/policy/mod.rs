@@ -1,4 +1,6 @@
 //! The limits file, and the running limits that follow it.
+//!
+//! Only the operator chooses what the `FxHashMap`s in this folder store, so their quick hash is safe.
 
 #[cfg(feature = "admin")]
 pub(crate) mod admin;

@@ -1,6 +1,4 @@
 //! The plans that a file gives to single keys and to ranges of addresses.
-//!
-//! Only the operator chooses what is stored here, so a quick hash is safe.
 
 use std::net::IpAddr;
 

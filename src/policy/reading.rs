@@ -18,21 +18,20 @@ use crate::key::Key;
 use crate::layer::hooks::RequestHook;
 use crate::limit::decision::Plan;
 
-/// What a section says about requests. The admin routes look at it too.
+/// What a section says about requests.
 pub(crate) struct Reading {
     pub(crate) client: Arc<ClientAddress>,
     pub(super) key: Vec<Value>,
     #[cfg(feature = "admin")]
     pub(crate) key_sources: Vec<super::matching::source::Source>,
     pub(crate) except: MatchSet,
-    /// Only the operator chooses what is stored here, so a quick hash is safe.
     pub(super) plans: FxHashMap<Vec<u8>, Plan>,
     pub(super) overrides: Overrides,
-    /// What a request gets without either.
+    /// What a request gets without a plan or an override.
     pub(super) default: Plan,
 }
 
-/// A [`Source`] that is ready to be read.
+/// A `Source` that is ready to be read.
 #[derive(Clone)]
 pub(super) enum Value {
     Address,

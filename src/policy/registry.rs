@@ -21,7 +21,6 @@ use crate::layer::protocol::HttpWording;
 use crate::limit::interface::Limit;
 use crate::limit::labels::Kind;
 
-/// A limit's kind and name.
 pub(crate) type LimitId = (Kind, String);
 
 #[derive(Clone)]

@@ -34,7 +34,6 @@ use crate::limit::guard::Millis;
 use crate::limit::labels::Kind;
 use crate::limit::stalls::DEFAULT_STALL_TIMEOUT;
 
-/// One section, with what is needed to make sense of it.
 pub(super) struct Compiler<'a> {
     pub(super) config: &'a LimitsConfig,
     kind: Kind,

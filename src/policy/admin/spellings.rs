@@ -13,7 +13,6 @@ use crate::policy::entry::RunningLimit;
 use crate::policy::matching::key_text::{Client, Part, check_count, is_one_client};
 use crate::policy::matching::source::Source;
 
-/// Where one part of a key comes from.
 enum Origin {
     File(Source),
     /// A closure, whose keys may be texts, numbers or addresses.

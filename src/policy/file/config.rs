@@ -47,7 +47,7 @@ pub struct LimitsConfig {
     pub(crate) client: Arc<ClientAddress>,
 }
 
-/// Kept so that a fault found at reload can name its line too.
+/// It is kept so that a fault found at reload can name its line too.
 #[derive(Clone, Default)]
 pub(crate) struct FileText {
     name: Option<String>,

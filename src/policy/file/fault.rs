@@ -2,7 +2,6 @@
 
 use std::fmt;
 
-/// What is wrong, and at which field.
 pub(crate) struct Fault {
     pub(super) path: Vec<String>,
     pub(super) cause: String,

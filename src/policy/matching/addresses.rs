@@ -8,7 +8,6 @@ use prefix_trie::joint::JointPrefixMap;
 use crate::http::path::Strictness;
 use crate::key::embedded_ipv4;
 
-/// A value for each of many ranges.
 pub(crate) type ByRange<T> = JointPrefixMap<IpNet, T>;
 
 /// An IPv4 client that arrives through a translator is limited and blocked by both its addresses. But

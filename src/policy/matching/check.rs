@@ -12,7 +12,7 @@ use crate::http::path::Strictness;
 use crate::http::pattern_set::PatternSet;
 use crate::http::ranges::Ranges;
 
-/// A clause that is ready to be checked. It compares only numbers, and never reads the request again.
+/// It compares only numbers, and never reads the request again.
 pub(super) struct Check {
     /// The numbers of its patterns, in ascending order.
     pub(super) patterns: Vec<usize>,

@@ -2,8 +2,6 @@
 //!
 //! A clause is filed under the entries of one of its fields: the field that it shares with the fewest other
 //! clauses. So of 10,000 clauses with one path and an address each, a request is checked against one.
-//!
-//! Only the operator chooses what is stored here, so a quick hash is safe.
 
 use ipnet::IpNet;
 use rustc_hash::FxHashMap;
@@ -26,7 +24,6 @@ pub(super) struct Index {
     without_fields: Vec<usize>,
 }
 
-/// One entry of one field.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum Entry {
     Pattern(usize),

@@ -9,7 +9,6 @@ use crate::http::address::ClientAddress;
 use crate::http::ranges::parse_range;
 use crate::key::Key;
 
-/// One part of a key.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Part {
     Value(Key),

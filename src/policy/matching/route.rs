@@ -8,7 +8,7 @@ use crate::http::pattern::{Pattern, Segment, Tail};
 pub(crate) struct Route {
     pub(crate) text: String,
     pub(crate) pattern: Pattern,
-    /// Those of its parameters, in order.
+    /// The names of its parameters, in order.
     names: Vec<String>,
 }
 

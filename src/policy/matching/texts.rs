@@ -1,6 +1,4 @@
 //! Numbers the texts that clauses name, so that a request's fields are read once however many clauses there are.
-//!
-//! Only the operator chooses what is stored here, so a quick hash is safe.
 
 use std::borrow::Cow;
 

@@ -1,6 +1,4 @@
 //! The texts that clauses name for one field, and which of them a value has.
-//!
-//! Only the operator chooses what is stored here, so a quick hash is safe.
 
 use std::borrow::Cow;
 
@@ -46,7 +44,6 @@ impl Vocabulary {
         *self.numbers.entry(text.into()).or_insert(next)
     }
 
-    /// Call it once all texts are inserted.
     pub(super) fn prepare(&mut self, field: &Field) {
         let has_wildcards = || self.numbers.keys().any(|host| host.starts_with(WILDCARD));
         self.search = match field {
