@@ -45,9 +45,7 @@ impl Candidate {
             max_wait: max_wait.into(),
             ..core.claim(demand)
         };
-        core.with_new(&claim, |state| {
-            state.slots.announce(&claim, &mut state.wakeups)
-        });
+        core.with_new(&claim, |state| state.slots.announce(&claim));
         Self {
             core: core.clone(),
             claim,
@@ -60,7 +58,7 @@ impl Candidate {
     pub(crate) fn join(&mut self, bound: Bound<'_>) -> Result<(), Reason> {
         let joined = self
             .core
-            .with(|state| state.slots.join(self.claim, bound, &mut state.wakeups))?;
+            .with(|state| state.slots.join(self.claim, bound))?;
         (self.id, self.signal) = (Some(joined.0), joined.1);
         Ok(())
     }
@@ -76,8 +74,7 @@ impl Candidate {
 
     /// Waits for its [`turn`](Self::turn).
     pub(crate) async fn next_turn(&mut self) -> Result<f64, Reason> {
-        self.core
-            .with(|state| state.slots.review(&self.claim, &mut state.wakeups));
+        self.core.with(|state| state.slots.review(&self.claim));
         poll_fn(|cx| {
             self.signal.register(cx.waker());
             if self
@@ -124,7 +121,7 @@ impl Candidate {
     fn start(&mut self, state: &mut Locked, waited: Duration) -> Guard {
         state.slots.force(&self.claim);
         if let Some(id) = self.id.take() {
-            _ = state.slots.leave(id, &mut state.wakeups);
+            _ = state.slots.leave(id);
             state.slots.on_shortfall(&self.claim, waited.into());
         }
         self.core.lend(state, self.claim)
@@ -140,8 +137,7 @@ impl Candidate {
 impl Drop for Candidate {
     fn drop(&mut self) {
         if let Some(id) = self.id {
-            self.core
-                .with(|state| _ = state.slots.leave(id, &mut state.wakeups));
+            self.core.with(|state| _ = state.slots.leave(id));
         }
     }
 }

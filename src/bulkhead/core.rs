@@ -20,10 +20,9 @@ use super::state::retry_hint::{self, RetryHint};
 use super::state::slots::Slots;
 use crate::clock::Clock;
 use crate::limit::class::Outcome;
-use crate::limit::common::{Common, DEFAULT_MAX_KEYS};
+use crate::limit::common::Common;
 use crate::limit::guard::{Guard, Ticket};
 use crate::limit::labels::{Gauge, Kind};
-use crate::limit::queue::Wakeups;
 use crate::rejection::{Reason, Rejection};
 use crate::sync::{AtomicU64, Mutex};
 use crate::time::{Nanos, Time};
@@ -59,6 +58,7 @@ pub(super) enum LockFreeClaim {
     Undecided,
 }
 
+#[derive(Default)]
 pub(super) struct Locked {
     pub(super) slots: Slots,
     pub(super) controller: Option<Controller>,
@@ -68,7 +68,6 @@ pub(super) struct Locked {
     pub(super) retry_hint: RetryHint,
     /// How many more grants go untimed.
     pub(super) untimed: u64,
-    pub(super) wakeups: Wakeups,
     /// A new adaptive limit, to report once the lock is released.
     adapted_to: Option<u64>,
     is_open: bool,
@@ -104,29 +103,20 @@ impl BulkheadCore {
         let max = controller
             .as_ref()
             .map_or(limit, |controller| *controller.range().end());
-        let slots = Slots::new(
-            Cap {
-                limit,
-                max,
-                reserved: 0,
-            },
-            DEFAULT_MAX_KEYS,
-        );
+        let cap = Cap {
+            limit,
+            max,
+            reserved: 0,
+        };
         Self {
             word: AtomicU64::new(CLOSED),
             limit_when_opened: AtomicU64::new(0),
             release_interval: AtomicU64::new(0),
             next_timed_refusal: AtomicU64::new(0),
             state: Mutex::new(Locked {
-                slots,
+                slots: Slots::new(cap),
                 controller,
-                loans: Slab::new(),
-                admitted: 0,
-                retry_hint: RetryHint::default(),
-                untimed: 0,
-                wakeups: Vec::new(),
-                adapted_to: None,
-                is_open: false,
+                ..Locked::default()
             }),
             clock: Clock::tokio(),
             common: Common::new(Kind::Bulkhead, limit),
@@ -202,7 +192,7 @@ impl BulkheadCore {
         if !self.common.draining.is_on() {
             self.open_if_possible(state);
         }
-        let wakeups = std::mem::take(&mut state.wakeups);
+        let wakeups = std::mem::take(&mut state.slots.wakeups);
         let adapted_to = state.adapted_to.take();
         drop(guard);
         wakeups.iter().for_each(|waiter| waiter.wake());
@@ -269,14 +259,9 @@ impl BulkheadCore {
         };
         f(controller);
         let limit = controller.limit();
-        if limit != state.slots.cap().limit {
-            state.slots.set_cap(
-                Cap {
-                    limit,
-                    ..state.slots.cap()
-                },
-                &mut state.wakeups,
-            );
+        let cap = state.slots.cap();
+        if limit != cap.limit {
+            state.slots.set_cap(Cap { limit, ..cap });
             state.adapted_to = Some(limit);
         }
     }

@@ -126,7 +126,7 @@ impl BulkheadCore {
                 controller.on_blocked();
             }
             if reason == Reason::Full && may_wait {
-                match state.slots.join(claim, terms.queue, &mut state.wakeups) {
+                match state.slots.join(claim, terms.queue) {
                     Ok((id, signal)) => return LockedClaim::Queued(id, signal),
                     Err(no_place) => reason = no_place,
                 }

@@ -120,13 +120,9 @@ impl Bulkhead {
             ),
         }
         self.core.with(|state| {
-            state.slots.set_cap(
-                Cap {
-                    reserved: slots,
-                    ..state.slots.cap()
-                },
-                &mut state.wakeups,
-            )
+            let mut cap = state.slots.cap();
+            cap.reserved = slots;
+            state.slots.set_cap(cap);
         });
         self
     }
@@ -286,7 +282,7 @@ impl Bulkhead {
                 max,
                 reserved: reserved.unwrap_or(state.slots.cap().reserved),
             };
-            state.slots.set_cap(cap, &mut state.wakeups);
+            state.slots.set_cap(cap);
             (old_size, cap)
         });
         let observer = &self.core.common.observer;

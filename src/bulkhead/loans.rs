@@ -129,7 +129,7 @@ impl BulkheadCore {
             // A drain does not wait for work that holds nothing, so it may have ended.
             let result = match before == 0 && cost > 0 && self.common.draining.is_on() {
                 true => Err(Reason::Draining),
-                false => state.slots.try_resize(claim, cost, &mut state.wakeups),
+                false => state.slots.try_resize(claim, cost),
             };
             result.map_err(|reason| (reason, Claim { cost, ..*claim }))?;
             *used = now_used;
@@ -143,7 +143,7 @@ impl BulkheadCore {
                 ..RECORDED => Claim::plain(ticket.into()),
                 _ => self.end_loan(state, index(ticket)),
             };
-            state.slots.release(&claim, &mut state.wakeups);
+            state.slots.release(&claim);
         });
         self.common.on_release();
     }

@@ -48,10 +48,10 @@ impl Waiter {
             if let Some(result) = self.decided_before(pause).await {
                 break Some(result);
             }
-            core.with(|state| state.slots.review(&claim, &mut state.wakeups));
+            core.with(|state| state.slots.review(&claim));
             handover = core.common.make_room(claim.key, || self.is_pending());
             if is_late && handover.is_none() {
-                break self.end_if(|state, id| Some(state.slots.time_out(id, &mut state.wakeups)));
+                break self.end_if(|state, id| Some(state.slots.time_out(id)));
             }
         };
         let waited = deadline.elapsed();
@@ -103,7 +103,7 @@ impl Waiter {
 
 impl Drop for Waiter {
     fn drop(&mut self) {
-        let result = self.end_if(|state, id| Some(state.slots.leave(id, &mut state.wakeups)));
+        let result = self.end_if(|state, id| Some(state.slots.leave(id)));
         if let Some(Ok(_unused)) = result {
             self.core.common.observer.withdrawn();
         }

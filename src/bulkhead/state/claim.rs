@@ -30,7 +30,7 @@ pub(super) struct TenantId {
     is_essential: bool,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Cap {
     pub(crate) limit: u64,
     /// The most that an adaptive limit can become. A fixed one is at its most.

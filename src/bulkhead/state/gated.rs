@@ -2,15 +2,14 @@
 
 use super::claim::Claim;
 use super::slots::Slots;
-use crate::limit::queue::Wakeups;
 use crate::rejection::Reason;
 
 impl Slots {
     /// Counts a request towards its tenant's demand.
-    pub(crate) fn announce(&mut self, claim: &Claim, wakeups: &mut Wakeups) {
+    pub(crate) fn announce(&mut self, claim: &Claim) {
         if self.needs_time() {
             self.pools.open_for(claim).on_request(claim, self.cap);
-            self.serve(claim.key, wakeups);
+            self.serve(claim.key);
         }
     }
 

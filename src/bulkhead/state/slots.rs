@@ -6,15 +6,18 @@ use std::sync::Arc;
 use super::claim::{Cap, Claim};
 use super::pool::{Fit, Pool, QueuedClaim, Waiters};
 use crate::key::Fingerprint;
+use crate::limit::common::DEFAULT_MAX_KEYS;
 use crate::limit::decision::Order;
 use crate::limit::queue::{Bound, Newcomer, QueuePlace, Rank, Signal, Wakeups};
 use crate::rejection::Reason;
 use crate::time::{Nanos, Time};
 
+#[derive(Default)]
 pub(crate) struct Slots {
     pub(crate) max_keys: usize,
     /// A store grants the slots, so waiters are woken but never served.
     pub(crate) is_gated: bool,
+    pub(crate) wakeups: Wakeups,
     pub(super) cap: Cap,
     pub(super) pools: Pools,
     held_by_keys: u128,
@@ -63,16 +66,11 @@ impl Pools {
 }
 
 impl Slots {
-    pub(crate) fn new(cap: Cap, max_keys: usize) -> Self {
+    pub(crate) fn new(cap: Cap) -> Self {
         Self {
-            max_keys,
-            is_gated: false,
+            max_keys: DEFAULT_MAX_KEYS,
             cap,
-            pools: Pools::default(),
-            held_by_keys: 0,
-            waiters: Waiters::default(),
-            queued: 0,
-            costliest: 0,
+            ..Self::default()
         }
     }
 
@@ -157,12 +155,7 @@ impl Slots {
     }
 
     /// Changes the cost of running work, which goes ahead of any waiter.
-    pub(crate) fn try_resize(
-        &mut self,
-        claim: &mut Claim,
-        cost: u64,
-        wakeups: &mut Wakeups,
-    ) -> Result<(), Reason> {
+    pub(crate) fn try_resize(&mut self, claim: &mut Claim, cost: u64) -> Result<(), Reason> {
         // It cannot wait for its tenant's turn.
         let max_wait = Nanos::ZERO;
         let resized = Claim {
@@ -183,13 +176,13 @@ impl Slots {
         }
         self.record(claim, claim.cost, cost);
         claim.cost = cost;
-        self.serve(claim.key, wakeups);
+        self.serve(claim.key);
         Ok(())
     }
 
-    pub(crate) fn release(&mut self, claim: &Claim, wakeups: &mut Wakeups) {
+    pub(crate) fn release(&mut self, claim: &Claim) {
         self.record(claim, claim.cost, 0);
-        self.serve(claim.key, wakeups);
+        self.serve(claim.key);
     }
 
     pub(super) fn record(&mut self, claim: &Claim, from: u64, to: u64) {
@@ -214,7 +207,6 @@ impl Slots {
         &mut self,
         claim: Claim,
         bound: Bound<'_>,
-        wakeups: &mut Wakeups,
     ) -> Result<(usize, Arc<Signal>), Reason> {
         self.cap.check(&claim)?;
         let rank = Rank {
@@ -225,7 +217,7 @@ impl Slots {
         let newcomer = Newcomer::Id(self.waiters.next_id());
         let (place, displaced) = QueuePlace::take(bound, rank, newcomer)
             .or_else(|| {
-                self.overflow(&claim, bound, wakeups)?;
+                self.overflow(&claim, bound)?;
                 QueuePlace::take(bound, rank, newcomer)
             })
             .ok_or(Reason::QueueFull)?;
@@ -242,16 +234,16 @@ impl Slots {
         self.queued += 1;
         // A queue's places all belong to one bulkhead, so the displaced waiter is one of these.
         if let Some(displaced) = displaced {
-            self.decide(displaced.waiter_id, Err(Reason::QueueFull), wakeups);
-            self.serve(self.waiters[displaced.waiter_id].claim.key, wakeups);
+            self.decide(displaced.waiter_id, Err(Reason::QueueFull));
+            self.serve(self.waiters[displaced.waiter_id].claim.key);
         }
-        self.serve(claim.key, wakeups);
+        self.serve(claim.key);
         Ok((id, signal))
     }
 
     /// The queue has no place for `claim`. If it is standing already, its places hold waiters that will
     /// never be served, so this refuses the oldest. Returns `Some` if that has freed a place.
-    fn overflow(&mut self, claim: &Claim, bound: Bound<'_>, wakeups: &mut Wakeups) -> Option<()> {
+    fn overflow(&mut self, claim: &Claim, bound: Bound<'_>) -> Option<()> {
         let pool = self.pools.get_mut(claim.key)?;
         if claim.order == Order::Kept || pool.queued == 0 {
             return None;
@@ -268,18 +260,18 @@ impl Slots {
         if peer.order == Order::Kept || !place.is_in(bound) {
             return None;
         }
-        self.decide(oldest, Err(Reason::QueueFull), wakeups);
+        self.decide(oldest, Err(Reason::QueueFull));
         self.pools.open(claim.key).is_standing = true;
         Some(())
     }
 
-    fn decide(&mut self, id: usize, result: Result<(), Reason>, wakeups: &mut Wakeups) {
+    fn decide(&mut self, id: usize, result: Result<(), Reason>) {
         let QueuedClaim {
             claim,
             ref mut verdict,
         } = self.waiters[id];
         if let Fit::Pending(place) = std::mem::replace(verdict, Fit::Reached(result)) {
-            wakeups.push(place.signal.clone());
+            self.wakeups.push(place.signal.clone());
         }
         self.pools.open(claim.key).dequeue(id, &mut self.waiters);
         self.queued -= 1;
@@ -289,20 +281,20 @@ impl Slots {
     }
 
     /// Grants waiters in turn until one does not fit. Nobody passes it, so it cannot starve.
-    pub(super) fn serve(&mut self, key: Option<Fingerprint>, wakeups: &mut Wakeups) {
+    pub(super) fn serve(&mut self, key: Option<Fingerprint>) {
         while let Some(pool) = self.pools.get_mut(key) {
             if self.is_gated
                 && let Some(id) = pool.front(&self.waiters, self.cap)
                 && let Fit::Pending(place) = &self.waiters[id].verdict
             {
-                return wakeups.push(place.signal.clone());
+                return self.wakeups.push(place.signal.clone());
             }
             let fits = |&id: &usize| {
                 let claim = &self.waiters[id].claim;
                 pool.fits(claim, claim.cost, self.cap)
             };
             match (pool.next(&self.waiters, self.cap).filter(fits), key) {
-                (Some(id), _) => self.decide(id, Ok(()), wakeups),
+                (Some(id), _) => self.decide(id, Ok(())),
                 (None, Some(key)) if pool.is_idle() => _ = self.pools.keys.remove(&key),
                 _ => break,
             }
@@ -314,10 +306,10 @@ impl Slots {
     }
 
     /// Tenants' shares change as time passes, even if nothing else happens.
-    pub(crate) fn review(&mut self, claim: &Claim, wakeups: &mut Wakeups) {
+    pub(crate) fn review(&mut self, claim: &Claim) {
         if let Some(pool) = self.pools.get_mut(claim.key) {
             pool.review(claim, self.cap);
-            self.serve(claim.key, wakeups);
+            self.serve(claim.key);
         }
     }
 
@@ -331,26 +323,26 @@ impl Slots {
     }
 
     /// Stops waiting at the deadline. `Ok` means that the slots were granted first.
-    pub(crate) fn time_out(&mut self, id: usize, wakeups: &mut Wakeups) -> Result<(), Reason> {
+    pub(crate) fn time_out(&mut self, id: usize) -> Result<(), Reason> {
         let claim = self.waiters[id].claim;
         if self.is_pending(id) && claim.order == Order::Loose {
             self.pools.open(claim.key).is_standing = true;
         }
-        self.leave(id, wakeups)
+        self.leave(id)
     }
 
     /// Stops waiting. `Ok` means that the slots were granted first, and are still held.
-    pub(crate) fn leave(&mut self, id: usize, wakeups: &mut Wakeups) -> Result<(), Reason> {
+    pub(crate) fn leave(&mut self, id: usize) -> Result<(), Reason> {
         if self.is_pending(id) {
             // The one who leaves needs no wake-up.
-            self.decide(id, Err(Reason::TimedOut), wakeups);
-            wakeups.pop();
-            self.serve(self.waiters[id].claim.key, wakeups);
+            self.decide(id, Err(Reason::TimedOut));
+            self.wakeups.pop();
+            self.serve(self.waiters[id].claim.key);
         }
         self.poll(id).unwrap_or(Err(Reason::TimedOut))
     }
 
-    pub(crate) fn set_cap(&mut self, cap: Cap, wakeups: &mut Wakeups) {
+    pub(crate) fn set_cap(&mut self, cap: Cap) {
         self.cap = cap;
         if self.queued == 0 {
             return;
@@ -361,12 +353,12 @@ impl Slots {
                 matches!(waiter.verdict, Fit::Pending(_)).then_some((id, reason))
             });
             for (id, reason) in hopeless.collect::<Vec<_>>() {
-                self.decide(id, Err(reason), wakeups);
+                self.decide(id, Err(reason));
             }
         }
         for key in self.pools.keys.keys().copied().collect::<Vec<_>>() {
-            self.serve(Some(key), wakeups);
+            self.serve(Some(key));
         }
-        self.serve(None, wakeups);
+        self.serve(None);
     }
 }
