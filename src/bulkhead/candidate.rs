@@ -45,7 +45,7 @@ impl Candidate {
             max_wait: max_wait.into(),
             ..core.claim(demand)
         };
-        core.with_new(&claim, |state| state.slots.announce(&claim));
+        core.with_newcomer(&claim, |state| state.slots.announce(&claim));
         Self {
             core: core.clone(),
             claim,
@@ -56,10 +56,11 @@ impl Candidate {
     }
 
     pub(crate) fn join(&mut self, bound: Bound<'_>) -> Result<(), Reason> {
-        let joined = self
+        let (id, signal) = self
             .core
             .with(|state| state.slots.join(self.claim, bound))?;
-        (self.id, self.signal) = (Some(joined.0), joined.1);
+        self.id = Some(id);
+        self.signal = signal;
         Ok(())
     }
 
@@ -77,9 +78,8 @@ impl Candidate {
         self.core.with(|state| state.slots.review(&self.claim));
         poll_fn(|cx| {
             self.signal.register(cx.waker());
-            if self
-                .id
-                .is_some_and(|id| !self.core.with(|state| state.slots.is_pending(id)))
+            if let Some(id) = self.id
+                && !self.core.with(|state| state.slots.is_pending(id))
             {
                 return Poll::Ready(Err(Reason::QueueFull));
             }

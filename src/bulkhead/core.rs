@@ -88,7 +88,7 @@ pub(super) struct Loan {
 pub(super) enum Work {
     Untimed,
     Running {
-        since: Time,
+        started: Time,
         unless_told: Outcome,
     },
     /// The limit has risen by this much for it.
@@ -123,9 +123,12 @@ impl BulkheadCore {
         }
     }
 
-    /// Takes slots for a plain claim.
     #[inline]
-    pub(super) fn try_take(&self, cost: u64) -> LockFreeClaim {
+    pub(super) fn try_take(&self, claim: &Claim) -> LockFreeClaim {
+        if !claim.is_plain() {
+            return LockFreeClaim::Undecided;
+        }
+        let cost = claim.cost;
         let fits = |word: u64| word != CLOSED && word & FREE >= cost;
         let take = |word| (fits(word) && word >= ADMISSION).then(|| word - ADMISSION - cost);
         match self.word.fetch_update(AcqRel, Acquire, take) {
@@ -134,21 +137,20 @@ impl BulkheadCore {
                 LockFreeClaim::Granted
             }
             Err(word) if word == CLOSED || fits(word) => LockFreeClaim::Undecided,
-            Err(_) => self.miss(cost),
+            Err(_) => self.try_refuse(cost),
         }
     }
 
-    fn miss(&self, cost: u64) -> LockFreeClaim {
+    fn try_refuse(&self, cost: u64) -> LockFreeClaim {
         let serial = self.common.observer.refusals();
         if cost > self.limit_when_opened.load(Relaxed)
             || serial >= self.next_timed_refusal.load(Relaxed)
         {
             return LockFreeClaim::Undecided;
         }
-        let interval = Some(self.release_interval.load(Relaxed)).filter(|&interval| interval > 0);
-        LockFreeClaim::Full(
-            interval.map(|interval| retry_hint::spread(Nanos(interval), cost, serial)),
-        )
+        let interval = self.release_interval.load(Relaxed);
+        let wait = (interval > 0).then(|| retry_hint::spread(Nanos(interval), cost, serial));
+        LockFreeClaim::Full(wait)
     }
 
     /// Whether the slots of a plain claim went back without the lock.
@@ -208,7 +210,7 @@ impl BulkheadCore {
     }
 
     /// The same, for a claim that may be the first to name a tenant.
-    pub(super) fn with_new<T>(&self, claim: &Claim, f: impl FnOnce(&mut Locked) -> T) -> T {
+    pub(super) fn with_newcomer<T>(&self, claim: &Claim, f: impl FnOnce(&mut Locked) -> T) -> T {
         self.with(|state| {
             if claim.tenant.is_some() && !state.slots.needs_time() {
                 state.slots.set_time(self.clock.now());
@@ -242,12 +244,10 @@ impl BulkheadCore {
             .retry_hint
             .on_timed_refusal(self.clock.now(), state.admitted);
         self.next_timed_refusal.store(serial + 1 + untimed, Relaxed);
-        let cost = claim
-            .cost
-            .saturating_add(state.slots.queued_for(claim.key) as u64);
-        let interval = state
-            .retry_hint
-            .release_interval(claim.plan.unwrap_or(state.slots.limit()));
+        let ahead = state.slots.queued_for(claim.key) as u64;
+        let cost = claim.cost.saturating_add(ahead);
+        let limit = claim.plan.unwrap_or(state.slots.limit());
+        let interval = state.retry_hint.release_interval(limit);
         let wait = interval.map(|interval| retry_hint::spread(interval, cost, serial));
         Rejection::by_capacity(reason, claim.key.is_some()).with_estimate(wait)
     }

@@ -32,11 +32,7 @@ impl Limit for Arc<BulkheadCore> {
     #[inline]
     fn decide(&self, demand: &Demand, terms: &Terms<'_>, reply: &mut Reply) -> Decision {
         let claim = self.claim(demand);
-        match if claim.is_plain() {
-            self.try_take(claim.cost)
-        } else {
-            LockFreeClaim::Undecided
-        } {
+        match self.try_take(&claim) {
             LockFreeClaim::Granted => {
                 // The word opens only under a limit that fits into a ticket.
                 reply.grant.slots = Guard::new(self.clone(), claim.cost as Ticket);
@@ -115,7 +111,7 @@ impl BulkheadCore {
         });
         let may_wait = !terms.max_wait.is_zero()
             || (handover.is_some() && terms.reclaim == Reclaim::WithHandover);
-        let served = self.with_new(&claim, |state| {
+        let served = self.with_newcomer(&claim, |state| {
             let Err(mut reason) = state.slots.try_take(&claim) else {
                 return LockedClaim::Granted(self.lend(state, claim));
             };

@@ -264,15 +264,18 @@ impl Bulkhead {
     pub(crate) fn resize(&self, size: Size, reserved: Option<u64>) {
         let (old_size, cap) = self.core.with(|state| {
             let old = state.slots.limit();
-            let controller = state.controller.take();
-            let old_size = controller
-                .as_ref()
-                .map_or(Size::Fixed(old), |c| Size::Adaptive(c.range()));
+            let old_size = match &state.controller {
+                Some(controller) => Size::Adaptive(controller.range()),
+                None => Size::Fixed(old),
+            };
             let (limit, max) = match &size {
-                Size::Fixed(limit) => (*limit, *limit),
+                Size::Fixed(limit) => {
+                    state.controller = None;
+                    (*limit, *limit)
+                }
                 Size::Adaptive(range) => {
                     let new = || Controller::new(range.clone()).starting_from(old);
-                    let controller = state.controller.insert(controller.unwrap_or_else(new));
+                    let controller = state.controller.get_or_insert_with(new);
                     controller.set_range(range.clone());
                     (controller.limit(), *range.end())
                 }
@@ -287,14 +290,16 @@ impl Bulkhead {
         });
         let observer = &self.core.common.observer;
         let Cap {
-            limit, reserved, ..
+            limit,
+            max,
+            reserved,
         } = cap;
         match &size {
             _ if size == old_size => return,
             Size::Fixed(_) => observer.configured(limit, limit),
             Size::Adaptive(range) => observer.configured(limit, format_args!("{range:?}")),
         }
-        if reserved > 0 && reserved >= cap.max {
+        if reserved > 0 && reserved >= max {
             observer.warn(format_args!(
                 "{reserved} slots are reserved and the limit is {limit}, so only essential work runs"
             ));

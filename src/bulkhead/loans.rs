@@ -33,10 +33,8 @@ impl Locked {
 impl BulkheadCore {
     /// The guard of work that holds no slots yet, but may be resized.
     pub(super) fn lend_nothing(self: &Arc<Self>, claim: Claim) -> Guard {
-        Guard::new(
-            self.clone(),
-            self.with_new(&claim, |state| state.record(claim, None)),
-        )
+        let ticket = self.with_newcomer(&claim, |state| state.record(claim, None));
+        Guard::new(self.clone(), ticket)
     }
 
     /// The guard of slots that were just taken under the lock.
@@ -59,7 +57,7 @@ impl BulkheadCore {
     /// Only the first report counts.
     fn report(&self, state: &mut Locked, index: usize, outcome: Outcome, queued: Nanos) {
         let loan = &mut state.loans[index];
-        let Work::Running { since, .. } = loan.work else {
+        let Work::Running { started, .. } = loan.work else {
             return;
         };
         let cost = loan.claim.cost;
@@ -69,51 +67,49 @@ impl BulkheadCore {
         } else {
             Work::Untimed
         };
+        let sample = Sample {
+            started,
+            queued,
+            cost,
+            outcome,
+        };
         self.adapt(state, |controller| {
-            controller.on_done(
-                self.clock.now(),
-                Sample {
-                    started: since,
-                    queued,
-                    cost,
-                    outcome,
-                },
-            );
-            controller.on_stream_start(if streams { cost } else { 0 });
+            controller.on_done(self.clock.now(), sample);
+            if streams {
+                controller.on_stream_start(cost);
+            }
         });
     }
 
     fn end_loan(&self, state: &mut Locked, index: usize) -> Claim {
-        let Loan {
-            claim,
-            work,
-            granted,
-            ..
-        } = state.loans.remove(index);
-        if let Some(granted) = granted {
+        let loan = state.loans.remove(index);
+        if let Some(granted) = loan.granted {
             state
                 .retry_hint
                 .on_timed_release(self.clock.now() - granted);
         }
-        self.adapt(state, |controller| match work {
+        self.adapt(state, |controller| match loan.work {
             Work::Untimed => {}
-            Work::Running { since, unless_told } => {
+            Work::Running {
+                started,
+                unless_told,
+            } => {
                 let outcome = if std::thread::panicking() {
                     Outcome::Failure
                 } else {
                     unless_told
                 };
                 let sample = Sample {
-                    started: since,
+                    started,
                     queued: Nanos::ZERO,
-                    cost: claim.cost,
+                    cost: loan.claim.cost,
                     outcome,
                 };
                 controller.on_done(self.clock.now(), sample);
             }
             Work::Streaming(cost) => controller.on_stream_end(cost),
         });
-        claim
+        loan.claim
     }
 
     /// Returns the cost before the change, or why it failed and what it asked for.
@@ -121,10 +117,10 @@ impl BulkheadCore {
         self.with(|state| {
             let Loan { claim, used, .. } = &mut state.loans[index(ticket)];
             let before = claim.cost;
-            let [cost, now_used] = match change {
-                Resize::To(cost) => [cost, cost],
-                Resize::AtLeast(cost) => [cost.max(before), cost.max(*used)],
-                Resize::ToUsed => [*used, *used],
+            let (cost, now_used) = match change {
+                Resize::To(cost) => (cost, cost),
+                Resize::AtLeast(cost) => (cost.max(before), cost.max(*used)),
+                Resize::ToUsed => (*used, *used),
             };
             // A drain does not wait for work that holds nothing, so it may have ended.
             let result = match before == 0 && cost > 0 && self.common.draining.is_on() {
@@ -154,7 +150,7 @@ impl Issuer for BulkheadCore {
         match event {
             Event::Started { unless_told } => {
                 let work = Work::Running {
-                    since: self.clock.now(),
+                    started: self.clock.now(),
                     unless_told,
                 };
                 self.with(|state| state.loans[index(ticket)].work = work);

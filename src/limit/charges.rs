@@ -52,8 +52,9 @@ impl Charges {
                 tokens,
             });
             total -= tokens;
-            self.each
-                .extend((tokens < charged).then_some((at, charged - tokens)));
+            if tokens < charged {
+                self.each.push((at, charged - tokens));
+            }
         }
         rate.refund(demand, &refunds);
     }

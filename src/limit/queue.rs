@@ -74,6 +74,7 @@ pub(crate) enum Newcomer {
 }
 
 /// One waiter's place. Dropping it frees the place.
+#[derive(Default)]
 pub(crate) struct QueuePlace {
     pub(crate) signal: Arc<Signal>,
     counted_in: Option<(Arc<QueueLimit>, usize)>,
@@ -98,13 +99,7 @@ impl QueuePlace {
         newcomer: Newcomer,
     ) -> Option<(Self, Option<Displaced>)> {
         let Some((limit, capacity)) = bound else {
-            return Some((
-                Self {
-                    signal: Arc::default(),
-                    counted_in: None,
-                },
-                None,
-            ));
+            return Some((Self::default(), None));
         };
         let mut occupants = limit.0.lock();
         let (waiter_id, due) = match newcomer {
@@ -128,13 +123,8 @@ impl QueuePlace {
             has_place: true,
         };
         let id = occupants.add(occupant);
-        Some((
-            Self {
-                signal,
-                counted_in: Some((limit.clone(), id)),
-            },
-            displaced,
-        ))
+        let counted_in = Some((limit.clone(), id));
+        Some((Self { signal, counted_in }, displaced))
     }
 }
 
@@ -225,13 +215,11 @@ impl Occupants {
         };
         let id = list.back()?;
         self.unlink(id);
-        let Occupant {
-            signal, waiter_id, ..
-        } = &self.nodes[id];
-        signal.displaced.store(true, Ordering::Release);
+        let occupant = &self.nodes[id];
+        occupant.signal.displaced.store(true, Ordering::Release);
         Some(Displaced {
-            signal: signal.clone(),
-            waiter_id: *waiter_id,
+            signal: occupant.signal.clone(),
+            waiter_id: occupant.waiter_id,
         })
     }
 }

@@ -42,12 +42,12 @@ impl SharedSlots {
         if !self.shadow.is_on() {
             return self.guard.resize(change, Enforcement::Refused).map(Some);
         }
-        if !self.is_waived.load(Relaxed) {
-            let before = self.guard.resize(change, Enforcement::Shadowed).ok();
-            self.is_waived.store(before.is_none(), Relaxed);
-            return Ok(before);
+        if self.is_waived.load(Relaxed) {
+            return Ok(None);
         }
-        Ok(None)
+        let before = self.guard.resize(change, Enforcement::Shadowed).ok();
+        self.is_waived.store(before.is_none(), Relaxed);
+        Ok(before)
     }
 
     /// Lets others have what has not arrived, once the upload is older than the stall timeout.

@@ -211,10 +211,10 @@ impl Stalls {
     /// Takes slots back from the longest stalled request in `pool`, and returns whether there was one.
     #[cfg(feature = "redis")]
     pub(crate) async fn reclaim_one(&self, pool: Option<Fingerprint>, observer: &Observer) -> bool {
-        let longest = self
-            .is_watching()
-            .then(|| self.reclaim_longest(pool, observer));
-        match longest.flatten() {
+        if !self.is_watching() {
+            return false;
+        }
+        match self.reclaim_longest(pool, observer) {
             Some(Reclaimed::All(handover)) => handover.done().await,
             Some(Reclaimed::Part) => {}
             None => return false,
@@ -235,12 +235,13 @@ impl Stalls {
             match holder.stalls_at(timeout) {
                 Some(time) if time > filed => self.with(|file| file.set_time(id, Some(time))),
                 Some(_) => {
-                    if let Some(reclaimed) = holder.reclaim() {
-                        if let Reclaimed::All(_) = reclaimed {
-                            observer.reclaimed();
-                        }
-                        return Some(reclaimed);
+                    let Some(reclaimed) = holder.reclaim() else {
+                        continue;
+                    };
+                    if let Reclaimed::All(_) = reclaimed {
+                        observer.reclaimed();
                     }
+                    return Some(reclaimed);
                 }
                 None => {}
             }

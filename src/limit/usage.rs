@@ -113,7 +113,10 @@ pub(crate) type Levels = SmallVec<[Level; 1]>;
 
 /// Shows that nothing will be granted for `wait`, whatever the meters hold.
 pub(crate) fn hold_back(levels: &mut Levels, wait: Duration) {
-    for level in levels.iter_mut().filter(|_| !wait.is_zero()) {
+    if wait.is_zero() {
+        return;
+    }
+    for level in levels {
         level.available = 0;
         level.until_full = level.until_full.map(|time| time.max(wait));
         level.until_fits = level.until_fits.map(|time| time.max(wait));

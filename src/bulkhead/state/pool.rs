@@ -26,13 +26,23 @@ pub(super) struct Pool {
 
 pub(super) struct QueuedClaim {
     pub(super) claim: Claim,
-    pub(super) verdict: Fit,
+    pub(super) status: WaitStatus,
 }
 
-pub(super) enum Fit {
+pub(super) enum WaitStatus {
     Pending(QueuePlace),
     /// The waiter has left its queue, and is kept until its owner looks.
-    Reached(Result<(), Reason>),
+    Decided(Result<(), Reason>),
+}
+
+impl QueuedClaim {
+    /// `None` once it is decided.
+    pub(super) fn place(&self) -> Option<&QueuePlace> {
+        match &self.status {
+            WaitStatus::Pending(place) => Some(place),
+            WaitStatus::Decided(_) => None,
+        }
+    }
 }
 
 /// The waiters of all of a bulkhead's pools.
@@ -47,8 +57,8 @@ impl Pool {
         self.shares.is_some()
     }
 
-    pub(super) fn advance(&mut self, now: Time) {
-        if let Some(shares) = &mut self.shares {
+    pub(super) fn advance(&mut self, now: Option<Time>) {
+        if let Some((shares, now)) = self.shares.as_mut().zip(now) {
             shares.advance(now);
         }
     }
@@ -81,10 +91,13 @@ impl Pool {
         cap.limit.max(self.raised_to).max(needed).min(cap.max)
     }
 
+    fn unused_reserve(&self, cap: Cap) -> u64 {
+        cap.reserved.saturating_sub(self.held_by_essential)
+    }
+
     /// What tenants share: all the slots but the part of the reserve that nobody uses.
     fn capacity(&self, claim: &Claim, cap: Cap) -> f64 {
-        let unused_reserve = cap.reserved.saturating_sub(self.held_by_essential);
-        cap.of(claim).limit.saturating_sub(unused_reserve) as f64
+        cap.of(claim).limit.saturating_sub(self.unused_reserve(cap)) as f64
     }
 
     /// Whether `claim` can have the `more` slots that it lacks.
@@ -104,25 +117,25 @@ impl Pool {
         let Some(shares) = &self.shares else {
             return true;
         };
-        let is_within_reserve = more <= cap.reserved.saturating_sub(self.held_by_essential);
-        (claim.is_essential() && is_within_reserve)
+        (claim.is_essential() && more <= self.unused_reserve(cap))
             || shares.allows(claim, more, self.capacity(claim, cap))
     }
 
     fn standing(&self, claim: &Claim) -> Standing {
-        let shares = self.shares.as_ref();
-        shares.map_or_else(Standing::default, |shares| {
-            shares.standing(claim.tenant_id())
-        })
+        match &self.shares {
+            Some(shares) => shares.standing(claim.tenant_id()),
+            None => Standing::default(),
+        }
     }
 
     /// The next waiter among the light tenants, or among the heavy ones.
     fn first(&self, is_heavy: bool, waiters: &Waiters) -> Option<usize> {
         let peers = self.queue.first(is_heavy)?;
-        let ends = [peers.front()?, peers.back()?];
+        let (oldest, newest) = (peers.front()?, peers.back()?);
         // A waiter that keeps its order is passed only until it reaches the front.
-        let may_swap = |&id: &usize| waiters[id].claim.order != Order::Kept;
-        Some(ends[usize::from(self.is_standing && ends.iter().all(may_swap))])
+        let is_loose = |id: usize| waiters[id].claim.order != Order::Kept;
+        let swaps = self.is_standing && is_loose(oldest) && is_loose(newest);
+        Some(if swaps { newest } else { oldest })
     }
 
     /// The waiter that nobody may pass. Heavy tenants that have used their share hold nobody up.
@@ -146,9 +159,12 @@ impl Pool {
     #[cfg(feature = "redis")]
     pub(super) fn margin_for(&self, claim: &Claim, cap: Cap) -> f64 {
         let capacity = self.capacity(claim, cap);
-        let shares = self.shares.as_ref();
-        let shares = shares.filter(|_| !self.is_within_share(claim, claim.cost, cap));
-        shares.map_or(0.0, |shares| capacity - shares.heavy_limit(capacity))
+        match &self.shares {
+            Some(shares) if !self.is_within_share(claim, claim.cost, cap) => {
+                capacity - shares.heavy_limit(capacity)
+            }
+            _ => 0.0,
+        }
     }
 
     /// Whether a newcomer passes no waiter that it should follow.

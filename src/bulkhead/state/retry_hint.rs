@@ -11,8 +11,9 @@ const LONGEST: Nanos = Nanos::from_millis(30_000);
 pub(crate) struct RetryHint {
     /// A moving mean, or `None` before the first timed slot has come free.
     hold_time: Option<Nanos>,
-    /// The number of admissions, and when it was first seen.
-    progress: (u64, Time),
+    admitted: u64,
+    /// When that count was first seen.
+    admitted_at: Time,
     /// How long nothing had been admitted for, at the last refusal that was timed.
     stalled_for: Nanos,
     grants: Sampler<10, 255>,
@@ -22,7 +23,8 @@ pub(crate) struct RetryHint {
 impl RetryHint {
     /// Returns how many grants may follow without being timed.
     pub(crate) fn on_timed_grant(&mut self, now: Time, admitted: u64) -> u64 {
-        self.progress = (admitted, now);
+        self.admitted = admitted;
+        self.admitted_at = now;
         self.stalled_for = Nanos::ZERO;
         self.grants.sampled(now)
     }
@@ -34,10 +36,11 @@ impl RetryHint {
 
     /// Returns how many refusals may follow without being timed.
     pub(crate) fn on_timed_refusal(&mut self, now: Time, admitted: u64) -> u64 {
-        if self.progress.0 != admitted {
-            self.progress = (admitted, now);
+        if self.admitted != admitted {
+            self.admitted = admitted;
+            self.admitted_at = now;
         }
-        self.stalled_for = now - self.progress.1;
+        self.stalled_for = now - self.admitted_at;
         self.refusals.sampled(now)
     }
 

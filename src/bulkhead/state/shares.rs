@@ -219,11 +219,11 @@ impl Shares {
             }
             self.reviews.pop_front();
             let account = &self.accounts[&id];
-            let is_crowded_out = count > most_accounts << u8::from(account.is_heavy);
+            let is_crowded_out = count > most_accounts * if account.is_heavy { 2 } else { 1 };
             if account.is_idle() && (is_crowded_out || account.is_stale(self.now)) {
                 // Its demand stays in its group's, and fades there.
-                [&mut self.light, &mut self.heavy][usize::from(account.is_heavy)].weight -=
-                    u64::from(account.weight);
+                let groups = [&mut self.light, &mut self.heavy];
+                groups[usize::from(account.is_heavy)].weight -= u64::from(account.weight);
                 self.accounts.remove(&id);
                 continue;
             }
@@ -260,12 +260,10 @@ impl Shares {
 
     /// Whether the claim's tenant may take `more` slots, if they are free.
     pub(super) fn allows(&self, claim: &Claim, more: u64, capacity: f64) -> bool {
-        let Some(account) = self.accounts.get(&claim.tenant_id()) else {
+        let account = self.accounts.get(&claim.tenant_id());
+        let Some(account) = account.filter(|account| account.is_heavy) else {
             return true;
         };
-        if !account.is_heavy {
-            return true;
-        }
         let part = f64::from(account.weight) / self.heavy.weight as f64;
         let is_owed = account.traffic.usage() <= part * left_of(capacity, self.light.demand());
         // One request can always run, however small the share. A waiter would have no release to wait for.
@@ -288,24 +286,18 @@ impl Shares {
 
     /// Heavy tenants go by their mean usage, because whole slots cannot split in every ratio.
     pub(super) fn standing(&self, id: TenantId) -> Standing {
-        let Some(Account {
-            traffic,
-            weight,
-            is_heavy,
-            ..
-        }) = self.accounts.get(&id)
-        else {
+        let Some(account) = self.accounts.get(&id) else {
             return Standing::default();
         };
-        let held = traffic.held as f64;
-        let load = match is_heavy {
-            true => traffic.usage() + held / 8.0,
+        let held = account.traffic.held as f64;
+        let load = match account.is_heavy {
+            true => account.traffic.usage() + held / 8.0,
             false => held,
         };
         Standing {
-            is_heavy: *is_heavy,
+            is_heavy: account.is_heavy,
             // The bits of a float that is not negative sort as it does.
-            load: (load / f64::from(*weight)).to_bits(),
+            load: (load / f64::from(account.weight)).to_bits(),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::claim::{Cap, Claim};
-use super::pool::{Fit, Pool, QueuedClaim, Waiters};
+use super::pool::{Pool, QueuedClaim, WaitStatus, Waiters};
 use crate::key::Fingerprint;
 use crate::limit::common::DEFAULT_MAX_KEYS;
 use crate::limit::decision::Order;
@@ -43,14 +43,14 @@ impl Pools {
 
     fn get_mut(&mut self, key: Option<Fingerprint>) -> Option<&mut Pool> {
         let pool = key.map_or(Some(&mut self.own), |key| self.keys.get_mut(&key))?;
-        self.now.inspect(|&now| pool.advance(now));
+        pool.advance(self.now);
         Some(pool)
     }
 
     /// The caller must leave work in the pool, or else [`serve`](Slots::serve) it.
     fn open(&mut self, key: Option<Fingerprint>) -> &mut Pool {
         let pool = key.map_or(&mut self.own, |key| self.keys.entry(key).or_default());
-        self.now.inspect(|&now| pool.advance(now));
+        pool.advance(self.now);
         pool
     }
 
@@ -58,7 +58,10 @@ impl Pools {
     pub(super) fn open_for(&mut self, claim: &Claim) -> &mut Pool {
         let now = self.now;
         let pool = self.open(claim.key);
-        if let Some(now) = now.filter(|_| claim.tenant.is_some() && !pool.has_tenants()) {
+        if let Some(now) = now
+            && claim.tenant.is_some()
+            && !pool.has_tenants()
+        {
             pool.start_sharing(now);
         }
         pool
@@ -135,10 +138,10 @@ impl Slots {
     /// Refuses a claim that could not fit even into an empty pool, or can have no pool.
     pub(super) fn check(&self, claim: &Claim) -> Result<(), Reason> {
         self.cap.check(claim)?;
-        match self.keys() >= self.max_keys && self.pools.get(claim.key).is_none() {
-            true => Err(Reason::TooManyKeys),
-            false => Ok(()),
+        if self.keys() >= self.max_keys && self.pools.get(claim.key).is_none() {
+            return Err(Reason::TooManyKeys);
         }
+        Ok(())
     }
 
     /// `Full` is the only refusal that waiting can cure.
@@ -156,11 +159,10 @@ impl Slots {
 
     /// Changes the cost of running work, which goes ahead of any waiter.
     pub(crate) fn try_resize(&mut self, claim: &mut Claim, cost: u64) -> Result<(), Reason> {
-        // It cannot wait for its tenant's turn.
-        let max_wait = Nanos::ZERO;
         let resized = Claim {
             cost,
-            max_wait,
+            // It cannot wait for its tenant's turn.
+            max_wait: Nanos::ZERO,
             ..*claim
         };
         if cost > claim.cost {
@@ -224,13 +226,13 @@ impl Slots {
         let signal = place.signal.clone();
         let waiter = QueuedClaim {
             claim,
-            verdict: Fit::Pending(place),
+            status: WaitStatus::Pending(place),
         };
         let pool = self.pools.open(claim.key);
         let id = pool.enqueue(waiter, &mut self.waiters);
-        self.costliest = claim
-            .cost
-            .max(if self.queued == 0 { 0 } else { self.costliest });
+        if self.queued == 0 || claim.cost > self.costliest {
+            self.costliest = claim.cost;
+        }
         self.queued += 1;
         // A queue's places all belong to one bulkhead, so the displaced waiter is one of these.
         if let Some(displaced) = displaced {
@@ -250,14 +252,8 @@ impl Slots {
         }
         let was_standing = std::mem::replace(&mut pool.is_standing, true);
         let oldest = pool.oldest_peer(claim).filter(|_| was_standing)?;
-        let QueuedClaim {
-            claim: peer,
-            verdict: Fit::Pending(place),
-        } = &self.waiters[oldest]
-        else {
-            return None;
-        };
-        if peer.order == Order::Kept || !place.is_in(bound) {
+        let peer = &self.waiters[oldest];
+        if peer.claim.order == Order::Kept || !peer.place()?.is_in(bound) {
             return None;
         }
         self.decide(oldest, Err(Reason::QueueFull));
@@ -266,13 +262,12 @@ impl Slots {
     }
 
     fn decide(&mut self, id: usize, result: Result<(), Reason>) {
-        let QueuedClaim {
-            claim,
-            ref mut verdict,
-        } = self.waiters[id];
-        if let Fit::Pending(place) = std::mem::replace(verdict, Fit::Reached(result)) {
+        let waiter = &mut self.waiters[id];
+        let claim = waiter.claim;
+        if let Some(place) = waiter.place() {
             self.wakeups.push(place.signal.clone());
         }
+        waiter.status = WaitStatus::Decided(result);
         self.pools.open(claim.key).dequeue(id, &mut self.waiters);
         self.queued -= 1;
         if result.is_ok() {
@@ -285,7 +280,7 @@ impl Slots {
         while let Some(pool) = self.pools.get_mut(key) {
             if self.is_gated
                 && let Some(id) = pool.front(&self.waiters, self.cap)
-                && let Fit::Pending(place) = &self.waiters[id].verdict
+                && let Some(place) = self.waiters[id].place()
             {
                 return self.wakeups.push(place.signal.clone());
             }
@@ -302,7 +297,7 @@ impl Slots {
     }
 
     pub(crate) fn is_pending(&self, id: usize) -> bool {
-        matches!(self.waiters[id].verdict, Fit::Pending(_))
+        self.waiters[id].place().is_some()
     }
 
     /// Tenants' shares change as time passes, even if nothing else happens.
@@ -315,7 +310,7 @@ impl Slots {
 
     /// Once this returns a result, `id` is no longer in use.
     pub(crate) fn poll(&mut self, id: usize) -> Option<Result<(), Reason>> {
-        let Fit::Reached(result) = self.waiters[id].verdict else {
+        let WaitStatus::Decided(result) = self.waiters[id].status else {
             return None;
         };
         self.waiters.remove(id);
@@ -350,7 +345,7 @@ impl Slots {
         if cap.check(&Claim::plain(self.costliest)).is_err() {
             let hopeless = self.waiters.iter_mut().filter_map(|(id, waiter)| {
                 let reason = cap.check(&waiter.claim).err()?;
-                matches!(waiter.verdict, Fit::Pending(_)).then_some((id, reason))
+                waiter.place().is_some().then_some((id, reason))
             });
             for (id, reason) in hopeless.collect::<Vec<_>>() {
                 self.decide(id, Err(reason));

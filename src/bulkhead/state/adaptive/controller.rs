@@ -43,15 +43,15 @@ pub(crate) struct Controller {
     pub(super) limit: f64,
     /// Cost whose work is done but whose response is still being read. It is no load on the
     /// service, so it comes on top of the limit.
-    pub(super) streaming: u64,
+    streaming: u64,
     pub(super) phase: Phase,
-    pub(super) round: Round,
+    round: Round,
     pub(super) baseline: Estimate,
     /// Whether a probe has confirmed the baseline. Until then it may include a queue.
     pub(super) confirmed: bool,
     pub(super) previous: Load,
     /// The variance of latency over its squared mean, which says how many samples are enough.
-    pub(super) spread: f64,
+    spread: f64,
     /// Smoothed over the rounds since it last changed for real.
     pub(super) capacity: f64,
     /// The capacity after the last probe. A large change makes the next probe due at once.
@@ -161,22 +161,13 @@ impl Controller {
     }
 
     pub(crate) fn is_finite(&self) -> bool {
-        let Self {
-            limit,
-            baseline,
-            previous,
-            spread,
-            capacity,
-            pressure,
-            ..
-        } = *self;
         [
-            limit,
-            baseline.mean,
-            previous.latency,
-            spread,
-            capacity,
-            pressure,
+            self.limit,
+            self.baseline.mean,
+            self.previous.latency,
+            self.spread,
+            self.capacity,
+            self.pressure,
         ]
         .into_iter()
         .all(f64::is_finite)
@@ -188,7 +179,7 @@ impl Controller {
 
     fn has_enough(&self, now: Time) -> bool {
         let round = &self.round;
-        let latency = self.round.latency();
+        let latency = round.latency();
         let seen = round.samples + round.overloads;
         let length = round.length(
             now,
@@ -328,7 +319,7 @@ impl Controller {
     }
 
     /// Takes `latency` for the baseline, and searches upwards.
-    pub(super) fn restart(&mut self, latency: Estimate, blocked: f64) -> f64 {
+    fn restart(&mut self, latency: Estimate, blocked: f64) -> f64 {
         self.phase = Phase::Search;
         self.confirmed = false;
         // The quick requests of a first round end first, so it counts for little.
@@ -340,7 +331,7 @@ impl Controller {
     }
 
     /// Aims at half again what was asked for.
-    pub(super) fn grow(&mut self, blocked: f64) -> f64 {
+    fn grow(&mut self, blocked: f64) -> f64 {
         self.pressure = 0.0;
         if blocked == 0.0 {
             self.limit
@@ -366,12 +357,8 @@ impl Controller {
             self.grow(blocked)
         } else if self.pressure < 2.0 {
             // A load that nearly fits is cheaper to make room for than to probe.
-            self.limit
-                * if blocked < 0.35 {
-                    1.0 + 1.5 * blocked
-                } else {
-                    1.0
-                }
+            let growth = if blocked < 0.35 { 1.5 * blocked } else { 0.0 };
+            self.limit * (1.0 + growth)
         } else {
             // Even the first round may have queued, so the first probe is a deep one.
             self.capacity = self.carried(latency);
@@ -380,7 +367,7 @@ impl Controller {
     }
 
     /// With a confirmed baseline, latency says how far the limit is from the capacity.
-    pub(super) fn follow(&mut self, now: Time, latency: Estimate, blocked: f64) -> f64 {
+    fn follow(&mut self, now: Time, latency: Estimate, blocked: f64) -> f64 {
         let noise = self.noise(latency);
         if latency.mean * noise.powi(2) < self.baseline.mean {
             // A queue only adds time, so a clearly faster service needs no probe to be believed.

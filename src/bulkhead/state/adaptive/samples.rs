@@ -45,9 +45,9 @@ pub(super) struct Round {
     opens: Time,
     /// The largest cost that is skipped.
     to_skip: f64,
-    /// When the limit was lowered, and how much work was then in flight at most. That work met the
-    /// old queue, however late it ends.
-    backlog: (Time, f64),
+    limit_set_at: Time,
+    /// The most work that was in flight then, if the limit fell. It met the old queue, however late it ends.
+    backlog: f64,
     pub(super) samples: f64,
     cost: f64,
     sum: f64,
@@ -64,17 +64,12 @@ pub(super) struct Round {
 impl Round {
     /// A round that opens `settling` latencies after the limit went from `before` to `limit`.
     pub(super) fn after(now: Time, settling: f64, latency: f64, limit: f64, before: f64) -> Self {
+        let has_fallen = settling > 0.0 && limit < before;
         Self {
             opens: now + Nanos((settling * latency) as u64),
             to_skip: settling * limit + (before - limit).max(0.0),
-            backlog: (
-                now,
-                if settling > 0.0 && limit < before {
-                    before
-                } else {
-                    0.0
-                },
-            ),
+            limit_set_at: now,
+            backlog: if has_fallen { before } else { 0.0 },
             ..Self::default()
         }
     }
@@ -82,9 +77,9 @@ impl Round {
     /// Returns whether the work counted. `latency` is `None` if it says nothing about the load.
     pub(super) fn record(&mut self, now: Time, sample: Sample, latency: Option<f64>) -> bool {
         let cost = sample.cost as f64;
-        let in_backlog = sample.started < self.backlog.0 && self.backlog.1 > 0.0;
-        self.backlog.1 -= cost;
-        if in_backlog || now < self.opens && self.to_skip > 0.0 {
+        let in_backlog = sample.started < self.limit_set_at && self.backlog > 0.0;
+        self.backlog -= cost;
+        if in_backlog || (now < self.opens && self.to_skip > 0.0) {
             if self.ended() == 0.0 {
                 self.opens = self.opens.max(now);
             }
@@ -103,10 +98,8 @@ impl Round {
             self.cost += cost;
             self.sum += cost * latency;
             self.queued += cost * latency.min(sample.queued.as_f64());
-            self.steps += self
-                .last
-                .replace(latency)
-                .map_or(0.0, |last| (latency - last).powi(2));
+            self.steps += self.last.map_or(0.0, |last| (latency - last).powi(2));
+            self.last = Some(latency);
         }
         true
     }
@@ -117,7 +110,8 @@ impl Round {
 
     /// How long it has been open, in latencies.
     pub(super) fn length(&self, now: Time, limit: f64, baseline: f64) -> f64 {
-        (self.age(now).as_f64() / self.latency().mean.max(baseline).max(1.0)).max(self.cost / limit)
+        let latency = self.latency().mean.max(baseline).max(1.0);
+        (self.age(now).as_f64() / latency).max(self.cost / limit)
     }
 
     pub(super) fn latency(&self) -> Estimate {
