@@ -17,7 +17,7 @@ pub(crate) struct Candidate {
     core: Arc<BulkheadCore>,
     /// Its plan is this replica's share of the slots.
     claim: Claim,
-    /// Its id in the queue.
+    /// `None` unless it is in the queue.
     id: Option<usize>,
     signal: Arc<Signal>,
     /// What its pool held at its last turn.
@@ -73,7 +73,6 @@ impl Candidate {
         })
     }
 
-    /// Waits for its [`turn`](Self::turn).
     pub(crate) async fn next_turn(&mut self) -> Result<f64, Reason> {
         self.core.with(|state| state.slots.review(&self.claim));
         poll_fn(|cx| {

@@ -38,7 +38,6 @@ pub(super) const RECORDED: Ticket = Guard::LISTENS >> 1;
 
 pub(crate) struct BulkheadCore {
     word: AtomicU64,
-    /// The limit when the word was opened.
     limit_when_opened: AtomicU64,
     /// [`RetryHint::release_interval`] when the word was opened, or 0.
     release_interval: AtomicU64,
@@ -49,7 +48,6 @@ pub(crate) struct BulkheadCore {
     pub(super) common: Common,
 }
 
-/// What the word says about a request.
 pub(super) enum LockFreeClaim {
     Granted,
     /// The slots may be free after this long, if anything is known.
@@ -62,7 +60,7 @@ pub(super) enum LockFreeClaim {
 pub(super) struct Locked {
     pub(super) slots: Slots,
     pub(super) controller: Option<Controller>,
-    /// What there is to know about each grant that is more than a plain cost.
+    /// Only the grants that are more than a plain cost.
     pub(super) loans: Slab<Loan>,
     pub(super) admitted: u64,
     pub(super) retry_hint: RetryHint,
@@ -73,7 +71,6 @@ pub(super) struct Locked {
     is_open: bool,
 }
 
-/// Slots that have been granted.
 pub(super) struct Loan {
     pub(super) claim: Claim,
     /// The part of its cost that the work has said it needs. The rest was only declared.

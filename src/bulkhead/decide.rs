@@ -16,7 +16,6 @@ use crate::limit::queue::Signal;
 use crate::limit::snapshot::Snapshot;
 use crate::rejection::{Reason, Rejection};
 
-/// What a demand got under the lock.
 enum LockedClaim {
     Granted(Guard),
     Refused(Rejection),

@@ -1,4 +1,4 @@
-//! How much work may run at once.
+//! The public handle of a local bulkhead.
 
 use std::fmt;
 use std::ops::RangeInclusive;

@@ -25,7 +25,8 @@ use crate::rejection::Rejection;
 /// assert_eq!(user.try_acquire(1).unwrap_err().status(), 429);
 ///
 /// let db = Bulkhead::new(20);
-/// let _query = db.with_tenant(Key::new("acme")).with_priority(Priority::Optional).try_acquire(1)?;
+/// let acme = db.with_tenant(Key::new("acme")).with_tenant_weight(4);
+/// let _query = acme.with_priority(Priority::Optional).try_acquire(1)?;
 /// # Ok::<(), tower_weir::Rejection>(())
 /// ```
 #[derive(Clone, Copy)]
@@ -72,14 +73,6 @@ impl<'a> BulkheadScope<'a> {
     }
 
     /// Gives the tenant a [weight](crate::BulkheadLayer::tenant_weight).
-    ///
-    /// ```
-    /// use tower_weir::{Bulkhead, Key};
-    ///
-    /// let db = Bulkhead::new(20);
-    /// let _query = db.with_tenant(Key::new("acme")).with_tenant_weight(4).try_acquire(1)?;
-    /// # Ok::<(), tower_weir::Rejection>(())
-    /// ```
     pub fn with_tenant_weight(mut self, weight: u32) -> Self {
         self.demand.weight = weight.max(1);
         self

@@ -32,7 +32,7 @@ pub(crate) fn admit(
     decision
 }
 
-/// Refuses a demand that `limit` is sure not to grant within `max_wait`. It takes nothing.
+/// [`Limit::check`] for any demand.
 pub(crate) fn check(
     limit: &impl Limit,
     demand: &Demand,
@@ -81,7 +81,7 @@ pub(crate) fn give_back(limit: &impl Limit, demand: &Demand, grant: Grant) {
     limit.common().observer.withdrawn();
 }
 
-/// Decides and counts for a caller that uses a local limiter without a layer, and will not wait.
+/// [`acquire`] without a wait, for a local limiter.
 #[inline]
 pub(crate) fn try_acquire(limit: &impl Limit, demand: &Demand) -> Result<Guard, Rejection> {
     let observer = &limit.common().observer;

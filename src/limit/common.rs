@@ -18,7 +18,6 @@ use super::switch::Switch;
 use crate::key::{Fingerprint, Fingerprinter};
 use crate::rejection::Reason;
 
-/// How many keys a limiter holds unless told otherwise.
 pub(crate) const DEFAULT_MAX_KEYS: usize = 100_000;
 
 pub(crate) struct Common {
@@ -112,7 +111,6 @@ impl Common {
         is_too_late
     }
 
-    /// [`Stalls::make_room`].
     #[inline]
     pub(crate) fn make_room(
         &self,

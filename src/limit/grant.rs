@@ -6,8 +6,7 @@ use super::observe::Observer;
 use crate::quota::value::{Part, Quota};
 use crate::time::{Nanos, StoreTime, Time};
 
-/// Permission to run one request. Its owner either starts it or gives it back. It is empty if the
-/// limit does not count the request.
+/// Its owner either starts it or gives it back. It is empty if the limit does not count the request.
 #[derive(Default)]
 pub(crate) struct Grant {
     pub(crate) tokens: Option<Receipt>,

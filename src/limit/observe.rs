@@ -199,7 +199,6 @@ impl Observer {
         }
     }
 
-    /// A stalled request has lost its slots.
     pub(super) fn reclaimed(&self) {
         assert_unlocked();
         self.reclaimed.fetch_add(1, Relaxed);
@@ -277,7 +276,7 @@ impl Observer {
         }
     }
 
-    /// The counts that are kept here, with the limiter's count of grants. It fills in the rest.
+    /// The limiter fills in the fields that are 0 here.
     pub(crate) fn snapshot(&self, granted: u64) -> Snapshot {
         Snapshot {
             admitted: granted.saturating_sub(self.withdrawn.load(Relaxed)),

@@ -180,7 +180,6 @@ impl Pool {
         self.fits(claim, claim.cost, cap) && self.is_first(claim, waiters, cap)
     }
 
-    /// The longest waiter of the same tenant and class as `claim`.
     pub(super) fn oldest_peer(&self, claim: &Claim) -> Option<usize> {
         self.queue.peers(claim)?.front()
     }

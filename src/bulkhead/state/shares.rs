@@ -136,12 +136,10 @@ impl Shares {
         &mut self.account(claim).waiters
     }
 
-    /// `claim` held `from` slots, and now holds `to`.
     pub(super) fn on_change(&mut self, claim: &Claim, from: u64, to: u64) {
         self.record(claim, |traffic| traffic.on_change(from, to));
     }
 
-    /// Applies `change` to the claim's tenant and to its group.
     fn record(&mut self, claim: &Claim, change: impl Fn(&mut Traffic)) {
         let account = self.account(claim);
         change(&mut account.traffic);

@@ -204,7 +204,7 @@ impl Slots {
         }
     }
 
-    /// Queues a claim that was refused as `Full`. Returns its id, and the signal that wakes it.
+    /// Queues a claim that was refused as `Full`, and returns its id.
     pub(crate) fn join(
         &mut self,
         claim: Claim,

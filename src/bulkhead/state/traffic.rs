@@ -48,7 +48,6 @@ impl Traffic {
         self.seen += (1.0 - self.seen) * step;
     }
 
-    /// `None` until something has been granted.
     pub(super) fn holding_time(&self) -> Option<f64> {
         (self.granted > 0.0).then(|| self.slot_time / self.granted)
     }
@@ -88,7 +87,6 @@ impl Traffic {
         self.cost += (cost as f64 - self.cost) / memory;
     }
 
-    /// A request that held `from` slots now holds `to`.
     pub(super) fn on_change(&mut self, from: u64, to: u64) {
         if to > from {
             self.granted += (to - from) as f64;
@@ -101,12 +99,10 @@ impl Traffic {
         self.held = self.held - from + to;
     }
 
-    /// A request has gone without `cost` slots for `time`.
     pub(super) fn on_shortfall(&mut self, cost: u64, time: f64) {
         self.wanted += cost as f64 * (time / self.window()).min(1.0);
     }
 
-    /// Makes `member` a part of this group.
     pub(super) fn add(&mut self, member: &Self) {
         self.held += member.held;
         self.wanted += member.wanted;

@@ -50,7 +50,7 @@ pub(crate) struct Controller {
     /// Whether a probe has confirmed the baseline. Until then it may include a queue.
     pub(super) confirmed: bool,
     pub(super) previous: Load,
-    /// The variance of latency over its squared mean, which says how many samples are enough.
+    /// [`Round::spread`], smoothed. It says how many samples are enough.
     spread: f64,
     /// Smoothed over the rounds since it last changed for real.
     pub(super) capacity: f64,
@@ -68,7 +68,6 @@ pub(super) enum Phase {
     Search,
     /// Keeps the limit a little above the capacity.
     Steady,
-    /// Dips below the capacity to measure the baseline.
     Probe(Probe),
 }
 
@@ -342,7 +341,7 @@ impl Controller {
 
     /// Without a confirmed baseline, only a large rise in latency shows that there is a queue.
     fn explore(&mut self, now: Time, latency: Estimate, blocked: f64) -> f64 {
-        // Windows are short here, and each follows a step, so varied work gets extra leeway.
+        // Rounds are short here, and each follows a step, so varied work gets extra leeway.
         let leeway = self.noise(latency) + 0.75 * self.spread.min(1.0);
         self.phase = Phase::Search;
         if latency.mean <= self.baseline.mean * leeway {
