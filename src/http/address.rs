@@ -196,7 +196,7 @@ impl ClientAddress {
     #[inline]
     pub fn ip(&self, req: &impl AnyRequest) -> Option<IpAddr> {
         self.find(req)
-            .map_err(|cause| LAST_FAILURE.set(Some(cause)))
+            .inspect_err(|&cause| LAST_FAILURE.set(Some(cause)))
             .ok()
     }
 

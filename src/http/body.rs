@@ -91,25 +91,21 @@ impl<B: Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static> ResponseBody
     fn watched(body: B, guard: Guard, upload: Option<Watching>) -> Self {
         let watching = upload.unwrap_or_else(|| Watching::start([&guard]));
         let size = body.size_hint();
-        let body = Some(body.map_err(Into::into).boxed_unsync());
-        watching.put_download(
-            Download {
-                body,
-                rest: Bytes::new(),
-                guard,
-                had_frame: false,
-            },
-            true,
-        );
+        let download = Download {
+            body: Some(body.map_err(Into::into).boxed_unsync()),
+            guard,
+            ..Download::default()
+        };
+        watching.put_download(download, true);
         Self {
             content: Content::Watched { watching, size },
         }
     }
 }
 
-type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
+pub(super) type Polled = Poll<Option<Result<Frame<Bytes>, BoxError>>>;
 
-/// Polls the inner body, and shows the guard its frame.
+/// Shows the guard the frame that it polls.
 #[inline]
 fn observe(
     body: Pin<&mut impl Body<Data = Bytes, Error: Into<BoxError>>>,
@@ -138,7 +134,7 @@ fn has_more(poll: &Polled, body: &impl Body) -> bool {
     }
 }
 
-/// Also returns whether the watch is still needed, which after a cut it is, to repeat the error.
+/// Also returns whether the watch is still needed. After a cut it is, to repeat the error.
 fn poll_watched(watching: &Watching, size: &mut SizeHint, cx: &mut Context<'_>) -> (Polled, bool) {
     watching.answerer.register(cx.waker());
     let mut download = match watching.take_download() {

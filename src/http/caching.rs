@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use http::header::{CACHE_CONTROL, EXPIRES};
 use http::{HeaderMap, HeaderName};
 
-use super::text::{digits, split_backwards};
+use super::text::{date_in, digits, items_in, split_once};
 
 /// Whether the response says that a shared cache, such as a CDN, may reuse it.
 pub(super) fn may_be_shared(headers: &HeaderMap) -> bool {
@@ -15,8 +15,7 @@ pub(super) fn may_be_shared(headers: &HeaderMap) -> bool {
         if name == CACHE_CONTROL {
             by_cache_control = allows_reuse(headers, name);
         } else if name == EXPIRES {
-            let date = headers[name].to_str().map(httpdate::parse_http_date);
-            by_date = matches!(date, Ok(Ok(date)) if date > SystemTime::now());
+            by_date = date_in(headers, name).is_some_and(|date| date > SystemTime::now());
         } else if is_for_cdns(name) && allows_reuse(headers, name) == Some(true) {
             return true;
         }
@@ -31,13 +30,12 @@ fn is_for_cdns(name: &HeaderName) -> bool {
 
 /// `None` if the field's directives do not say.
 fn allows_reuse(headers: &HeaderMap, name: &HeaderName) -> Option<bool> {
-    let lines = headers.get_all(name).into_iter();
-    let directives = lines.flat_map(|line| split_backwards(line.as_bytes(), b','));
     let mut allows = None;
-    for directive in directives {
-        let mut halves = directive.splitn(2, |&byte| byte == b'=');
-        let word = halves.next().unwrap_or_default();
-        let value = halves.next();
+    for directive in items_in(headers, name) {
+        let (word, value) = match split_once(directive, b'=') {
+            Some((word, value)) => (word, Some(value)),
+            None => (directive, None),
+        };
         let is = |name: &str| word.eq_ignore_ascii_case(name.as_bytes());
         // With a value, `private` and `no-cache` are only about the fields that it names.
         if is("no-store") || (is("private") && value.is_none()) {

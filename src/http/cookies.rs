@@ -7,6 +7,7 @@ use http::header::COOKIE;
 
 use super::address::Unidentified;
 use super::path::decode;
+use super::text::{split_once, unquote};
 use crate::rejection::Reason;
 
 /// Each name with its value. HTTP/2 may send them in several headers.
@@ -14,8 +15,8 @@ pub(crate) fn all(headers: &HeaderMap) -> impl Iterator<Item = (Cow<'_, [u8]>, C
     let lines = headers.get_all(COOKIE).into_iter();
     let pairs = lines.flat_map(|line| line.as_bytes().split(|&byte| byte == b';'));
     pairs.filter_map(|pair| {
-        let (name, value) = pair.split_at(pair.iter().position(|&byte| byte == b'=')?);
-        Some((decode(name.trim_ascii()), normalize(&value[1..])))
+        let (name, value) = split_once(pair, b'=')?;
+        Some((decode(name.trim_ascii()), normalize(value)))
     })
 }
 
@@ -36,14 +37,8 @@ pub(crate) fn value<'a>(
 
 /// Many servers take off quotes and percent-encoding, so those must not make another client.
 pub(crate) fn normalize(value: &[u8]) -> Cow<'_, [u8]> {
-    fn unquote(value: &[u8]) -> &[u8] {
-        match value.trim_ascii() {
-            [b'"', inner @ .., b'"'] => inner,
-            bare => bare,
-        }
-    }
     match decode(value) {
-        Cow::Borrowed(value) => unquote(value).into(),
-        Cow::Owned(value) => unquote(&value).to_vec().into(),
+        Cow::Borrowed(value) => unquote(value.trim_ascii()).into(),
+        Cow::Owned(value) => unquote(value.trim_ascii()).to_vec().into(),
     }
 }

@@ -129,11 +129,8 @@ impl Counted {
         if status != 200 {
             return Some(has_status || has_code == Some(true));
         }
-        has_code.or_else(|| {
-            Protocol::of(response.headers())
-                .is_none()
-                .then_some(has_status)
-        })
+        let is_plain_http = || Protocol::of(response.headers()).is_none();
+        has_code.or_else(|| is_plain_http().then_some(has_status))
     }
 
     /// `None` if there is no gRPC status in these headers or trailers.
@@ -143,7 +140,8 @@ impl Counted {
 
     pub(crate) fn includes_code(&self, code: u64) -> bool {
         let is_known = code < GRPC_CODES.len() as u64;
-        self.grpc >> if is_known { code } else { UNKNOWN } & 1 == 1
+        let code = if is_known { code } else { UNKNOWN };
+        self.grpc >> code & 1 == 1
     }
 }
 

@@ -3,12 +3,12 @@
 //! Proxies append, and all to the left of their entries is the client's own text. So everything
 //! here works backwards on bytes, and nothing on the left can change how the right is read.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv6Addr};
 
 use http::header::FORWARDED;
 use http::{HeaderMap, HeaderName};
 
-use super::text::split_backwards;
+use super::text::{items_in, split_backwards, unquote};
 
 /// Whether a proxy seems to have said whose request this is.
 pub(super) fn names_a_client(headers: &HeaderMap) -> bool {
@@ -34,17 +34,17 @@ pub(super) fn hops<'a>(
     name: &HeaderName,
 ) -> impl Iterator<Item = Option<IpAddr>> + 'a {
     let rfc_7239 = name == FORWARDED;
-    let lines = headers.get_all(name).into_iter().rev();
-    let elements = lines.flat_map(|line| split_backwards(line.as_bytes(), b','));
     // CloudFront always adds a port, and puts no brackets around an IPv6 address.
     let ends_in_port = name == "cloudfront-viewer-address";
-    elements.map(
-        move |element| match element.iter().rposition(|&byte| byte == b':') {
-            _ if rfc_7239 => node(for_value(element)?),
+    items_in(headers, name).map(move |element| {
+        if rfc_7239 {
+            return node(for_value(element)?);
+        }
+        match element.iter().rposition(|&byte| byte == b':') {
             Some(colon) if ends_in_port => node(&element[..colon]),
             _ => node(element),
-        },
-    )
+        }
+    })
 }
 
 /// The value of `for`, if the element has exactly one.
@@ -58,27 +58,21 @@ fn for_value(element: &[u8]) -> Option<&[u8]> {
 
 /// An address as proxies write one: perhaps quoted, in brackets, with a port or with a zone.
 fn node(text: &[u8]) -> Option<IpAddr> {
-    let text = str::from_utf8(text).ok()?;
-    let text = text
-        .strip_prefix('"')
-        .and_then(|text| text.strip_suffix('"'))
-        .unwrap_or(text);
+    let text = str::from_utf8(unquote(text)).ok()?;
     let is_port = |port: &str| port.starts_with('_') || port.parse::<u16>().is_ok();
     let v6 = |host: &str| host.split('%').next()?.parse::<Ipv6Addr>().ok();
     let address = if let Some(bracketed) = text.strip_prefix('[') {
         let (host, rest) = bracketed.split_once(']')?;
-        v6(host)
-            .filter(|_| rest.is_empty() || rest.strip_prefix(':').is_some_and(is_port))?
-            .into()
+        if !rest.is_empty() && !is_port(rest.strip_prefix(':')?) {
+            return None;
+        }
+        IpAddr::V6(v6(host)?)
     } else {
         match text.split_once(':') {
-            None => text.parse::<Ipv4Addr>().ok()?.into(),
-            Some((host, port)) if !port.contains(':') => host
-                .parse::<Ipv4Addr>()
-                .ok()
-                .filter(|_| is_port(port))?
-                .into(),
-            Some(_) => IpAddr::V6(v6(text)?),
+            None => IpAddr::V4(text.parse().ok()?),
+            Some((_, rest)) if rest.contains(':') => IpAddr::V6(v6(text)?),
+            Some((host, port)) if is_port(port) => IpAddr::V4(host.parse().ok()?),
+            Some(_) => return None,
         }
     };
     Some(address.to_canonical())

@@ -5,31 +5,39 @@ use std::time::Duration;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, HeaderValue, Request, Version};
 
-use super::text::digits;
+use super::text::{digits, number_in};
 
 pub(crate) const GRPC_STATUS: HeaderName = HeaderName::from_static("grpc-status");
 pub(super) const GRPC_MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
 pub(crate) const GRPC_PUSHBACK: HeaderName = HeaderName::from_static("grpc-retry-pushback-ms");
 const GRPC_TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 
+pub(super) const INVALID_ARGUMENT: u8 = 3;
+pub(super) const PERMISSION_DENIED: u8 = 7;
+pub(super) const RESOURCE_EXHAUSTED: u8 = 8;
+pub(super) const INTERNAL: u8 = 13;
+pub(super) const UNAVAILABLE: u8 = 14;
+
+/// The units of `grpc-timeout`, finest first. The amount before one has at most eight digits.
+const TIMEOUT_UNITS: [(u8, Duration); 6] = [
+    (b'n', Duration::from_nanos(1)),
+    (b'u', Duration::from_micros(1)),
+    (b'm', Duration::from_millis(1)),
+    (b'S', Duration::from_secs(1)),
+    (b'M', Duration::from_secs(60)),
+    (b'H', Duration::from_secs(3600)),
+];
+
 /// The call's status, if it is in these headers or trailers.
 pub(super) fn status(headers: &HeaderMap) -> Option<u64> {
-    digits(headers.get(GRPC_STATUS)?.as_bytes())
+    number_in(headers, GRPC_STATUS)
 }
 
-/// `None` if the header is absent or malformed.
 pub(crate) fn grpc_timeout(headers: &HeaderMap) -> Option<Duration> {
     let (unit, amount) = headers.get(GRPC_TIMEOUT)?.as_bytes().split_last()?;
     let amount = digits(amount).filter(|_| amount.len() <= 8)?;
-    Some(match unit {
-        b'H' => Duration::from_secs(amount * 3600),
-        b'M' => Duration::from_secs(amount * 60),
-        b'S' => Duration::from_secs(amount),
-        b'm' => Duration::from_millis(amount),
-        b'u' => Duration::from_micros(amount),
-        b'n' => Duration::from_nanos(amount),
-        _ => return None,
-    })
+    let &(_, length) = TIMEOUT_UNITS.iter().find(|(letter, _)| letter == unit)?;
+    Some(length * amount as u32)
 }
 
 /// The caller stops listening at its deadline, so a wait that may end in a refusal ends before it.
@@ -37,21 +45,14 @@ pub(crate) fn in_time_to_refuse(timeout: Duration) -> Duration {
     timeout - (timeout / 10).min(Duration::from_millis(50))
 }
 
-/// Says that only `left` remains, in the finest unit that fits into eight digits. It rounds down.
+/// Says that only `left` remains, in the finest unit that fits. It rounds down.
 pub(crate) fn set_grpc_timeout(headers: &mut HeaderMap, left: Duration) {
-    const UNITS: [(char, u128); 6] = [
-        ('n', 1),
-        ('u', 1_000),
-        ('m', 1_000_000),
-        ('S', 1_000_000_000),
-        ('M', 60_000_000_000),
-        ('H', 3_600_000_000_000),
-    ];
-    let amounts = UNITS.map(|(unit, nanos)| (left.as_nanos() / nanos, unit));
-    if let Some((amount, unit)) = amounts
-        .into_iter()
-        .find(|&(amount, _)| amount < 100_000_000)
-        && let Ok(value) = HeaderValue::try_from(format!("{amount}{unit}"))
+    let in_unit = |(letter, length): (u8, Duration)| {
+        let amount = left.as_nanos() / length.as_nanos();
+        (amount < 100_000_000).then(|| format!("{amount}{}", char::from(letter)))
+    };
+    if let Some(text) = TIMEOUT_UNITS.into_iter().find_map(in_unit)
+        && let Ok(value) = HeaderValue::try_from(text)
     {
         headers.insert(GRPC_TIMEOUT, value);
     }
@@ -65,7 +66,6 @@ pub(super) enum Protocol {
 }
 
 impl Protocol {
-    /// The one that the content type names.
     pub(super) fn of(headers: &HeaderMap) -> Option<Self> {
         let named = media_type(headers)?.split(|&byte| byte == b'+').next()?;
         let protocols = [
@@ -106,7 +106,7 @@ pub(super) struct Framing {
     flag: u8,
     /// As much of that length as has come, or else what is left of the message.
     length: u32,
-    has_begun: bool,
+    pub(super) has_begun: bool,
 }
 
 impl Framing {
@@ -139,10 +139,6 @@ impl Framing {
             }
             data = &data[taken..];
         }
-    }
-
-    pub(super) fn has_begun(&self) -> bool {
-        self.has_begun
     }
 
     pub(super) fn is_between_messages(&self) -> bool {

@@ -5,7 +5,7 @@ use base64::engine::general_purpose::STANDARD;
 use http::HeaderMap;
 
 use super::grpc::{Framing, GRPC_STATUS, Protocol};
-use super::text::digits;
+use super::text::{digits, split_once};
 
 /// The flag of the message that holds the trailers, written as HTTP/1 headers.
 const TRAILERS: u8 = 0x80;
@@ -60,9 +60,9 @@ impl StatusFinder {
         }
         let trailers = std::mem::take(&mut self.trailers);
         trailers.split(|&byte| byte == b'\n').find_map(|line| {
-            let (name, value) = line.split_at(line.iter().position(|&byte| byte == b':')?);
+            let (name, value) = split_once(line, b':')?;
             let is_status = name.eq_ignore_ascii_case(GRPC_STATUS.as_ref());
-            is_status.then(|| digits(value[1..].trim_ascii()))?
+            is_status.then(|| digits(value.trim_ascii()))?
         })
     }
 }

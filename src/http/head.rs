@@ -10,7 +10,7 @@ use http_body::Body;
 use super::address::{ClientAddress, Unidentified};
 use super::path::Path;
 use super::request_body::can_wrap;
-use super::text::digits;
+use super::text::number_in;
 use crate::key::Key;
 use crate::limit::decision::Unit;
 
@@ -21,7 +21,7 @@ use crate::limit::decision::Unit;
 )]
 pub struct Head {
     pub(crate) parts: Parts,
-    /// The address, and where the settings are that found it. They outlive the head.
+    /// The client's address, beside the memory address of the settings that found it, which outlive the head.
     client: Cell<Option<(usize, Result<IpAddr, Unidentified>)>>,
     path: OnceCell<Path>,
     nested_path: OnceCell<Option<Box<Path>>>,
@@ -90,21 +90,13 @@ impl Head {
 
     /// The length that the body declares. One that may be longer costs at least 1, so that it is counted.
     pub(crate) fn cost_of_body(&self) -> (u64, Unit) {
-        let BodyFacts {
-            least_size,
-            is_exact,
-            can_wrap,
-        } = self.body;
+        let body = self.body;
         let headers = &self.parts.headers;
-        let declared = headers
-            .get(CONTENT_LENGTH)
-            .filter(|_| !headers.contains_key(TRANSFER_ENCODING))
-            .and_then(|length| digits(length.as_bytes()));
-        let cost = declared
-            .unwrap_or(0)
-            .max(least_size)
-            .max(u64::from(!is_exact));
-        match is_exact || declared.is_some() || can_wrap {
+        let declared =
+            number_in(headers, CONTENT_LENGTH).filter(|_| !headers.contains_key(TRANSFER_ENCODING));
+        let least = body.least_size.max(u64::from(!body.is_exact));
+        let cost = declared.unwrap_or(0).max(least);
+        match body.is_exact || declared.is_some() || body.can_wrap {
             true => (cost, Unit::Bytes),
             false => (cost, Unit::UnknownBytes),
         }

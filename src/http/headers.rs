@@ -12,11 +12,12 @@ use http::{HeaderMap, HeaderName, HeaderValue, Response, StatusCode};
 use smallvec::SmallVec;
 
 use super::caching::may_be_shared;
-use super::refusal::RETRY_AFTER_MS;
-use super::text::{digits, number, quote, split_backwards, whole_millis, whole_seconds};
+use super::refusal::{RETRY_AFTER_MS, is_our_refusal};
+use super::text::{
+    items_in, number, number_in, quote, split_backwards, unquote, whole_millis, whole_seconds,
+};
 use crate::limit::usage::{Level, Usage};
 use crate::quota::value::{Part, Quota};
-use crate::rejection::Rejection;
 use crate::time::Nanos;
 
 pub(super) const RATE_LIMIT: HeaderName = HeaderName::from_static("ratelimit");
@@ -28,7 +29,7 @@ pub(super) const X_RESET: HeaderName = HeaderName::from_static("x-ratelimit-rese
 /// A structured field's integers have at most 15 digits.
 const LARGEST: u64 = 999_999_999_999_999;
 
-/// It is told the limit's name.
+/// Its first argument is the limit's name.
 pub(crate) type UsageHook = Arc<dyn Fn(&str, &[Usage], &mut HeaderMap) + Send + Sync>;
 
 /// Which fields one limit sends.
@@ -81,7 +82,7 @@ impl QuotaHeaders {
         if levels.is_empty() || !may_show_balance(response) {
             return;
         }
-        let is_refusal = !response.status().is_success() && is_our_refusal(response);
+        let is_refusal = !response.status().is_success() && is_our_refusal(response.extensions());
         let is_rate_refusal = is_refusal && response.status() == StatusCode::TOO_MANY_REQUESTS;
         let headers = response.headers_mut();
         let name = name.unwrap_or("default");
@@ -135,26 +136,15 @@ impl TakenNames {
         if self.0.is_none() && !headers.contains_key(POLICY) {
             return true;
         }
-        let bare = |name: &[u8]| {
-            let unquoted = name
-                .strip_prefix(b"\"")
-                .and_then(|name| name.strip_suffix(b"\""));
-            unquoted.unwrap_or(name).to_ascii_lowercase()
-        };
+        let bare = |name: &[u8]| unquote(name).to_ascii_lowercase();
         let names = self.0.get_or_insert_with(|| {
-            let lines = headers.get_all(POLICY).into_iter();
-            let items = lines.flat_map(|line| split_backwards(line.as_bytes(), b','));
-            items
+            items_in(headers, &POLICY)
                 .filter_map(|item| split_backwards(item, b';').last())
                 .map(bare)
                 .collect()
         });
         names.insert(bare(name))
     }
-}
-
-fn is_our_refusal<B>(response: &Response<B>) -> bool {
-    response.extensions().get::<Rejection>().is_some()
 }
 
 /// The seconds for which `available` is all there is, or `None` if that is for ever.
@@ -176,10 +166,7 @@ fn delay_retry(headers: &mut HeaderMap, level: &Level) {
         (RETRY_AFTER, whole_seconds(wait)),
         (RETRY_AFTER_MS, whole_millis(wait)),
     ] {
-        if let Some(theirs) = headers
-            .get(&name)
-            .and_then(|value| digits(value.as_bytes()))
-        {
+        if let Some(theirs) = number_in(headers, &name) {
             headers.insert(name, number(ours.max(theirs)));
         }
     }
@@ -228,10 +215,11 @@ impl Item {
     }
 }
 
-/// Appends one item to each field of draft-ietf-httpapi-ratelimit-headers-12. It has only its name so far.
+/// Appends one item to each field of draft-ietf-httpapi-ratelimit-headers-12. `item` holds only the name.
 fn append_draft_12(headers: &mut HeaderMap, mut item: Item, level: &Level, role: Role) {
     let count = level.part.count();
     let seconds = whole_seconds(level.period.into());
+    // The field has only whole seconds, so the count is scaled to the rounded period.
     let count = match (level.part, Nanos::SECOND * seconds) {
         (_, whole) if whole == level.period => count.into(),
         (Part::Bucket(_), longer) => {
@@ -256,11 +244,10 @@ fn append_draft_12(headers: &mut HeaderMap, mut item: Item, level: &Level, role:
 
 /// These fields hold one quota, so they show the one with the least left, then the longest wait.
 fn keep_tightest(headers: &mut HeaderMap, level: &Level) {
-    if headers.contains_key(X_REMAINING) {
-        let read = |name| digits(headers.get(name)?.as_bytes());
+    if let Some(left) = number_in(headers, X_REMAINING) {
         let rank = |left, reset: Option<u64>| (left, Reverse(reset.unwrap_or(u64::MAX)));
-        let ours = rank(level.available, window(level, Role::Admitted));
-        if read(X_REMAINING).is_some_and(|left| rank(left, read(X_RESET)) <= ours) {
+        let theirs = rank(left, number_in(headers, X_RESET));
+        if theirs <= rank(level.available, window(level, Role::Admitted)) {
             return;
         }
     }

@@ -4,6 +4,7 @@ use http::header::HOST;
 use http::request::Parts;
 use smallvec::SmallVec;
 
+use super::text::split_once;
 use crate::key::Key;
 
 /// A host in lower case, without a port or a final dot.
@@ -22,14 +23,11 @@ pub(crate) fn hosts(req: &Parts) -> impl Iterator<Item = Host> {
 
 pub(crate) fn normalize(host: &[u8]) -> Host {
     let host = host.trim_ascii();
-    let end = match host.iter().position(|&byte| byte == b']') {
-        Some(bracket) => bracket + 1,
-        None => host
-            .iter()
-            .position(|&byte| byte == b':')
-            .unwrap_or(host.len()),
+    let without_port = match host.iter().position(|&byte| byte == b']') {
+        Some(bracket) => &host[..=bracket],
+        None => split_once(host, b':').map_or(host, |(name, _)| name),
     };
-    let mut host = Host::from_slice(host[..end].strip_suffix(b".").unwrap_or(&host[..end]));
+    let mut host = Host::from_slice(without_port.strip_suffix(b".").unwrap_or(without_port));
     host.make_ascii_lowercase();
     host
 }

@@ -8,7 +8,7 @@ pub(crate) mod cookies;
 pub(crate) mod counted;
 #[cfg(feature = "config")]
 pub(crate) mod credentials;
-pub(crate) mod forwarded;
+mod forwarded;
 pub(crate) mod grpc;
 pub(crate) mod grpc_web;
 pub(crate) mod head;

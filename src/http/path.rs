@@ -11,7 +11,7 @@ use smallvec::SmallVec;
 /// The most segments that a pattern can have.
 pub(crate) const MAX_SEGMENTS: usize = 64;
 
-/// A client can spell one request in several ways, and respelling it must never help.
+/// Respelling a request must never help a client.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Strictness {
     /// For a match that limits or blocks. It holds if any reading of the request fits.
@@ -196,7 +196,7 @@ pub(crate) fn cleaned(path: &[u8]) -> Segments {
     without_dots(&decode(path))
 }
 
-/// The segments of a path that is already decoded, without the empty ones and with `.` and `..` resolved.
+/// The same for a path that is already decoded.
 pub(crate) fn without_dots(path: &[u8]) -> Segments {
     Segments::resolve_dots(split(path))
 }

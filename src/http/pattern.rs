@@ -83,12 +83,10 @@ impl Pattern {
     }
 
     pub(crate) fn ends_in_slash(&self) -> bool {
+        let is_empty = |segment: &Segment| *segment == Segment::EMPTY;
         self.tail == Tail::Nothing
-            && self.segments.last() == Some(&Segment::EMPTY)
-            && self
-                .segments
-                .iter()
-                .any(|segment| *segment != Segment::EMPTY)
+            && self.segments.last().is_some_and(is_empty)
+            && !self.segments.iter().all(is_empty)
     }
 
     pub(crate) fn fits(&self, path: &Segments) -> bool {

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use super::ranges::{Ranges, parse_range};
 use crate::error::ConfigError;
 
-/// What the user has said about proxies. By default that is nothing.
+/// What the user has said about proxies.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(super) struct Proxies {
     pub(super) trusted: Option<Trusted>,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::header::{CONTENT_ENCODING, CONTENT_LENGTH, CONTENT_TYPE, RETRY_AFTER};
 use http::request::Parts;
-use http::{HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode};
+use http::{Extensions, HeaderMap, HeaderName, HeaderValue, Method, Response, StatusCode};
 
 use super::grpc::{self, GRPC_MESSAGE, GRPC_PUSHBACK, GRPC_STATUS, Protocol, grpc_content_type};
 use super::text::{number, quote, whole_millis, whole_seconds};
@@ -40,17 +40,19 @@ impl Rejection {
         response
     }
 
-    /// The one table of HTTP statuses and gRPC codes.
+    /// The HTTP status and the gRPC code.
     pub(crate) fn statuses(&self) -> (StatusCode, u8) {
         match self.reason {
-            Reason::NoAddress | Reason::UnlistedProxy => (StatusCode::INTERNAL_SERVER_ERROR, 13),
-            Reason::AmbiguousCookie => (StatusCode::BAD_REQUEST, 3),
-            Reason::Blocked => (StatusCode::FORBIDDEN, 7),
-            Reason::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, 8),
-            Reason::LengthRequired => (StatusCode::LENGTH_REQUIRED, 13),
-            Reason::Stalled => (StatusCode::REQUEST_TIMEOUT, 14),
-            _ if self.own_allowance => (StatusCode::TOO_MANY_REQUESTS, 8),
-            _ => (StatusCode::SERVICE_UNAVAILABLE, 14),
+            Reason::NoAddress | Reason::UnlistedProxy => {
+                (StatusCode::INTERNAL_SERVER_ERROR, grpc::INTERNAL)
+            }
+            Reason::AmbiguousCookie => (StatusCode::BAD_REQUEST, grpc::INVALID_ARGUMENT),
+            Reason::Blocked => (StatusCode::FORBIDDEN, grpc::PERMISSION_DENIED),
+            Reason::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, grpc::RESOURCE_EXHAUSTED),
+            Reason::LengthRequired => (StatusCode::LENGTH_REQUIRED, grpc::INTERNAL),
+            Reason::Stalled => (StatusCode::REQUEST_TIMEOUT, grpc::UNAVAILABLE),
+            _ if self.own_allowance => (StatusCode::TOO_MANY_REQUESTS, grpc::RESOURCE_EXHAUSTED),
+            _ => (StatusCode::SERVICE_UNAVAILABLE, grpc::UNAVAILABLE),
         }
     }
 
@@ -79,6 +81,11 @@ pub(crate) fn respond(rejection: &Rejection, req: &Parts, levels: &[Level]) -> R
     }
 }
 
+/// Whether the response with these extensions is a refusal by a layer in this process.
+pub(super) fn is_our_refusal(extensions: &Extensions) -> bool {
+    extensions.get::<Rejection>().is_some()
+}
+
 /// Adds to a hook's response what the hook has left out.
 pub(crate) fn complete(
     mut response: Response<Bytes>,
@@ -89,13 +96,10 @@ pub(crate) fn complete(
     if !response.body().is_empty() {
         response.headers_mut().remove(CONTENT_LENGTH);
     }
-    let began_as_ours = response.extensions().get::<Rejection>().is_some();
+    let began_as_ours = is_our_refusal(response.extensions());
     if Protocol::of(&req.headers).is_some() {
-        make_grpc(
-            &mut response,
-            respond(&rejection, req, &[]).headers(),
-            began_as_ours,
-        );
+        let usual = respond(&rejection, req, &[]);
+        make_grpc(&mut response, usual.headers(), began_as_ours);
     } else if !began_as_ours {
         // A response has the status 200 if nobody has given it one.
         if response.status() == StatusCode::OK {
@@ -135,8 +139,9 @@ fn make_grpc(response: &mut Response<Bytes>, usual: &HeaderMap, began_as_ours: b
     headers.remove(CONTENT_TYPE);
     headers.remove(CONTENT_ENCODING);
     // Our message and pushback do not go with a status that is not one of overload.
+    let overload = [grpc::RESOURCE_EXHAUSTED, grpc::UNAVAILABLE].map(u64::from);
     let is_complete =
-        grpc::status(headers).is_some_and(|code| began_as_ours || !matches!(code, 8 | 14));
+        grpc::status(headers).is_some_and(|code| began_as_ours || !overload.contains(&code));
     for (name, value) in usual {
         if !is_complete || name == CONTENT_TYPE {
             headers.entry(name).or_insert_with(|| value.clone());
@@ -189,9 +194,9 @@ fn problem(rejection: &Rejection, levels: &[Level]) -> Bytes {
     if rejection.reason != Reason::Blocked {
         json.extend([r#","detail":""#, rejection.reason.message(), "\""]);
     }
-    if let Some(name) = rejection.name().filter(|_| {
-        !rejection.reason.is_about_who_is_asking() && !rejection.reason.is_about_the_body()
-    }) {
+    let is_about_a_policy =
+        !rejection.reason.is_about_who_is_asking() && !rejection.reason.is_about_the_body();
+    if is_about_a_policy && let Some(name) = rejection.name() {
         json.push_str(r#","type":"https://iana.org/assignments/http-problem-types#"#);
         json.push_str(if rejection.own_allowance {
             "quota-exceeded"
@@ -199,25 +204,28 @@ fn problem(rejection: &Rejection, levels: &[Level]) -> Bytes {
             "temporary-reduced-capacity"
         });
         json.push_str(r#"","violated-policies":["#);
-        let mut spent = (1..)
-            .zip(levels)
-            .filter(|(_, level)| level.until_fits != Some(Duration::ZERO))
-            .map(|(n, _)| n);
-        for (i, number) in [spent.next().unwrap_or(1)]
-            .into_iter()
-            .chain(spent)
-            .enumerate()
-        {
-            json.push_str(if i > 0 { "," } else { "" });
-            match number {
-                1 => quote(name, |text| json.push_str(text)),
-                _ => quote(&format!("{name}-{number}"), |text| json.push_str(text)),
-            }
-        }
+        push_spent_policies(&mut json, name, levels);
         json.push(']');
     }
     json.push('}');
     json.into()
+}
+
+/// Names each quota that lacks room as the headers do, or else the first.
+fn push_spent_policies(json: &mut String, name: &str, levels: &[Level]) {
+    let mut spent = (1..)
+        .zip(levels)
+        .filter(|(_, level)| level.until_fits != Some(Duration::ZERO))
+        .map(|(number, _)| number);
+    let push = |json: &mut String, number| match number {
+        1 => quote(name, |text| json.push_str(text)),
+        _ => quote(&format!("{name}-{number}"), |text| json.push_str(text)),
+    };
+    push(json, spent.next().unwrap_or(1));
+    for number in spent {
+        json.push(',');
+        push(json, number);
+    }
 }
 
 /// With an empty body, so that it goes out as trailers-only, the only refusal that clients retry.

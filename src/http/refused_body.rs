@@ -11,7 +11,6 @@ use std::task::Poll;
 use std::time::Duration;
 
 use http::Version;
-
 use http_body::Body;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;

@@ -8,7 +8,7 @@ use http::header::{AGE, DATE};
 use http::response::Parts;
 
 use super::headers::{RATE_LIMIT, X_REMAINING, X_RESET};
-use super::text::{digits, seconds, split_backwards};
+use super::text::{date_in, digits, items_in, seconds, split_backwards};
 
 /// No window lasts the 31 years from which a reset is taken for a Unix time.
 const UNIX_TIME: Duration = Duration::from_secs(1_000_000_000);
@@ -26,18 +26,11 @@ pub(crate) fn remaining(response: &Parts) -> Option<(u64, Duration)> {
         (X_REMAINING.as_str(), X_RESET.as_str()),
     ]
     .map(|(left, reset)| value(left).zip(value(reset)));
-    let lines = || {
-        headers
-            .get_all(RATE_LIMIT)
-            .into_iter()
-            .map(|line| line.as_bytes())
-    };
-    let items = lines().flat_map(|line| split_backwards(line, b','));
-    let of_item = |item, left, reset| named(item, b';', left).zip(named(item, b';', reset));
     // Draft 12 has `a` and `w`, drafts 8 to 11 have `r` and `t`, and draft 7 is one dictionary.
-    let items = items.map(|item| of_item(item, "a", "w").or(of_item(item, "r", "t")));
-    let dictionaries =
-        lines().map(|line| named(line, b',', "remaining").zip(named(line, b',', "reset")));
+    let items = items_in(headers, &RATE_LIMIT)
+        .map(|item| pair_in(item, b';', "a", "w").or(pair_in(item, b';', "r", "t")));
+    let lines = headers.get_all(RATE_LIMIT).into_iter();
+    let dictionaries = lines.map(|line| pair_in(line.as_bytes(), b',', "remaining", "reset"));
 
     let texts = items.chain(dictionaries).chain(pairs).flatten();
     texts
@@ -45,10 +38,18 @@ pub(crate) fn remaining(response: &Parts) -> Option<(u64, Duration)> {
         .min_by_key(|&(left, resets_in)| (left, Reverse(resets_in)))
 }
 
-/// The value of `name=value` in a list.
-fn named<'a>(list: &'a [u8], separator: u8, name: &str) -> Option<&'a [u8]> {
-    split_backwards(list, separator)
-        .find_map(|pair| pair.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
+/// The values with these two names in a list of `name=value`.
+fn pair_in<'a>(
+    list: &'a [u8],
+    separator: u8,
+    left: &str,
+    reset: &str,
+) -> Option<(&'a [u8], &'a [u8])> {
+    let value = |name: &str| {
+        split_backwards(list, separator)
+            .find_map(|pair| pair.strip_prefix(name.as_bytes())?.strip_prefix(b"="))
+    };
+    value(left).zip(value(reset))
 }
 
 fn resets_in(text: &[u8], headers: &HeaderMap) -> Option<Duration> {
@@ -58,8 +59,7 @@ fn resets_in(text: &[u8], headers: &HeaderMap) -> Option<Duration> {
     }
     // Our clock may be wrong, and the provider's date has only whole seconds.
     let mut now = SystemTime::now();
-    let date = headers.get(DATE).and_then(|date| date.to_str().ok());
-    if let Some(date) = date.and_then(|date| httpdate::parse_http_date(date).ok())
+    if let Some(date) = date_in(headers, DATE)
         && !(date..date + Duration::from_secs(1)).contains(&now)
     {
         now = date;

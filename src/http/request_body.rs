@@ -2,16 +2,16 @@
 
 use std::any::{Any, TypeId};
 use std::fmt;
-use std::mem::take;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
-use http_body::{Body, Frame, SizeHint};
+use http_body::{Body, SizeHint};
 use http_body_util::BodyExt;
 use http_body_util::combinators::UnsyncBoxBody;
 use parking_lot::Mutex;
 
+use super::body::Polled;
 use crate::error::BoxError;
 
 /// The body that the inner service gets under [`wrap_bodies`](crate::LimitLayer::wrap_bodies).
@@ -40,9 +40,8 @@ impl RequestBody {
     pub(crate) fn new(
         body: impl Body<Data = Bytes, Error: Into<BoxError>> + Send + 'static,
     ) -> Self {
-        Self(Mutex::new(
-            (!body.is_end_stream()).then(|| body.map_err(Into::into).boxed_unsync()),
-        ))
+        let body = (!body.is_end_stream()).then(|| body.map_err(Into::into).boxed_unsync());
+        Self(Mutex::new(body))
     }
 }
 
@@ -50,10 +49,7 @@ impl Body for RequestBody {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
         let body = self.get_mut().0.get_mut().as_mut();
         body.map_or(Poll::Ready(None), |body| Pin::new(body).poll_frame(cx))
     }
@@ -116,9 +112,9 @@ impl Wrappable for tonic::body::Body {
     }
 }
 
-/// Puts something around a body of any wrappable type.
-pub(super) trait Wrapper: Sized {
-    fn around<B: Wrappable>(self, body: B) -> B;
+/// It stands in for a closure, which cannot be generic over the type of the body.
+pub(super) trait Wrapper {
+    fn put_around<B: Wrappable>(self, body: &mut B);
 }
 
 #[inline]
@@ -137,13 +133,13 @@ pub(crate) fn can_wrap<B: 'static>() -> bool {
 pub(super) fn wrap(body: &mut dyn Any, wrapper: impl Wrapper) {
     #[cfg(feature = "axum")]
     if let Some(body) = body.downcast_mut::<axum::body::Body>() {
-        return *body = wrapper.around(take(body));
+        return wrapper.put_around(body);
     }
     #[cfg(feature = "tonic")]
     if let Some(body) = body.downcast_mut::<tonic::body::Body>() {
-        return *body = wrapper.around(take(body));
+        return wrapper.put_around(body);
     }
     if let Some(body) = body.downcast_mut::<RequestBody>() {
-        *body = wrapper.around(take(body));
+        wrapper.put_around(body);
     }
 }

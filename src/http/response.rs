@@ -8,11 +8,10 @@ use http::response::Parts;
 use http::{Response, StatusCode};
 use http_body::Body;
 
-use super::grpc::{self, GRPC_PUSHBACK, GRPC_STATUS};
-use super::refusal::RETRY_AFTER_MS;
-use super::text::{digits, seconds};
+use super::grpc::{self, GRPC_PUSHBACK, GRPC_STATUS, RESOURCE_EXHAUSTED};
+use super::refusal::{RETRY_AFTER_MS, is_our_refusal};
+use super::text::{number_in, seconds};
 use crate::limit::class::Outcome;
-use crate::rejection::Rejection;
 
 /// Shows a hook the head of a response, whose body stays where it is.
 pub(crate) fn with_parts<B, T>(response: &mut Response<B>, hook: impl FnOnce(&Parts) -> T) -> T {
@@ -35,7 +34,7 @@ pub(crate) fn outcome<B>(response: &Response<B>) -> Outcome {
     match (response.status().as_u16(), grpc_status) {
         (..400, None | Some(b"0")) => Outcome::Success,
         // One route's full bulkhead says nothing about the other routes.
-        _ if response.extensions().get::<Rejection>().is_some() => Outcome::Failure,
+        _ if is_our_refusal(response.extensions()) => Outcome::Failure,
         // gRPC's `DEADLINE_EXCEEDED` and `UNAVAILABLE`.
         (503 | 504, _) | (_, Some(b"4" | b"14")) => Outcome::Overload,
         _ => Outcome::Failure,
@@ -46,32 +45,24 @@ pub(crate) fn outcome<B>(response: &Response<B>) -> Outcome {
 pub(crate) fn pushback(response: &Parts) -> Option<Duration> {
     let headers = &response.headers;
     let wait = match response.status {
-        _ if response.extensions.get::<Rejection>().is_some() => return None,
+        _ if is_our_refusal(&response.extensions) => return None,
         StatusCode::TOO_MANY_REQUESTS | StatusCode::SERVICE_UNAVAILABLE => {
-            match headers
-                .get(RETRY_AFTER_MS)
-                .and_then(|millis| digits(millis.as_bytes()))
-            {
+            match number_in(headers, RETRY_AFTER_MS) {
                 Some(millis) => Duration::from_millis(millis),
                 None => retry_after(headers.get(RETRY_AFTER)?.to_str().ok()?.trim())?,
             }
         }
         _ if headers.get(GRPC_STATUS)? == "0" => return None,
-        _ => Duration::from_millis(digits(headers.get(GRPC_PUSHBACK)?.as_bytes())?),
+        _ => Duration::from_millis(number_in(headers, GRPC_PUSHBACK)?),
     };
     Some(wait).filter(|wait| !wait.is_zero())
 }
 
 /// Whether the far side refused the call for coming too fast. `None` if the call never got there.
 pub(crate) fn is_throttled(response: &Parts) -> Option<bool> {
-    const RESOURCE_EXHAUSTED: u64 = 8;
     let is_throttled = response.status == StatusCode::TOO_MANY_REQUESTS
-        || grpc::status(&response.headers) == Some(RESOURCE_EXHAUSTED);
-    response
-        .extensions
-        .get::<Rejection>()
-        .is_none()
-        .then_some(is_throttled)
+        || grpc::status(&response.headers) == Some(RESOURCE_EXHAUSTED.into());
+    (!is_our_refusal(&response.extensions)).then_some(is_throttled)
 }
 
 fn retry_after(text: &str) -> Option<Duration> {

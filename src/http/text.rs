@@ -1,33 +1,41 @@
 //! Numbers, names and lists as header values.
 
 use std::sync::LazyLock;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use http::HeaderValue;
+use http::header::AsHeaderName;
+use http::{HeaderMap, HeaderName, HeaderValue};
 
 /// Reads ASCII digits, and nothing else. A number that is too large saturates.
 pub(crate) fn digits(text: &[u8]) -> Option<u64> {
     let digit = |byte: &u8| byte.is_ascii_digit().then(|| u64::from(byte - b'0'));
-    text.first()?;
+    if text.is_empty() {
+        return None;
+    }
     text.iter().try_fold(0u64, |number, byte| {
         Some(number.saturating_mul(10).saturating_add(digit(byte)?))
     })
 }
 
+pub(super) fn number_in(headers: &HeaderMap, name: impl AsHeaderName) -> Option<u64> {
+    digits(headers.get(name)?.as_bytes())
+}
+
+pub(super) fn date_in(headers: &HeaderMap, name: impl AsHeaderName) -> Option<SystemTime> {
+    httpdate::parse_http_date(headers.get(name)?.to_str().ok()?).ok()
+}
+
 /// Reads seconds, which some servers give with a fraction. A time that is too long saturates.
 pub(super) fn seconds(text: &[u8]) -> Option<Duration> {
-    let is_plain = text
-        .iter()
-        .all(|&byte| byte.is_ascii_digit() || byte == b'.');
-    let seconds = str::from_utf8(text)
-        .ok()
-        .filter(|_| is_plain)?
-        .parse()
-        .ok()?;
+    let is_plain = |text: &&str| {
+        text.bytes()
+            .all(|byte| byte.is_ascii_digit() || byte == b'.')
+    };
+    let seconds = str::from_utf8(text).ok().filter(is_plain)?.parse().ok()?;
     Some(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
 }
 
-/// A number as a header value. One below 1,000, as most are, needs no allocation.
+/// A number below 1,000, as most are, needs no allocation.
 pub(super) fn number(number: u64) -> HeaderValue {
     static SMALL: LazyLock<String> =
         LazyLock::new(|| (0..1000).map(|n| format!("{n:3}")).collect());
@@ -65,6 +73,27 @@ pub(super) fn quote(text: &str, mut write: impl FnMut(&str)) {
     }
     write(&text[written..]);
     write("\"");
+}
+
+pub(super) fn unquote(text: &[u8]) -> &[u8] {
+    match text {
+        [b'"', inner @ .., b'"'] => inner,
+        bare => bare,
+    }
+}
+
+pub(super) fn split_once(text: &[u8], separator: u8) -> Option<(&[u8], &[u8])> {
+    let at = text.iter().position(|&byte| byte == separator)?;
+    Some((&text[..at], &text[at + 1..]))
+}
+
+/// The items in all the lines of a list field, from the last to the first.
+pub(super) fn items_in<'a>(
+    headers: &'a HeaderMap,
+    name: &HeaderName,
+) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+    let lines = headers.get_all(name).into_iter().rev();
+    lines.flat_map(|line| split_backwards(line.as_bytes(), b','))
 }
 
 /// The pieces between separators that are outside quotes, trimmed, without the empty ones, from the right.

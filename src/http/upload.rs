@@ -9,6 +9,7 @@ use bytes::Bytes;
 use http::{Request, Version};
 use http_body::{Body, Frame, SizeHint};
 
+use super::body::Polled;
 use super::grpc::Framing;
 use super::refused_body;
 use super::request_body::{Wrappable, Wrapper, wrap};
@@ -47,10 +48,8 @@ pub(crate) fn watch<B: 'static>(
 
 fn position(framing: Option<&Framing>) -> Position {
     match framing {
-        Some(framing) if framing.is_between_messages() => match framing.has_begun() {
-            true => Position::AfterMessage,
-            false => Position::BeforeFirstMessage,
-        },
+        Some(framing) if !framing.has_begun => Position::BeforeFirstMessage,
+        Some(framing) if framing.is_between_messages() => Position::AfterMessage,
         _ => Position::WithinBody,
     }
 }
@@ -105,13 +104,13 @@ impl Drop for Meter {
 }
 
 impl Wrapper for Meter {
-    fn around<B: Wrappable>(self, body: B) -> B {
-        B::holding(Metered {
-            body,
+    fn put_around<B: Wrappable>(self, body: &mut B) {
+        *body = B::holding(Metered {
+            body: take(body),
             waker: self.watch.clone().into(),
             meter: self,
             refusal: None,
-        })
+        });
     }
 }
 
@@ -125,7 +124,7 @@ struct Metered<B> {
 }
 
 impl<B: Wrappable> Metered<B> {
-    fn fail(&mut self, rejection: Rejection) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+    fn fail(&mut self, rejection: Rejection) -> Polled {
         self.body = B::default();
         self.refusal = Some(rejection.clone());
         Poll::Ready(Some(Err(rejection.into())))
@@ -136,10 +135,7 @@ impl<B: Wrappable> Body for Metered<B> {
     type Data = Bytes;
     type Error = BoxError;
 
-    fn poll_frame(
-        self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-    ) -> Poll<Option<Result<Frame<Bytes>, BoxError>>> {
+    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Polled {
         let this = self.get_mut();
         let watch = &this.meter.watch;
         watch.reader.register(cx.waker());

@@ -75,6 +75,7 @@ pub(super) enum Position {
 }
 
 /// What a response holds. The body is dropped before the slots, so that no more run than the limit allows.
+#[derive(Default)]
 pub(super) struct Download {
     /// `None` for a small body, which stays with the response.
     pub(super) body: Option<UnsyncBoxBody<Bytes, BoxError>>,
@@ -105,10 +106,8 @@ impl Watching {
     pub(super) fn start_within(guard: &mut Guard) {
         let watching = Self::start([&*guard]);
         let download = Download {
-            body: None,
-            rest: Bytes::new(),
             guard: std::mem::take(guard),
-            had_frame: true,
+            ..Download::default()
         };
         watching.put_download(download, true);
         *guard = Guard::new(Arc::new(watching), Guard::LISTENS);
@@ -135,9 +134,11 @@ impl Drop for Watching {
     fn drop(&mut self) {
         let mut state = self.state.lock();
         state.has_ended = true;
-        let in_this_order = (state.download.take(), state.handover.take());
+        let download = state.download.take();
+        let handover = state.handover.take();
         drop(state);
-        drop(in_this_order);
+        // The handover tells another request that the slots are free, so it goes last.
+        drop((download, handover));
     }
 }
 
@@ -153,7 +154,6 @@ impl Issuer for Watching {
 }
 
 impl Watch {
-    /// Why the request must end, if it must.
     pub(crate) fn interruption(&self) -> Option<Rejection> {
         self.state.lock().interruption.clone()
     }
