@@ -58,7 +58,8 @@ impl Unit {
             _ => self,
         };
         let in_next = (next.seconds() / self.seconds()) as u8;
-        match if count.is_empty() { Ok(1) } else { count.parse() } {
+        let count = if count.is_empty() { "1" } else { count };
+        match count.parse() {
             Ok(count) if count == in_next => Ok((next, 1)),
             Ok(count) if in_next.is_multiple_of(count) => Ok((self, count)),
             _ => Err("a calendar period is one unit, or seconds that divide a minute, minutes that divide an hour \
@@ -91,12 +92,12 @@ impl Zone {
             .or_else(|_| TimeZoneDatabase::bundled().get(name))
             .ok()
             .filter(|zone| zone.iana_name().is_some());
-        let zone = Self(zone.ok_or_else(|| {
-            format!(
-                r#"{} is not a time zone such as "America/New_York""#,
-                excerpt(name)
-            )
-        })?);
+        let Some(zone) = zone.map(Self) else {
+            let name = excerpt(name);
+            return Err(format!(
+                r#"{name} is not a time zone such as "America/New_York""#
+            ));
+        };
         Ok(LOADED
             .write()
             .entry(zone.name().to_ascii_lowercase())
@@ -116,7 +117,7 @@ impl PartialEq for Zone {
 
 impl Eq for Zone {}
 
-/// A quota's hash has the length, and can never change.
+/// The hash of a `Part` already has the length. Like that hash, this one can never change.
 impl Hash for Calendar {
     fn hash<H: Hasher>(&self, state: &mut H) {
         state.write(&[self.first_day]);
@@ -144,15 +145,15 @@ impl Calendar {
             .filter(|word| !word.is_empty())
             .collect();
         let (name, mut rest) = words.split_first().unwrap_or((&"", &[]));
-        let &(unit, ..) = UNITS
+        let Some((unit, ..)) = UNITS
             .iter()
-            .find(|unit| unit.2.contains(name))
-            .ok_or_else(|| {
-                format!(
-                    "{} is not second, minute, hour, day, week, month or year",
-                    excerpt(name)
-                )
-            })?;
+            .find(|(.., spellings)| spellings.contains(name))
+        else {
+            let name = excerpt(name);
+            return Err(format!(
+                "{name} is not second, minute, hour, day, week, month or year"
+            ));
+        };
         let (unit, count) = unit.times(count)?;
         let mut first_day = None;
         let mut zone = None;
@@ -194,13 +195,10 @@ impl Calendar {
         self.unit == Unit::Month
     }
 
-    /// Makes its months start on `day`.
     pub(crate) fn set_first_day(&mut self, day: u8) {
-        self.first_day = if self.is_monthly() {
-            day.clamp(1, 31)
-        } else {
-            1
-        };
+        if self.is_monthly() {
+            self.first_day = day.clamp(1, 31);
+        }
     }
 
     /// It identifies the period, whatever the zone and the first day are.
@@ -208,7 +206,6 @@ impl Calendar {
         Nanos::SECOND * self.unit.seconds() * self.count.into()
     }
 
-    /// The period that contains `time`.
     pub(crate) fn period_at(self, time: Time) -> Range<Time> {
         let second = (time.0 / Nanos::SECOND.0) as i64;
         let seconds = match self.usual_length() / Nanos::SECOND.0 {

@@ -2,12 +2,6 @@
 
 use crate::error::excerpt;
 
-const MULTIPLIERS: [(&[&str], u128); 3] = [
-    (&["k", "thousand"], 1000),
-    (&["m", "million"], 1_000_000),
-    (&["bn", "billion"], 1_000_000_000),
-];
-
 /// These may follow the digits without a space, as in nginx's `10r/s`.
 const REQUESTS: [&str; 5] = ["r", "req", "reqs", "request", "requests"];
 
@@ -24,9 +18,11 @@ impl Count {
         let (number, words) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
         let (numerator, denominator) = parse_decimal(what, number.trim())?;
         let mut words = words.split_whitespace().peekable();
-        let first = words.peek().copied().unwrap_or("r");
-        let multiplier = MULTIPLIERS.iter().find(|(names, _)| names.contains(&first));
-        let multiplier = multiplier.inspect(|_| _ = words.next());
+        let first = words.peek().copied().unwrap_or_default();
+        let multiplier = multiplier_of(first);
+        if multiplier.is_some() {
+            words.next();
+        }
         let is_glued = multiplier.is_none() && !number.ends_with(' ') && !REQUESTS.contains(&first);
         if let Some(word) = words.find(|word| is_glued || !is_noun(word)) {
             return Err(format!(
@@ -35,7 +31,7 @@ impl Count {
                 number.trim()
             ));
         }
-        let numerator = u128::from(numerator) * multiplier.map_or(1, |multiplier| multiplier.1);
+        let numerator = u128::from(numerator) * multiplier.unwrap_or(1);
         let divisor = gcd(numerator, denominator.into());
         Ok(Self {
             numerator: (numerator / divisor)
@@ -48,8 +44,9 @@ impl Count {
     /// `burst 2 times` and `burst 5 seconds` are no numbers of tokens, so few words may follow a burst.
     pub(super) fn parse_burst(text: &str) -> Result<u64, String> {
         let is_known = |word: &str| {
-            let is_multiplier = MULTIPLIERS.iter().any(|(names, _)| names.contains(&word));
-            is_multiplier || REQUESTS.contains(&word) || ["", "token", "tokens"].contains(&word)
+            multiplier_of(word).is_some()
+                || REQUESTS.contains(&word)
+                || ["", "token", "tokens"].contains(&word)
         };
         let wrong = || {
             format!(
@@ -143,6 +140,15 @@ fn is_noun(word: &str) -> bool {
             && period_of(piece).is_none()
     };
     (word.len() > 2 || ["r", "ai"].contains(&word)) && word.split('-').all(is_plain)
+}
+
+fn multiplier_of(word: &str) -> Option<u128> {
+    match word {
+        "k" | "thousand" => Some(1000),
+        "m" | "million" => Some(1_000_000),
+        "bn" | "billion" => Some(1_000_000_000),
+        _ => None,
+    }
 }
 
 /// The period that a word such as `rpm` or `daily` stands for.

@@ -73,33 +73,15 @@ fn parse_one(text: &str) -> Result<Quota, String> {
     if let [Part::Window(_)] = quota.parts() {
         return Err(r#"a window has no burst; join it to a bucket with "and""#.into());
     }
-    Ok(quota.burst(Count::parse_burst(
-        burst.trim_start_matches([' ', '=', ':']),
-    )?))
+    let burst = Count::parse_burst(burst.trim_start_matches([' ', '=', ':']))?;
+    Ok(quota.burst(burst))
 }
 
 fn parse_without_burst(text: &str) -> Result<Quota, String> {
     let (count, between, period) =
         split_period(text).ok_or_else(|| format!("{} has no period", excerpt(text)))?;
     let count = Count::parse("count", count)?;
-    let mut articles = ["any ", "an ", "a ", "one "].into_iter();
-    let period = articles
-        .find_map(|article| period.strip_prefix(article))
-        .unwrap_or(period);
-    if period
-        .split(|c: char| !c.is_alphabetic())
-        .any(|word| word == "M")
-    {
-        return Err(format!(
-            r#"the period {} is ambiguous: write "min" or "month" for the "M""#,
-            excerpt(period)
-        ));
-    }
-    // Ruby writes `5.minutes`.
-    let period = &match period.split_once('.') {
-        Some((amount, unit)) if unit.starts_with(char::is_alphabetic) => format!("{amount} {unit}"),
-        _ => period.into(),
-    };
+    let period = &tidy_period(period)?;
     let in_window = || {
         count
             .whole()
@@ -114,6 +96,25 @@ fn parse_without_burst(text: &str) -> Result<Quota, String> {
     } else {
         bucket(&count, parse_period(period)?)
     }
+}
+
+/// Drops an article, and the point of Ruby's `5.minutes`.
+fn tidy_period(text: &str) -> Result<String, String> {
+    let mut articles = ["any ", "an ", "a ", "one "].into_iter();
+    let period = articles
+        .find_map(|article| text.strip_prefix(article))
+        .unwrap_or(text);
+    let mut words = period.split(|c: char| !c.is_alphabetic());
+    if words.any(|word| word == "M") {
+        return Err(format!(
+            r#"the period {} is ambiguous: write "min" or "month" for the "M""#,
+            excerpt(period)
+        ));
+    }
+    Ok(match period.split_once('.') {
+        Some((amount, unit)) if unit.starts_with(char::is_alphabetic) => format!("{amount} {unit}"),
+        _ => period.into(),
+    })
 }
 
 /// Returns the count, what stands between, and the period.
@@ -148,13 +149,15 @@ fn bucket(count: &Count, period: Duration) -> Result<Quota, String> {
 }
 
 fn parse_period(text: &str) -> Result<Duration, String> {
-    let one = if text.starts_with(char::is_alphabetic) {
-        "1"
-    } else {
-        ""
-    };
-    let in_full = if text.ends_with("mo") { "nth" } else { "" };
-    match parse_duration(&format!("{one}{text}{in_full}")) {
+    // `humantime` needs an amount, and does not know `mo`.
+    let mut in_full = text.to_owned();
+    if text.starts_with(char::is_alphabetic) {
+        in_full.insert(0, '1');
+    }
+    if text.ends_with("mo") {
+        in_full.push_str("nth");
+    }
+    match parse_duration(&in_full) {
         Some(Duration::ZERO) => Err("the period is zero".into()),
         Some(period) => Ok(period),
         None if text.contains(" in ") || text.contains(" from day") => Err(
@@ -175,14 +178,11 @@ impl fmt::Display for Quota {
         for (i, part) in self.parts().iter().enumerate() {
             write!(f, "{}{}", if i > 0 { " and " } else { "" }, part.count())?;
             let (amount, unit) = in_largest_unit(part.usual_period());
-            match part {
-                Part::Bucket(_) if amount == 1 => write!(f, "/{unit}")?,
-                Part::Bucket(_) => write!(f, "/{amount}{unit}")?,
-                Part::Window(WindowRule {
-                    span: Span::Calendar(calendar),
-                    ..
-                }) => write!(f, " per {calendar}")?,
-                Part::Window(_) => write!(f, " in any {amount}{unit}")?,
+            match (part, part.calendar()) {
+                (_, Some(calendar)) => write!(f, " per {calendar}")?,
+                (Part::Bucket(_), _) if amount == 1 => write!(f, "/{unit}")?,
+                (Part::Bucket(_), _) => write!(f, "/{amount}{unit}")?,
+                (Part::Window(_), _) => write!(f, " in any {amount}{unit}")?,
             }
             if part.capacity() != part.count() {
                 write!(f, " burst {}", part.capacity())?;

@@ -185,7 +185,8 @@ impl Quota {
 
     pub(crate) const fn of(part: Part) -> Self {
         let mut quota = Self::UNLIMITED;
-        (quota.len, quota.parts[0]) = (1, part);
+        quota.parts[0] = part;
+        quota.len = 1;
         quota
     }
 
@@ -428,14 +429,18 @@ impl Part {
         }
     }
 
-    pub(crate) fn is_calendar(&self) -> bool {
-        matches!(
-            self,
+    pub(crate) fn calendar(&self) -> Option<&Calendar> {
+        match self {
             Self::Window(WindowRule {
-                span: Span::Calendar(_),
+                span: Span::Calendar(calendar),
                 ..
-            })
-        )
+            }) => Some(calendar),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn is_calendar(&self) -> bool {
+        self.calendar().is_some()
     }
 }
 
@@ -450,11 +455,7 @@ impl Hash for Part {
             self.usual_period().0,
         ];
         state.write(numbers.map(u64::to_le_bytes).as_flattened());
-        if let Self::Window(WindowRule {
-            span: Span::Calendar(calendar),
-            ..
-        }) = self
-        {
+        if let Some(calendar) = self.calendar() {
             calendar.hash(state);
         }
     }
