@@ -1,4 +1,4 @@
-//! Tells the time in the engines' nanoseconds, and sleeps.
+//! Tells the time in the limiters' nanoseconds, and sleeps.
 
 use std::cell::Cell;
 use std::future::poll_fn;
@@ -29,7 +29,7 @@ const NEVER: u64 = u64::MAX;
 /// A monotonic clock that is set to the system's time once, when it is made.
 pub(crate) struct Clock {
     ticks: Ticks,
-    /// The Unix time at which the ticks reads 0.
+    /// The Unix time at which `ticks` reads 0.
     origin: AtomicU64,
     /// When to compare with the system's time again. That is never, until a calendar is in use.
     next_check: AtomicU64,
@@ -54,10 +54,8 @@ impl Clock {
 
     pub(crate) fn tokio() -> Self {
         let now = Instant::now();
-        Self::new(
-            Ticks::Tokio(now.checked_sub(HEAD_START).unwrap_or(now)),
-            None,
-        )
+        let start = now.checked_sub(HEAD_START).unwrap_or(now);
+        Self::new(Ticks::Tokio(start), None)
     }
 
     /// tokio's clock, on which it is now `start`.
@@ -68,12 +66,10 @@ impl Clock {
 
     fn new(ticks: Ticks, start: Option<SystemTime>) -> Self {
         let origin = unix(start.unwrap_or_else(SystemTime::now)) - ticks.elapsed();
-        let origin = origin.0.into();
-        let next_check = NEVER.into();
         Self {
             ticks,
-            origin,
-            next_check,
+            origin: origin.0.into(),
+            next_check: NEVER.into(),
             follows_system: start.is_none(),
         }
     }

@@ -30,7 +30,7 @@ pub(crate) const DEFAULT_IPV6_PREFIX: u8 = 56;
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Key([u64; 2]);
 
-/// Keeps keys of different origins apart, so that no text can pose as an address.
+/// Keeps keys of different sources apart, so that no text can pose as an address.
 #[derive(Clone, Copy)]
 enum KeySource {
     Text = 0x00,
@@ -72,7 +72,7 @@ impl Key {
         has_any.then_some(key)
     }
 
-    /// The key of a client. IPv6 addresses that share their first `ipv6_prefix` bits are one client.
+    /// IPv6 addresses that share their first `ipv6_prefix` bits are one client.
     #[inline]
     pub(crate) fn of_address(address: IpAddr, ipv6_prefix: u8) -> Self {
         match address {
@@ -116,7 +116,7 @@ impl Key {
     ///
     /// The names of stored Redis keys derive from the result, so it can never change.
     #[inline]
-    fn pack(origin: KeySource, bytes: &[u8]) -> Self {
+    fn pack(source: KeySource, bytes: &[u8]) -> Self {
         let mut packed = [0; 16];
         if bytes.len() < 16 {
             packed[..bytes.len()].copy_from_slice(bytes);
@@ -124,11 +124,9 @@ impl Key {
             packed = SipHasher24::new().hash(bytes).as_bytes();
         }
         let packed = u128::from_le_bytes(packed);
-        let tag = origin as u64 | bytes.len().min(16) as u64;
-        Self([
-            packed as u64,
-            (packed >> 64) as u64 & u64::MAX >> 8 | tag << 56,
-        ])
+        let tag = source as u64 | bytes.len().min(16) as u64;
+        let high = (packed >> 64) as u64 & (u64::MAX >> 8);
+        Self([packed as u64, high | tag << 56])
     }
 
     /// A digest that is the same in every process.

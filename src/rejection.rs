@@ -129,7 +129,6 @@ impl Rejection {
         }
     }
 
-    /// A refusal by a rate limit.
     #[inline]
     pub(crate) fn by_rate(reason: Reason, retry_after: Option<Duration>) -> Self {
         Self {
@@ -141,7 +140,7 @@ impl Rejection {
         }
     }
 
-    /// A refusal for lack of capacity. Nobody knows when there will be room, so the wait is a hint.
+    /// Nobody knows when there will be room, so the wait is a hint.
     #[inline]
     pub(crate) fn by_capacity(reason: Reason, keyed: bool) -> Self {
         let hopeless = reason.is_about_the_body()
