@@ -1,4 +1,4 @@
-//! The lock, the atomic and the clock that the limiters are built from. `tests/loom.rs` replaces them.
+//! The lock, the atomic and the clock that the limiters are built from. `tests/internals` replaces them.
 //!
 //! No foreign code may run under one of these locks: no hook, waker, recorder or log subscriber. It
 //! could block every request, or call back into the limiter and deadlock. The few places that run

@@ -166,7 +166,7 @@ fn admitting_allocates_nothing_and_moves_little() {
     );
 
     let db = Bulkhead::new(1000);
-    assert_tenants_are_forgotten(1_000_000, |tenant| {
+    assert_tenants_are_forgotten(quick_or_long(50_000, 1_000_000), |tenant| {
         drop(db.with_tenant(tenant).try_acquire(1).unwrap())
     });
     assert_tenants_are_forgotten(50_000, |tenant| {

@@ -1,21 +1,29 @@
 //! The public API is the list in `tests/data/api.txt`.
 
+#![cfg(unix)]
+
+mod support;
+
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
-use std::process::Command;
 
 const LIST: &str = "tests/data/api.txt";
 
 #[test]
 #[ignore = "reads rustdoc's JSON, whose format changes with the toolchain"]
 fn the_public_api_is_the_one_that_was_announced() {
-    let target = Path::new(env!("CARGO_TARGET_TMPDIR")).join("api");
-    let rustdoc = Command::new(env!("CARGO"))
-        .args("rustdoc --lib --all-features -Zunstable-options --output-format=json".split(' '))
-        .env("CARGO_TARGET_DIR", &target)
-        .env("RUSTC_BOOTSTRAP", "1")
+    // The JSON needs this variable, and if cargo saw it, it would build every dependency again.
+    let scratch = Path::new(env!("CARGO_TARGET_TMPDIR"));
+    let wrapper = scratch.join("rustdoc");
+    std::fs::write(&wrapper, "#!/bin/sh\nRUSTC_BOOTSTRAP=1 exec rustdoc \"$@\"").unwrap();
+    std::fs::set_permissions(&wrapper, Permissions::from_mode(0o755)).unwrap();
+    let rustdoc = support::cargo()
+        .args("rustdoc --lib --all-features -- -Zunstable-options --output-format=json".split(' '))
+        .env("RUSTDOC", wrapper)
         .status();
     assert!(rustdoc.unwrap().success());
-    let api = public_api::Builder::from_rustdoc_json(target.join("doc/tower_weir.json"))
+    let api = public_api::Builder::from_rustdoc_json(scratch.join("../doc/tower_weir.json"))
         .omit_blanket_impls(true)
         .build();
     let shorten =

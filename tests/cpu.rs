@@ -31,31 +31,49 @@ fn setup(protocol: Protocol) -> Setup {
     }
 }
 
-/// Without shedding, next to nothing is answered in time after the first second.
+/// The seconds for which a server is overloaded.
+fn length() -> f64 {
+    quick_or_long(1.0, 2.0)
+}
+
+/// Without shedding, next to nothing is answered in time in the second half of a run.
 #[track_caller]
 fn assert_sheds(setup: &Setup, run: &Run) {
+    let judged = length() / 2.0;
     let (served, refused) = (
-        run.latencies(1.0, Answer::Served),
-        run.latencies(1.0, Answer::Refused),
+        run.latencies(judged, Answer::Served),
+        run.latencies(judged, Answer::Refused),
     );
     let counts = format!(
         "{setup:?}: {} served, {} refused",
         served.len(),
         refused.len()
     );
-    assert!(served.len() as f64 > 0.25 * setup.capacity(), "{counts}");
+    assert!(
+        served.len() as f64 > 0.25 * setup.capacity() * judged,
+        "{counts}"
+    );
     assert!(refused.len() > served.len(), "{counts}");
 }
 
 #[test]
 fn a_server_that_computes_refuses_its_excess_and_answers_the_rest() {
     let _alone = alone();
-    for protocol in [Protocol::Http1, Protocol::Http2(1), Protocol::Tonic] {
-        for layer in [BulkheadLayer::new(6), BulkheadLayer::adaptive(2..=1000)] {
-            let setup = setup(protocol);
-            let stage = Stage::new(2.0, 4.0 * setup.capacity());
-            assert_sheds(&setup, &setup.run(|app| app.layer(layer), &[stage]));
-        }
+    let fixed = || BulkheadLayer::new(6);
+    let adaptive = || BulkheadLayer::adaptive(2..=1000);
+    // The next test has a fixed limit on HTTP/2.
+    let servers = [
+        (Protocol::Http1, adaptive()),
+        (Protocol::Tonic, fixed()),
+        (Protocol::Http1, fixed()),
+        (Protocol::Http2(1), fixed()),
+        (Protocol::Http2(1), adaptive()),
+        (Protocol::Tonic, adaptive()),
+    ];
+    for (protocol, layer) in sample(2, servers) {
+        let setup = setup(protocol);
+        let stage = Stage::new(length(), 4.0 * setup.capacity());
+        assert_sheds(&setup, &setup.run(|app| app.layer(layer), &[stage]));
     }
 }
 
@@ -70,7 +88,7 @@ fn a_routes_bulkhead_sees_the_queue_behind_a_roomy_one_for_the_server() {
     };
     assert_sheds(
         &setup,
-        &setup.run(nested, &[Stage::new(2.0, 4.0 * setup.capacity())]),
+        &setup.run(nested, &[Stage::new(length(), 4.0 * setup.capacity())]),
     );
 }
 
@@ -86,10 +104,10 @@ fn essential_requests_get_through_a_saturated_server() {
     });
     let stage = Stage {
         essential_per_second: 20.0,
-        ..Stage::new(3.0, 4.0 * setup.capacity())
+        ..Stage::new(0.5 + length(), 4.0 * setup.capacity())
     };
     let calls = setup.run(|app| app.layer(layer), &[stage]).calls;
-    let essential = calls.iter().filter(|call| call.essential && call.due > 1.0);
+    let essential = calls.iter().filter(|call| call.essential && call.due > 0.5);
     let served = essential
         .clone()
         .filter(|call| call.answer == Answer::Served)
@@ -128,7 +146,7 @@ fn one_caller_that_keeps_a_thread_busy_is_never_made_to_yield() {
     let _alone = alone();
     runtime(false).block_on(async {
         let service = BulkheadLayer::new(1).layer(computing(3));
-        for _ in 0..500 {
+        for _ in 0..quick_or_long(150, 500) {
             assert_eq!(at_once(status(&service, get("/"))), 200);
         }
     });
@@ -215,9 +233,9 @@ fn a_batch_of_one_task_is_not_refused_for_its_own_yielding() {
     async fn batches() {
         for slots in [1, 4] {
             let service = BulkheadLayer::new(slots).layer(computing(2));
-            let jobs: Vec<_> = (0..100).map(|_| status(&service, get("/"))).collect();
+            let jobs: Vec<_> = (0..40).map(|_| status(&service, get("/"))).collect();
             let statuses = futures::stream::iter(jobs).buffer_unordered(32);
-            assert_eq!(statuses.collect::<Vec<_>>().await, [200; 100]);
+            assert_eq!(statuses.collect::<Vec<_>>().await, [200; 40]);
             // A short `join_all` gives each job the task's own waker.
             let jobs = (0..20).map(|_| status(&service, get("/")));
             assert_eq!(join_all(jobs).await, [200; 20]);

@@ -157,12 +157,12 @@ pub async fn tenants() -> Result<(), BoxError> {
     for limit in [100, 20, 10, 5] {
         print!(
             "| {limit} | {:.2} |",
-            jains_index(tower(limit), limit).await
+            jains_index(tower(limit), limit, 120).await
         );
         for wait in [0, 250] {
             print!(
                 " {:.3} |",
-                jains_index(fair(limit).wait(ms(wait)), limit).await
+                jains_index(fair(limit).wait(ms(wait)), limit, 120).await
             );
         }
         for wait in [0, 250] {

@@ -17,6 +17,7 @@ const MIB: u64 = 1 << 20;
 async fn a_wave_of_uploads_stays_within_the_budget_however_they_declare_themselves() {
     for declared in [Some("16777216"), None, Some("1000"), Some("0")] {
         for wait in [secs(0), secs(5)] {
+            let frames = quick_or_long(16, 64);
             let memory = Bulkhead::new(256 * MIB);
             let layer = BulkheadLayer::from(memory.clone())
                 .cost_by_body()
@@ -26,9 +27,9 @@ async fn a_wave_of_uploads_stays_within_the_budget_however_they_declare_themselv
             let statuses = join_all((0..200).map(async |_| {
                 let (sender, req) = upload("/", &headers);
                 let call = tokio::spawn(status(&service, req));
-                for _ in 0..64 {
+                for _ in 0..frames {
                     sleep(ms(1)).await;
-                    sender.send(256 << 10);
+                    sender.send((16 << 20) / frames);
                     assert!(memory.in_flight() <= 256 * MIB);
                 }
                 drop(sender);

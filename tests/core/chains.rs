@@ -68,7 +68,7 @@ async fn finished(at_the_start: Bulkhead, at_the_backend: Bulkhead) -> [f64; 2] 
         .priority(priority)
         .layer(frontend(backend));
     let (mut rng, mut due, mut tasks) = (Rng::with_seed(1), Instant::now(), [vec![], vec![]]);
-    for n in 0..6000 {
+    for n in 0..quick_or_long(2000, 6000) {
         due += Duration::from_secs_f64(-(1.0 - rng.f64()).ln() / 125.0);
         sleep_until(due).await;
         let essential = n % 50 == 0;

@@ -1,6 +1,6 @@
 //! Clients of a provider whose rate is unknown, or who asks for a pause.
 //!
-//! `cargo test --test core clients -- --nocapture` prints the tables of `docs/performance.md`.
+//! A long run with `--nocapture` prints the figures of `docs/performance.md`.
 
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -50,6 +50,8 @@ struct Setup {
     /// In milliseconds, a call takes up to `jitter` to reach the provider, and the answer `latency`.
     jitter: u64,
     latency: u64,
+    /// Each rate is judged for at least the time that this many calls may take.
+    calls: f64,
 }
 
 impl Setup {
@@ -62,6 +64,7 @@ impl Setup {
             callers,
             jitter: 0,
             latency: 30,
+            calls: 1500.0,
         }
     }
 }
@@ -216,7 +219,7 @@ async fn run(client: Client, setup: Setup) -> [[f64; 2]; 3] {
             sleep(ms(200)).await;
         }
         server.lock().unwrap().counts = [0.0; 2];
-        let span = (1500.0 / rate).max(25.0).max(twenty_windows);
+        let span = (setup.calls / rate).max(25.0).max(twenty_windows);
         sleep(Duration::from_secs_f64(span)).await;
         let [accepted, refused] = counts();
         *result = [accepted / (rate * span), refused / (accepted + refused)];
@@ -227,14 +230,14 @@ async fn run(client: Client, setup: Setup) -> [[f64; 2]; 3] {
 /// The least share used and the greatest share refused, with one caller and with many.
 async fn worst(provider: Provider, first_rate: u64, hint: Hint) -> [f64; 2] {
     let [mut least, mut most] = [f64::MAX, 0.0];
-    for (callers, jitter, latency) in [(1, 0, 0), (8, 0, 30), (32, 50, 150)] {
+    for (callers, jitter, latency) in sample(1, [(8, 0, 30), (1, 0, 0), (32, 50, 150)]) {
         let setup = Setup {
             provider,
-            first_rate,
             hint,
             callers,
             jitter,
             latency,
+            ..Setup::bucket(first_rate, 0.0)
         };
         for [used, refused] in run(Client::Adapting, setup).await {
             [least, most] = [least.min(used), most.max(refused)];
@@ -246,14 +249,15 @@ async fn worst(provider: Provider, first_rate: u64, hint: Hint) -> [f64; 2] {
 
 async fn meets_the_targets(window: fn(f64) -> Provider) {
     let mut misses = Vec::new();
-    for (rate, seconds, hint) in [
+    let providers = [
         (50, 1.0, Hint::Bare),
         (50, 1.0, Hint::Millis),
         (10, 10.0, Hint::Bare),
         (10, 10.0, Hint::Seconds),
         (1, 60.0, Hint::Bare),
         (1, 60.0, Hint::Seconds),
-    ] {
+    ];
+    for (rate, seconds, hint) in sample(1, providers) {
         let [used, refused] = worst(window(seconds), rate, hint).await;
         misses.extend((used < 0.9 || refused >= 0.02).then_some((seconds, hint)));
     }
@@ -261,19 +265,22 @@ async fn meets_the_targets(window: fn(f64) -> Provider) {
 }
 
 #[tokio::test(start_paused = true)]
+#[ignore = "it simulates for seconds"]
 async fn a_client_finds_the_rate_of_fixed_windows() {
     meets_the_targets(Provider::Fixed).await;
 }
 
 #[tokio::test(start_paused = true)]
+#[ignore = "it simulates for seconds"]
 async fn a_client_finds_the_rate_of_sliding_windows() {
     meets_the_targets(Provider::Sliding).await;
 }
 
 /// These two cases miss the targets, as `docs/clients.md` says.
 #[tokio::test(start_paused = true)]
+#[ignore = "it simulates for seconds"]
 async fn small_windows_and_pauses_as_long_as_the_window_cost_a_part_of_the_rate() {
-    for provider in [Provider::Fixed(1.0), Provider::Sliding(1.0)] {
+    for provider in sample(1, [Provider::Sliding(1.0), Provider::Fixed(1.0)]) {
         let small = worst(provider, 10, Hint::Bare).await;
         let paused = worst(provider, 50, Hint::Seconds).await;
         assert!(small[0] >= 0.85 && small[1] < 0.03);
@@ -318,15 +325,16 @@ async fn an_outage_gets_few_calls_and_does_not_lower_the_rate() {
 #[tokio::test(start_paused = true)]
 async fn a_client_finds_the_rate_and_follows_a_halving_and_a_tripling() {
     let mut misses = Vec::new();
-    for (rate, burst_seconds) in [
+    let providers = [
+        (10, 1.0),
         (1, 1.0),
         (1, 10.0),
         (10, 0.0),
-        (10, 1.0),
         (100, 0.1),
         (100, 1.0),
         (1000, 1.0),
-    ] {
+    ];
+    for (rate, burst_seconds) in sample(1, providers) {
         let results = run(Client::Adapting, Setup::bucket(rate, burst_seconds)).await;
         println!("{rate}/s, burst of {burst_seconds} s: used and refused {results:.3?}");
         misses.extend(
@@ -341,10 +349,12 @@ async fn a_client_finds_the_rate_and_follows_a_halving_and_a_tripling() {
 
 #[tokio::test(start_paused = true)]
 async fn neither_a_fixed_rate_nor_plain_backoff_does() {
-    let ([_, halved, tripled], [steady, ..]) = (
-        run(Client::Fixed, Setup::bucket(10, 1.0)).await,
-        run(Client::Backoff, Setup::bucket(10, 1.0)).await,
-    );
+    let setup = Setup {
+        calls: quick_or_long(0.0, 1500.0),
+        ..Setup::bucket(10, 1.0)
+    };
+    let [_, halved, tripled] = run(Client::Fixed, setup).await;
+    let [steady, ..] = run(Client::Backoff, setup).await;
     println!("fixed: {halved:.3?} {tripled:.3?}; backoff: {steady:.3?}");
     assert!(halved[1] > 0.4 && tripled[0] < 0.7);
     assert!(steady[1] > 0.2);

@@ -39,6 +39,7 @@ mod settlements;
 mod shadow;
 mod stalls;
 mod standing_queues;
+mod stress;
 #[path = "../support/mod.rs"]
 mod support;
 mod tenants;

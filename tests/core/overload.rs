@@ -134,6 +134,7 @@ async fn an_arrival_displaces_waiters_of_any_key_but_only_of_its_own_layer() {
 }
 
 #[tokio::test(start_paused = true)]
+#[ignore = "it simulates for seconds"]
 async fn optional_work_at_ten_times_capacity_refuses_no_essential_work() {
     for wait in [0, 50] {
         let db = Bulkhead::new(100).reserved(20);
@@ -157,6 +158,7 @@ async fn optional_work_at_ten_times_capacity_refuses_no_essential_work() {
 }
 
 #[tokio::test(start_paused = true)]
+#[ignore = "it simulates for seconds"]
 async fn a_flooding_tenant_leaves_a_modest_one_its_share() {
     let rows = [
         ("/flood?100", "/modest?100", 22),
@@ -172,9 +174,10 @@ async fn a_flooding_tenant_leaves_a_modest_one_its_share() {
                     .map(Key::new)
             })
             .layer(timed());
+        let span = quick_or_long(2500, 10_000);
         let (flood, modest) = (
-            load(&service, flood, 1, 10_000),
-            load(&service, modest, gap, 10_000),
+            load(&service, flood, 1, span),
+            load(&service, modest, gap, span),
         );
         let (flood, modest) = (flood.await.unwrap(), modest.await.unwrap());
         assert!(modest >= 0.99 && flood > 0.02, "{modest} {flood}");
@@ -214,11 +217,12 @@ async fn an_adaptive_layer_finds_the_capacity_in_every_mode() {
             result.unwrap_or_else(|_| Response::builder().status(503).body("".into()).unwrap()),
         )
     });
+    let span = quick_or_long(6000, 20_000);
     let runs = [
-        load(&a.layer(pool()), "/200", 2, 20_000),
-        load(&b.wait(ms(50)).layer(pool()), "/200", 2, 20_000),
-        load(&c.backpressure(ms(50)).layer(pool()), "/200", 2, 20_000),
-        load(&errors, "/200", 2, 20_000),
+        load(&a.layer(pool()), "/200", 2, span),
+        load(&b.wait(ms(50)).layer(pool()), "/200", 2, span),
+        load(&c.backpressure(ms(50)).layer(pool()), "/200", 2, span),
+        load(&errors, "/200", 2, span),
     ];
     for (passed, bulkhead) in join_all(runs).await.into_iter().flatten().zip(bulkheads) {
         assert!(
@@ -262,6 +266,7 @@ async fn one_key_cannot_move_an_adaptive_limit() {
 }
 
 #[tokio::test(start_paused = true)]
+#[ignore = "it simulates for seconds"]
 async fn an_adaptive_limit_is_found_in_costs() {
     let db = Bulkhead::adaptive(5..=1000);
     let service = BulkheadLayer::from(db.clone())
@@ -295,9 +300,14 @@ async fn responses_say_whether_the_service_is_overloaded() {
                 }
             });
         }
-        load(&layer.layer(worker_pool(500, 50)), uri, 1, 10_000)
-            .await
-            .unwrap();
+        load(
+            &layer.layer(worker_pool(500, 50)),
+            uri,
+            1,
+            quick_or_long(2500, 10_000),
+        )
+        .await
+        .unwrap();
         assert_eq!(db.limit(), expected, "{uri}");
     }
 
@@ -308,6 +318,7 @@ async fn responses_say_whether_the_service_is_overloaded() {
 }
 
 #[tokio::test(start_paused = true)]
+#[ignore = "it simulates for seconds"]
 async fn a_healthy_service_that_mostly_answers_404_is_not_throttled() {
     let service = BulkheadLayer::adaptive(1..=256).layer(worker_pool(500, 50));
     let _misses = load(&service, "/404", 1, 20_000);

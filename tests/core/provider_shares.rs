@@ -1,6 +1,6 @@
 //! How much of its allowance a client uses that follows the provider's count, with a quota ten times too high.
 //!
-//! `cargo test --test core provider_shares -- --nocapture` prints the table of `docs/performance.md`.
+//! A long run with `--nocapture` prints the figures of `docs/performance.md`.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -177,7 +177,9 @@ async fn run(setup: Setup) -> (f64, f64) {
 /// The worst of four runs, with requests or tokens and with or without a stranger.
 async fn worst(provider: Provider, allowance: (u64, u64), latency: u64) -> (f64, f64) {
     let (mut used, mut refused) = (f64::MAX, 0.0);
-    for (counts_tokens, stranger) in [(false, 0.0), (false, 0.3), (true, 0.0), (true, 0.3)] {
+    for (counts_tokens, stranger) in
+        sample(1, [(true, 0.3), (true, 0.0), (false, 0.3), (false, 0.0)])
+    {
         let shares = run(Setup {
             provider,
             allowance,
@@ -199,7 +201,9 @@ async fn worst(provider: Provider, allowance: (u64, u64), latency: u64) -> (f64,
 #[tokio::test(start_paused = true)]
 async fn it_uses_nine_tenths_of_the_rest_with_under_two_percent_refused() {
     for provider in [Provider::FixedWindow, Provider::Bucket, Provider::OwnBucket] {
-        for (allowance, latency) in [((100, 10), 200), ((120, 60), 1000), ((20, 60), 1000)] {
+        for (allowance, latency) in
+            sample(1, [((20, 60), 1000), ((100, 10), 200), ((120, 60), 1000)])
+        {
             let (used, refused) = worst(provider, allowance, latency).await;
             assert!(used >= 0.9 && refused < 0.02);
         }
@@ -207,14 +211,15 @@ async fn it_uses_nine_tenths_of_the_rest_with_under_two_percent_refused() {
 }
 
 #[tokio::test(start_paused = true)]
+#[ignore = "it simulates for seconds"]
 async fn harder_cases_cost_no_more_than_the_guide_says() {
     let rows = [
-        (Provider::FixedWindow, (100, 10), 1000, (0.9, 0.03)),
-        (Provider::FixedWindow, (100, 1), 50, (0.8, 0.02)),
         (Provider::FixedWindow, (50, 60), 30_000, (0.75, 0.1)),
         (Provider::OwnSlidingWindow, (100, 10), 200, (0.8, 0.02)),
+        (Provider::FixedWindow, (100, 10), 1000, (0.9, 0.03)),
+        (Provider::FixedWindow, (100, 1), 50, (0.8, 0.02)),
     ];
-    for (provider, allowance, latency, (least_used, most_refused)) in rows {
+    for (provider, allowance, latency, (least_used, most_refused)) in sample(2, rows) {
         let (used, refused) = worst(provider, allowance, latency).await;
         assert!(used >= least_used && refused < most_refused);
     }

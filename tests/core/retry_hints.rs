@@ -108,7 +108,7 @@ async fn an_estimate_is_sent_in_milliseconds_unless_it_would_rule_out_a_retry() 
 /// The server has 25 slots of 20 ms, and so can answer 1,250 a second. The client sends 700.
 #[tokio::test(start_paused = true)]
 async fn a_client_that_obeys_can_use_a_healthy_bulkhead() {
-    for quota in [800, 1250, 2000] {
+    for quota in sample(1, [2000, 1250, 800]) {
         let work = handler(async |req| {
             sleep(ms(req.uri().query().unwrap().parse().unwrap())).await;
             Response::default()

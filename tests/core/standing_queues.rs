@@ -12,10 +12,10 @@ use crate::support::*;
 #[tokio::test(start_paused = true)]
 async fn at_three_times_the_capacity_those_that_are_served_hardly_wait() {
     // The last of these overflows the queue long before any wait runs out.
-    for (limit, time) in [(4, ms(100)), (100, ms(100)), (10, ms(5))] {
+    for (limit, time) in sample(1, [(4, ms(100)), (100, ms(100)), (10, ms(5))]) {
         let crowd = Crowd::needing(3.0 * limit as f64, 1, time);
         let layer = BulkheadLayer::new(limit).wait(secs(2));
-        let tally = &offer(layer, &[crowd], secs(4)..secs(8), 1).await[0];
+        let tally = &offer(layer, &[crowd], secs(4)..secs(quick_or_long(5, 8)), 1).await[0];
         assert!(
             tally.p99_wait() <= 2 * time,
             "{limit}: {:?}",

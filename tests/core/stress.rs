@@ -1,18 +1,15 @@
 //! Many threads, with cancellations, panics and live changes, from a seed.
-//!
-//! For a longer run: `STRESS_REQUESTS=200000 cargo test --release --test stress`
-
-mod support;
 
 use std::time::Instant;
 
 use fastrand::Rng;
 use http::Response;
 use http::request::Parts;
-use support::*;
 use tokio::time::{sleep, timeout};
 use tower::Layer;
 use tower_weir::{Bulkhead, BulkheadLayer, Key, Priority, Quota, RateLayer, RateLimiter};
+
+use crate::support::*;
 
 const MOST_SLOTS: u64 = 12;
 const MOST_RATE: u64 = 20_000;
@@ -37,7 +34,7 @@ fn hook(req: &Parts, place: usize) -> u8 {
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]
 async fn the_limits_hold_and_nothing_is_left_behind() {
-    let requests = std::env::var("STRESS_REQUESTS").map_or(300, |count| count.parse().unwrap());
+    let requests = quick_or_long(200, 20_000);
     let (db, keyed_db, meter) = (
         Bulkhead::new(MOST_SLOTS).reserved(2),
         Bulkhead::new(3),

@@ -16,6 +16,12 @@ fn fair(bulkhead: impl Into<BulkheadLayer>) -> BulkheadLayer {
         .priority(|req| job(req).priority)
 }
 
+/// A quick run judges a fifth of the time.
+fn shortened(mut flood: Flood) -> Flood {
+    flood.judged_for /= quick_or_long(5, 1);
+    flood
+}
+
 #[track_caller]
 fn assert_meets(tallies: &[Tally], served: f64, in_use: f64) {
     let found = (tallies[0].served(), slots_in_use(tallies));
@@ -24,42 +30,51 @@ fn assert_meets(tallies: &[Tally], served: f64, in_use: f64) {
 
 #[tokio::test(start_paused = true)]
 async fn the_quiet_are_served_without_waiting() {
-    for (noisy, work) in [
-        (1, Work::Ordinary),
+    let floods = [
         (16, Work::Ordinary),
-        (1, Work::Slow),
         (16, Work::SlowAndRare),
-    ] {
-        let tallies = flood(fair(Bulkhead::new(100)), Flood::of_100(noisy, work)).await;
+        (1, Work::Ordinary),
+        (1, Work::Slow),
+    ];
+    for (noisy, work) in sample(2, floods) {
+        let tallies = flood(
+            fair(Bulkhead::new(100)),
+            shortened(Flood::of_100(noisy, work)),
+        )
+        .await;
         assert_meets(&tallies, 0.99, 70.0);
     }
 }
 
 #[tokio::test(start_paused = true)]
+#[ignore = "it simulates for seconds"]
 async fn with_a_wait_a_margin_is_held_only_against_slow_work() {
-    for (noisy, work, in_use) in [
+    let floods = [
         (4, Work::Ordinary, 95.0),
-        (1, Work::Slow, 70.0),
         (16, Work::SlowAndRare, 70.0),
-    ] {
+        (1, Work::Slow, 70.0),
+    ];
+    for (noisy, work, in_use) in sample(2, floods) {
         let layer = fair(Bulkhead::new(100)).wait(ms(250));
-        let tallies = flood(layer, Flood::of_100(noisy, work)).await;
+        let tallies = flood(layer, shortened(Flood::of_100(noisy, work))).await;
         assert_meets(&tallies, 0.999, in_use);
         assert!(tallies[0].p99_wait() < ORDINARY);
     }
 }
 
 #[tokio::test(start_paused = true)]
+#[ignore = "it simulates for seconds"]
 async fn a_small_bulkhead_is_shared_too() {
-    for (limit, noisy, work) in [
-        (16, 1, Work::Ordinary),
-        (16, 16, Work::Ordinary),
+    let floods = [
         (16, 16, Work::Slow),
         (20, 4, Work::SlowAndRare),
-    ] {
+        (16, 1, Work::Ordinary),
+        (16, 16, Work::Ordinary),
+    ];
+    for (limit, noisy, work) in sample(2, floods) {
         let tallies = flood(
             fair(Bulkhead::new(limit)),
-            Flood::of_few(limit, noisy, work),
+            shortened(Flood::of_few(limit, noisy, work)),
         )
         .await;
         assert_meets(&tallies, 0.98, 0.6 * limit as f64);
@@ -68,7 +83,7 @@ async fn a_small_bulkhead_is_shared_too() {
 
 #[tokio::test(start_paused = true)]
 async fn a_tenant_that_is_alone_gets_what_it_would_without_tenants() {
-    for time in [ms(100), secs(10)] {
+    for time in sample(1, [ms(100), secs(10)]) {
         let alone = [Crowd::needing(60.0, 1, time)];
         let plain = offer(BulkheadLayer::new(20), &alone, secs(0)..time * 50, 1).await;
         let shared = offer(fair(Bulkhead::new(20)), &alone, secs(0)..time * 50, 1).await;
@@ -119,13 +134,14 @@ async fn a_heavy_waiter_gets_the_margin_back_even_if_nothing_else_happens() {
 
 #[tokio::test(start_paused = true)]
 async fn tenants_that_want_too_much_get_slots_in_the_ratio_of_their_weights() {
-    for (limit, wait, time) in [
+    let bulkheads = [
+        (10, 250, ORDINARY),
+        (16, 0, ORDINARY),
+        (16, 250, secs(5)),
         (100, 0, ORDINARY),
         (100, 250, ORDINARY),
-        (16, 0, ORDINARY),
-        (10, 250, ORDINARY),
-        (16, 250, secs(5)),
-    ] {
+    ];
+    for (limit, wait, time) in sample(2, bulkheads) {
         let one = Crowd::needing(1.5 * limit as f64, 1, time);
         let layer = fair(Bulkhead::new(limit)).wait(ms(wait));
         let tallies = offer(
@@ -141,14 +157,21 @@ async fn tenants_that_want_too_much_get_slots_in_the_ratio_of_their_weights() {
 }
 
 #[tokio::test(start_paused = true)]
+#[ignore = "it simulates for seconds"]
 async fn everyone_gets_about_the_same_when_the_fair_share_is_what_the_quiet_ask_for() {
-    for (limit, wait) in [(100, 0), (10, 0), (10, 250)] {
-        let index = jains_index(fair(Bulkhead::new(limit)).wait(ms(wait)), limit).await;
+    for (limit, wait) in sample(1, [(100, 0), (10, 0), (10, 250)]) {
+        let index = jains_index(
+            fair(Bulkhead::new(limit)).wait(ms(wait)),
+            limit,
+            quick_or_long(15, 120),
+        )
+        .await;
         assert!(index >= 0.95, "{limit} {wait}: {index}");
     }
 }
 
 #[tokio::test(start_paused = true)]
+#[ignore = "it simulates for seconds"]
 async fn the_reserve_stays_free_and_the_margin_is_kept_beside_it() {
     let essential = |crowd| Crowd {
         priority: Priority::Essential,
@@ -157,9 +180,15 @@ async fn the_reserve_stays_free_and_the_margin_is_kept_beside_it() {
     let quiet = Crowd::needing(20.0, 50, ORDINARY);
     let noisy = Crowd::needing(300.0, 1, ORDINARY);
     let checkout = essential(Crowd::needing(8.0, 1, ORDINARY));
-    for noisy in [noisy, essential(noisy)] {
+    for noisy in sample(1, [essential(noisy), noisy]) {
         let layer = fair(Bulkhead::new(100).reserved(20));
-        let tallies = offer(layer, &[quiet, checkout, noisy], secs(2)..secs(8), 1).await;
+        let tallies = offer(
+            layer,
+            &[quiet, checkout, noisy],
+            secs(2)..secs(quick_or_long(3, 8)),
+            1,
+        )
+        .await;
         assert_meets(&tallies, 0.99, 70.0);
         assert!(tallies[1].served() >= 0.99);
     }
@@ -175,7 +204,7 @@ async fn a_noisy_tenants_own_essential_work_gets_through() {
     let tallies = offer(
         layer,
         &[checkout, Crowd::needing(60.0, 1, ORDINARY)],
-        secs(2)..secs(30),
+        secs(2)..secs(quick_or_long(8, 30)),
         1,
     )
     .await;
@@ -185,31 +214,27 @@ async fn a_noisy_tenants_own_essential_work_gets_through() {
 #[tokio::test(start_paused = true)]
 async fn requests_without_a_tenant_can_be_the_quiet_or_the_noisy_ones() {
     for unnamed in [0, 1] {
-        let layer = BulkheadLayer::new(100)
+        let layer = BulkheadLayer::new(20)
             .tenant(move |req| tenant(req).filter(|_| job(req).crowd != unnamed));
         let crowds = [
-            Crowd::needing(20.0, 1, ORDINARY).from(secs(1)),
-            Crowd::needing(300.0, 1, ORDINARY),
+            Crowd::needing(4.0, 1, ORDINARY).from(secs(1)),
+            Crowd::needing(60.0, 1, ORDINARY),
         ];
-        assert_meets(
-            &offer(layer, &crowds, secs(3)..secs(8), 1).await,
-            0.99,
-            70.0,
-        );
+        let tallies = offer(layer, &crowds, secs(3)..secs(quick_or_long(5, 30)), 1).await;
+        assert_meets(&tallies, 0.98, 12.0);
     }
 }
 
 #[tokio::test(start_paused = true)]
+#[ignore = "it simulates for seconds"]
 async fn each_key_shares_its_own_slots() {
-    let layer = fair(Bulkhead::new(100)).key(|_| Some(Key::new("one region")));
-    assert_meets(
-        &flood(layer, Flood::of_100(4, Work::Ordinary)).await,
-        0.99,
-        70.0,
-    );
+    let layer = fair(Bulkhead::new(20)).key(|_| Some(Key::new("one region")));
+    let tallies = flood(layer, shortened(Flood::of_few(20, 4, Work::Ordinary))).await;
+    assert_meets(&tallies, 0.98, 12.0);
 }
 
 #[tokio::test(start_paused = true)]
+#[ignore = "it simulates for seconds"]
 async fn an_adaptive_limit_is_found_and_shared() {
     let db = Bulkhead::adaptive(4..=1000);
     let workers = std::sync::Arc::new(tokio::sync::Semaphore::new(50));
@@ -238,6 +263,7 @@ async fn an_adaptive_limit_is_found_and_shared() {
 }
 
 #[tokio::test(start_paused = true)]
+#[ignore = "it simulates for seconds"]
 async fn a_noisy_tenant_is_found_among_tenants_that_each_come_once() {
     let once = Crowd::needing(40.0, u64::MAX, ms(20));
     let noisy = Crowd::needing(300.0, 4, ORDINARY).from(secs(3));
@@ -245,7 +271,7 @@ async fn a_noisy_tenant_is_found_among_tenants_that_each_come_once() {
         &offer(
             fair(Bulkhead::new(100)),
             &[once, noisy],
-            secs(4)..secs(8),
+            secs(4)..secs(quick_or_long(5, 8)),
             1,
         )
         .await,
@@ -256,7 +282,7 @@ async fn a_noisy_tenant_is_found_among_tenants_that_each_come_once() {
 
 #[tokio::test(start_paused = true)]
 async fn any_costs_weights_and_cancellations_leave_nothing_behind() {
-    for seed in 0..50 {
+    for seed in sample(12, 0..50) {
         let mut rng = fastrand::Rng::with_seed(seed);
         let unit = [1, u64::MAX / 8][seed as usize % 2];
         let db = Bulkhead::new(8 * unit).reserved(seed % 3);

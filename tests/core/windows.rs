@@ -25,7 +25,7 @@ impl Log {
 
 #[tokio::test(start_paused = true)]
 async fn up_to_32_grants_it_is_the_exact_log_and_its_waits_are_true() {
-    for seed in 0..100 {
+    for seed in sample(30, 0..100) {
         let mut rng = Rng::with_seed(seed);
         let count = rng.u64(4..=32);
         let (rate, mut log, mut now) = (
@@ -59,7 +59,7 @@ async fn up_to_32_grants_it_is_the_exact_log_and_its_waits_are_true() {
 
 #[tokio::test(start_paused = true)]
 async fn beyond_that_it_never_goes_over_and_admits_97_percent_of_the_exact_log() {
-    for seed in 0..24 {
+    for seed in sample(2, 0..24) {
         let mut rng = Rng::with_seed(seed);
         let (count, most_cost, demand) = (
             [40, 200, 1000][seed as usize % 3],

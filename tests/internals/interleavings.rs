@@ -1,99 +1,29 @@
 //! Every interleaving of the fast paths with their locks: acquire, release, cancel and change.
-//!
-//! This program compiles the lower levels of the crate again, over loom's lock and atomics.
-
-#![allow(dead_code, unused_imports, missing_docs)]
-
-#[path = "../src/bulkhead/mod.rs"]
-mod bulkhead;
-#[path = "../src/clock.rs"]
-mod clock;
-#[cfg(feature = "quanta")]
-#[path = "../src/cycles.rs"]
-mod cycles;
-#[path = "../src/error.rs"]
-mod error;
-#[path = "../src/key.rs"]
-mod key;
-#[path = "../src/limit/mod.rs"]
-mod limit;
-
-#[path = "../src/quota/mod.rs"]
-mod quota;
-#[path = "../src/rate/mod.rs"]
-mod rate;
-#[path = "../src/rejection.rs"]
-mod rejection;
-#[path = "../src/time.rs"]
-mod time;
-#[cfg(feature = "tracing")]
-#[path = "../src/warning.rs"]
-mod warning;
-
-mod sync {
-    use std::cell::Cell;
-    use std::time::Duration;
-
-    pub(crate) use loom::sync::MutexGuard;
-    pub(crate) use loom::sync::atomic::AtomicU64;
-
-    pub(crate) fn assert_unlocked() {}
-
-    // loom runs all the threads of a model on one real thread.
-    thread_local!(pub(crate) static NOW: Cell<Duration> = const { Cell::new(Duration::ZERO) });
-
-    /// A clock that moves only when a test moves it, because a model must be deterministic.
-    #[derive(Clone, Copy)]
-    pub(crate) struct Instant(Duration);
-
-    impl Instant {
-        pub(crate) fn now() -> Self {
-            Self(NOW.get())
-        }
-
-        pub(crate) fn checked_sub(self, time: Duration) -> Option<Self> {
-            self.0.checked_sub(time).map(Self)
-        }
-
-        pub(crate) fn saturating_duration_since(self, earlier: Self) -> Duration {
-            self.0.saturating_sub(earlier.0)
-        }
-    }
-
-    pub(crate) struct Mutex<T>(loom::sync::Mutex<T>);
-
-    impl<T> Mutex<T> {
-        pub(crate) fn new(value: T) -> Self {
-            Self(loom::sync::Mutex::new(value))
-        }
-
-        pub(crate) fn lock(&self) -> MutexGuard<'_, T> {
-            self.0.lock().unwrap()
-        }
-    }
-}
 
 use std::rc::Rc;
 use std::task::{Context, Waker};
 use std::time::Duration;
 
-use bulkhead::{limiter::Bulkhead, permit::Permit};
 use loom::cell::UnsafeCell;
 use loom::future::block_on;
 use loom::thread::spawn;
-use quota::value::Quota;
-use rate::limiter::RateLimiter;
+
+use crate::bulkhead::{limiter::Bulkhead, permit::Permit};
+use crate::effort::quick_or_long;
+use crate::quota::value::Quota;
+use crate::rate::limiter::RateLimiter;
+use crate::sync;
 
 fn model(test: impl Fn() + Send + Sync + 'static) {
     model_with(2, test);
 }
 
-/// A release build searches one preemption deeper.
+/// A long run searches one preemption deeper.
 fn model_with(preemptions: usize, test: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();
     builder
         .preemption_bound
-        .get_or_insert(preemptions + usize::from(!cfg!(debug_assertions)));
+        .get_or_insert(preemptions + quick_or_long(0, 1));
     builder.check(move || {
         sync::NOW.set(Duration::ZERO);
         test();
@@ -194,6 +124,7 @@ fn a_reader_never_causes_a_refusal() {
 }
 
 #[test]
+#[ignore = "it takes seconds, because it locks every shard"]
 fn racing_callers_get_exactly_the_burst_whatever_a_reader_does() {
     model(|| {
         let rate = RateLimiter::new(Quota::per_hour(1).burst(3));
@@ -208,6 +139,7 @@ fn racing_callers_get_exactly_the_burst_whatever_a_reader_does() {
 }
 
 #[test]
+#[ignore = "it takes seconds, because it locks every shard"]
 fn a_caller_that_races_a_new_quota_is_judged_by_one_whole_quota() {
     model(|| {
         let rate = RateLimiter::new(Quota::per_hour(1).burst(9));

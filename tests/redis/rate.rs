@@ -35,7 +35,7 @@ async fn the_script_agrees_with_the_local_bucket() {
     ];
     let server = Server::start().await;
     let store = server.store();
-    for seed in 0..8 {
+    for seed in sample(3, 0..8) {
         let clock = || {
             tokio::runtime::Builder::new_current_thread()
                 .enable_time()

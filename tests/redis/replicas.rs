@@ -52,7 +52,7 @@ async fn the_count_follows_the_fleet_within_ten_seconds() {
     let server = Server::start().await;
     let proxy = Proxy::to(server.port).await;
     let mut fleet = Vec::new();
-    for (size, time) in [(6, 4), (2, 10), (12, 4)] {
+    for (size, time) in sample(2, [(6, 4), (2, 10), (12, 4)]) {
         fleet.resize_with(size, || start(&proxy));
         sleep(secs(time)).await;
         let (tokens, slots) = granted_in_an_outage(&proxy, &fleet).await;

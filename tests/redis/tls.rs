@@ -83,13 +83,15 @@ async fn cluster_nodes_may_show_a_certificate_for_the_name_in_the_url() {
 async fn a_crate_with_no_other_dependency_connects_if_it_trusts_the_certificate() {
     let (certificate, port) = (Certificate::of("localhost"), free_port());
     let server = Server::with(free_port(), &certificate.settings(port), &[]).await;
+    // With the same versions and the same directory, it builds few dependencies again.
+    std::fs::copy("Cargo.lock", "tests/tls/Cargo.lock").unwrap();
     for (trusted, outcome) in [
         (&certificate, "Ok(()), Up"),
         (&Certificate::of("localhost"), "invalid peer certificate"),
     ] {
         let output = cargo()
             .args(["run", "--manifest-path", "tests/tls/Cargo.toml"])
-            .args(["--target-dir", concat!(env!("CARGO_TARGET_TMPDIR"), "/tls")])
+            .args(["--target-dir", concat!(env!("CARGO_TARGET_TMPDIR"), "/..")])
             .arg(format!("rediss://localhost:{port}"))
             .env("SSL_CERT_FILE", trusted.0.path())
             .output()

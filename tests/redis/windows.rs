@@ -102,7 +102,7 @@ async fn a_fixed_window_of_seconds_or_minutes_ends_on_its_boundary() {
         let now = std::time::UNIX_EPOCH.elapsed().unwrap();
         secs((now.as_secs() / length + 1) * length) - now
     };
-    for (period, length) in [("5 minutes", 300), ("10 seconds", 10)] {
+    for (period, length) in [("5 minutes", 300), ("5 seconds", 5)] {
         let server = Server::start().await;
         while until_boundary(length) < secs(3) {
             sleep(ms(100)).await;
@@ -112,7 +112,7 @@ async fn a_fixed_window_of_seconds_or_minutes_ends_on_its_boundary() {
         b.try_acquire(1).await.unwrap();
         let wait = a.try_acquire(1).await.unwrap_err().retry_after().unwrap();
         assert!(wait.abs_diff(until_boundary(length)) < secs(1), "{wait:?}");
-        if length == 10 {
+        if length == 5 {
             sleep(wait + ms(50)).await;
             b.try_acquire(3).await.unwrap();
         }

@@ -29,7 +29,10 @@ impl Example {
             (cfg!(feature = "metrics"), "metrics"),
             (cfg!(feature = "quanta"), "quanta"),
             (cfg!(feature = "redis"), "redis"),
+            (cfg!(feature = "redis-tls"), "redis-tls"),
             (cfg!(feature = "state"), "state"),
+            (cfg!(feature = "test-util"), "test-util"),
+            (cfg!(feature = "tonic-client"), "tonic-client"),
             (cfg!(feature = "tonic"), "tonic"),
             (cfg!(feature = "tracing"), "tracing"),
         ];

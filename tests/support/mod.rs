@@ -3,11 +3,13 @@
 #![allow(dead_code, unused_imports)]
 
 pub mod bodies;
+mod effort;
 mod example;
 pub mod pairs;
 pub mod settlements;
 pub mod tenants;
 
+pub use effort::{quick_or_long, sample};
 pub use example::{Example, cargo, signal};
 
 use std::convert::Infallible;

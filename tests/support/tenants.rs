@@ -99,7 +99,7 @@ pub fn slots_in_use(tallies: &[Tally]) -> f64 {
 
 /// 180 tenants ask for 0.5 a second and 20 for 10 a second, from `limit` slots that can serve 100. The index is
 /// that of what each tenant got, divided by its max-min fair share of what was asked.
-pub async fn jains_index(layer: impl Limit, limit: u64) -> f64 {
+pub async fn jains_index(layer: impl Limit, limit: u64, seconds: u64) -> f64 {
     let time = Duration::from_millis(10 * limit);
     let slots = limit as f64;
     let crowds = [
@@ -109,7 +109,7 @@ pub async fn jains_index(layer: impl Limit, limit: u64) -> f64 {
     let tallies = offer(
         layer,
         &crowds,
-        Duration::from_secs(10)..Duration::from_secs(130),
+        Duration::from_secs(10)..Duration::from_secs(10 + seconds),
         1,
     )
     .await;
@@ -120,7 +120,7 @@ pub async fn jains_index(layer: impl Limit, limit: u64) -> f64 {
         tenants.extend(counts.map(|(tenant, &asked)| (asked, served(tenant))));
     }
     tenants.sort_unstable();
-    let mut left = 100.0 * 120.0;
+    let mut left = 100.0 * seconds as f64;
     let (mut sum, mut sum_of_squares) = (0.0, 0.0);
     for (index, &(asked, served)) in tenants.iter().enumerate() {
         let share = f64::min(asked as f64, left / (tenants.len() - index) as f64);
@@ -234,11 +234,18 @@ pub async fn offer(
         .map(|crowd| crowd.start + gap(&mut rng, crowd))
         .collect();
     let mut calls = JoinSet::new();
+    // Each call that was sent before the end holds a clone.
+    let unanswered = Arc::new(());
     loop {
         let index = (0..crowds.len()).min_by_key(|&index| next[index]).unwrap();
         let crowd = &crowds[index];
         // The load goes on for a while, or else the last waiters would have the slots to themselves.
-        if next[index] >= judged.end + Duration::from_secs(2) {
+        let tail = if Arc::strong_count(&unanswered) > 1 {
+            2
+        } else {
+            0
+        };
+        if next[index] >= judged.end + Duration::from_secs(tail) {
             break;
         }
         if start.elapsed() < next[index] {
@@ -266,7 +273,8 @@ pub async fn offer(
             .extension(peer)
             .body(String::new());
         let call = service.clone().oneshot(req.unwrap());
-        calls.spawn(futures::FutureExt::map(call, drop));
+        let held = (job.sent < judged.end).then(|| unanswered.clone());
+        calls.spawn(futures::FutureExt::map(call, |_| drop(held)));
     }
     calls.join_all().await;
     tallies.lock().unwrap().clone()

@@ -2,10 +2,11 @@
 
 use fastrand::Rng;
 
-use crate::SHAPES;
+use super::SHAPES;
+use super::model::Service;
+use super::outcomes::mix;
+use crate::effort::quick_or_long;
 use crate::limit::class::Outcome;
-use crate::model::Service;
-use crate::outcomes::mix;
 
 /// A random incident, of 5 to 1,500 service times. Returns its name.
 fn incident(service: &mut Service, rng: &mut Rng) -> &'static str {
@@ -81,7 +82,9 @@ fn admitted_after_history(seed: u64, service_times: f64) -> (f64, String) {
 
 /// A service that is slow, small and uneven gives so few samples that chance can hold it back. So
 /// one history in a hundred may need longer than 50 service times.
-fn recovers(seeds: u64) {
+#[test]
+fn the_limit_comes_back_from_any_history() {
+    let seeds = quick_or_long(30, 3000);
     for (service_times, allowed) in [(50.0, seeds / 100), (200.0, 0)] {
         let runs = (0..seeds).map(|seed| admitted_after_history(seed, service_times));
         let slow: Vec<_> = runs
@@ -94,15 +97,4 @@ fn recovers(seeds: u64) {
         );
         assert!(slow.len() as u64 <= allowed, "{}", slow.join("\n"));
     }
-}
-
-#[test]
-fn the_limit_comes_back_from_any_history() {
-    recovers(200);
-}
-
-#[test]
-#[ignore = "slow without --release"]
-fn the_limit_comes_back_from_thousands_of_histories() {
-    recovers(3000);
 }

@@ -1,33 +1,13 @@
 //! The adaptive controller against simulated services, over a grid of conditions.
 //!
-//! `cargo test` runs the part of the grid that is quick to simulate. The whole of it, with several
-//! seeds and a table of the worst figures:
-//! `cargo test --release --test adaptive -- --include-ignored --nocapture`
+//! `cargo test` runs the part of the grid that is quick to simulate. A long run has all of it, with several seeds.
 
-#[allow(dead_code)]
-#[path = "../../src/bulkhead/state/adaptive/mod.rs"]
-mod adaptive;
 mod histories;
 mod model;
 mod outcomes;
 
-// What the controller imports from its crate.
-#[allow(dead_code)]
-#[path = "../../src/time.rs"]
-mod time;
-mod limit {
-    pub mod class {
-        /// A copy, because only its own crate can match the real one without a wildcard.
-        #[derive(Clone, Copy, Debug, PartialEq)]
-        pub enum Outcome {
-            Success,
-            Failure,
-            Overload,
-        }
-    }
-}
-
-use model::{Report, Service, Shape};
+use self::model::{Report, Service, Shape};
+use crate::effort::{quick_or_long, sample};
 
 const SHAPES: [Shape; 3] = [Shape::Narrow, Shape::Exponential, Shape::LogNormal];
 
@@ -114,7 +94,9 @@ fn misses_of(least_goodput: f64, title: &str, runs: Vec<(Cell, Report)>) -> Vec<
         .collect()
 }
 
-fn overload(seeds: u64, budget: f64) {
+#[test]
+fn overload_keeps_goodput_and_latency_through_a_cold_start_and_changes_of_capacity() {
+    let (seeds, budget) = quick_or_long((1, 8e4), (3, f64::MAX));
     let (mut cold, mut dropped, mut back) = (Vec::new(), Vec::new(), Vec::new());
     for cell in grid(&SHAPES, &[2.0, 10.0], seeds, budget) {
         let mut service = cell.service();
@@ -140,7 +122,9 @@ fn overload(seeds: u64, budget: f64) {
     );
 }
 
-fn healthy(seeds: u64, budget: f64) {
+#[test]
+fn a_healthy_service_is_soon_left_alone() {
+    let (seeds, budget) = quick_or_long((1, 3e4), (5, f64::MAX));
     let (mut worst, mut starts) = (1.0f64, std::collections::BTreeMap::<_, Vec<_>>::new());
     let cells = grid(&SHAPES, &[0.5, 0.8], seeds, budget);
     for cell in cells
@@ -179,34 +163,10 @@ fn healthy(seeds: u64, budget: f64) {
 }
 
 #[test]
-fn overload_keeps_goodput_and_latency_through_a_cold_start_and_changes_of_capacity() {
-    overload(1, 5e5);
-}
-
-#[test]
-fn a_healthy_service_is_soon_left_alone() {
-    healthy(1, 5e5);
-}
-
-#[test]
-#[ignore = "slow without --release"]
-fn the_whole_healthy_grid() {
-    healthy(5, f64::MAX);
-}
-
-#[test]
-#[ignore = "slow without --release"]
-fn the_whole_overloaded_grid() {
-    overload(3, f64::MAX);
-}
-
-#[test]
 fn an_hour_of_overload_does_not_raise_the_limit() {
     let mut runs = Vec::new();
-    for (workers, mean, shape) in SHAPES
-        .into_iter()
-        .flat_map(|shape| [(4, 0.05, shape), (20, 0.2, shape), (100, 2.0, shape)])
-    {
+    let services = SHAPES.map(|shape| [(100, 2.0, shape), (4, 0.05, shape), (20, 0.2, shape)]);
+    for (workers, mean, shape) in sample(1, services.concat()) {
         let cell = Cell {
             workers,
             mean,
@@ -239,7 +199,7 @@ fn capacity_that_drops_during_a_probe_is_followed() {
         service.run(cell.grace());
         (cell, service.run(cell.span()))
     };
-    let runs = grid(&SHAPES, &[2.0], 2, 1e5)
+    let runs = grid(&SHAPES, &[2.0], quick_or_long(1, 2), 1e5)
         .into_iter()
         .map(during_a_probe)
         .collect();
@@ -263,8 +223,7 @@ fn a_service_that_gets_slower_or_faster_for_good_is_followed() {
             service.run(cell.grace());
             (cell, service.run(cell.span()))
         };
-        let runs = grid(&SHAPES, &[load], 1, load * 1e5)
-            .into_iter()
+        let runs = sample(3, grid(&SHAPES, &[load], 1, load * 1e5))
             .map(changed)
             .collect();
         assert_eq!(misses(title, runs), [""; 0]);
@@ -279,8 +238,7 @@ fn mixed_fast_and_slow_requests_keep_most_of_their_goodput() {
         service.run(cell.grace());
         (cell, service.run(cell.span()))
     };
-    let runs: Vec<_> = grid(&[Shape::Mixed], &[2.0, 10.0], 2, 1e6)
-        .into_iter()
+    let runs: Vec<_> = sample(6, grid(&[Shape::Mixed], &[2.0, 10.0], 2, 1e6))
         .map(run)
         .collect();
     assert_eq!(misses_of(0.92, "mixed", runs), [""; 0]);

@@ -5,8 +5,7 @@ use std::collections::{BinaryHeap, VecDeque};
 
 use fastrand::Rng;
 
-use crate::adaptive::controller::Controller;
-use crate::adaptive::samples::Sample;
+use crate::bulkhead::state::adaptive::{controller::Controller, samples::Sample};
 use crate::limit::class::Outcome;
 use crate::time::{Nanos, Time};
 

@@ -2,8 +2,8 @@
 
 use std::collections::VecDeque;
 
+use super::model::{Service, Shape};
 use crate::limit::class::Outcome::{self, Failure, Overload, Success};
-use crate::model::{Service, Shape};
 
 /// A service that has been overloaded for long enough to have found its limit.
 fn settled(workers: usize, load: f64) -> Service {

@@ -169,7 +169,7 @@ async fn run(seed: u64) -> [usize; 2] {
 #[tokio::test(start_paused = true)]
 async fn after_a_flush_the_store_has_exactly_what_was_served() {
     let [mut served, mut refused] = [0; 2];
-    for seed in seeds(0..10) {
+    for seed in seeds(0..quick_or_long(2, 10)) {
         let outcomes = run(seed).await;
         served += outcomes[0];
         refused += outcomes[1];
