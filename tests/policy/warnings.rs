@@ -234,6 +234,24 @@ fn a_warning_is_logged_so_it_never_shows_a_key() {
 }
 
 #[test]
+fn an_error_is_logged_so_it_never_shows_a_key() {
+    let rows = [
+        ("'header:x-api-key'", "s3cret = 5"),
+        ("'header:x-api-key'", "s3cret = 'soon'"),
+        ("'header:x-api-key'", "s3cret = true"),
+        ("'header:x-api-key'", "key.s3cret = '9/s'"),
+        ("['ip', 'header:x-api-key']", "s3cret = '9/s'"),
+        ("['ip', 'header:x-api-key']", "'s3cret, 10.0.0.1' = '9/s'"),
+    ];
+    for (key, entry) in rows {
+        let file = format!("[rate.a]\nquota = '1/s'\nkey = {key}\n[rate.a.overrides]\n{entry}");
+        let error = file.parse::<LimitsConfig>().unwrap_err().to_string();
+        assert!(error.starts_with("line 5: rate.a.overrides"), "{error}");
+        assert!(!error.contains("s3cret"), "{error}");
+    }
+}
+
+#[test]
 fn a_bucket_can_fill_a_window_that_is_larger_than_its_count() {
     let file = |window: u64| {
         format!(

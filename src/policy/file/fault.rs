@@ -5,8 +5,6 @@ use std::fmt;
 pub(crate) struct Fault {
     pub(super) path: Vec<String>,
     pub(super) cause: String,
-    /// The path's last part is a client's key, which finds the line but is not shown.
-    ends_in_key: bool,
 }
 
 impl Fault {
@@ -14,28 +12,23 @@ impl Fault {
         Self {
             path: path.iter().map(|&part| part.to_owned()).collect(),
             cause: cause.to_string(),
-            ends_in_key: false,
         }
     }
 
     pub(crate) fn at(table: &[&str], field: &str, cause: impl ToString) -> Self {
         Self::new(&[table, &[field]].concat(), cause)
     }
-
-    pub(super) fn hiding_key(self) -> Self {
-        let ends_in_key = matches!(&self.path[..], [_, _, field, _] if field == "overrides");
-        Self {
-            ends_in_key,
-            ..self
-        }
-    }
 }
 
 impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         if !self.path.is_empty() {
-            let shown = self.path.len() - usize::from(self.ends_in_key);
-            let parts: Vec<_> = self.path[..shown]
+            // An override is named by a client's key, which finds the line but may be a secret.
+            let shown = match &self.path[..] {
+                [_, _, field, ..] if field == "overrides" => &self.path[..3],
+                whole => whole,
+            };
+            let parts: Vec<_> = shown
                 .iter()
                 .map(|part| shorten(&hide_urls(part), 80))
                 .collect();

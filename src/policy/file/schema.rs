@@ -281,7 +281,15 @@ impl Section {
         let len = self.key_sources().count();
         let texts = text.splitn(len, ',');
         check_count(len, texts.clone().count())?;
-        let part = |(source, text): (_, &str)| Part::parse(source, text.trim());
+        let part = |(source, text): (&Source, &str)| {
+            Part::parse(source, text.trim()).map_err(|cause| match source {
+                // The parts may be in the wrong order, and the cause would then quote a secret.
+                Source::Address if len > 1 => {
+                    "the part for `ip` is neither an address nor a range".into()
+                }
+                _ => cause,
+            })
+        };
         self.key_sources().zip(texts).map(part).collect()
     }
 

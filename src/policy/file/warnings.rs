@@ -31,7 +31,7 @@ pub(super) fn of(file: &File) -> Vec<Fault> {
     for (kind, name, section) in file.sections() {
         let mut warn = |field: &[&str], cause: &str| {
             let path = [&[kind.label(), name], field].concat();
-            warnings.push(Fault::new(&path, cause).hiding_key());
+            warnings.push(Fault::new(&path, cause));
         };
         for (field, matches) in section.all_matches() {
             of_match(matches, |cause| warn(&[field], &cause));
