@@ -39,3 +39,10 @@ pub(crate) fn check_name(name: &str) -> Result<(), ConfigError> {
 }
 
 pub(crate) type BoxError = Box<dyn std::error::Error + Send + Sync>;
+
+#[track_caller]
+pub(crate) fn assert_name(name: &str) {
+    if let Err(error) = check_name(name) {
+        panic!("{error}");
+    }
+}

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::error::check_name;
+use crate::error::assert_name;
 use crate::time::Nanos;
 
 /// A limit's refusal.
@@ -120,9 +120,7 @@ impl Rejection {
     #[must_use]
     #[track_caller]
     pub fn named(self, name: &str) -> Self {
-        if let Err(error) = check_name(name) {
-            panic!("{error}");
-        }
+        assert_name(name);
         Self {
             name: Some(name.into()),
             ..self
@@ -154,6 +152,12 @@ impl Rejection {
             own_allowance: keyed && reason.can_be_one_clients_fault(),
             name: None,
         }
+    }
+
+    /// The same, where no key has used up an allowance of its own.
+    #[inline]
+    pub(crate) fn of(reason: Reason) -> Self {
+        Self::by_capacity(reason, false)
     }
 
     /// Replaces a guessed wait.

@@ -89,7 +89,7 @@ impl Candidate {
     }
 
     /// Ends when this replica has freed slots since the last turn. Only the first waiter is told.
-    pub(crate) async fn release(&self) {
+    pub(crate) async fn released(&self) {
         poll_fn(|cx| {
             self.signal.register(cx.waker());
             match self.core.with(|state| state.slots.held(self.claim.key)) < self.held {

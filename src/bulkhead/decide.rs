@@ -40,9 +40,7 @@ impl Limit for Arc<BulkheadCore> {
             LockFreeClaim::Full(estimate)
                 if terms.max_wait.is_zero() && !self.common.stalls.is_watching() =>
             {
-                Decision::Refuse(
-                    Rejection::by_capacity(Reason::Full, false).with_estimate(estimate),
-                )
+                Decision::Refuse(Rejection::of(Reason::Full).with_estimate(estimate))
             }
             _ => self.decide_under_lock(claim, terms, reply),
         }

@@ -48,7 +48,7 @@ impl Permit {
     pub fn try_resize(&mut self, cost: u64) -> Result<(), Rejection> {
         // Only a free permit from Redis has no issuer.
         if self.guard.is_empty() && cost > 0 {
-            return Err(Rejection::by_capacity(Reason::TooCostly, false));
+            return Err(Rejection::of(Reason::TooCostly));
         }
         self.guard.record();
         self.guard.resize(Resize::To(cost), Enforcement::Refused)?;

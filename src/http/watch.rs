@@ -275,5 +275,5 @@ impl Holder for Watch {
 }
 
 fn stalled() -> Rejection {
-    Rejection::by_capacity(Reason::Stalled, false)
+    Rejection::of(Reason::Stalled)
 }

@@ -67,7 +67,7 @@ pub(super) fn decide<Req, P: Takes<Req>>(
 pub(super) fn blocked(reason: Reason) -> Refusal {
     Refusal {
         rule: None,
-        rejection: Rejection::by_capacity(reason, false),
+        rejection: Rejection::of(reason),
     }
 }
 

@@ -229,7 +229,7 @@ impl<P: Protocol> OpenAttempt<P> {
                     self.awaited = None;
                 }
                 Turn::Displaced => {
-                    let rejection = Rejection::by_capacity(Reason::QueueFull, false);
+                    let rejection = Rejection::of(Reason::QueueFull);
                     return Poll::Ready(Err((line.indexes[0], rejection)));
                 }
             }

@@ -104,7 +104,7 @@ impl<P: Protocol> OpenAttempt<P> {
         }
         self.line = Pair::new(&self.bids, &self.policy, first, second).line_up(arrival, max_wait);
         match &self.line {
-            None => return self.refuse(first, Rejection::by_capacity(Reason::QueueFull, false)),
+            None => return self.refuse(first, Rejection::of(Reason::QueueFull)),
             Some(line) if !line.is_head() => self.withdraw(),
             Some(_) if self.queued().is_none() => return self.advance(patience),
             Some(_) => {}

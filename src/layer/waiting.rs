@@ -142,7 +142,7 @@ impl<S: Service<Req>, Req, P: Takes<Req>> Waiting<S, Req, P> {
         self.attempt.withdraw();
         Some(Refusal {
             rule: Some(rule),
-            rejection: Rejection::by_capacity(Reason::TimedOut, false),
+            rejection: Rejection::of(Reason::TimedOut),
         })
     }
 }

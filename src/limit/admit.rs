@@ -22,7 +22,7 @@ pub(crate) fn admit(
     match common.screen(demand) {
         Ok(true) => {}
         Ok(false) => return Decision::Admit,
-        Err(reason) => return Decision::Refuse(Rejection::by_capacity(reason, false)),
+        Err(reason) => return Decision::Refuse(Rejection::of(reason)),
     }
     let mut decision = limit.decide(demand, terms, reply);
     if common.revokes(&reply.grant) {
@@ -41,7 +41,7 @@ pub(crate) fn check(
     match limit.common().screen(demand) {
         Ok(true) => limit.check(demand, max_wait),
         Ok(false) => Ok(()),
-        Err(reason) => Err(Rejection::by_capacity(reason, false)),
+        Err(reason) => Err(Rejection::of(reason)),
     }
 }
 
@@ -65,7 +65,7 @@ where
 }
 
 fn draining() -> Rejection {
-    Rejection::by_capacity(Reason::Draining, false)
+    Rejection::of(Reason::Draining)
 }
 
 /// Undoes a grant, because another limit has refused the request or its caller has left.

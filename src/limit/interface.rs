@@ -107,6 +107,14 @@ pub(crate) struct Refund {
 }
 
 impl Refund {
+    pub(crate) fn undated(charged: u64, tokens: u64) -> Self {
+        Self {
+            at: None,
+            charged,
+            tokens,
+        }
+    }
+
     pub(crate) fn whole(at: ChargedAt, charged: u64) -> Self {
         Self {
             at: Some(at),
@@ -133,14 +141,7 @@ pub(crate) fn settle_directly(rate: &impl RateLimit, demand: &Demand, actual: u6
     let actual = actual.min(most);
     rate.common().observer.settled(charged, actual);
     match charged.checked_sub(actual) {
-        Some(tokens) => rate.refund(
-            demand,
-            &[Refund {
-                at: None,
-                charged,
-                tokens,
-            }],
-        ),
+        Some(tokens) => rate.refund(demand, &[Refund::undated(charged, tokens)]),
         None => _ = rate.charge_more(demand, None, actual - charged),
     }
 }

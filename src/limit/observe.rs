@@ -12,7 +12,7 @@ use super::labels::{Enforcement, Gauge, Kind};
 #[cfg(feature = "metrics")]
 use super::metrics::{HoldTimer, Metrics};
 use super::snapshot::Snapshot;
-use crate::error::check_name;
+use crate::error::assert_name;
 use crate::rejection::{Reason, Rejection};
 use crate::sync::assert_unlocked;
 
@@ -59,9 +59,7 @@ impl Observer {
 
     #[track_caller]
     pub(crate) fn set_name(&self, name: &str) {
-        if let Err(error) = check_name(name) {
-            panic!("{error}");
-        }
+        assert_name(name);
         let first = self.name.get_or_init(|| name.into());
         assert!(
             **first == *name,

@@ -144,7 +144,7 @@ impl<'a> RateScope<'a> {
                 .inspect(|_| observer.admitted(cost))
                 .map(Some),
             Ok(false) => Ok(None),
-            Err(reason) => Err(Rejection::by_capacity(reason, false)),
+            Err(reason) => Err(Rejection::of(reason)),
         };
         let booking = booked.map_err(|rejection| observer.refused(rejection))?;
         Ok(Reservation {

@@ -139,5 +139,5 @@ impl<Op: Operation> Drop for Asking<'_, Op> {
 }
 
 pub(crate) fn store_down() -> Rejection {
-    Rejection::by_capacity(Reason::StoreDown, false)
+    Rejection::of(Reason::StoreDown)
 }

@@ -51,7 +51,7 @@ impl Unfinished {
 
     /// Waits until the store has everything, or has taken nothing for `patience`.
     pub(crate) async fn wait(&self, patience: Duration) -> Result<(), Rejection> {
-        let failure = |reason| Rejection::by_capacity(reason, false);
+        let failure = Rejection::of;
         // Closing the current tracker first keeps later tokens out of the state.
         self.open_trackers();
         let mut answered = pin!(async {

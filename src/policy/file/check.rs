@@ -11,7 +11,7 @@ use crate::limit::labels::Kind;
 use crate::policy::matching::clause::Clause;
 use crate::policy::matching::source::Source;
 use crate::policy::shared;
-use crate::quota::value::{Part, Quota, Span, WindowRule};
+use crate::quota::value::{Part, Quota};
 
 const MAX_LIMITS: usize = 10_000;
 const MAX_ENTRIES: usize = 200_000;
@@ -84,12 +84,9 @@ fn contradiction(path: &[&str], Conflict { between, because }: Conflict) -> Faul
 
 fn rate(path: &[&str], s: &Section) -> Result<(), Fault> {
     const MISPLACED: &str = "this belongs to a [bulkhead.*], not to a rate limit";
-    let is_monthly = |part: &Part| match part {
-        Part::Window(WindowRule {
-            span: Span::Calendar(calendar),
-            ..
-        }) => calendar.is_monthly(),
-        _ => false,
+    let is_monthly = |part: &Part| {
+        part.calendar()
+            .is_some_and(|calendar| calendar.is_monthly())
     };
     let has_month = || s.quotas().any(|quota| quota.parts().iter().any(is_monthly));
 

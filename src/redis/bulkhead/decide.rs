@@ -136,7 +136,7 @@ impl SharedBulkhead {
             }
             if !self.reclaim_one(applicant.demand.key, terms).await {
                 Deadline::after(pause)
-                    .limit(applicant.candidate.release())
+                    .limit(applicant.candidate.released())
                     .await;
                 pause = (pause * 3 / 2).min(SLOWEST_POLL);
             }

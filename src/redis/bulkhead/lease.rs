@@ -103,7 +103,7 @@ impl Issuer for Lease {
     ) -> Result<u64, Rejection> {
         match change {
             Resize::To(cost) | Resize::AtLeast(cost) if cost > self.record.cost => {
-                let rejection = Rejection::by_capacity(Reason::TooCostly, false);
+                let rejection = Rejection::of(Reason::TooCostly);
                 let observer = &self.limit.replica.common.observer;
                 Err(observer.enforce(rejection, enforcement))
             }

@@ -11,14 +11,6 @@ use crate::limit::grant::{ChargedAt, Kinds};
 use crate::limit::interface::{Keep, Refund};
 use crate::quota::value::Quota;
 
-fn undated(charged: u64, tokens: u64) -> Refund {
-    Refund {
-        at: None,
-        charged,
-        tokens,
-    }
-}
-
 impl SharedRate {
     pub(super) fn in_store(&self, charge: ChargedAt) -> StoreCharge {
         StoreCharge {
@@ -96,7 +88,7 @@ impl SharedRate {
                 return;
             };
             match charged.checked_sub(actual) {
-                Some(tokens) => meters.refund(now, Kinds::ALL, &undated(charged, tokens)),
+                Some(tokens) => meters.refund(now, Kinds::ALL, &Refund::undated(charged, tokens)),
                 None => meters.take(now, actual - charged),
             }
             if let Some(allowance) = &mut known.allowance {
@@ -116,7 +108,7 @@ impl SharedRate {
                 is_plan: true,
                 cost,
             };
-            self.refund_one(&claim, &undated(cost, cost));
+            self.refund_one(&claim, &Refund::undated(cost, cost));
         }
     }
 
