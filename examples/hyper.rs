@@ -12,7 +12,7 @@ use hyper_util::server::conn::auto;
 use hyper_util::service::TowerToHyperService;
 use tokio::net::TcpListener;
 use tower::{BoxError, ServiceBuilder, ServiceExt};
-use tower_weir::{BulkheadLayer, ClientAddress, Quota, RateLayer};
+use tower_weir::{Bulkhead, BulkheadLayer, ClientAddress, Quota, RateLayer};
 
 async fn serve(listener: TcpListener) {
     let quota = Quota::sliding(3, Duration::from_secs(1));
@@ -22,7 +22,13 @@ async fn serve(listener: TcpListener) {
         .layer(BulkheadLayer::new(64).wrap_bodies()) // so that it sees an upload stall
         .service_fn(async |_| Ok::<_, Infallible>(Response::new("hello".to_owned())));
 
+    // A connection that sends no request meets no layer, so each address may have only so many.
+    let connections = Bulkhead::new(100);
+
     while let Ok((stream, peer)) = listener.accept().await {
+        let Ok(permit) = connections.for_key(peer.ip().into()).try_acquire(1) else {
+            continue; // dropping the stream closes it
+        };
         // hyper does not tell a service who is calling.
         let service = service
             .clone()
@@ -35,6 +41,7 @@ async fn serve(listener: TcpListener) {
             _ = server
                 .serve_connection(TokioIo::new(stream), TowerToHyperService::new(service))
                 .await;
+            drop(permit);
         });
     }
 }

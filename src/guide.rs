@@ -1,5 +1,18 @@
 //! The manual. Its examples are compiled and run as tests.
 
+#[cfg_attr(
+    all(feature = "admin", feature = "axum"),
+    doc = include_str!("../docs/tutorial.md")
+)]
+#[cfg_attr(
+    not(all(feature = "admin", feature = "axum")),
+    doc = "From one layer to a paid API. This page needs the features `admin` and `axum`."
+)]
+pub mod tutorial {}
+
+#[doc = include_str!("../docs/migrating.md")]
+pub mod migrating {}
+
 #[doc = include_str!("../docs/recipes.md")]
 pub mod recipes {}
 

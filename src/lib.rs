@@ -24,7 +24,9 @@
 //!
 //! | Page | Read it to |
 //! |---|---|
-//! | [Recipes](guide::recipes) | order and join your layers, or move from another limiter |
+//! | [Tutorial](guide::tutorial) | protect a service behind a proxy, and then sell it by the month |
+//! | [Migrating](guide::migrating) | move from governor or another limiter |
+//! | [Recipes](guide::recipes) | order and join your layers |
 //! | [Quotas](guide::quotas) | choose between a bucket, a sliding window and a calendar period |
 //! | [Keys](guide::keys) | give each client a limit of its own |
 //! | [Overload](guide::overload) | size a bulkhead, and decide who is served when it is full |

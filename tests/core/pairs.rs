@@ -1,4 +1,4 @@
-//! Every pair of features works or is ruled out, as the tables in `docs/combinations.md` say.
+//! Every pair of features works or is ruled out, as the table in `docs/combinations.md` says.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 

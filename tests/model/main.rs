@@ -42,7 +42,7 @@ fn runtime(is_paused: bool) -> Runtime {
 fn for_each(cases: u32, waits_for_tokens: bool, check: impl AsyncFn(&History)) {
     let seed = setting("MODEL_SEED", 1);
     let mut runner = TestRunner::new(Config {
-        cases: setting("MODEL_HISTORIES", cases),
+        cases: setting("MODEL_HISTORIES", cases * support::quick_or_long(1, 30)),
         rng_seed: RngSeed::Fixed(seed),
         max_shrink_iters: 4000,
         failure_persistence: None,

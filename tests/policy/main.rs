@@ -8,6 +8,8 @@ mod counting;
 mod example;
 mod isolation;
 mod limits;
+#[cfg(all(feature = "redis", feature = "state"))]
+mod manual;
 mod matching;
 mod mistakes;
 mod paths;

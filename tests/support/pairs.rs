@@ -1,4 +1,4 @@
-//! Builds a layer for each pair of features, and holds it to the tables in `docs/combinations.md`.
+//! Builds a layer for each pair of features, and holds it to the table in `docs/combinations.md`.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
@@ -86,22 +86,18 @@ impl Pair {
         quotas.reduce(Quota::and).unwrap_or(Quota::per_hour(count))
     }
 
-    /// The cell in the first feature's column and the second one's row, or the other way round.
+    /// What the page's table says of this pair. It lists only those that are ruled out.
     fn documented(self) -> &'static str {
-        let page = include_str!("../../docs/combinations.md");
-        let cells = |line: &'static str| line.split('|').skip(1).map(str::trim);
-        let cell = |table: &'static str, column: Feature, row: Feature| {
-            let index = cells(table.lines().next()?).position(|name| name == column)?;
-            let line = table.lines().find(|line| cells(line).next() == Some(row))?;
-            cells(line).nth(index).filter(|cell| !cell.is_empty())
-        };
         let [a, b] = self.0;
-        let mut found = page
-            .split("\n\n")
-            .filter_map(|t| cell(t, a, b).or_else(|| cell(t, b, a)));
-        found
-            .next()
-            .unwrap_or_else(|| panic!("no table has {self:?}"))
+        let lists = |cell: &str, feature| cell.split(", ").any(|name| name == feature);
+        for row in include_str!("../../docs/combinations.md").lines() {
+            if let [_, one, other, result, _, _] = Vec::from_iter(row.split('|').map(str::trim))[..]
+                && (lists(one, a) && lists(other, b) || lists(one, b) && lists(other, a))
+            {
+                return result;
+            }
+        }
+        "works"
     }
 }
 
@@ -305,15 +301,19 @@ pub async fn check(
         if on.has("typed") && on.has("errors") {
             builders.clear();
         }
-        assert_eq!(builders.is_empty(), on.documented() == "–", "{on:?}");
+        assert_eq!(
+            builders.is_empty(),
+            on.documented() == "does not compile",
+            "{on:?}"
+        );
         for builder in builders {
             let (cell, message) = match catch_unwind(AssertUnwindSafe(builder)) {
                 Ok(Ok(built)) => {
-                    assert_eq!(on.documented(), "yes", "{on:?}");
+                    assert_eq!(on.documented(), "works", "{on:?}");
                     run(built, on).await;
                     continue;
                 }
-                Ok(Err(error)) => ("error", error.to_string()),
+                Ok(Err(error)) => ("is an error", error.to_string()),
                 Err(panic) => ("panics", *panic.downcast::<String>().unwrap()),
             };
             assert_eq!(on.documented(), cell, "{on:?}: {message}");

@@ -212,7 +212,7 @@ async fn storm(seed: u64, redis: Option<&str>, mut meddle: impl AsyncFnMut(&mut 
 #[tokio::test(start_paused = true)]
 async fn local_limits_charge_exactly_what_ran_and_leave_nothing_behind() {
     let mut ran = 0;
-    for seed in seeds(8) {
+    for seed in seeds(quick_or_long(3, 100)) {
         ran += storm(seed, None, async |_| {}).await;
     }
     println!("{ran} requests ran");

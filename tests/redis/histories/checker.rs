@@ -1,4 +1,4 @@
-//! Holds a history to the table under "The bounds" in `docs/redis.md`.
+//! Holds a history to the table under "The bounds" in `docs/redis-reference.md`.
 
 use std::time::Duration;
 

@@ -1,6 +1,5 @@
-//! Several replicas under seeded faults. Their history is checked against `docs/redis.md`.
+//! Several replicas under seeded faults. Their history is checked against `docs/redis-reference.md`.
 //!
-//! `WEIR_SEEDS=40 cargo test --all-features --test redis histories` runs it for longer, and
 //! `WEIR_SEEDS=7..8` runs one seed. A seed fixes the faults and the requests, but not their timing.
 //! Odd seeds prefetch, and one seed in three has Redis lose all its data.
 
@@ -66,7 +65,7 @@ async fn run(kind: Kind, seed: u64) -> Vec<String> {
 
 async fn keeps_the_documented_bounds(kind: Kind, usual_seed: u64) {
     let mut failed = Vec::new();
-    for seed in seeds(usual_seed..usual_seed + 1) {
+    for seed in seeds(quick_or_long(usual_seed..usual_seed + 1, 0..12)) {
         let broken = run(kind, seed).await;
         broken
             .iter()
