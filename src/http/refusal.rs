@@ -194,8 +194,9 @@ fn problem(rejection: &Rejection, levels: &[Level]) -> Bytes {
     if rejection.reason != Reason::Blocked {
         json.extend([r#","detail":""#, rejection.reason.message(), "\""]);
     }
-    let is_about_a_policy =
-        !rejection.reason.is_about_who_is_asking() && !rejection.reason.is_about_the_body();
+    let is_about_a_policy = rejection.reason != Reason::Draining
+        && !rejection.reason.is_about_who_is_asking()
+        && !rejection.reason.is_about_the_body();
     if is_about_a_policy && let Some(name) = rejection.name() {
         json.push_str(r#","type":"https://iana.org/assignments/http-problem-types#"#);
         json.push_str(if rejection.own_allowance {

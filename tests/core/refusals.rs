@@ -334,3 +334,12 @@ fn a_name_that_could_break_a_header_is_refused() {
     }
     assert!(std::panic::catch_unwind(|| Bulkhead::new(1).named("a").named("b")).is_err());
 }
+
+#[tokio::test]
+async fn a_drain_accuses_the_client_of_no_policy() {
+    let layer = RateLayer::from(RateLimiter::new(Quota::per_hour(9)).named("monthly"));
+    layer.drain().await;
+    let refusal = problem(send(&layer.layer(hello()), get("/")).await).await;
+    assert_eq!(refusal["status"], 503);
+    assert_eq!(refusal.get("violated-policies"), None);
+}
