@@ -58,7 +58,7 @@ impl Model {
 
 #[test]
 fn costs_classes_keys_cancellations_and_resizes_agree_with_the_model() {
-    for seed in 0..300 {
+    for seed in sample(100, 0..300) {
         let mut rng = Rng::with_seed(seed);
         let mut model = Model {
             limit: 6,

@@ -208,6 +208,7 @@ async fn a_tenant_keeps_its_turn_when_it_queues_again() {
 }
 
 #[tokio::test(start_paused = true)]
+#[ignore = "it simulates for seconds"]
 async fn an_adaptive_layer_finds_the_capacity_in_every_mode() {
     let bulkheads = [(); 4].map(|()| Bulkhead::adaptive(1..=1000));
     let [a, b, c, d] = bulkheads.clone().map(BulkheadLayer::from);

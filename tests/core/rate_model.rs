@@ -67,7 +67,7 @@ fn random_quota(rng: &mut Rng) -> (i64, i64) {
 
 #[tokio::test(start_paused = true)]
 async fn waiters_bookings_cancellations_and_changes_agree_with_the_model() {
-    for seed in 0..150 {
+    for seed in sample(50, 0..150) {
         let mut rng = Rng::with_seed(seed);
         let (count, burst) = random_quota(&mut rng);
         let rate = RateLimiter::new(Quota::per_second(count as u64).burst(burst as u64));
@@ -151,7 +151,7 @@ async fn waiters_bookings_cancellations_and_changes_agree_with_the_model() {
 /// Whatever is booked and cancelled, in any order, no span holds more than each quota allows.
 #[tokio::test(start_paused = true)]
 async fn no_mix_of_verbs_passes_the_bound() {
-    for seed in 0..300 {
+    for seed in sample(100, 0..300) {
         let mut rng = Rng::with_seed(seed);
         let rates = [(100, rng.u64(1..12)), (50, rng.u64(10..40))];
         let rates = &rates[..rng.usize(1..=2)];

@@ -38,7 +38,7 @@ impl Model {
 
 #[tokio::test(start_paused = true)]
 async fn every_answer_and_every_wait_is_exact_to_the_nanosecond() {
-    for seed in 0..200 {
+    for seed in sample(60, 0..200) {
         let mut rng = Rng::with_seed(seed);
         let mut any_size = |bits: u32| rng.u64(..1u64 << bits) >> rng.u32(..bits);
         let (count, period, burst) = (any_size(30) + 1, any_size(46) + 1, any_size(22) + 1);

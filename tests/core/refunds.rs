@@ -21,7 +21,7 @@ async fn a_late_cancel_after_an_early_one_creates_no_token() {
 /// Every way to hold tokens and to give them back, in random order.
 #[tokio::test(start_paused = true)]
 async fn no_order_of_giving_back_passes_the_bound() {
-    for seed in 0..400 {
+    for seed in sample(100, 0..400) {
         let mut rng = Rng::with_seed(seed);
         let (burst, window) = (rng.u64(1..8), (seed % 3 == 0).then(|| rng.u64(8..20)));
         let extra = window.map_or(Quota::UNLIMITED, |count| Quota::sliding(count, ms(400)));

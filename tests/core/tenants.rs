@@ -36,7 +36,7 @@ async fn the_quiet_are_served_without_waiting() {
         (1, Work::Ordinary),
         (1, Work::Slow),
     ];
-    for (noisy, work) in sample(2, floods) {
+    for (noisy, work) in sample(1, floods) {
         let tallies = flood(
             fair(Bulkhead::new(100)),
             shortened(Flood::of_100(noisy, work)),
@@ -92,6 +92,7 @@ async fn a_tenant_that_is_alone_gets_what_it_would_without_tenants() {
 }
 
 #[tokio::test(start_paused = true)]
+#[ignore = "it simulates for seconds"]
 async fn the_margin_goes_once_the_others_have_gone() {
     let db = Bulkhead::new(20);
     let crowds = [

@@ -87,6 +87,7 @@ fn a_cancel_that_races_a_grant_passes_the_slots_on() {
 }
 
 #[test]
+#[ignore = "it takes seconds"]
 fn a_resize_that_races_a_release_loses_no_slot_and_strands_no_waiter() {
     for limit in [1, 3] {
         model(move || {

@@ -42,7 +42,7 @@ fn runtime(is_paused: bool) -> Runtime {
 fn for_each(cases: u32, waits_for_tokens: bool, check: impl AsyncFn(&History)) {
     let seed = setting("MODEL_SEED", 1);
     let mut runner = TestRunner::new(Config {
-        cases: setting("MODEL_HISTORIES", cases * support::quick_or_long(1, 30)),
+        cases: setting("MODEL_HISTORIES", cases * support::quick_or_long(1, 100)),
         rng_seed: RngSeed::Fixed(seed),
         max_shrink_iters: 4000,
         failure_persistence: None,
@@ -59,21 +59,21 @@ fn for_each(cases: u32, waits_for_tokens: bool, check: impl AsyncFn(&History)) {
 
 #[test]
 fn local_limits_follow_the_model() {
-    for_each(300, false, async |history| {
+    for_each(80, false, async |history| {
         run::check(history, None, |_| {}).await
     });
 }
 
 #[test]
 fn local_limits_follow_the_model_while_requests_wait_for_settled_tokens() {
-    for_each(300, true, async |history| {
+    for_each(80, true, async |history| {
         run::check(history, None, |_| {}).await
     });
 }
 
 #[test]
 fn the_store_in_memory_follows_the_model() {
-    for_each(300, false, async |history| {
+    for_each(80, false, async |history| {
         run::check(history, Some(MemoryRedis::new().store()), |_| {}).await;
     });
 }
@@ -81,7 +81,7 @@ fn the_store_in_memory_follows_the_model() {
 #[test]
 fn redis_follows_the_model() {
     let redis = runtime(false).block_on(PausedRedis::start());
-    for_each(100, false, async |history| {
+    for_each(25, false, async |history| {
         let _held = support::hold_the_clock();
         run::check(history, Some(redis.store()), redis.clock()).await;
     });

@@ -89,11 +89,11 @@ fn a_killed_process_loses_at_most_its_last_second() {
     if let Some(path) = std::env::var_os("WEIR_STATE") {
         count_for_ever(path.as_ref());
     }
-    let lanes: Vec<_> = (0..12)
+    let lanes: Vec<_> = sample(3, 0..12)
         .map(|seed| std::thread::spawn(move || kill_again_and_again(seed)))
         .collect();
     let longest = lanes.into_iter().map(|lane| lane.join().unwrap()).max();
-    println!("240 kills lost at most {longest:?} ms");
+    println!("the kills lost at most {longest:?} ms");
     assert!(longest <= Some(1000), "{longest:?}");
 }
 

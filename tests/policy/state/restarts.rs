@@ -272,7 +272,7 @@ async fn a_restart_at_any_point_of_a_history_changes_nothing() {
         "30 in any 1day",
     ];
     let quotas: [Quota; 4] = quotas.map(|text| text.parse().unwrap());
-    for seed in 0..8 {
+    for seed in sample(2, 0..8) {
         let mut rng = fastrand::Rng::with_seed(seed);
         let host = Host::new();
         let twin = RateLimiter::new(quotas[seed as usize % 4]);
