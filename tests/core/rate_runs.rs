@@ -132,8 +132,9 @@ fn clock(ahead: Duration) -> Runtime {
 fn clocks_that_differ_neither_mint_tokens_nor_refuse_within_the_burst() {
     // The clock that is ahead finds the bucket full, and the other then sees its tokens too.
     for skew in [ms(1500), ms(3500), secs(60)] {
-        let rate = RateLimiter::new(Quota::per_second(1).burst(5));
         let (behind, ahead) = (clock(Duration::ZERO), clock(skew));
+        // Outside paused time, a release build may choose the fast clock.
+        let rate = behind.block_on(async { RateLimiter::new(Quota::per_second(1).burst(5)) });
         let passes = |clock: &Runtime| clock.block_on(async { rate.try_acquire(1).is_ok() });
         assert!(passes(&behind));
         let in_turn = [&ahead, &behind, &behind, &ahead, &behind, &behind, &ahead];
