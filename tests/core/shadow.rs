@@ -18,7 +18,7 @@ async fn a_shadowed_rate_limit_counts_what_an_enforcing_one_refuses() {
         });
         let [enforcing, shadowed] = layers.each_ref().map(|layer| layer.layer(hello()));
         let mut rng = fastrand::Rng::with_seed(wait);
-        for _ in 0..quick_or_long(600, 2000) {
+        for _ in 0..2000 {
             let uri = format!("{}?{}", ["/", "/a"][rng.usize(..2)], rng.u8(..3));
             tokio::spawn(status(&enforcing, get(&uri)));
             assert_eq!(at_once(status(&shadowed, get(&uri))), 200);

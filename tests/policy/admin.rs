@@ -241,7 +241,7 @@ async fn the_top_keys_are_found_among_a_million_and_fade() {
         fastrand::Rng::with_seed(1),
     );
     let mut counts = std::collections::HashMap::<u64, u64>::new();
-    for _ in 0..quick_or_long(40_000, 100_000) {
+    for _ in 0..100_000 {
         // Zipf's law: the share of a key is one over its rank.
         let key = 1e6_f64.powf(rng.f64()) as u64;
         *counts.entry(key).or_default() += 1;

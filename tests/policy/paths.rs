@@ -49,7 +49,7 @@ async fn limits_and_blocks_cover_all_that_axum_routes_and_exemptions_nothing_els
     let mut rng = Rng::with_seed(1);
     let mut routed = 0;
     let mut let_off = 0;
-    for _ in 0..quick_or_long(60, 300) {
+    for _ in 0..300 {
         let route = random_route(&mut rng);
         let under = |file: String| load(&file).layer().unwrap().layer(hello());
         let closed = "bulkhead.closed = { limit = 0, match";
