@@ -213,25 +213,32 @@ async fn a_noisy_tenants_own_essential_work_gets_through() {
 }
 
 #[tokio::test(start_paused = true)]
+#[ignore = "it simulates for seconds"]
 async fn requests_without_a_tenant_can_be_the_quiet_or_the_noisy_ones() {
     for unnamed in [0, 1] {
-        let layer = BulkheadLayer::new(20)
+        let layer = BulkheadLayer::new(100)
             .tenant(move |req| tenant(req).filter(|_| job(req).crowd != unnamed));
         let crowds = [
-            Crowd::needing(4.0, 1, ORDINARY).from(secs(1)),
-            Crowd::needing(60.0, 1, ORDINARY),
+            Crowd::needing(20.0, 1, ORDINARY).from(secs(1)),
+            Crowd::needing(300.0, 1, ORDINARY),
         ];
-        let tallies = offer(layer, &crowds, secs(3)..secs(quick_or_long(5, 30)), 1).await;
-        assert_meets(&tallies, 0.98, 12.0);
+        assert_meets(
+            &offer(layer, &crowds, secs(3)..secs(8), 1).await,
+            0.99,
+            70.0,
+        );
     }
 }
 
 #[tokio::test(start_paused = true)]
 #[ignore = "it simulates for seconds"]
 async fn each_key_shares_its_own_slots() {
-    let layer = fair(Bulkhead::new(20)).key(|_| Some(Key::new("one region")));
-    let tallies = flood(layer, shortened(Flood::of_few(20, 4, Work::Ordinary))).await;
-    assert_meets(&tallies, 0.98, 12.0);
+    let layer = fair(Bulkhead::new(100)).key(|_| Some(Key::new("one region")));
+    assert_meets(
+        &flood(layer, Flood::of_100(4, Work::Ordinary)).await,
+        0.99,
+        70.0,
+    );
 }
 
 #[tokio::test(start_paused = true)]
